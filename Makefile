@@ -69,6 +69,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
+# PyTorch is several gigabytes, which uv installs in a fraction of pip's time.
 .venv/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python --editable '.[dev]'
 	@touch $@ .venv/.product

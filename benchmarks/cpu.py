@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from tensorwire_engine.core.machine import usable_cores
 from tensorwire_engine.engines import Engines
 from tensorwire_engine.runtime.engine import Engine
-from tensorwire_engine.runtime.machine import usable_cores
 
 from . import onednn
 from .cpu_cases import BLOCKED, LAYOUTS, Case, convolutions, matmuls, memory_bound

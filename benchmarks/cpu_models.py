@@ -20,7 +20,7 @@ import torch
 
 import tensorwire as tw
 from tensorwire_engine.core.dtypes import Array
-from tensorwire_engine.runtime.machine import usable_cores
+from tensorwire_engine.core.machine import usable_cores
 
 from .cpu_runs import figures, heading, race, row
 from .encoder import Encoder

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorwire_engine.compiler.scratch import SCRATCHPAD
 from tensorwire_engine.core.dtypes import Array, DType
 from tensorwire_engine.core.packing import pack, unpack
-from tensorwire_engine.graph.binding import resolve_json
-from tensorwire_engine.primitives.operation import Operation
+from tensorwire_engine.primitives.contract.operation import Operation
+from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime.engine import Engine
-from tensorwire_engine.runtime.scratch import SCRATCHPAD
 
 from . import onednn
 from .cpu_cases import Case

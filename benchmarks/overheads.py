@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tensorwire_engine.engines import Engines
-from tensorwire_engine.graph.binding import resolve_json
+from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime.engine import Engine
 
 GIB = 2**30

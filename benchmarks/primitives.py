@@ -18,8 +18,8 @@ from functools import partial
 
 import torch
 
+from tensorwire_engine.compiler.device import Queue
 from tensorwire_engine.engines import Engines
-from tensorwire_engine.runtime.device import Queue
 from tensorwire_engine.runtime.engine import Engine
 
 from .cases import DTYPES, LAYOUTS, Case, cases

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tensorwire_engine.compiler.device import Queue
+from tensorwire_engine.compiler.scratch import SCRATCHPAD
+from tensorwire_engine.compiler.view import View
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.graph.binding import resolve_json
-from tensorwire_engine.runtime.device import Queue
+from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime.engine import Engine
-from tensorwire_engine.runtime.scratch import SCRATCHPAD
-from tensorwire_engine.runtime.view import View
 
 _DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 

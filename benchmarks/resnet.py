@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import tensorwire as tw
-from tensorwire_engine.graph.builder import Builder, Symbol
+from tensorwire_engine.programs.builder import Builder, Symbol
 
 
 class Layer(nn.Sequential):

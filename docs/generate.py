@@ -14,12 +14,12 @@ from typing import Any, Literal, get_args, get_origin
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.core.memory import MemoryDesc, retyped
-from tensorwire_engine.graph.binding import resolve_json
 from tensorwire_engine.primitives import KINDS, Descriptor
-from tensorwire_engine.primitives.attribute_rules import ATTRIBUTES
-from tensorwire_engine.primitives.fields import to_json
-from tensorwire_engine.primitives.signature import Signature
-from tensorwire_service.openapi import examples_of
+from tensorwire_engine.primitives.contract.attribute_rules import ATTRIBUTES
+from tensorwire_engine.primitives.contract.fields import to_json
+from tensorwire_engine.primitives.contract.signature import Signature
+from tensorwire_engine.programs.binding import resolve_json
+from tensorwire_service.api.openapi import examples_of
 
 Json = dict[str, Any]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.primitives.operation import Operation
+from tensorwire_engine.primitives.contract.operation import Operation
 
 from .library import Handle, call, engine, load, memory_desc, stream
 from .translate import argument_number, primitive_desc, reorder_desc

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.primitives.operation import Operation
+from tensorwire_engine.primitives.contract.operation import Operation
 
 from .library import Handle, call, engine, memory_desc
 

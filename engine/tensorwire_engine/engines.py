@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from . import cpu
+from .backends import cpu
+from .compiler.device import Device
+from .compiler.limits import Limits
 from .core.errors import EngineNotFound, brief
-from .generic import IMPLEMENTATIONS
-from .generic.host import for_host
-from .runtime.device import Device
+from .lowering import IMPLEMENTATIONS
+from .lowering.host import for_host
 from .runtime.engine import Engine
-from .runtime.limits import Limits
 
 HOW_TO_GET_OPENCL = (
     "Install your GPU's OpenCL driver: it comes with NVIDIA's driver (in a container, /etc/OpenCL/vendors/nvidia.icd "
@@ -57,7 +57,7 @@ class Engines:
 
     def tune(self, name: str) -> Iterator[str]:
         """Measures an OpenCL device for the servers that start afterwards, and gives the lines of a report."""
-        from . import opencl
+        from .backends import opencl
 
         return opencl.tune(self.get(name).device)
 
@@ -78,7 +78,7 @@ class Engines:
     def _find_opencl(self) -> dict[str, _Found]:
         with self._lock:
             if self._opencl is None:
-                from . import opencl  # loads the drivers, which must not happen before a fork
+                from .backends import opencl  # loads the drivers, which must not happen before a fork
 
                 self._opencl = {f"opencl:{index}": _Found(*found) for index, found in enumerate(opencl.find_devices())}
             return self._opencl

@@ -8,10 +8,9 @@ from starlette.exceptions import HTTPException
 from tensorwire_engine import __version__
 from tensorwire_engine.core.errors import MalformedRequest, NotFound
 
-from .gate import Gate
-from .kserve import routes as kserve
-from .problems import problem
-from .routes import checkpoint, execute, primitives, server, sessions, streams, tensors
+from .api.gate import Gate
+from .http.problems import problem
+from .routes import checkpoint, execute, kserve, primitives, server, sessions, streams, tensors
 from .service import Service
 
 

@@ -13,7 +13,7 @@ from tensorwire_engine.runtime.activity import SECONDS, Durations
 from tensorwire_engine.runtime.engine import Engine
 from tensorwire_engine.runtime.session import Session
 
-from .leases import Leases
+from .sessions.leases import Leases
 
 _BOUNDS = [*map(floatToGoString, SECONDS), "+Inf"]
 

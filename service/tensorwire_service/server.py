@@ -24,7 +24,7 @@ from tensorwire_engine.engines import HOW_TO_GET_OPENCL
 
 from . import logs
 from .app import create_app
-from .protocol import Protocol
+from .http.protocol import Protocol
 from .service import Service
 from .settings import Settings
 from .threads import offload, threads_to_offload_to

@@ -13,11 +13,11 @@ from tensorwire_engine.core.errors import SessionNotFound, Unavailable
 from tensorwire_engine.engines import Engines
 from tensorwire_engine.runtime.engine import Engine
 
-from .access import Access
+from .auth.access import Access
 from .kserve.repository import Repository
-from .leases import Lease, Leases
 from .metrics import Metrics
-from .parking import Parking
+from .sessions.leases import Lease, Leases
+from .sessions.parking import Parking
 from .settings import Settings, engine_limits
 from .threads import offload
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from tensorwire_engine.runtime.limits import Limits
+from tensorwire_engine.compiler.limits import Limits
 
 from .logs import Format
 

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from tensorwire_engine.runtime.workers import FairWorkers, Workers
+from tensorwire_engine.core.workers import FairWorkers, Workers
 
 T = TypeVar("T")
 

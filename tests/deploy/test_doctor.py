@@ -6,7 +6,7 @@ import pytest
 
 import tensorwire as tw
 from tensorwire._cli import main
-from tensorwire._cli.obstacles import obstacles, unwritable_cache
+from tensorwire._cli.driver_checks import obstacles, unwritable_cache
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
 
@@ -39,7 +39,7 @@ def test_a_required_gpu_that_is_missing_fails_and_saved_sessions_are_left_alone(
 @pytest.fixture
 def check(monkeypatch, capsys):
     """Runs the doctor against a server's cpu engine, expecting it to fail, and gives what it printed."""
-    monkeypatch.setattr("tensorwire_engine.opencl.find_devices", list)
+    monkeypatch.setattr("tensorwire_engine.backends.opencl.find_devices", list)
 
     def check(**settings):
         with EmbeddedServer(Settings(**settings)) as server:

@@ -14,9 +14,9 @@ import numpy as np
 
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.engines import Engines
-from tensorwire_engine.graph.binding import resolve_json
-from tensorwire_engine.graph.request import parse_request
+from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime.session import Session
+from tensorwire_engine.wire.request import parse_request
 
 from .offsets import offsets
 

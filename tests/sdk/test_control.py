@@ -87,8 +87,8 @@ def test_a_full_queue_is_waited_out(limited, stalled):  # noqa: F811
 
 def test_retries_back_off_and_go_on_for_five_minutes(proxied, proxy, monkeypatch):
     counter, pauses = Counter(proxied), []
-    monkeypatch.setattr("tensorwire._endpoint.time", SimpleNamespace(monotonic=lambda: sum(pauses)))
-    monkeypatch.setattr("tensorwire._drivers.time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("tensorwire._transport.retry.time", SimpleNamespace(monotonic=lambda: sum(pauses)))
+    monkeypatch.setattr("tensorwire._transport.drivers.time", SimpleNamespace(sleep=pauses.append))
     proxy.faults.extend([drop_request] * 1000)
     with pytest.raises(tw.Unavailable):
         counter.step().read()

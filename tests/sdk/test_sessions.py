@@ -22,7 +22,7 @@ def python(source, *arguments):
 
 def test_importing_loads_nothing_heavy():
     modules = python("import sys, tensorwire; print(*sys.modules)").split()
-    assert "tensorwire._session" in modules
+    assert "tensorwire._session.session" in modules
     assert not {"fastapi", "httpx", "pyopencl", "numba", "torch", "tensorwire_service", "tensorwire_engine.runtime"} & {
         *modules
     }

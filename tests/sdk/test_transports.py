@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorwire as tw
-from tensorwire._address import Address
+from tensorwire._transport.address import Address
 
 VALUES = np.arange(2**19, dtype=np.float32)
 
@@ -61,8 +61,8 @@ def test_any_framing_of_an_answer_is_read_at_the_first_attempt(server, proxy, co
 
 @pytest.mark.usefixtures("transport")
 def test_slow_work_is_waited_for_and_runs_once(proxy, connect, monkeypatch):
-    monkeypatch.setattr("tensorwire._direct.SILENCE_SECONDS", 2)
-    monkeypatch.setattr("tensorwire._indirect._TIMEOUT", {"read": 2})
+    monkeypatch.setattr("tensorwire._transport.direct.SILENCE_SECONDS", 2)
+    monkeypatch.setattr("tensorwire._transport.indirect._TIMEOUT", {"read": 2})
     session = connect(proxy.url, retry_seconds=0)
     x = session.upload([1.0])
     session.primitive(tw.Eltwise(algorithm="linear", beta=1, src=x.desc))(src=x, dst=x)

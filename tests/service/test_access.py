@@ -8,7 +8,7 @@ import pytest
 
 from tensorwire_engine.core.errors import Forbidden, InvalidArguments
 from tensorwire_service.app import create_app
-from tensorwire_service.browsers import BrowserGuard
+from tensorwire_service.auth.browsers import BrowserGuard
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.service import Service
 from tensorwire_service.settings import Settings

@@ -5,19 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from tensorwire_engine.runtime.limits import Limits
+from tensorwire_engine.compiler.limits import Limits
 from tensorwire_service.server import EmbeddedServer
 
-from .helpers import (
-    RAW,
-    Client,
-    data,
-    eventually,
-    linear,
-    ok,
-    refused,
-    tensor,
-)
+from .helpers import RAW, Client, data, eventually, linear, ok, refused, tensor
 
 
 def nested(program, depth):
@@ -88,8 +79,8 @@ def test_descriptors_are_counted(client_of, setting, descriptor_of):
 def test_a_tiny_descriptor_of_terabytes_or_hours_is_refused_before_anything_is_compiled(
     monkeypatch, descriptor, setting
 ):
-    monkeypatch.setattr("tensorwire_engine.cpu.device.CpuDevice.compile", None)
-    monkeypatch.setattr("tensorwire_engine.cpu.device.usable_memory", lambda: 2**40)
+    monkeypatch.setattr("tensorwire_engine.backends.cpu.device.CpuDevice.compile", None)
+    monkeypatch.setattr("tensorwire_engine.backends.cpu.device.usable_memory", lambda: 2**40)
     with EmbeddedServer() as server, Client(server.url, server.token) as client:
         refused(build(client, descriptor), 413, "limit_exceeded", setting)
 
@@ -106,7 +97,7 @@ def test_the_defaults_take_what_real_models_need(client):
 
 
 def test_the_defaults_take_a_tensor_of_5_gib_and_a_program_of_1500_arguments(client_of, monkeypatch):
-    monkeypatch.setattr("tensorwire_engine.cpu.device.usable_memory", lambda: 2**36)
+    monkeypatch.setattr("tensorwire_engine.backends.cpu.device.usable_memory", lambda: 2**36)
     client = client_of()
     session = client.session()
     headers = {"Content-Type": RAW, "Content-Length": 5 * 2**30}

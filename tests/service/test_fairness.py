@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorwire_engine.graph import binding
+from tensorwire_engine.programs import binding
 from tensorwire_engine.runtime import engine
 from tensorwire_engine.runtime.job import Job
 

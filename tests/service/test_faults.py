@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tensorwire_engine.backends.cpu.device import CpuDevice
 from tensorwire_engine.core.errors import DeviceLost
-from tensorwire_engine.cpu.device import CpuDevice
 from tensorwire_engine.runtime.job import Job
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
@@ -50,7 +50,7 @@ def test_a_dead_device_ends_its_sessions_and_fails_the_health_check(tmp_path, mo
 def test_an_opencl_error_loses_the_device_only_if_it_takes_no_more_commands(client_of, monkeypatch):
     import pyopencl as cl
 
-    from tensorwire_engine.opencl.queue import OpenClQueue
+    from tensorwire_engine.backends.opencl.queue import OpenClQueue
 
     def fail(*_):
         cl.Buffer(cl.Context(cl.get_platforms()[0].get_devices()[:1]), cl.mem_flags.READ_WRITE, 0)

@@ -135,7 +135,7 @@ def test_a_client_that_sends_everything_before_it_reads_gets_its_refusal(cpu_ses
 
 
 def test_a_refused_body_is_drained_only_for_a_while(client, monkeypatch):
-    monkeypatch.setattr("tensorwire_service.gate.DRAIN_SECONDS", 0.05)
+    monkeypatch.setattr("tensorwire_service.api.gate.DRAIN_SECONDS", 0.05)
     with client.start("POST", COMPUTE, {"Content-Length": 2**50}) as connection:
         refused(answer_on(connection), 413, "limit_exceeded", "--max-body-bytes")
         assert connection.recv(1) == b""

@@ -11,8 +11,8 @@ import pytest
 import safetensors.numpy
 
 from tensorwire_engine.core.dtypes import DType
-from tensorwire_engine.graph.kinds import KINDS
-from tensorwire_service.openapi import examples_of
+from tensorwire_engine.programs.kinds import KINDS
+from tensorwire_service.api.openapi import examples_of
 
 from .helpers import JSON_LENGTH, NPY, RAW, framed, linear, npy, ok, tensor
 from .mutations import NUMBERS, format_tag, mutated_bytes, mutated_json, with_sizes_replaced

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorwire_engine.core.dtypes import DType
-from tensorwire_engine.graph.values import from_data, to_data
+from tensorwire_engine.wire.json_values import from_data, to_data
 
 from .helpers import JSON_LENGTH, data, linear, ok, refused, tensor
 

@@ -5,9 +5,9 @@ import pytest
 
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.engines import Engines
-from tensorwire_engine.graph.request import parse_request
 from tensorwire_engine.runtime.session import Session
-from tensorwire_service import protocol
+from tensorwire_engine.wire.request import parse_request
+from tensorwire_service.http import protocol
 
 from .helpers import RAW, answer_on, eventually, ok
 

@@ -12,25 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorwire_engine.runtime.limits import Limits
-from tensorwire_service.body import _depth
+from tensorwire_engine.compiler.limits import Limits
+from tensorwire_service.http.body import _depth
 from tensorwire_service.settings import Settings
 
-from .helpers import (
-    BINARY,
-    NPY,
-    RAW,
-    answer_on,
-    data,
-    eventually,
-    framed,
-    linear,
-    npy,
-    ok,
-    refused,
-    tensor,
-    unframed,
-)
+from .helpers import BINARY, NPY, RAW, answer_on, data, eventually, framed, linear, npy, ok, refused, tensor, unframed
 
 TWO_MIB = np.zeros(2**19, np.float32)
 
@@ -245,7 +231,7 @@ def test_brackets_in_strings_add_no_depth(value):
         inner = value.values() if isinstance(value, dict) else value
         return 0 if isinstance(value, str) else 1 + max(map(depth, inner), default=0)
 
-    with mock.patch("tensorwire_service.body._MARKS_AT_ONCE", 3):
+    with mock.patch("tensorwire_service.http.body._MARKS_AT_ONCE", 3):
         assert _depth(json.dumps(value).encode(), 1000) == depth(value)
 
 

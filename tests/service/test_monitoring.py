@@ -60,8 +60,8 @@ def test_device_time_goes_to_the_kind_that_took_it(client_of, engine_name):
 @pytest.mark.opencl
 @pytest.mark.parametrize("profile", [False, True])
 def test_the_host_waits_for_the_device_only_after_the_last_launch(client, monkeypatch, profile):
-    from tensorwire_engine.opencl import launches
-    from tensorwire_engine.opencl.queue import OpenClQueue
+    from tensorwire_engine.backends.opencl import launches
+    from tensorwire_engine.backends.opencl.queue import OpenClQueue
 
     def noting(name, method):
         return lambda *arguments: (calls.append(name), method(*arguments))[1]

@@ -4,11 +4,11 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from tensorwire_engine.compiler.builder import Implementation, Primitive
+from tensorwire_engine.compiler.device import Declined
 from tensorwire_engine.primitives import parse_descriptor
-from tensorwire_engine.primitives.operation import resolve
+from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.runtime import engine
-from tensorwire_engine.runtime.device import Declined
-from tensorwire_engine.runtime.plan import Implementation, Primitive
 
 from .helpers import data, eventually, linear, ok, refused, tensor
 

@@ -17,7 +17,7 @@ import pytest
 from pydantic import ValidationError
 
 from tensorwire_engine.core.errors import DeviceLost, TensorwireError, Unavailable
-from tensorwire_service.problems import problem
+from tensorwire_service.http.problems import problem
 from tensorwire_service.server import EmbeddedServer, serve
 from tensorwire_service.settings import Settings
 

@@ -153,7 +153,7 @@ def test_a_damaged_file_is_reported_and_kept(running, saved, caplog, place):
 def test_a_file_of_a_later_release_is_left_for_it(running, saved, monkeypatch):
     id, _ = saved
     with monkeypatch.context() as patch:
-        patch.setattr("tensorwire_service.state._VERSION", 0)
+        patch.setattr("tensorwire_service.sessions.state._VERSION", 0)
         with running() as client:
             refused(Session(client, id)("GET"), 404, "session_not_found", "later release")
     with running() as client:

@@ -29,22 +29,28 @@ from tensorwire_engine.core.errors import (
     UnsupportedMediaType,
 )
 from tensorwire_engine.core.memory import MemoryDesc, MemorySpec
-from tensorwire_engine.graph.program import Program
 from tensorwire_engine.primitives import *  # noqa: F403 (the descriptor classes are the engine's contracts)
-from tensorwire_engine.primitives.attributes import BinaryPostOp, EltwisePostOp, PReLUPostOp, Quantization, SumPostOp
+from tensorwire_engine.primitives.contract.attributes import (
+    BinaryPostOp,
+    EltwisePostOp,
+    PReLUPostOp,
+    Quantization,
+    SumPostOp,
+)
+from tensorwire_engine.programs.model import Program
 
 from . import ops, optim
-from ._checkpoint import Checkpoint
-from ._compiled import Compiled
-from ._connect import connect, connect_async
-from ._gradients import value_and_grad
-from ._modes import Async
-from ._onnx import OnnxModel
-from ._primitive import Outputs, Primitive
-from ._profile import Profile
-from ._session import Session
-from ._stream import Stream
-from ._tensor import Tensor
+from ._core.modes import Async
+from ._core.primitive import Outputs, Primitive
+from ._core.stream import Stream
+from ._core.tensor import Tensor
+from ._session.checkpoint import Checkpoint
+from ._session.connect import connect, connect_async
+from ._session.onnx import OnnxModel
+from ._session.profile import Profile
+from ._session.session import Session
+from ._tracing.compiled import Compiled
+from ._tracing.gradients import value_and_grad
 
 __all__ = [
     "AlreadyExecuted",

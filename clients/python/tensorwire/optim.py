@@ -9,16 +9,16 @@ from typing import Any
 from tensorwire_engine import primitives
 from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.graph import functions
-from tensorwire_engine.primitives.operation import resolve
-from tensorwire_engine.primitives.optimizer import Optimizer as _Contract
-from tensorwire_engine.primitives.tensor_lists import MAX_TENSORS, suffixes
+from tensorwire_engine.primitives.contract.operation import resolve
+from tensorwire_engine.primitives.contract.optimizer import Optimizer as _Contract
+from tensorwire_engine.primitives.contract.tensor_lists import MAX_TENSORS, suffixes
+from tensorwire_engine.programs import functions
 
-from ._eager import Eager
-from ._modes import refuse_in_trace
-from ._scope import ONE_FLOAT, ONE_WHOLE, AnyTensor, Feed, scope_of
-from ._tensor import Tensor
-from ._trees import by_path, flatten, unflatten
+from ._core.modes import refuse_in_trace
+from ._core.scope import ONE_FLOAT, ONE_WHOLE, AnyTensor, Feed, scope_of
+from ._core.tensor import Tensor
+from ._io.trees import by_path, flatten, unflatten
+from ._tracing.eager import Eager
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_by_global_norm"]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.dtypes import Array, convert
 from ..core.layout import Dims
-from ..primitives.operation import Operation
+from ..primitives.contract.operation import Operation
 
 MOST_FOLDED = 4096
 """Elements in a result. A larger one is left to the device, which also computes it only once."""

@@ -12,7 +12,7 @@ from ..core.dtypes import Array
 from ..core.errors import InvalidArguments, LimitExceeded, TensorwireError, brief
 from ..core.layout import Dims
 from ..core.memory import MemoryDesc
-from ..graph.program import Program
+from ..programs.model import Program
 from .folding import MOST_FOLDED
 from .operators import OPERATORS
 from .patterns import fused

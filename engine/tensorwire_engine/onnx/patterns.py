@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core.dtypes import FLOATS, DType
-from ..graph import functions as F
+from ..programs import functions as F
 from .operators.layers import features, is_per_feature
 from .values import Origin, Value
 

@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike
 from ..core.dtypes import Array, DType, convert
 from ..core.layout import Dims
 from ..core.memory import MemoryDesc
-from ..graph import functions as F
-from ..graph.binding import resolve_json
-from ..graph.builder import Builder, Symbol
 from ..primitives import Descriptor, Fill
-from ..primitives.operation import Operation
+from ..primitives.contract.operation import Operation
+from ..programs import functions as F
+from ..programs.binding import resolve_json
+from ..programs.builder import Builder, Symbol
 from .folding import folded
 
 _ELEMENTWISE = ("eltwise", "binary")

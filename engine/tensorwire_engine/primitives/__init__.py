@@ -5,39 +5,39 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..core.errors import InvalidArguments, brief
-from .adamw import AdamW
-from .attention import Attention
-from .batch_normalization import BatchNormalization
-from .binary import Binary
-from .broadcast import Broadcast
-from .clip_by_global_norm import ClipByGlobalNorm
-from .concat import Concat
-from .convolution import Convolution, Deconvolution, InnerProduct
-from .cross_entropy import CrossEntropy
-from .cumsum import Cumsum
-from .descriptor import Descriptor
-from .eltwise import Eltwise
-from .fill import Fill, Iota
-from .gather import Embedding, Gather, Scatter
-from .lrn import LRN
-from .matmul import Matmul
-from .mse import MSE
-from .normalization import GroupNormalization, LayerNormalization
-from .pad import Pad
-from .pooling import Pooling
-from .prelu import PReLU
-from .ranking import Argmax, TopK
-from .recurrent import GRU, LBRGRU, LSTM, VanillaRNN
-from .reduction import Reduction
-from .reorder import Reorder
-from .resampling import Resampling
-from .reshape import Reshape
-from .sgd import SGD
-from .shuffle import Shuffle
-from .slice import Slice
-from .softmax import Softmax
-from .sum import Sum
-from .transpose import Transpose
+from .contract.descriptor import Descriptor
+from .kinds.adamw import AdamW
+from .kinds.attention import Attention
+from .kinds.batch_normalization import BatchNormalization
+from .kinds.binary import Binary
+from .kinds.broadcast import Broadcast
+from .kinds.clip_by_global_norm import ClipByGlobalNorm
+from .kinds.concat import Concat
+from .kinds.convolution import Convolution, Deconvolution, InnerProduct
+from .kinds.cross_entropy import CrossEntropy
+from .kinds.cumsum import Cumsum
+from .kinds.eltwise import Eltwise
+from .kinds.fill import Fill, Iota
+from .kinds.gather import Embedding, Gather, Scatter
+from .kinds.lrn import LRN
+from .kinds.matmul import Matmul
+from .kinds.mse import MSE
+from .kinds.normalization import GroupNormalization, LayerNormalization
+from .kinds.pad import Pad
+from .kinds.pooling import Pooling
+from .kinds.prelu import PReLU
+from .kinds.ranking import Argmax, TopK
+from .kinds.recurrent import GRU, LBRGRU, LSTM, VanillaRNN
+from .kinds.reduction import Reduction
+from .kinds.reorder import Reorder
+from .kinds.resampling import Resampling
+from .kinds.reshape import Reshape
+from .kinds.sgd import SGD
+from .kinds.shuffle import Shuffle
+from .kinds.slice import Slice
+from .kinds.softmax import Softmax
+from .kinds.sum import Sum
+from .kinds.transpose import Transpose
 
 __all__ = [
     "GRU",

@@ -9,17 +9,17 @@ from ..core.dtypes import FLOAT8S, DType
 from ..core.errors import InvalidArguments
 from ..core.layout import Tag
 from ..core.memory import MemoryDesc, like, tag_of
-from .algorithms import BinaryAlgorithm
-from .attribute_rules import ATTRIBUTES
-from .attributes import BinaryPostOp, EltwisePostOp, PostOp
-from .binary import Binary
-from .descriptor import Descriptor
-from .eltwise import Eltwise
-from .fill import Fill
-from .operation import Operation, resolve
-from .reduction import Reduction
-from .reorder import Reorder
-from .transpose import Transpose
+from .contract.algorithms import BinaryAlgorithm
+from .contract.attribute_rules import ATTRIBUTES
+from .contract.attributes import BinaryPostOp, EltwisePostOp, PostOp
+from .contract.descriptor import Descriptor
+from .contract.operation import Operation, resolve
+from .kinds.binary import Binary
+from .kinds.eltwise import Eltwise
+from .kinds.fill import Fill
+from .kinds.reduction import Reduction
+from .kinds.reorder import Reorder
+from .kinds.transpose import Transpose
 
 
 class Value(NamedTuple):

@@ -1,1 +1,1 @@
-"""Building and running primitives on any device, and what a device must offer."""
+"""Runs built primitives: the cache, the memory pool, sessions and streams."""

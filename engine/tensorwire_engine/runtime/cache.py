@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
 
+from ..compiler.builder import Primitive
 from ..core.errors import TensorwireError
-from .plan import Primitive
-from .workers import FairWorkers
+from ..core.workers import FairWorkers
 
 Build = Future[Primitive | TensorwireError]
 """A failure is the future's result, not its exception: many callers share it, and none should own its traceback."""

@@ -11,6 +11,10 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+from ..compiler.builder import Implementations, Primitive, build
+from ..compiler.cost import LaunchRoom, Meter, check_descriptor
+from ..compiler.device import Device
+from ..compiler.limits import Limits, check_limit, option
 from ..core.errors import (
     Busy,
     DeviceLost,
@@ -22,15 +26,11 @@ from ..core.errors import (
     for_the_log,
 )
 from ..core.memory import MemoryDesc
-from ..primitives.operation import Operation
+from ..core.workers import FairWorkers, Workers
+from ..primitives.contract.operation import Operation
 from .activity import Activity
 from .cache import Build, PrimitiveCache
-from .cost import LaunchRoom, Meter, check_descriptor
-from .device import Device
-from .limits import Limits, check_limit, option
-from .plan import Implementations, Primitive, build
 from .pool import Pool
-from .workers import FairWorkers, Workers
 
 _log = logging.getLogger("tensorwire")
 

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compiler.builder import STATUS, Primitive, previous
+from ..compiler.device import Queue
+from ..compiler.scratch import SCRATCHPAD
 from ..core.errors import Cancelled, DeadlineExceeded, IndexOutOfRange, TensorInvalid, TensorwireError, brief
 from ..core.memory import MemoryDesc
-from .device import Queue
 from .engine import Engine
-from .plan import STATUS, Primitive, previous
 from .pool import Block
-from .scratch import SCRATCHPAD
 from .tensor import Tensor
 from .timing import Profiler, Stopwatch, Timing, report
 from .transfers import SMALL_BYTES, Download

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ..compiler.device import Device, Memory
+from ..compiler.limits import option
 from ..core.errors import OutOfMemory, TensorwireError
-from .device import Device, Memory
-from .limits import option
 
 _SMALLEST_BLOCK = 512
 _IDLE_ALLOWANCE = 256 * 2**20

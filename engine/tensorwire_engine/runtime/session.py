@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ..compiler.cost import check_work
+from ..compiler.limits import check_limit, option
 from ..core.errors import (
     Busy,
     InvalidArguments,
@@ -23,14 +25,12 @@ from ..core.errors import (
     brief,
 )
 from ..core.memory import MemoryDesc
-from ..graph.request import Request, check_name
-from ..primitives.operation import Operation
+from ..primitives.contract.operation import Operation
+from ..wire.request import Request, check_name
+from .admission import Adapter, Draft
 from .cache import Build
-from .cost import check_work
-from .draft import Adapter, Draft
 from .engine import Engine
 from .job import Answer, Job, Terms, Work, too_late
-from .limits import check_limit, option
 from .pool import Account, Block, Budget
 from .stream import Standing, Stream, answered, cancelled
 from .tensor import Tensor

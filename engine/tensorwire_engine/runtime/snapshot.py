@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.errors import TensorwireError, error_class
 from ..core.memory import MemoryDesc
-from ..graph.binding import resolve_json
+from ..programs.binding import resolve_json
 from .engine import built
 from .job import Answer
 from .pool import block_size

@@ -9,10 +9,10 @@ from collections import deque
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from ..compiler.limits import option
 from ..core.errors import AlreadyExecuted, Busy, Cancelled, TensorwireError
 from .engine import Engine
 from .job import Answer, Job
-from .limits import option
 from .pool import Block
 
 _BACKLOG_SHARE = 8

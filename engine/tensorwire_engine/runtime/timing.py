@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from ..primitives.operation import Operation
-from .device import Buffers, Launch, Queue, Span
-from .plan import Primitive
+from ..compiler.builder import Primitive
+from ..compiler.device import Buffers, Launch, Queue, Span
+from ..primitives.contract.operation import Operation
 
 _verbose = logging.getLogger("tensorwire.verbose")
 

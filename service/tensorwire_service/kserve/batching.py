@@ -10,10 +10,10 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
 
+from tensorwire_engine.compiler.limits import option
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import Busy, TensorwireError
 from tensorwire_engine.runtime.job import too_late
-from tensorwire_engine.runtime.limits import option
 from tensorwire_engine.runtime.transfers import SMALL_BYTES
 
 from ..threads import offload

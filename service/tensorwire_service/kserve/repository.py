@@ -20,7 +20,7 @@ from .runner import Runner
 from .shaping import Shaper
 
 if TYPE_CHECKING:
-    from .messages import Inference
+    from ..routes.kserve_messages import Inference
 
 _log = logging.getLogger("tensorwire")
 

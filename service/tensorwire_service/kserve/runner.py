@@ -17,15 +17,15 @@ from tensorwire_engine.core.errors import IndexOutOfRange, InvalidArguments, Ten
 from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.core.packing import unpack
-from tensorwire_engine.graph.request import Fetch, Input, Op, Request
 from tensorwire_engine.onnx import ComputeDType, Lowered, Model
-from tensorwire_engine.primitives.operation import resolve
+from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.runtime.cache import Build
 from tensorwire_engine.runtime.engine import Engine, built
 from tensorwire_engine.runtime.session import Session, Submission
 from tensorwire_engine.runtime.transfers import SMALL_BYTES, Upload
+from tensorwire_engine.wire.request import Fetch, Input, Op, Request
 
-from ..inputs import allocate
+from ..http.inputs import allocate
 from ..threads import in_turn, offload, result_of
 
 Arrays = Mapping[str, Array]

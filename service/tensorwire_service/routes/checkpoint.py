@@ -9,22 +9,22 @@ import numpy as np
 from fastapi import Query, Response
 from pydantic import Field, ValidationError
 
+from tensorwire_engine.compiler.limits import check_limit
 from tensorwire_engine.core.errors import Busy, TensorNotFound, brief, from_validation
 from tensorwire_engine.core.memory import MemoryDesc, Model
 from tensorwire_engine.core.packing import unpack
-from tensorwire_engine.graph.request import Fetch, Input, Name, Op, Request, check_name
-from tensorwire_engine.graph.safetensors import LENGTH_BYTES, VERSION, Entry, Header, header_length
-from tensorwire_engine.runtime.limits import check_limit
 from tensorwire_engine.runtime.session import Session, Submission
 from tensorwire_engine.runtime.transfers import Download, Piece, Upload
+from tensorwire_engine.wire.request import Fetch, Input, Name, Op, Request, check_name
+from tensorwire_engine.wire.safetensors import LENGTH_BYTES, VERSION, Entry, Header, header_length
 
-from .. import inputs, media
-from ..answers import bytes_answer
-from ..body import Body
-from ..call import Call, ThisCall
-from ..execution import run
-from ..openapi import BYTES, takes
-from ..schemas import TensorList
+from ..api.answers import bytes_answer
+from ..api.call import Call, ThisCall
+from ..api.execution import run
+from ..api.openapi import BYTES, takes
+from ..api.schemas import TensorList
+from ..http import inputs, media
+from ..http.body import Body
 from ..threads import QUICK_BYTES, in_turn, offload
 from . import make_router
 

@@ -6,10 +6,11 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
-from .. import execution, media
-from ..call import ThisCall, call_of
-from ..openapi import BYTES, DEADLINE, JSON_LENGTH, REQUEST, SEQUENCE, takes
-from ..schemas import Outputs
+from ..api import execution
+from ..api.call import ThisCall, call_of
+from ..api.openapi import BYTES, DEADLINE, JSON_LENGTH, REQUEST, SEQUENCE, takes
+from ..api.schemas import Outputs
+from ..http import media
 from . import EngineName, make_router
 
 

@@ -3,17 +3,17 @@
 from functools import partial
 from typing import Any
 
+from tensorwire_engine.compiler.builder import Primitive
 from tensorwire_engine.core.errors import PrimitiveNotFound, brief
-from tensorwire_engine.graph.binding import resolve_json
-from tensorwire_engine.primitives.operation import Operation
+from tensorwire_engine.primitives.contract.operation import Operation
+from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime.cache import Build
 from tensorwire_engine.runtime.engine import Engine, built
-from tensorwire_engine.runtime.plan import Primitive
 
-from ..call import Call, ThisCall
-from ..execution import is_program
-from ..openapi import DESCRIPTOR, takes
-from ..schemas import DescribedPrimitive, PlanStep, PrimitiveInfo, ProgramPlan
+from ..api.call import Call, ThisCall
+from ..api.execution import is_program
+from ..api.openapi import DESCRIPTOR, takes
+from ..api.schemas import DescribedPrimitive, PlanStep, PrimitiveInfo, ProgramPlan
 from ..threads import in_turn, result_of
 from . import EngineName, make_router
 

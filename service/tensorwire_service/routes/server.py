@@ -8,9 +8,9 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from .. import openapi
-from ..call import SCOPE_KEY, ThisCall
-from ..schemas import CacheInfo, EngineList, Health
+from ..api import openapi
+from ..api.call import SCOPE_KEY, ThisCall
+from ..api.schemas import CacheInfo, EngineList, Health
 from ..threads import offload
 from . import make_router
 

@@ -7,12 +7,12 @@ from pydantic import Field, ValidationError
 from tensorwire_engine.core.errors import from_validation
 from tensorwire_engine.core.memory import Model, NotBoolean
 
-from .. import media
-from ..call import BareCall, ThisCall
-from ..leases import Lease
-from ..openapi import takes
-from ..schemas import SessionInfo, SessionList
-from ..state import Summary
+from ..api.call import BareCall, ThisCall
+from ..api.openapi import takes
+from ..api.schemas import SessionInfo, SessionList
+from ..http import media
+from ..sessions.leases import Lease
+from ..sessions.state import Summary
 from . import make_router
 
 router = make_router("sessions", "/v1/sessions")

@@ -2,12 +2,12 @@
 
 from fastapi import Response
 
-from tensorwire_engine.graph.framing import SEQUENCE_HEADER
 from tensorwire_engine.runtime.stream import Stream
+from tensorwire_engine.wire.framing import SEQUENCE_HEADER
 
-from ..call import ThisCall
-from ..openapi import SEQUENCE
-from ..schemas import Cancellation, StreamInfo
+from ..api.call import ThisCall
+from ..api.openapi import SEQUENCE
+from ..api.schemas import Cancellation, StreamInfo
 from ..threads import result_of
 from . import make_router
 

@@ -8,17 +8,17 @@ from pydantic import ValidationError
 
 from tensorwire_engine.core.errors import InvalidArguments, UnsupportedMediaType, brief, from_validation
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.graph.request import Input, Op, Request, parse_request
-from tensorwire_engine.runtime.draft import Adapter
+from tensorwire_engine.runtime.admission import Adapter
 from tensorwire_engine.runtime.session import Session, Submission
 from tensorwire_engine.runtime.transfers import Upload
+from tensorwire_engine.wire.request import Input, Op, Request, parse_request
 
-from .. import inputs, media, npy
-from ..answers import check_json_size, tensor_answer
-from ..call import Call, ThisCall
-from ..execution import run
-from ..openapi import BYTES, takes
-from ..schemas import TensorData, TensorInfo, TensorList
+from ..api.answers import check_json_size, tensor_answer
+from ..api.call import Call, ThisCall
+from ..api.execution import run
+from ..api.openapi import BYTES, takes
+from ..api.schemas import TensorData, TensorInfo, TensorList
+from ..http import inputs, media, npy
 from ..threads import result_of
 from . import make_router
 

@@ -14,8 +14,8 @@ import typer
 from tensorwire_engine.core.errors import TensorwireError
 
 from .. import ops
-from .._connect import connect
-from .._session import Session
+from .._session.connect import connect
+from .._session.session import Session
 from .options import Engine, Token, Url, console, server_at
 
 Quick = Annotated[bool, typer.Option("--quick", help="Use only the smallest sizes.")]

@@ -9,9 +9,9 @@ import numpy as np
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from .._connect import connect
 from .._demo.digits import load_digits
 from .._demo.network import EPOCHS, Network
+from .._session.connect import connect
 from .engines import advise_on_drivers
 from .options import Engine, Token, Url, console, server_at
 

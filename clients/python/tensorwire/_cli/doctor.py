@@ -11,9 +11,9 @@ import typer
 import tensorwire as tw
 from tensorwire_engine.core.errors import EngineNotFound, TensorwireError
 
-from .._connect import Server, connect
+from .._session.connect import Server, connect
+from .driver_checks import Obstacle, obstacles, unwritable_cache
 from .engines import engines_of
-from .obstacles import Obstacle, obstacles, unwritable_cache
 from .options import Token, Url, console, server_at
 
 RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Fail unless there is a GPU.")]

@@ -8,11 +8,11 @@ from rich.table import Table
 
 from tensorwire_engine.core.errors import EngineNotFound
 
-from .._address import Address
-from .._connect import Server, connect
-from .._drivers import SyncDriver
-from .._endpoint import Endpoint
-from .._steps import Result, Steps, disconnect
+from .._session.connect import Server, connect
+from .._transport.address import Address
+from .._transport.drivers import SyncDriver
+from .._transport.effects import Result, Steps, disconnect
+from .._transport.retry import Endpoint
 from .options import Token, Url, console, server_at
 
 

@@ -16,10 +16,10 @@ import numpy as np
 
 from tensorwire_engine.core.dtypes import FLOAT8S, Array, DType
 from tensorwire_engine.core.errors import InvalidArguments
-from tensorwire_engine.graph.safetensors import Header, is_safetensors
+from tensorwire_engine.wire.safetensors import Header, is_safetensors
 
-from .._arrays import as_array
-from .._files import Draft, read_header
+from .._io.arrays import as_array
+from .._io.files import Draft, read_header
 
 NPY, NPZ, SAFETENSORS = ".npy", ".npz", ".safetensors"
 

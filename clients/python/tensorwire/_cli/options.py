@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from .._connect import Server, find_server
+from .._session.connect import Server, find_server
 
 Url = Annotated[str | None, typer.Option("--url", help="A running server. Default: one inside this process.")]
 Token = Annotated[str | None, typer.Option("--token", help="That server's token. Default: TENSORWIRE_TOKEN.")]

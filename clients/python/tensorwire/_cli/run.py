@@ -12,14 +12,14 @@ import typer
 
 from tensorwire_engine.core.errors import InvalidArguments, brief, invalid
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.graph.kinds import parse_descriptor
 from tensorwire_engine.primitives import Descriptor
-from tensorwire_engine.primitives.operation import Operation, resolve
+from tensorwire_engine.primitives.contract.operation import Operation, resolve
+from tensorwire_engine.programs.kinds import parse_descriptor
 
-from .._connect import connect
-from .._primitive import Outputs
-from .._session import Session
-from .._tensor import Tensor
+from .._core.primitive import Outputs
+from .._core.tensor import Tensor
+from .._session.connect import connect
+from .._session.session import Session
 from .files import NPY, ArrayFile, check_destination, write_files
 from .inputs import Inputs, as_path, split_argument
 from .options import Engine, Token, Url

@@ -13,8 +13,8 @@ from rich.table import Table
 
 from tensorwire_engine.core.errors import NotFound, Unavailable
 
-from .._endpoint import Endpoint
-from .._steps import Call, Steps
+from .._transport.effects import Call, Steps
+from .._transport.retry import Endpoint
 from .engines import run_on
 from .options import Token, server_at
 

@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 from tensorwire_engine.core.errors import InvalidArguments, brief
 
-from .._arrays import as_array
-from .._tensor import Tensor
+from .._core.tensor import Tensor
+from .._io.arrays import as_array
 from ._dtypes import TORCH_DTYPES
 
 _SETTINGS = (type(None), bool, int, float, str, Enum, torch.dtype, torch.device)

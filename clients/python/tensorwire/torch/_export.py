@@ -15,9 +15,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tensorwire_engine.core.errors import InvalidArguments, TensorwireError, Unimplemented
-from tensorwire_engine.graph import functions
+from tensorwire_engine.programs import functions
 
-from .._scope import AnyTensor
+from .._core.scope import AnyTensor
 from ._aliases import refuse_shared_memory
 from ._calls import Shell, take_apart
 from ._lowering import Lowering

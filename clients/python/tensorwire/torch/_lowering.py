@@ -13,7 +13,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
-from tensorwire_engine.graph import functions
+from tensorwire_engine.programs import functions
 
 from ._dtypes import stored_as
 from ._rules import RULES

@@ -12,7 +12,7 @@ import torch
 
 from tensorwire_engine.core.errors import InvalidArguments, brief
 
-from .._session import Session
+from .._session.session import Session
 from ._calls import Call, example_call
 from ._export import Function
 from ._resident import Resident

@@ -13,11 +13,11 @@ import torch
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from tensorwire_engine.core.memory import MemoryDesc, retyped
-from tensorwire_engine.graph import functions
 from tensorwire_engine.primitives import SGD, AdamW, Descriptor, Fill
-from tensorwire_engine.primitives.tensor_lists import MAX_TENSORS, suffixes
+from tensorwire_engine.primitives.contract.tensor_lists import MAX_TENSORS, suffixes
+from tensorwire_engine.programs import functions
 
-from .._scope import ONE_FLOAT, AnyTensor, Feed
+from .._core.scope import ONE_FLOAT, AnyTensor, Feed
 from ._resident import Resident
 
 _MOST_SETTINGS = 2

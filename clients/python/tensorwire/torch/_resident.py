@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented, brief
-from tensorwire_engine.graph import functions
+from tensorwire_engine.programs import functions
 
-from .._batch import Reference
-from .._modes import refuse_in_trace
-from .._recording import Arguments, Recording
-from .._scope import AnyTensor
-from .._session import Session
-from .._tensor import Tensor
+from .._core.modes import refuse_in_trace
+from .._core.scope import AnyTensor
+from .._core.tensor import Tensor
+from .._requests.batch import Reference
+from .._session.session import Session
+from .._tracing.recording import Arguments, Recording
 from ._calls import Call
 from ._dtypes import stored_as, to_torch
 from ._export import Export, Function, Variant

@@ -11,10 +11,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest
-from tensorwire_engine.graph.safetensors import Header
+from tensorwire_engine.wire.safetensors import Header
 
-from .._files import read_header
-from .._scope import AnyTensor
+from .._core.scope import AnyTensor
+from .._io.files import read_header
 from ._optimizer import Optimizer
 from ._resident import Resident
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented, brief
-from tensorwire_engine.graph import functions
+from tensorwire_engine.programs import functions
 
-from .._gradients import value_and_grad
-from .._scope import AnyTensor
-from .._session import Session
+from .._core.scope import AnyTensor
+from .._session.session import Session
+from .._tracing.gradients import value_and_grad
 from ..optim import clip_by_global_norm
 from . import _saving
 from ._calls import Call, example_call

@@ -17,16 +17,16 @@ import numpy as np
 
 from tensorwire_engine.core.dtypes import Array, DType, convert, nearest_dtype
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.graph import functions
 from tensorwire_engine.primitives import Descriptor, Fill
+from tensorwire_engine.programs import functions
 
-from .._arrays import as_array
-from .._eager import Eager
-from .._scope import AnyTensor
+from .._core.scope import AnyTensor
+from .._io.arrays import as_array
+from .._tracing.eager import Eager
 from ._sizes import Dims
 
 if TYPE_CHECKING:
-    from .._session import Session
+    from .._session.session import Session
 
 
 class Constants:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...core.dtypes import FLOAT8S, INT8S, DType
 from ...core.errors import Unimplemented
-from ...graph import functions as F
+from ...programs import functions as F
 from ..structure import ELEMENT_TYPES
 from ..values import Value
 from .registry import operator

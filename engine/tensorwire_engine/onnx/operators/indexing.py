@@ -6,9 +6,9 @@ from typing import Literal
 
 from ...core.dtypes import DType
 from ...core.errors import Unimplemented
-from ...graph import functions as F
 from ...primitives import Gather, Scatter
-from ...primitives.gather import INDICES
+from ...primitives.kinds.gather import INDICES
+from ...programs import functions as F
 from ..values import Value
 from .registry import operator
 from .shapes import counting

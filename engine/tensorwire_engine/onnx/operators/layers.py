@@ -9,7 +9,7 @@ from typing import Literal
 
 from ...core.dtypes import DType
 from ...core.errors import InvalidArguments, brief
-from ...graph import functions as F
+from ...programs import functions as F
 from ..values import Value
 from .elementwise import in_f32
 from .registry import operator

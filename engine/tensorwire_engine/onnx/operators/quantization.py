@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...core.dtypes import FLOAT8S, DType
-from ...graph import functions as F
+from ...programs import functions as F
 from ..structure import ELEMENT_TYPES
 from ..values import Value
 from .elementwise import to_float8

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from ...core.dtypes import DType
 from ...core.errors import Unimplemented
-from ...graph import functions as F
-from ...graph.kinds import parse_descriptor
+from ...programs import functions as F
+from ...programs.kinds import parse_descriptor
 from ..values import Value
 from .registry import operator
 

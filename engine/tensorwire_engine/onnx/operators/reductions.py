@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...core.dtypes import DType
-from ...graph import functions as F
+from ...programs import functions as F
 from ..values import Value
 from .elementwise import divide, in_f32
 from .indexing import positions

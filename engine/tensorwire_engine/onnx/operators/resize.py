@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.dtypes import Array, DType
 from ...core.errors import LimitExceeded
-from ...graph import functions as F
+from ...programs import functions as F
 from ..values import Value, known
 from .registry import operator
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...core.dtypes import Array, DType
 from ...core.errors import InvalidArguments, LimitExceeded
-from ...graph import functions as F
 from ...primitives import Iota
+from ...programs import functions as F
 from ..structure import ELEMENT_TYPES, Graph
 from ..values import Value, known
 from .registry import ANY_NUMBER, operator

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from ...core.errors import Unimplemented
-from ...graph import functions as F
+from ...programs import functions as F
 from ..values import Value
 from .elementwise import in_f32
 from .registry import operator

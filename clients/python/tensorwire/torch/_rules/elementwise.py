@@ -11,7 +11,7 @@ import torch
 
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.errors import Unimplemented
-from tensorwire_engine.graph import functions as F
+from tensorwire_engine.programs import functions as F
 
 from .._dtypes import stored_as
 from .._values import Value

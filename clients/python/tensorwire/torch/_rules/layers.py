@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from tensorwire_engine.core.dtypes import DType
-from tensorwire_engine.graph import functions as F
 from tensorwire_engine.primitives import LBRGRU, LSTM, Matmul, VanillaRNN
-from tensorwire_engine.primitives.recurrent import Direction
+from tensorwire_engine.primitives.kinds.recurrent import Direction
+from tensorwire_engine.programs import functions as F
 
 from .. import _tracing  # noqa: F401 (it defines the recurrent operator)
 from .._values import Constant, Value

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorwire_engine.core.dtypes import DType
-from tensorwire_engine.graph import functions as F
+from tensorwire_engine.programs import functions as F
 
 from .._dtypes import stored_as
 from .._values import Value

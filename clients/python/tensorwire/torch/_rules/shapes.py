@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.errors import Unimplemented
-from tensorwire_engine.graph import functions as F
 from tensorwire_engine.primitives import Iota
+from tensorwire_engine.programs import functions as F
 
 from .._values import Value
 from .table import rule, rules

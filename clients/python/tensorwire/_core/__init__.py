@@ -1,0 +1,1 @@
+"""Tensors, streams and primitives as the client sees them."""

@@ -1,0 +1,50 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .._requests.batch import checked_deadline
+from .._transport.effects import Steps
+from .modes import Handle, Mode, io
+
+if TYPE_CHECKING:
+    from .._session.session import Session
+
+
+class Stream(Handle[Mode]):
+    """An in-order queue. Work on different streams may overlap, and gives the same results as on one."""
+
+    def __init__(self, session: Session[Mode], name: str) -> None:
+        self.name = name
+        self._session = session
+        self._queue = session._queue
+        self._lane = self._queue.lane(name)
+
+    @property
+    def deadline_seconds(self) -> float | None:
+        """How long a request may wait on the server before it starts. A later one raises `DeadlineExceeded`."""
+        return self._lane.deadline_seconds
+
+    @deadline_seconds.setter
+    def deadline_seconds(self, seconds: float | None) -> None:
+        self._lane.deadline_seconds = checked_deadline(seconds)
+
+    @io
+    def flush(self) -> Steps[None]:
+        """Sends what is queued here, and returns while the server works on it."""
+        yield from self._queue.flush([self._lane])
+
+    @io
+    def wait(self) -> Steps[None]:
+        """Returns when all that is queued here has run, or raises its first failure."""
+        yield from self._queue.wait([self._lane])
+
+    @io
+    def cancel(self) -> Steps[None]:
+        """Gives up the work queued here that has not started, and returns when the rest has run.
+
+        Its outputs raise until they are written again. Its `inout` tensors keep their values, and uploads are kept.
+        """
+        yield from self._queue.cancel([self._lane])
+
+    def __repr__(self) -> str:
+        return f"<Stream {self.name!r}>"

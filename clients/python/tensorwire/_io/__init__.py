@@ -1,0 +1,1 @@
+"""Arrays, nested containers and files on the client's side."""

@@ -1,0 +1,1 @@
+"""Batches queued work into requests, and sends those in order."""

@@ -1,0 +1,33 @@
+"""Gives a call that is no batch its place in the order of a session's work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .._transport.effects import Holding, Result, Steps
+from .batch import Batch, Lane
+from .queue import Queue
+
+
+def fenced(queue: Queue, begin: Callable[[], Steps[Result]]) -> Steps[Result]:
+    """Runs the steps of `begin()` after all that is queued, on every stream, and before all that is queued later.
+
+    `begin` itself is called at that boundary. Later batches follow a gate: an empty batch, whose lane is held.
+    """
+    gate = Batch(Lane(queue.path, queue.driver.new_lock()), [], is_sealed=True)
+
+    def behind_the_gate() -> Steps[Result]:
+        try:
+            with queue.boundary(gate) as earlier:
+                lanes, steps = list(queue.lanes.values()), begin()
+            for batch in earlier:
+                yield from queue.courier.deliver(batch)
+            for lane in lanes:
+                queue.courier.report_lane(lane)
+            return (yield from steps)
+        finally:
+            gate.release()
+
+    queue.driver.check_open()
+    result: Result = yield Holding(gate.lane.lock, behind_the_gate())
+    return result

@@ -1,0 +1,182 @@
+"""A request in the making, and the client's record of the tensors that it touches."""
+
+from __future__ import annotations
+
+import json
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tensorwire_engine.core.dtypes import Array
+from tensorwire_engine.core.errors import InvalidArguments, TensorwireError, brief
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER, MEDIA_TYPE, SEQUENCE_HEADER
+
+from .._io.chunks import PIECE_BYTES, pieces_of
+from .._transport.effects import Call
+
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@dataclass(eq=False, slots=True)
+class Fate:
+    """Shared by the values that stand or fall together."""
+
+    error: TensorwireError | None = None
+
+
+SOUND = Fate()
+"""Of the values that no request of this client can spoil."""
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Slot:
+    """A name on the server, as the queued requests will leave it."""
+
+    name: str
+    desc: MemoryDesc
+    workspace_key: str | None = None
+    fate: Fate = SOUND
+    exists: bool = False
+    """Whether the server has it now."""
+    writer: Batch | None = None
+    users: dict[Lane, Batch] = field(default_factory=dict)
+    """On each stream, the last batch that reads or writes it."""
+
+    def is_needed_after(self, batch: Batch | None) -> bool:
+        for user in self.users.values():  # noqa: SIM110 (a generator would take thrice as long)
+            if user is not batch and not user.is_done:
+                return True
+        return False
+
+
+@dataclass(eq=False)
+class Lane:
+    """The client's side of a stream."""
+
+    path: str
+    lock: Any
+    """Held while a request is on its way, so that only one is unanswered."""
+    sequence: int = 0
+    """The last number used."""
+    last: Batch | None = None
+    failure: TensorwireError | None = None
+    """The first that no caller has been told of."""
+    deadline_seconds: float | None = None
+
+    def catch_up(self, stream: Mapping[str, Any]) -> None:
+        """Learns from the server's account of the stream how far other clients have taken it."""
+        self.sequence = max(self.sequence, stream["sequence"] or 0)
+
+
+def checked_deadline(seconds: float | None) -> float | None:
+    if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
+        raise InvalidArguments(f"deadline_seconds needs a positive number or None, got {brief(seconds)}")
+    return seconds and float(seconds)
+
+
+class Upload(NamedTuple):
+    slot: Slot
+    desc: MemoryDesc
+    source: bytes | Array
+    """The bytes as laid out, or a large array that its owner lends until it is sent."""
+
+
+class Reference(NamedTuple):
+    """How an op names its primitive: by id, or by descriptor if the session could not pin it."""
+
+    value: str | dict[str, Any]
+    json_bytes: int
+    work: int = 0
+    """As the server counts it against its limit for one request."""
+
+
+@dataclass(eq=False)
+class Batch:
+    lane: Lane
+    after: list[Batch]
+    """What the server must have accepted first."""
+    uploads: list[Upload] = field(default_factory=list)
+    ops: list[dict[str, Any]] = field(default_factory=list)
+    """As they are sent."""
+    operands: list[Slot] = field(default_factory=list)
+    """Held, or a name whose handles were dropped would get a new slot, which knows nothing of this use."""
+    results: list[Slot] = field(default_factory=list)
+    fetches: list[Slot] = field(default_factory=list)
+    frees: list[Slot] = field(default_factory=list)
+    dropped: list[Slot] = field(default_factory=list)
+    """Garbage that is freed on the way."""
+    needs: set[Fate] = field(default_factory=set)
+    """Of the values that it reads."""
+    uploaded: Fate = field(default_factory=Fate)
+    computed: Fate = field(default_factory=Fate)
+    arrays: list[Array] = field(default_factory=list)
+    """Takes the fetched values. The caller holds on to this list."""
+    json_bytes: int = 0
+    """An upper bound."""
+    tensor_bytes: int = 0
+    work: int = 0
+    call: Call | None = None
+    """Set while its answer is due: only these very bytes may be sent again."""
+    attempts: int = 0
+    """How often that call has set out."""
+    failure: TensorwireError | None = None
+    is_sealed: bool = False
+    """It takes no more work."""
+    is_awaited: bool = False
+    """Its answer must say that it has run, whoever sends it."""
+    is_done: bool = False
+
+    def written(self) -> set[Slot]:
+        return {upload.slot for upload in self.uploads}.union(self.results)
+
+    def drop_computation(self) -> None:
+        self.ops, self.operands, self.results, self.fetches, self.needs = [], [], [], [], set()
+
+    def encode(self, sequence: int, wait: bool, profile: bool = False) -> Call:
+        fields: dict[str, Any] = {
+            "inputs": [{"name": slot.name, **desc.to_json()} for slot, desc, _ in self.uploads],
+            "ops": self.ops,
+            "fetch": [slot.name for slot in self.fetches],
+            "free": [slot.name for slot in self.frees + self.dropped],
+            "wait": wait or bool(self.fetches),
+        }
+        if profile and self.ops:
+            fields |= {"wait": True, "profile": True}
+        head = _dumps(fields).encode()
+        uploads = tuple(self.uploads)
+        size = len(head) + sum(upload.desc.size_bytes for upload in uploads)
+
+        def pieces() -> Iterator[bytes | memoryview]:
+            self.attempts += 1
+            gathered = [head]
+            for _, desc, source in uploads:
+                if isinstance(source, bytes) and len(source) <= PIECE_BYTES:
+                    gathered.append(source)
+                    continue
+                yield b"".join(gathered)
+                gathered = []
+                if isinstance(source, bytes):
+                    yield from (source[start : start + PIECE_BYTES] for start in range(0, len(source), PIECE_BYTES))
+                else:
+                    yield from pieces_of(source, desc)
+            yield b"".join(gathered)
+
+        headers = {
+            "Content-Type": MEDIA_TYPE,
+            "Content-Length": str(size),
+            "Accept": MEDIA_TYPE,
+            JSON_LENGTH_HEADER: str(len(head)),
+            SEQUENCE_HEADER: str(sequence),
+        }
+        if self.lane.deadline_seconds and (self.ops or self.fetches):
+            headers["Tensorwire-Deadline"] = repr(self.lane.deadline_seconds)
+        return Call("POST", f"{self.lane.path}/execute", headers, pieces)
+
+    def release(self) -> None:
+        """Slots remember their batches, which must not keep the whole history alive."""
+        self.is_done = True
+        self.drop_computation()
+        self.after, self.uploads, self.frees, self.dropped, self.arrays, self.call = [], [], [], [], [], None

@@ -1,0 +1,277 @@
+"""Gathers uploads, ops and fetches into batches, and works out which batch must follow which."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import secrets
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from tensorwire_engine.core.dtypes import Array
+from tensorwire_engine.core.errors import Cancelled, InvalidArguments, LimitExceeded, TensorNotFound, brief
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.primitives.contract.operation import WORKSPACE, Operation
+from tensorwire_engine.wire.request import check_name
+
+from .._io.chunks import PIECE_BYTES, pieces_of
+from .._transport.effects import Call, Steps
+from .batch import SOUND, Batch, Fate, Lane, Reference, Slot, Upload, checked_deadline
+from .sender import Courier
+
+if TYPE_CHECKING:
+    from .._transport.drivers import Driver
+    from .._transport.retry import Endpoint
+
+UNNAMED = "_tw."
+"""How the names that the SDK makes up begin."""
+DEFAULT_STREAM = "default"
+
+_MOST_TENSOR_BYTES = 32 * 2**20
+_MOST_JSON_BYTES = 2**20
+_ENVELOPE_BYTES = 100
+"""Enough for the JSON around the names of an op, or around a request's lists."""
+
+
+class Queue:
+    """Safe for any number of threads."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        endpoint: Endpoint,
+        path: str,
+        limits: Mapping[str, Any],
+        engine: str,
+        deadline_seconds: float | None,
+    ) -> None:
+        self._deadline_seconds = checked_deadline(deadline_seconds)
+        self.driver = driver
+        self.endpoint = endpoint
+        self.path = path
+        self.prefix = f"{UNNAMED}{secrets.token_urlsafe(6)}."
+        self.lanes: dict[str, Lane] = {}
+        self.default_lane = self.lane(DEFAULT_STREAM)
+        self._lock = threading.Lock()
+        self._named: WeakValueDictionary[str, Slot] = WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._full: list[Batch] = []
+        self._most_ops: int = limits["max_ops"]
+        self._most_inputs: int = limits["max_inputs"]
+        self._most_fetches: int = limits["max_fetches"]
+        self._most_work: float = limits.get("max_cpu_work" if engine == "cpu" else "max_work", math.inf)
+        self._largest_tensor: int = limits["max_tensor_bytes"]
+        # Halves, to leave room for the names of garbage, and for each other.
+        json_room = min(limits["max_json_bytes"], limits["max_body_bytes"] // 2, 2 * _MOST_JSON_BYTES) // 2
+        self._most_json_bytes = json_room - _ENVELOPE_BYTES
+        self._most_tensor_bytes = min(limits["max_body_bytes"] // 2, _MOST_TENSOR_BYTES)
+        self.courier = Courier(endpoint, path, self._lock, json_room)
+
+    def lane(self, name: str) -> Lane:
+        fresh = Lane(f"{self.path}/streams/{name}", self.driver.new_lock(), deadline_seconds=self._deadline_seconds)
+        return self.lanes.setdefault(name, fresh)
+
+    def slot(self, desc: MemoryDesc, name: str | None = None) -> Slot:
+        """A name in use keeps its slot, and its descriptor until it is written."""
+        if name is None:
+            return Slot(f"{self.prefix}{next(self._numbers):x}", desc)
+        if check_name(name).startswith(UNNAMED):
+            raise InvalidArguments(f"names that start with {UNNAMED} are the SDK's own; got {brief(name)}")
+        with self._lock:
+            return self._named.setdefault(name, Slot(name, desc))
+
+    def found(self, name: str, desc: MemoryDesc) -> Slot:
+        """The slot of a tensor that the server has listed."""
+        slot = self.slot(desc, name)
+        with self._lock:
+            if slot.writer is None or slot.writer.is_done:
+                slot.desc, slot.workspace_key, slot.fate, slot.exists = desc, None, SOUND, True
+        return slot
+
+    def upload(self, lane: Lane, slot: Slot, desc: MemoryDesc, values: Array) -> Steps[None]:
+        """Either way, `values` is the caller's again at the end."""
+        if desc.size_bytes <= PIECE_BYTES:
+            return self.upload_copy(lane, slot, desc, values)
+        batch = self._add_upload(lane, Upload(slot, desc, values), alone=True)
+        try:
+            yield from self.courier.deliver(batch)
+        except BaseException:
+            self.courier.withdraw_upload(batch, is_named=not slot.name.startswith(UNNAMED))
+            raise
+        self.courier.report(batch)
+
+    def upload_copy(self, lane: Lane, slot: Slot, desc: MemoryDesc, values: Array) -> None:
+        self._check_size(desc)
+        self._add_upload(lane, Upload(slot, desc, b"".join(pieces_of(values, desc))))
+
+    def execute(self, lane: Lane, primitive: Reference, operation: Operation, slots: Mapping[str, Slot]) -> Batch:
+        """`slots` has every argument."""
+        names = {argument: slots[argument].name for argument in operation.arguments}
+        reads, writes = [*map(slots.__getitem__, operation.inputs)], [*map(slots.__getitem__, operation.written)]
+        text_bytes = len("".join(names)) + len("".join(names.values())) + 6 * len(names)
+        json_bytes = _ENVELOPE_BYTES + primitive.json_bytes + text_bytes
+        with self._lock:
+            batch = self._batch(lane, reads, writes, json_bytes, work=primitive.work)
+            batch.ops.append({"primitive": primitive.value, "args": names})
+            batch.operands += reads
+            batch.results += writes
+            for argument, desc in operation.outputs.items():
+                slot = slots[argument]
+                slot.desc, slot.fate = desc, batch.computed
+                slot.workspace_key = operation.workspace_key if argument == WORKSPACE else None
+        return batch
+
+    def fetch(self, slots: Sequence[Slot], chosen: Lane | None = None) -> Steps[list[Array]]:
+        arrays: list[Array] = []
+        names_that_fit = self._most_json_bytes // (max(len(slot.name) for slot in slots) + 3)
+        names_a_batch = max(1, min(names_that_fit, self._most_fetches))
+        for start in range(0, len(slots), names_a_batch):
+            group = slots[start : start + names_a_batch]
+            with self._lock:
+                lane = chosen or (group[0].writer.lane if group[0].writer else self.default_lane)
+                batch = self._batch(lane, group, (), sum(len(slot.name) + 3 for slot in group))
+                batch.fetches, batch.is_sealed = list(group), True
+                fetched = batch.arrays
+            yield from self._finish(batch)
+            arrays += fetched
+        return arrays
+
+    def free(self, slot: Slot) -> Steps[None]:
+        with self._lock:
+            batch = self._batch(slot.writer.lane if slot.writer else self.default_lane, (), [slot], 0, alone=True)
+            batch.frees.append(slot)
+            slot.fate = Fate(TensorNotFound(f"tensor {brief(slot.name)} was freed"))
+        yield from self._finish(batch)
+
+    def flush(self, lanes: Collection[Lane]) -> Steps[None]:
+        """Sends what is queued, and does not wait for it to run."""
+        for lane in lanes:
+            if batch := lane.last:
+                yield from self.courier.deliver(batch, wait=False)
+            self.courier.report_lane(lane)
+
+    def wait(self, lanes: Collection[Lane]) -> Steps[None]:
+        if len(lanes) > 1:
+            yield from self.flush(lanes)
+        for lane in lanes:
+            with self._lock:
+                batch = self._batch(lane, (), (), 0)
+                batch.is_sealed = batch.is_awaited = True
+            yield from self._finish(batch)
+
+    def cancel(self, lanes: Collection[Lane]) -> Steps[None]:
+        """Gives up the ops that have not started, here and on the server, and waits for those that have."""
+        for lane in lanes:
+            yield from self.courier.cancel(lane)
+        for lane in lanes:
+            with suppress(Cancelled):  # takes the server's report, which would else fail the next request
+                yield from self.endpoint.exchange(Call("POST", f"{lane.path}/wait", {}), is_replayed=True)
+            with suppress(Cancelled):
+                yield from self.wait([lane])
+
+    def seal(self, lane: Lane) -> None:
+        """Later work goes in another request, and so does not fail with what is queued now, nor that with it."""
+        with self._lock:
+            if lane.last:
+                lane.last.is_sealed = True
+
+    @contextmanager
+    def boundary(self, gate: Batch) -> Iterator[list[Batch]]:
+        """Makes all later work follow `gate`, and gives each stream's last batch. Nothing is queued meanwhile."""
+        with self._lock:
+            earlier = [lane.last for lane in self.lanes.values() if lane.last]
+            for batch in earlier:
+                batch.is_sealed = True
+            for lane in self.lanes.values():
+                lane.last = Batch(lane, [gate, lane.last] if lane.last else [gate])
+            yield earlier
+
+    @property
+    def has_full_batches(self) -> bool:
+        return bool(self._full)
+
+    def send_full_batches(self) -> Steps[None]:
+        for batch in list(self._full):
+            yield from self.courier.deliver(batch)
+            with self._lock:
+                self._full = [full for full in self._full if not full.is_done]
+            self.courier.report_lane(batch.lane)
+
+    def _finish(self, batch: Batch) -> Steps[None]:
+        yield from self.courier.deliver(batch)
+        self.courier.report(batch)
+
+    def _add_upload(self, lane: Lane, upload: Upload, *, alone: bool = False) -> Batch:
+        slot, desc, _ = upload
+        self._check_size(desc)
+        json_bytes = _ENVELOPE_BYTES + len(slot.name) + 20 * len(desc.dims) + len(desc.format or "")
+        with self._lock:
+            if user := slot.users.get(lane):  # a request uploads first, which would overtake that use
+                user.is_sealed = True
+            batch = self._batch(lane, (), [slot], json_bytes, desc.size_bytes, alone=alone)
+            batch.uploads.append(upload)
+            slot.desc, slot.workspace_key, slot.fate = desc, None, batch.uploaded
+        return batch
+
+    def _check_size(self, desc: MemoryDesc) -> None:
+        if desc.size_bytes > (limit := self._largest_tensor):
+            remedy = "the server's --max-tensor-bytes or TENSORWIRE_MAX_TENSOR_BYTES raises it"
+            detail = f"the size in bytes of {desc} is {desc.size_bytes:,}, above the limit of {limit:,}; {remedy}"
+            raise LimitExceeded(detail, limit=limit)
+
+    def _batch(
+        self,
+        lane: Lane,
+        reads: Collection[Slot],
+        writes: Collection[Slot],
+        json_bytes: int,
+        tensor_bytes: int = 0,
+        *,
+        work: int = 0,
+        alone: bool = False,
+    ) -> Batch:
+        """The batch to which work on these slots can be added, with that work's room and order booked."""
+        self.driver.check_open()
+        fates = {slot.fate: None for slot in reads}
+        for fate in fates:
+            if fate.error:
+                raise fate.error._copy()
+        elsewhere = _due_elsewhere(lane, reads, writes) if len(self.lanes) > 1 else ()
+        for other in elsewhere:  # a batch that others wait for takes no more work, so no two wait for each other
+            other.is_sealed = True
+
+        batch = lane.last
+        if batch and not batch.is_sealed and not self._has_room(batch, json_bytes, tensor_bytes, work):
+            batch.is_sealed = True
+            self._full.append(batch)
+        if batch is None or batch.is_sealed or alone:
+            if batch:
+                batch.is_sealed = True
+            batch = lane.last = Batch(lane, [batch] if batch else [], is_sealed=alone)
+        batch.after += elsewhere
+        batch.json_bytes += json_bytes
+        batch.tensor_bytes += tensor_bytes
+        batch.work += work
+        batch.needs.update(fates)
+        for slot in reads:
+            slot.users[lane] = batch
+        for slot in writes:
+            slot.writer = slot.users[lane] = batch
+        return batch
+
+    def _has_room(self, batch: Batch, json_bytes: int, tensor_bytes: int, work: int) -> bool:
+        return (
+            len(batch.ops) < self._most_ops
+            and len(batch.uploads) < self._most_inputs
+            and batch.json_bytes + json_bytes <= self._most_json_bytes
+            and batch.tensor_bytes + tensor_bytes <= self._most_tensor_bytes
+            and (not work or batch.work + work <= self._most_work)
+        )
+
+
+def _due_elsewhere(lane: Lane, reads: Collection[Slot], writes: Collection[Slot]) -> Sequence[Batch]:
+    earlier = {slot.writer for slot in reads}.union(*(slot.users.values() for slot in writes))
+    return [other for other in earlier if other and other.lane is not lane and not other.is_done]

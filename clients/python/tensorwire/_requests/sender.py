@@ -1,0 +1,210 @@
+"""Sends batches in order and at most once, and settles what their answers mean."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from tensorwire_engine.core.errors import (
+    AlreadyExecuted,
+    Busy,
+    Cancelled,
+    DeadlineExceeded,
+    OutOfMemory,
+    TensorInvalid,
+    TensorNotFound,
+    TensorwireError,
+    Unavailable,
+)
+from tensorwire_engine.wire.framing import SEQUENCE_HEADER
+
+from .._transport.effects import Call, Holding, Steps
+from .._transport.retry import Endpoint
+from .batch import Batch, Lane, Slot
+
+_SEQUENCE_STEP = 2**24
+
+
+class Courier:
+    """An interruption leaves a batch queued with its sequence number, for the next delivery to finish."""
+
+    def __init__(self, endpoint: Endpoint, path: str, lock: threading.Lock, garbage_json_bytes: int) -> None:
+        self.garbage: deque[Slot] = deque()
+        """Finalizers append here, on any thread and at any moment, so they take no lock."""
+        self.profiles: dict[object, list[dict[str, Any]]] = {}
+        """While there are any, requests ask for timings, and each of these lists gets them."""
+        self._strays: deque[str] = deque()
+        """Names to free that the server may not have."""
+        self._endpoint = endpoint
+        self._path = path
+        self._lock = lock
+        self._garbage_json_bytes = garbage_json_bytes
+        # Two clients on one stream must never send one number, or the second would get the answer of the first.
+        self._own_remainder = secrets.randbelow(_SEQUENCE_STEP)
+
+    def deliver(self, batch: Batch, *, wait: bool = True) -> Steps[None]:
+        """Sends the batch after all that it follows. Raises only if the server gives no answer."""
+        due = [batch]
+        while due:
+            with self._lock:
+                due[-1].is_sealed = True
+                earlier = [other for other in due[-1].after if not other.is_done]
+            if earlier:
+                due += earlier
+            else:
+                ready = due.pop()
+                yield Holding(ready.lane.lock, self._send(ready, wait or ready.is_awaited))
+
+    def report(self, batch: Batch) -> None:
+        self.report_lane(batch.lane)
+        if error := batch.failure:
+            raise error._copy()
+
+    def report_lane(self, lane: Lane) -> None:
+        with self._lock:
+            failure, lane.failure = lane.failure, None
+        if failure:
+            raise failure._copy()
+
+    def withdraw_upload(self, batch: Batch, *, is_named: bool) -> None:
+        """Gives a lent array back before its upload has an answer. The batch stays, empty, to keep the order."""
+        with self._lock:
+            if not batch.is_done:
+                unwanted = batch.dropped + [upload.slot for upload in batch.uploads if not is_named]
+                self._strays.extend(slot.name for slot in unwanted)
+                batch.uploads, batch.dropped, batch.call = [], [], None
+                batch.uploaded.error = TensorInvalid("the upload of this tensor was interrupted")
+
+    def cancel(self, lane: Lane) -> Steps[None]:
+        """Empties the batches that have not left, but for their uploads. The server decides on one that has."""
+        error = Cancelled("the stream was cancelled before this work was sent")
+        with self._lock:
+            batch = lane.last
+            while batch and not batch.is_done:
+                if batch.call is None and (batch.ops or batch.fetches):
+                    batch.computed.error = batch.failure = error
+                    batch.is_sealed = True
+                    batch.drop_computation()
+                batch = next((earlier for earlier in batch.after if earlier.lane is lane), None)
+            up_to = {SEQUENCE_HEADER: str(lane.sequence)}  # so that a delayed copy of this call harms no later work
+        yield from self._endpoint.exchange(Call("POST", f"{lane.path}/cancel", up_to))
+
+    def sweep(self, endpoint: Endpoint) -> Steps[bool]:
+        """Frees garbage now, beside the streams, and says whether there was any."""
+        with self._lock:
+            self._strays.extend(slot.name for slot in self._take_garbage(None))
+        has_freed = False
+        while name := self._next_stray():
+            try:
+                with suppress(TensorNotFound):
+                    yield from endpoint.ask("DELETE", f"{self._path}/tensors/{name}")
+            except BaseException:
+                self._strays.append(name)
+                raise
+            has_freed = True
+        return has_freed
+
+    def _send(self, batch: Batch, wait: bool) -> Steps[None]:
+        while call := self._prepare(batch, wait):
+            try:
+                reply = yield from self._endpoint.exchange(call, is_replayed=True)
+            except (Busy, Unavailable):
+                raise
+            except TensorwireError as error:
+                if not (yield from self._can_try_again(batch, error)):
+                    self._settle_failure(batch, error)
+                # Its uploads follow, and must not keep the caller waiting for the queue that it has given up on.
+                wait = wait and not isinstance(error, Cancelled | DeadlineExceeded)
+            else:
+                with self._lock:
+                    batch.arrays[:] = reply.arrays
+                    self._settle(batch)
+                if timings := reply.fields.get("profile"):
+                    stream = {"stream": batch.lane.path.rpartition("/")[2]}
+                    for profile in list(self.profiles.values()):
+                        profile += [timing | stream for timing in timings]
+
+    def _prepare(self, batch: Batch, wait: bool) -> Call | None:
+        with self._lock:
+            if batch.call is None and not batch.is_done:
+                # A name whose new value was refused may still hold an old one, which no op may take for the new.
+                if error := next((fate.error for fate in batch.needs if fate.error), None):
+                    self._drop_computation(batch, error)
+                if not batch.is_done:
+                    lane = batch.lane
+                    lane.sequence = (lane.sequence // _SEQUENCE_STEP + 1) * _SEQUENCE_STEP + self._own_remainder
+                    batch.frees = [slot for slot in batch.frees if slot.exists]
+                    batch.dropped, batch.attempts = self._take_garbage(batch), 0
+                    batch.call = batch.encode(lane.sequence, wait, profile=bool(self.profiles))
+            return None if batch.is_done else batch.call
+
+    def _can_try_again(self, batch: Batch, error: TensorwireError) -> Steps[bool]:
+        """Whether the cause of a refusal could be removed."""
+        if isinstance(error, AlreadyExecuted) and batch.attempts == 1:
+            self._unsend(batch)
+            batch.lane.catch_up((yield from self._endpoint.ask("GET", batch.lane.path)))
+            return True
+        if isinstance(error, OutOfMemory) and not error.accepted:  # a request frees only after it has allocated
+            self._unsend(batch)
+            return (yield from self.sweep(self._endpoint))
+        return False
+
+    def _unsend(self, batch: Batch) -> None:
+        with self._lock:
+            dropped, batch.dropped, batch.call = batch.dropped, [], None
+            self.garbage.extend(dropped)
+
+    def _settle_failure(self, batch: Batch, error: TensorwireError) -> None:
+        error = error._copy()
+        with self._lock:
+            is_first_failure, batch.failure = batch.failure is None, error
+            batch.lane.failure = batch.lane.failure or error
+            if error.accepted:
+                is_only_a_fetch = isinstance(error, TensorInvalid) and error.op is None
+                batch.computed.error = None if is_only_a_fetch else error
+                return self._settle(batch)
+            dropped, batch.dropped, batch.call = batch.dropped, [], None
+            if isinstance(error, TensorNotFound | AlreadyExecuted):  # if some is gone, it would spoil every request
+                self._strays.extend(slot.name for slot in dropped if slot.exists)
+                dropped = [slot for slot in dropped if not slot.exists]
+            self.garbage.extend(dropped)
+            is_lent = any(not isinstance(upload.source, bytes) for upload in batch.uploads)
+            if is_first_failure and not is_lent and not isinstance(error, AlreadyExecuted):
+                return self._drop_computation(batch, error)
+            batch.uploaded.error = batch.computed.error = error
+            return batch.release()
+
+    def _drop_computation(self, batch: Batch, error: TensorwireError) -> None:
+        """Leaves the uploads to be sent on their own: the fault is seldom theirs, and they may be the only copy."""
+        batch.computed.error = batch.failure = error
+        batch.lane.failure = batch.lane.failure or error
+        batch.drop_computation()
+        if not batch.uploads:
+            batch.release()
+
+    def _settle(self, batch: Batch) -> None:
+        for slot in batch.written():
+            slot.exists = True
+        for slot in batch.frees:
+            slot.exists = False
+        batch.release()
+
+    def _take_garbage(self, batch: Batch | None) -> list[Slot]:
+        """The dropped tensors that exist, and that nothing after `batch` needs."""
+        written = batch.written() if batch and self.garbage else set()
+        taken, room = [], self._garbage_json_bytes
+        for _ in range(len(self.garbage)):
+            slot = self.garbage.popleft()
+            if room < len(slot.name) + 3 or slot.is_needed_after(batch):
+                self.garbage.append(slot)
+            elif slot.exists or slot in written:
+                taken.append(slot)
+                room -= len(slot.name) + 3
+        return taken
+
+    def _next_stray(self) -> str | None:
+        with self._lock:
+            return self._strays.popleft() if self._strays else None

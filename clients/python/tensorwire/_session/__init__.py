@@ -1,0 +1,1 @@
+"""The public `Session`, and what it offers on top of tensors."""

@@ -1,0 +1,136 @@
+"""ONNX models on a session."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorwire_engine import onnx
+from tensorwire_engine.core.dtypes import Array, convert
+from tensorwire_engine.core.errors import InvalidArguments, brief
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.onnx import ComputeDType, Model, Port
+from tensorwire_engine.programs.model import Program
+
+from .._core.modes import Handle, Mode, io
+from .._core.primitive import Primitive
+from .._core.tensor import Tensor
+from .._io.arrays import as_argument, as_array
+from .._transport.effects import Blocking, Steps
+
+if TYPE_CHECKING:
+    from .session import Session
+
+_PROGRAMS_KEPT = 256
+
+
+class _Built(NamedTuple):
+    primitive: Primitive[Any]
+    inputs: Mapping[str, str]
+    constants: Mapping[str, Tensor[Any]]
+    outputs: Mapping[str, str]
+
+
+def load(
+    session: Session[Mode],
+    path: str | os.PathLike[str],
+    *,
+    outputs: Sequence[str] | None = None,
+    compute_dtype: ComputeDType = None,
+) -> Steps[OnnxModel[Mode]]:
+    Program(compute_dtype=compute_dtype)  # refuses a wrong one now
+    imported = yield Blocking(partial(onnx.load, path, [outputs] if isinstance(outputs, str) else outputs))
+    model = OnnxModel(session, imported, compute_dtype)
+    model._weights = yield from model._resident(imported.weights)
+    return model
+
+
+class OnnxModel(Handle[Mode]):
+    """A model whose weights are on the server, until Python drops it. `session.load_onnx` makes one."""
+
+    def __init__(self, session: Session[Mode], model: Model, compute_dtype: ComputeDType) -> None:
+        self.inputs: Mapping[str, Port] = MappingProxyType(model.inputs)
+        """The `dtype` and the `dims` of each, in the model's order."""
+        self.outputs: Mapping[str, Port] = MappingProxyType(model.outputs)
+        self._session = session
+        self._queue = session._queue
+        self._model = model
+        self._compute_dtype = compute_dtype
+        self._weights: dict[str, Tensor[Mode]] = {}
+        self._uploaded: weakref.WeakValueDictionary[str, Tensor[Mode]] = weakref.WeakValueDictionary()
+        self._built: OrderedDict[Hashable, _Built] = OrderedDict()
+        self._lock = threading.Lock()
+
+    @io
+    def __call__(self, /, *ordered: Any, **named: Any) -> Steps[dict[str, Tensor[Mode]]]:
+        """Queues one run on arrays or tensors, and gives the outputs by name. New dims first build their program."""
+        given = self._by_name(ordered, named)
+        for name in self._model.deciding:
+            if isinstance(given[name], Tensor):
+                (given[name],) = yield from self._queue.fetch([self._session._own(given[name])._slot])
+        given = {name: self._checked(name, value) for name, value in given.items()}
+        dims = {name: tuple(value.shape) for name, value in given.items()}
+        key = self._model.key(dims, given)
+        with self._lock:
+            built = self._built.pop(key, None)
+        built = built or (yield from self._build(dims, given))
+        with self._lock:
+            self._built[key] = built
+            if len(self._built) > _PROGRAMS_KEPT:
+                self._built.popitem(last=False)
+        arguments = {}
+        for argument, name in built.inputs.items():
+            arguments[argument] = (
+                given[name] if isinstance(given[name], Tensor) else (yield from self._upload(given[name]))
+            )
+        results = built.primitive(**arguments, **built.constants)
+        return {name: results[argument] for argument, name in built.outputs.items()}
+
+    def __repr__(self) -> str:
+        return f"<OnnxModel from {', '.join(self.inputs)} to {', '.join(self.outputs)}>"
+
+    def _by_name(self, ordered: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        if len(ordered) == 1 and isinstance(ordered[0], Mapping):
+            return self._by_name((), {**ordered[0], **named})
+        if len(ordered) > len(self.inputs):
+            raise InvalidArguments(f"the model takes {brief(list(self.inputs))}, got {len(ordered)} inputs")
+        given = dict(zip(self.inputs, ordered, strict=False))
+        for name in given.keys() & named.keys():
+            raise InvalidArguments(f"the input {brief(name)} is given twice")
+        self._model.check_names([*given, *named])
+        return given | named
+
+    def _checked(self, name: str, value: Any) -> Any:
+        dtype = self.inputs[name].dtype
+        with onnx.blaming(name):
+            if not isinstance(value, Tensor):
+                array = as_array(value, dtype)
+                return convert(as_argument(array, MemoryDesc(array.shape, dtype)), dtype)
+            if self._session._own(value).desc != MemoryDesc(value.shape, dtype):
+                raise InvalidArguments(f"the model takes a row-major tensor of {dtype}, got {value.desc}")
+        return value
+
+    def _build(self, dims: Mapping[str, tuple[int, ...]], arrays: Mapping[str, Array]) -> Steps[_Built]:
+        lowered = yield Blocking(partial(self._model.lower, dims, arrays, self._compute_dtype))
+        constants = yield from self._resident(lowered.constants)
+        return _Built((yield from self._session._build(lowered.program)), lowered.inputs, constants, lowered.outputs)
+
+    def _resident(self, arrays: Mapping[str, Array]) -> Steps[dict[str, Tensor[Mode]]]:
+        tensors = {}
+        for name, array in arrays.items():
+            tensor = self._uploaded.get(name)
+            tensors[name] = self._uploaded[name] = (yield from self._upload(array)) if tensor is None else tensor
+        return tensors
+
+    def _upload(self, array: Array) -> Steps[Tensor[Mode]]:
+        queue = self._queue
+        tensor = Tensor(self._session, queue.slot(desc := MemoryDesc(array.shape, array.dtype.name)))
+        yield from queue.send_full_batches()
+        yield from queue.upload(queue.default_lane, tensor._slot, desc, array)
+        return tensor

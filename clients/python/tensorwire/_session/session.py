@@ -1,0 +1,279 @@
+from __future__ import annotations
+
+import json
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from numpy.typing import DTypeLike
+
+from tensorwire_engine.core.dtypes import Array, DType, nearest_dtype
+from tensorwire_engine.core.errors import InvalidArguments, LimitExceeded, TensorNotFound, TensorwireError, brief
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.primitives import Descriptor
+from tensorwire_engine.primitives.contract.operation import Operation
+from tensorwire_engine.programs.binding import resolve_json
+from tensorwire_engine.programs.kinds import parse_descriptor
+from tensorwire_engine.programs.model import Program
+from tensorwire_engine.wire.request import check_name
+
+from .._core.modes import TRACE, Async, Handle, Mode, Sync, io, refuse_in_trace
+from .._core.primitive import Built, Primitive
+from .._core.randomness import Randomness
+from .._core.scope import Scope
+from .._core.stream import Stream
+from .._core.tensor import Tensor
+from .._io.arrays import as_array
+from .._requests.batch import Lane, Reference
+from .._requests.heartbeat import Keeper
+from .._requests.queue import UNNAMED, Queue
+from .._tracing.compiled import Compiled
+from .._tracing.eager import Eager
+from .._transport.effects import Blocking, Steps, disconnect
+from .._transport.reply import described
+from . import checkpoint as _checkpoint
+from .profile import Profile
+
+if TYPE_CHECKING:
+    from .onnx import OnnxModel
+
+
+class Session(Handle[Mode]):
+    """Tensors and streams on one engine of a server. `connect` makes one; any number of threads may share it."""
+
+    def __init__(self, queue: Queue, opened: Mapping[str, Any], keep: bool, stop_server: Callable[[], None]) -> None:
+        self.id: str = opened["id"]
+        self.engine: str = opened["engine"]
+        self._queue = queue
+        self._keep = keep
+        self._built: dict[str, Built] = {}
+        self._randomness = Randomness()
+        self._loaded: set[str] = set()
+        """The names that checkpoints have written, which no new optimizer may zero unasked."""
+        self._keeper = Keeper(queue, opened["ttl_seconds"], keep, stop_server)
+        weakref.finalize(self, self._keeper.dismiss)
+
+    @io
+    def upload(
+        self,
+        values: Any,
+        *,
+        dtype: DType | DTypeLike | None = None,
+        format: str | None = None,
+        name: str | None = None,
+        stream: Stream[Mode] | None = None,
+    ) -> Steps[Tensor[Mode]]:
+        """Makes a tensor of an array, a list, a scalar or anything with DLPack, which may be refilled at once.
+
+        It is stored as `dtype`, or else the nearest one to its own, and in the layout `format`, or else row-major.
+        With a `name`, it replaces any tensor of that name, and lasts until it is freed.
+        """
+        lane = self._lane_of(stream)
+        stored = None if dtype is None else DType(dtype)  # type: ignore[arg-type]
+        array = as_array(values, stored)
+        desc = MemoryDesc(array.shape, stored or nearest_dtype(array.dtype), format)
+        tensor = Tensor(self, self._queue.slot(desc, name))
+        yield from self._queue.send_full_batches()
+        yield from self._queue.upload(lane, tensor._slot, desc, array)
+        return tensor
+
+    @io
+    def fetch(self, *tensors: Tensor[Mode], stream: Stream[Mode] | None = None) -> Steps[list[Array]]:
+        """What `numpy()` gives for each of these, in one round trip.
+
+        On an idle `stream`, it waits for these values alone, and not for the work that was queued after them.
+        """
+        slots = [self._own(tensor)._slot for tensor in tensors]
+        lane = None if stream is None else self._lane_of(stream)
+        return (yield from self._queue.fetch(slots, lane)) if slots else []
+
+    @io
+    def primitive(self, descriptor: Descriptor | Mapping[str, Any]) -> Steps[Primitive[Mode]]:
+        """Builds a primitive on the session's engine. Each descriptor costs one request, the first time."""
+        if not isinstance(descriptor, Descriptor):
+            descriptor = parse_descriptor(descriptor)
+        return (yield from self._build(descriptor))
+
+    @overload
+    def compile(
+        self, function: Callable[..., Any], /, *, compute_dtype: Literal["bf16", "f16"] | None = None, fuse: bool = True
+    ) -> Compiled[Mode]: ...
+    @overload
+    def compile(
+        self, /, *, compute_dtype: Literal["bf16", "f16"] | None = None, fuse: bool = True
+    ) -> Callable[[Callable[..., Any]], Compiled[Mode]]: ...
+    def compile(self, function: Any = None, /, *, compute_dtype: Any = None, fuse: bool = True) -> Any:
+        """Makes one program of a function's ops, so that each call is one op. It also serves as a decorator.
+
+        Tensors, arrays and floats among the arguments are the program's inputs. The function is traced again for new
+        dims or dtypes, for another value of any other argument, and when something that it reads has changed.
+        """
+        if function is None:
+            return partial(self.compile, compute_dtype=compute_dtype, fuse=fuse)
+        fields = Program(compute_dtype=compute_dtype, fuse=fuse).to_json()
+        return Compiled(self, function, {name: fields[name] for name in ("compute_dtype", "fuse") if name in fields})
+
+    @io
+    def tensor(self, name: str) -> Steps[Tensor[Mode]]:
+        """The tensor of this name, whichever client made it."""
+        tensors = yield from self._named_tensors()
+        if name not in tensors:
+            raise TensorNotFound(f"there is no tensor {brief(name)}; there are {brief(list(tensors))}")
+        return tensors[name]
+
+    @io
+    def tensors(self) -> Steps[dict[str, Tensor[Mode]]]:
+        """Every tensor that has a name."""
+        return (yield from self._named_tensors())
+
+    @io
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        tensors: Mapping[str, Tensor[Mode]] | None = None,
+        *,
+        metadata: Mapping[str, str] | None = None,
+    ) -> Steps[None]:
+        """Writes `tensors`, or else all that have a name, and the state of dropout, as one safetensors file.
+
+        The file shows one moment of the session. It takes the place of `path` only when it is whole and on disk.
+        """
+        yield from _checkpoint.save(self, path, tensors, metadata)
+
+    @io
+    def load(self, path: str | os.PathLike[str]) -> Steps[_checkpoint.Checkpoint[Mode]]:
+        """Loads all of a safetensors file, or nothing. Gives a dict of its tensors, which also has its `metadata`.
+
+        Each replaces any tensor of its name, for every handle to it. A file from `save` also restores dropout.
+        """
+        return (yield from _checkpoint.load(self, path))
+
+    def seed(self, seed: int) -> None:
+        """Starts dropout's draws anew from this seed. Until then, each session has a random one."""
+        refuse_in_trace(self, "seed()")
+        self._randomness.reset(seed)
+
+    def profile(self) -> Profile[Mode]:
+        """Times the ops that are queued inside its `with` block, each step of a program apart."""
+        return Profile(self._queue)
+
+    @io
+    def stream(self, name: str) -> Steps[Stream[Mode]]:
+        """Makes the stream, or finds it. Give it to a primitive as its first argument."""
+        if check_name(name) not in self._queue.lanes:
+            stream = yield from self._queue.endpoint.ask("PUT", f"{self._queue.path}/streams/{name}")
+            self._queue.lane(name).catch_up(stream)
+        return Stream(self, name)
+
+    @io
+    def load_onnx(self, /, path: str | os.PathLike[str], **options: Any) -> Steps[OnnxModel[Mode]]:
+        """Imports an ONNX model and uploads its weights. Needs the extra `onnx`."""
+        from .onnx import load
+
+        return (yield from load(self, path, **options))
+
+    @io
+    def flush(self) -> Steps[None]:
+        """Sends what is queued on every stream, and returns while the server works on it."""
+        yield from self._queue.flush(list(self._queue.lanes.values()))
+
+    @io
+    def wait(self) -> Steps[None]:
+        """Returns when all that is queued has run, or raises the first failure."""
+        yield from self._queue.wait(list(self._queue.lanes.values()))
+
+    @io
+    def cancel(self) -> Steps[None]:
+        """What `Stream.cancel` does, on every stream."""
+        yield from self._queue.cancel(list(self._queue.lanes.values()))
+
+    @io
+    def close(self) -> Steps[None]:
+        """Ends the session. One that is kept runs what is queued, and goes on with its named tensors."""
+        yield from self._close(finish_work=True)
+
+    def __enter__(self: Session[Sync]) -> Session[Sync]:
+        if not self._queue.driver.blocks:
+            raise TypeError("an async session needs `async with`")
+        return self
+
+    def __exit__(self: Session[Sync], kind: type[BaseException] | None, *_: object) -> None:
+        self._queue.driver.run(self._close(finish_work=kind is None or issubclass(kind, Exception)))
+
+    async def __aenter__(self: Session[Async]) -> Session[Async]:
+        if self._queue.driver.blocks:
+            raise TypeError("`async with` needs a session from connect_async")
+        return self
+
+    async def __aexit__(self: Session[Async], kind: type[BaseException] | None, *_: object) -> None:
+        await self._queue.driver.run(self._close(finish_work=kind is None or issubclass(kind, Exception)))
+
+    def __repr__(self) -> str:
+        return f"<Session on {self.engine} at {self._queue.driver.address.url}>"
+
+    @property
+    def _scope(self) -> Scope:
+        trace = TRACE.get()
+        if trace and trace.session is not self:
+            raise InvalidArguments("a traced function can use the tensors of one session only")
+        return trace or Eager(self)
+
+    def _build(self, descriptor: Descriptor) -> Steps[Primitive[Mode]]:
+        operation = resolve_json(descriptor.to_json())
+        return Primitive(self, descriptor, operation, (yield from self._built_for(operation)))
+
+    def _built_for(self, operation: Operation) -> Steps[Built]:
+        if operation.key not in self._built:
+            self._built[operation.key] = yield from self._build_on_server(operation.descriptor.to_json())
+        return self._built[operation.key]
+
+    def _build_on_server(self, fields: dict[str, Any]) -> Steps[Built]:
+        ask = self._queue.endpoint.ask
+        try:  # this route pins the id, so no eviction can take it from the session
+            answer = yield from ask("POST", f"{self._queue.path}/primitives", fields)
+            value = answer["id"]
+        except LimitExceeded:  # if the limit is not that of pins, this raises it again
+            answer = yield from ask("POST", f"/v1/primitives?engine={self.engine}", fields)
+            value = fields
+        reference = Reference(value, len(json.dumps(value)), answer["work"])
+        return Built(answer["id"], answer["implementation"], answer["scratchpad_bytes"], reference)
+
+    def _named_tensors(self) -> Steps[dict[str, Tensor[Mode]]]:
+        yield from self._queue.flush(list(self._queue.lanes.values()))
+        listing = yield from self._queue.endpoint.ask("GET", f"{self._queue.path}/tensors")
+        return {
+            entry["name"]: Tensor(self, self._queue.found(entry["name"], described(entry)))
+            for entry in listing["tensors"]
+            if not entry["name"].startswith(UNNAMED)
+        }
+
+    def _close(self, finish_work: bool) -> Steps[None]:
+        queue = self._queue
+        if queue.driver.is_closed or queue.driver.is_inherited:
+            return
+        try:
+            if self._keep and finish_work:
+                yield from queue.wait([lane for lane in queue.lanes.values() if lane.last])
+        except TensorwireError:
+            yield from self._let_go()
+            raise
+        yield from self._let_go()
+
+    def _let_go(self) -> Steps[None]:
+        yield from disconnect()
+        yield Blocking(self._keeper.finish)
+
+    def _own(self, tensor: Tensor[Mode]) -> Tensor[Mode]:
+        if not isinstance(tensor, Tensor) or tensor._session is not self:
+            raise InvalidArguments(f"{brief(tensor)} is no tensor of this session")
+        return tensor
+
+    def _lane_of(self, stream: Stream[Mode] | None) -> Lane:
+        if stream is None:
+            return self._queue.default_lane
+        if not isinstance(stream, Stream) or stream._session is not self:
+            hint = "; arguments go by keyword, as in src=x" if not isinstance(stream, Stream) else ""
+            raise InvalidArguments(f"{brief(stream)} is no stream of this session{hint}")
+        return stream._lane

@@ -1,0 +1,1 @@
+"""Records Python functions as programs."""

@@ -1,0 +1,1 @@
+"""Sends HTTP requests and reads their responses."""

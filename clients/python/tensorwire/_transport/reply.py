@@ -1,0 +1,77 @@
+"""Reads an answer as its bytes arrive."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorwire_engine.core.dtypes import Array
+from tensorwire_engine.core.errors import TensorwireError, Unavailable, brief, error_class
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER
+
+from .._io.chunks import windows_into
+
+_JSON_LENGTH = JSON_LENGTH_HEADER.lower()
+
+
+class Reply:
+    """`feed` it the body, then `finish`. The tensors of a binary answer go straight into `arrays`."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status = status
+        self.headers = headers
+        self.fields: Any = None
+        self.arrays: list[Array] = []
+        self._text = bytearray()
+        self._is_binary = status < 300 and _JSON_LENGTH in headers
+        self._windows = filter(None, self._binary_windows() if self._is_binary else ())
+        self.window = next(self._windows, None)
+        """Where the next bytes belong. Whoever puts them there calls `advance`."""
+
+    def feed(self, chunk: bytes | memoryview) -> None:
+        rest = memoryview(chunk)
+        while rest and self.window:
+            count = min(len(rest), len(self.window))
+            self.window[:count] = rest[:count]
+            self.advance(count)
+            rest = rest[count:]
+        self._text += rest
+
+    def advance(self, count: int) -> None:
+        assert self.window
+        self.window = self.window[count:] or next(self._windows, None)
+
+    def finish(self) -> None:
+        if self.window:
+            raise Unavailable("the answer was cut short")
+        if self._text and "json" in self.headers.get("content-type", ""):
+            try:
+                self.fields = json.loads(self._text)
+            except ValueError:
+                raise Unavailable("the answer was cut short") from None
+
+    def error(self) -> TensorwireError | None:
+        if self.status < 300 and (self.fields is not None or not self._text):
+            return None
+        if isinstance(self.fields, dict) and {"code", "detail"} <= self.fields.keys():
+            place = {name: self.fields[name] for name in ("op", "argument", "limit", "accepted") if name in self.fields}
+            return (error_class(self.fields["code"]) or TensorwireError)(self.fields["detail"], **place)
+        kind = Unavailable if self.status >= 500 or self.status in (408, 429) else TensorwireError
+        return kind(f"HTTP {self.status}, and not from tensorwire: {brief(self._text.decode(errors='replace'))}")
+
+    def _binary_windows(self) -> Iterator[memoryview]:
+        head = bytearray(int(self.headers[_JSON_LENGTH]))
+        yield memoryview(head)
+        self.fields = json.loads(head)
+        for output in self.fields.get("outputs", ()):
+            desc = described(output)
+            self.arrays.append(np.empty(desc.dims, desc.dtype.numpy))
+            yield from windows_into(self.arrays[-1], desc)
+
+
+def described(fields: Mapping[str, Any]) -> MemoryDesc:
+    return MemoryDesc(fields["dims"], fields["dtype"], fields.get("format"), fields.get("strides"))

@@ -1,0 +1,200 @@
+"""The loops between a tensor and a register. They read only inside its buffer, and write only the block's elements."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from functools import reduce
+from typing import NamedTuple
+
+from ....core.dtypes import DType
+from .code import LANES, Code, Value
+from .functions import FUNCTIONS
+from .interpreter import Instruction, Operand
+from .lanes import Lane, element_bits, narrowed, widened
+
+_SQUARE_SIDES = (8, 4, 1)
+
+
+class Spacing(Enum):
+    """Of a row's elements in the tensor."""
+
+    SAME = auto()
+    ADJACENT = auto()
+    ALTERNATE = auto()
+    STRIDED = auto()
+    SCATTERED = auto()
+    """Or too few to fill much of a vector one by one."""
+
+
+class Loading(NamedTuple):
+    dtype: DType
+    lane: Lane
+    spacing: Spacing
+    tests: tuple[bool, ...] = ()
+    """For each condition on which elements exist, whether it varies along a row."""
+    is_indexed: bool = False
+    take: str | None = None
+    """The function by which each element joins what the register holds."""
+
+
+def load(code: Code, loading: Loading) -> Value:
+    """The operands are a register, the tensor, and the start of its buffer. The last word is the buffer's size.
+
+    With tests there follow what stands in for an element that does not exist, and the tests. An indexed load has one
+    more operand, of offsets in bytes. Only with `Spacing.SCATTERED` may those differ along a row.
+    """
+    dtype, lane, spacing, varies, is_indexed, take = loading
+    instruction = Instruction(code)
+    target, source, buffer = (instruction.operand() for _ in range(3))
+    outside = lane.read(instruction.operand().start) if varies else None
+    tests = [instruction.operand() for _ in varies]
+    offsets = instruction.operand() if is_indexed else None
+    end, columns, zero = buffer.start + instruction.next(), instruction.columns, code.constant(0)
+    bits, gap = element_bits(dtype), 2 if spacing is Spacing.ALTERNATE else 1
+    step = source.column_step if spacing is Spacing.STRIDED else code.constant(gap * dtype.itemsize)
+
+    def exists(row: Value, column: Value, lanes: int, *, along_row: bool) -> Value | None:
+        own = [test for test, test_varies in zip(tests, varies, strict=True) if test_varies == along_row]
+        return reduce(operator.and_, [Lane.TRUTH.read(test.at(row, column), lanes) for test in own]) if own else None
+
+    def put(row: Value, column: Value, value: Value) -> None:
+        place = target.start + row * target.row_step + column * lane.size
+        lane.write(place, FUNCTIONS[take](value, lane.read(place, value.lanes)) if take else value)
+
+    def element(row: Value, column: Value) -> Value:
+        address = source.at(row, column) + offsets.at(row, column).load() if offsets else source.at(row, column)
+        if outside and (is_there := exists(row, column, 1, along_row=True)):
+            value = widened(is_there.select(address, instruction.frame).load(bits), dtype, lane)
+            return is_there.select(value, outside[0])
+        return widened(address.load(bits), dtype, lane)
+
+    def move_elements(row: Value) -> None:
+        with code.count(columns) as column:
+            put(row, column, element(row, column))
+
+    def vector(start: Value, column: Value) -> Value:
+        if spacing is Spacing.STRIDED:
+            return code.joined([(start + column * step).load(bits, offset=step * i) for i in range(LANES)])
+        return start.load(bits, gap * LANES, column * step).shuffled(range(0, gap * LANES, gap))
+
+    def move_row(row: Value) -> None:
+        """Vectors take in what lies beside the elements too, so a row at an end of the buffer cannot use them."""
+        if spacing is Spacing.SAME:
+            return put(row, zero, element(row, zero).spread())
+        if spacing is Spacing.SCATTERED:
+            return move_elements(row)
+        start = source.at(row, zero) + offsets.at(row, zero).load() if offsets else source.at(row, zero)
+        reach = (((columns + (LANES - 1)) & -LANES) - 1) * step
+        lowest, highest = buffer.start - reach.at_most(0), end - reach.at_least(0) - gap * dtype.itemsize
+        with code.either((start >= lowest) & (start <= highest)) as (is_inside, is_at_an_end):
+            with is_inside, code.count(columns, LANES) as column:
+                instruction.look_ahead(row, column)
+                value = widened(vector(start, column), dtype, lane)
+                is_there = exists(row, column, LANES, along_row=True)
+                put(row, column, is_there.select(value, outside) if outside and is_there else value)
+            with is_at_an_end:
+                return move_elements(row)
+
+    if spacing is Spacing.SCATTERED and not take:
+        _clear_last_vectors(code, instruction, target, lane)
+    with code.count(instruction.rows) as row:
+        if outside and (is_there := exists(row, zero, 1, along_row=False)):
+            with code.either(is_there) as (is_present, is_absent):
+                with is_present:
+                    move_row(row)
+                with is_absent, code.count(columns, LANES) as column:
+                    put(row, column, outside)
+        else:
+            move_row(row)
+    return instruction.address
+
+
+def store(code: Code, dtype: DType, lane: Lane, spacing: Spacing) -> Value:
+    instruction = Instruction(code)
+    target, source = instruction.operand(), instruction.operand()
+    is_adjacent = spacing is Spacing.ADJACENT
+    for width in _widest(code, (LANES, 4, 1) if is_adjacent else (4, 1), instruction.columns):
+        with code.count(instruction.rows) as row, code.cover(instruction.columns, width) as column:
+            elements = narrowed(lane.read(source.at(row, column), width), lane, dtype)
+            if width == LANES or not is_adjacent:
+                instruction.look_ahead(row, column)
+            if is_adjacent:
+                (target.start + row * target.row_step + column * dtype.itemsize).store(elements)
+            for index in range(0 if is_adjacent else width):
+                target.at(row, column + index).store(elements[index])
+    return instruction.address
+
+
+def load_transposed(code: Code, dtype: DType, lane: Lane) -> Value:
+    """From a tensor in which each column's elements are adjacent."""
+    instruction = Instruction(code)
+    target, source = instruction.operand(), instruction.operand()
+    _clear_last_vectors(code, instruction, target, lane)
+    _transpose(
+        code,
+        instruction.columns,
+        instruction.rows,
+        lambda column, row, side: widened(source.at(row, column).load(element_bits(dtype), side), dtype, lane),
+        lambda row, column, line: lane.write(target.at(row, column), line),
+    )
+    return instruction.address
+
+
+def store_transposed(code: Code, dtype: DType, lane: Lane) -> Value:
+    """Into such a tensor."""
+    instruction = Instruction(code)
+    target, source = instruction.operand(), instruction.operand()
+    _transpose(
+        code,
+        instruction.rows,
+        instruction.columns,
+        lambda row, column, side: lane.read(source.at(row, column), side),
+        lambda column, row, line: target.at(row, column).store(narrowed(line, lane, dtype)),
+    )
+    return instruction.address
+
+
+def _transpose(
+    code: Code,
+    lines: Value,
+    length: Value,
+    read: Callable[[Value, Value, int], Value],
+    write: Callable[[Value, Value, Value], None],
+) -> None:
+    """Square by square. Both functions take the number of a line of their own side, and a place along it."""
+    for side in _widest(code, _SQUARE_SIDES, lines.at_most(length)):
+        with code.cover(lines, side) as line, code.cover(length, side) as place:
+            for index, turned in enumerate(_transposed([read(line + i, place, side) for i in range(side)])):
+                write(place + index, line, turned)
+
+
+def _transposed(lines: list[Value]) -> list[Value]:
+    """Each round swaps one bit of the line's number with the same bit of the lane's."""
+    side = bit = len(lines)
+    while bit := bit // 2:
+        lower = [side + lane - bit if lane & bit else lane for lane in range(side)]
+        upper = [side + lane if lane & bit else lane + bit for lane in range(side)]
+        lines = [lines[i & ~bit].shuffled(upper if i & bit else lower, lines[i | bit]) for i in range(side)]
+    return lines
+
+
+def _widest(code: Code, widths: tuple[int, ...], room: Value) -> Iterator[int]:
+    """The caller's code for a width runs if that is the first to fit."""
+    width, *narrower = widths
+    if not narrower:
+        yield width
+        return
+    with code.either(room >= width) as (fits, is_too_wide):
+        with fits:
+            yield width
+        with is_too_wide:
+            yield from _widest(code, tuple(narrower), room)
+
+
+def _clear_last_vectors(code: Code, instruction: Instruction, register: Operand, lane: Lane) -> None:
+    """What was left in the lanes past the last column may be subnormal, which some processors are slow to multiply."""
+    whole = instruction.columns & -LANES
+    with code.when(whole < instruction.columns), code.count(instruction.rows) as row:
+        register.at(row, whole).store(code.constant(0, lane.scalar, LANES))

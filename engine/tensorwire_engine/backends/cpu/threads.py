@@ -1,0 +1,103 @@
+"""Spreads tiles over threads. Which thread takes a tile never changes the result."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from array import array
+from collections.abc import Callable
+
+import numpy as np
+
+from ...core.dtypes import Array
+from ...core.workers import Workers
+from .loops import tasks
+from .loops.library import library
+from .loops.tasks import Board
+from .program import Program, address_of
+from .tiling import aligned_bytes
+
+_MEMORY_BYTES = 3 * 2**20  # of each thread. A program that needs more runs alone.
+_FUNCTION = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
+_BRIEF_FUNCTION = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)  # keeps Python's lock, which can take long to get back
+
+
+class _Crew:
+    """The helpers that watch one thread's board, or are on their way to it."""
+
+    def __init__(self) -> None:
+        self.board = array("q", [0] * len(Board))
+        self.lock = threading.Lock()
+        self.size = 0
+        self.is_needed = False
+
+    def keeps_helper(self) -> bool:
+        with self.lock:
+            self.size -= not self.is_needed
+            return self.is_needed
+
+
+class _Own(threading.local):
+    def __init__(self) -> None:
+        self.crew = _Crew()
+        self.memory: Array = aligned_bytes(_MEMORY_BYTES)
+        self.address: int = self.memory.ctypes.data
+
+
+class Threads:
+    """The caller always works too, so other streams cannot starve it."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._helpers = Workers(max(count - 1, 1), "cpu tiles")
+        self._own = _Own()
+        self._worker = library().address(tasks.work)
+        self._work, self._work_briefly = _FUNCTION(self._worker), _BRIEF_FUNCTION(self._worker)
+        self._lead, self._assist = (_FUNCTION(library().address(role)) for role in (tasks.lead, tasks.assist))
+
+    def run_program(self, program: Program, addresses: list[int]) -> None:
+        call = array("q", [0, program.address, *addresses])
+        if program.memory_bytes > _MEMORY_BYTES:
+            memory = aligned_bytes(program.memory_bytes)
+            self._work(address_of(call), memory.ctypes.data)
+        elif program.is_brief:
+            self._work_briefly(address_of(call), self._own.address)
+        elif program.threads == 1 or self.count == 1:
+            self._work(address_of(call), self._own.address)
+        else:
+            crew = self._own.crew
+            crew.board[Board.WORKER], crew.board[Board.CALL] = self._worker, address_of(call)
+            try:
+                self._recruit(crew, min(self.count, program.threads) - 1)
+                self._lead(address_of(crew.board), self._own.address)
+            finally:
+                crew.is_needed = False
+
+    def _recruit(self, crew: _Crew, size: int) -> None:
+        with crew.lock:
+            crew.is_needed = True
+            while crew.size < size:
+                self._helpers.submit(self._help, crew)
+                crew.size += 1
+
+    def _help(self, crew: _Crew) -> None:
+        while crew.keeps_helper():
+            self._assist(address_of(crew.board), self._own.address)
+
+    def run(self, task: Callable[[int], None], tasks: int) -> None:
+        """Calls `task` for each index below `tasks`."""
+        indices = iter(range(tasks))
+
+        def work() -> None:
+            with np.errstate(all="ignore"):
+                for index in indices:
+                    task(index)
+
+        helpers = [self._helpers.submit(work) for _ in range(min(self.count, tasks) - 1)]
+        try:
+            work()
+        finally:
+            started = [helper for helper in helpers if not helper.cancel()]
+            failures = [helper.exception() for helper in started]
+        for failure in filter(None, failures):
+            raise failure

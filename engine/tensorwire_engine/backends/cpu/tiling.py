@@ -1,0 +1,80 @@
+"""Cuts a sweep into tiles that fit in cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...compiler.sweep import Sweep
+from ...core.dtypes import Array
+from ...core.layout import Dims
+
+CACHE_LINE = 64
+TILE_ELEMENTS = 2**16
+_LARGEST_TILE = 4 * TILE_ELEMENTS
+_FEWEST_TILES = 32  # for threads to share, unless they would be tiny
+_FEW_TAPS = 8
+_SHORTEST_RUN = 64  # memory is slow to deliver shorter ones
+_WIDEST_PARTIAL = 1024  # keeps a tile at least 64 rows high, and so its partial results small
+
+
+class Tiling(NamedTuple):
+    dims: Dims
+    shape: Dims
+
+    @property
+    def counts(self) -> Dims:
+        return tuple(-(-dim // size) for dim, size in zip(self.dims, self.shape, strict=True))
+
+    def tile(self, index: int) -> tuple[slice, ...]:
+        places = np.unravel_index(index, self.counts)
+        return tuple(slice(place * size, place * size + size) for place, size in zip(places, self.shape, strict=True))
+
+
+def aligned_bytes(size: int) -> Array:
+    raw = np.zeros(size + CACHE_LINE, np.uint8)  # large ones take their pages only as they are written
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + size]
+
+
+def filled(dims: Dims, shape: Iterable[int], axes: Iterable[int], elements: int) -> Dims:
+    """Widens `shape` along `axes`, one after another, until it holds about this many elements."""
+    sizes = list(shape)
+    for axis in axes:
+        room = max(elements * sizes[axis] // math.prod(sizes), sizes[axis])
+        sizes[axis] = -(-dims[axis] // -(-dims[axis] // room))  # tiles of equal size, with no sliver at the end
+    return tuple(sizes)
+
+
+def _inner_axis(sweep: Sweep) -> int:
+    """The last, unless that is only the taps of a small result, and the largest operand runs along another."""
+    last, sources = len(sweep.dims) - 1, [view for view in sweep.sources if view.buffer and 1 in view.strides]
+    if not (sweep.reduced and sources and sweep.dims[last] < _FEW_TAPS):
+        return last
+    return max(last, max(sources, key=lambda view: view.elements).strides.index(1), key=sweep.dims.__getitem__)
+
+
+def tiling(sweep: Sweep) -> Tiling:
+    dims, inner = sweep.dims, _inner_axis(sweep)
+    inside_out = [inner, *(axis for axis in reversed(range(len(dims))) if axis != inner)]
+    shape = [1] * len(dims)
+    elements = min(max(math.prod(dims) // _FEWEST_TILES, TILE_ELEMENTS // 8), TILE_ELEMENTS)
+    if sweep.reduced:
+        # Rows that are read once need not stay in cache, and long runs matter more.
+        is_read_once = max(sweep.depth.values()) < 2 and all(sweep.is_per_row(view) for view, _ in sweep.stores)
+        run = 1 if inner in sweep.reduced else min(dims[inner], _WIDEST_PARTIAL if is_read_once else _SHORTEST_RUN)
+        if sweep.row_length * run <= _LARGEST_TILE:
+            shape = [dim if axis in sweep.reduced else run if axis == inner else 1 for axis, dim in enumerate(dims)]
+            return Tiling(dims, filled(dims, shape, inside_out, elements))
+        if inner not in sweep.reduced:
+            shape[inner] = min(dims[inner], _WIDEST_PARTIAL)
+        # One row's pieces come first: a tile that spanned rows as well would leave more partial results.
+        return Tiling(dims, filled(dims, shape, (*reversed(sweep.reduced), *inside_out), TILE_ELEMENTS))
+    for view in sweep.views:  # a view in another order should still be read in runs
+        if 1 in view.strides and view.dims == dims:
+            axis = view.strides.index(1)
+            shape[axis] = min(dims[axis], _SHORTEST_RUN)
+    return Tiling(dims, filled(dims, shape, inside_out, elements))

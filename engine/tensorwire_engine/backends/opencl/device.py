@@ -1,0 +1,151 @@
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from ...compiler.attention import FusedAttention
+from ...compiler.device import Declined, Device, Launch, Queue
+from ...compiler.sort_scan import Book, Pass
+from ...compiler.sweep import MatrixProduct, Sweep
+from ...core.dtypes import Array
+from ...core.errors import DeviceLost, OutOfMemory, TensorwireError
+from .attention import attention_recipes
+from .binaries import Programs
+from .launches import KernelLaunch
+from .map import MapSkeleton
+from .multi_tensor import combined
+from .portable_product import PortableProduct
+from .queue import OpenClQueue
+from .reduce import ReduceSkeleton
+from .skeleton import Recipe, Skeleton
+from .sort_scan import recipes
+from .tensor_core_product import CoreProduct
+from .tuning import tuning_for
+
+_log = logging.getLogger("tensorwire")
+
+_STAGING_BYTES = 4 * 2**20
+_BYTE = np.dtype(np.uint8)
+_MOST_IDLE = 16  # queues, and staging buffers
+
+
+class OpenClDevice(Device):
+    kind = "opencl"
+    is_host = False
+
+    def __init__(self, device: cl.Device) -> None:
+        self._context = cl.Context([device])
+        self.driver_device = device
+        self.memory_bytes = device.global_mem_size
+        self.largest_allocation = device.max_mem_alloc_size
+        self.programs = Programs(self._context)
+        self.tuning = tuning_for(device)
+        self._tuning_lock = threading.Lock()
+        self._queues: dict[bool, deque[OpenClQueue]] = defaultdict(lambda: deque(maxlen=_MOST_IDLE))
+        self._staging: deque[Array] = deque(maxlen=_MOST_IDLE)
+        self._mapping_queue = cl.CommandQueue(self._context)
+
+    def allocate(self, size: int) -> cl.Buffer:
+        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+
+    @contextmanager
+    def queue(self, profiling: bool = False) -> Iterator[Queue]:
+        try:
+            queue = self._queues[profiling].pop()
+        except IndexError:
+            queue = OpenClQueue(self._context, profiling)
+        yield queue
+        self._queues[profiling].append(queue)
+
+    def staging(self) -> Array:
+        try:
+            pinned = self._staging.pop()
+        except IndexError:
+            pinned = self._pin()
+        lent = pinned.view()
+        weakref.finalize(lent, self._staging.append, pinned)
+        return lent
+
+    def arranged(self, sweep: Sweep, book: Book) -> list[Sweep]:
+        skeleton = self._skeleton(sweep)
+        return skeleton.arranged(book) if isinstance(skeleton, CoreProduct) else [sweep]
+
+    def parts(self, sweep: Sweep) -> int:
+        return self._skeleton(sweep).best_parts()
+
+    def compile(self, sweep: Sweep) -> Launch:
+        return self._launch(self._skeleton(sweep).recipe())
+
+    def compile_together(self, sweeps: Sequence[Sweep]) -> list[Launch]:
+        return [self._launch(recipe) for recipe in combined(sweeps, self.tuning)]
+
+    def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
+        return [self._launch(recipe) for recipe in recipes(job, book)]
+
+    def compile_attention(self, job: FusedAttention) -> list[Launch]:
+        return [self._launch(recipe) for recipe in attention_recipes(job, self.tuning)]
+
+    def _launch(self, recipe: Recipe) -> Launch:
+        launch = KernelLaunch(recipe, self._context, self.programs)
+        name, is_last_resort = recipe.kernel, recipe.variant == "general"
+
+        def wait() -> None:
+            try:
+                launch.wait_until_compiled()
+            except (cl.RuntimeError, cl.LogicError) as error:  # the second is how NVIDIA's assembler refuses
+                if is_last_resort or not self._is_alive():
+                    raise
+                raise self._refuse(name, error) from None
+
+        return Launch(name, launch.run, wait)
+
+    def _refuse(self, kernel: str, error: Exception) -> Declined:
+        _log.warning("the driver cannot build %s, so slower kernels serve until the server restarts: %s", kernel, error)
+        with self._tuning_lock:
+            self.tuning = replace(self.tuning, refused=self.tuning.refused | {kernel})
+        return Declined(f"the driver cannot build {kernel}")
+
+    def close(self) -> None:
+        self.programs.close()
+
+    def diagnose(self, error: Exception) -> TensorwireError:
+        if not isinstance(error, cl.Error):
+            return super().diagnose(error)
+        if not self._is_alive():
+            return DeviceLost(f"the device stopped working, and its tensors are lost: {error.routine} failed")
+        if isinstance(error, cl.MemoryError) or error.code == cl.status_code.OUT_OF_RESOURCES:
+            return OutOfMemory("the device has less free memory than its limit: another program may hold some")
+        return super().diagnose(error)
+
+    def _pin(self) -> Array:
+        buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, _STAGING_BYTES)
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        pinned: Array = cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, (_STAGING_BYTES,), _BYTE)[0]
+        return pinned
+
+    def _is_alive(self) -> bool:
+        """After a kernel faults, every later command of the context fails."""
+        try:
+            OpenClQueue(self._context, profiling=False).write(self.allocate(1), 0, np.zeros(1, np.uint8))
+        except cl.MemoryError:
+            return True
+        except cl.Error:
+            return False
+        return True
+
+    def _skeleton(self, sweep: Sweep) -> Skeleton:
+        if not sweep.reductions:
+            return MapSkeleton(sweep, self.tuning)
+        product = MatrixProduct.find(sweep)
+        if product and product.m and product.n:
+            return CoreProduct.find(sweep, product, self.tuning) or PortableProduct(sweep, self.tuning, product)
+        return ReduceSkeleton(sweep, self.tuning)

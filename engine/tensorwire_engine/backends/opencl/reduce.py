@@ -1,0 +1,121 @@
+"""Fits a sweep with reductions to kernels/reduce.cl."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...compiler.expression import Expr, Type
+from ...compiler.sweep import Store, Sweep
+from .rendering import Renderer
+from .skeleton import GROUP, Recipe, Skeleton, power_of_two_above
+from .tuning import Tuning
+
+_MOST_STEPS = 256  # a longer chain of f32 additions drifts
+_SHORT_ROW = 64
+_WARP = 32
+_FEWEST_COLUMNS = 4
+
+
+class ReduceSkeleton(Skeleton):
+    name = "reduce"
+
+    def __init__(self, sweep: Sweep, tuning: Tuning) -> None:
+        super().__init__(sweep, tuning)
+        inner = len(sweep.dims) - 1
+        if self.is_tuned and sweep.reduced:
+            self.lanes = self.widest(inner, self.streamed())
+        self._rows_are_runs = inner in sweep.reduced
+        self._row_lanes = 1 if self._rows_are_runs else self.lanes.size
+        self._rows = sweep.rows // self._row_lanes
+        self._length = sweep.row_length * self._row_lanes // self.lanes.size
+        self._team = self._choose_team()
+        self._groups_per_part = -(-self._rows * self._team // GROUP)
+
+    def best_parts(self) -> int:
+        tuning, steps = self.tuning, -(-self._length // self._team)
+        resident, parts = tuning.compute_units * tuning.resident_groups, 1
+        # Two more launches a pass pay only where the walk is long and the rows leave most of the device idle.
+        if steps > 4 * tuning.fewest_steps and 2 * self._groups_per_part < resident:
+            parts = min(resident * tuning.waves // self._groups_per_part, steps // tuning.fewest_steps)
+        return -(-self._length // self._part_length(max(parts, -(-steps // _MOST_STEPS))))
+
+    def recipe(self) -> Recipe:
+        sweep, renderer, team = self.sweep, self.renderer(), self._team
+        sizes = {
+            "rows": self._rows,
+            "length": self._length,
+            "part_length": self._part_length(sweep.parts),
+            "groups_per_part": self._groups_per_part,
+            "team": team,
+            "member_step": 1 if self._rows_are_runs else GROUP // team,
+            "row_step": team if self._rows_are_runs else 1,
+            "kept_rank": len(sweep.kept),
+            "reduced_rank": len(sweep.reduced),
+        }
+        defines = {
+            "ROW_LANES": self._row_lanes,
+            "IS_TEAM_A_RUN": int(self.is_tuned and self._rows_are_runs),
+            "IS_ALONE": int(self.is_tuned and team == 1 and not self._rows_are_runs),
+            "STATE_BYTES": max({Type.REAL: 4, Type.WHOLE: 8}.get(node.type, 12) for node in sweep.reductions),
+            "UNROLLED_PASS": f'_Pragma("unroll {self.tuning.unrolled_steps if self.is_tuned else 1}")',
+            "BODY": self._body(renderer),
+        }
+        loops = [self.loop(axis) for axis in (*reversed(sweep.kept), *reversed(sweep.reduced))]
+        groups = self._groups_per_part * sweep.parts
+        return self.assemble(renderer, defines, sizes, loops, groups, ["kept_rank", "reduced_rank"])
+
+    def _part_length(self, parts: int) -> int:
+        """Whole steps of the team, which also keeps each part's accesses aligned."""
+        return -(-self._length // (parts * self._team)) * self._team
+
+    def _choose_team(self) -> int:
+        enough = power_of_two_above(self._length)
+        if self._rows_are_runs:
+            return min(enough, max(power_of_two_above(self._length // self.tuning.row_steps), _WARP), GROUP)
+        if self._length <= _SHORT_ROW and self._rows >= self.tuning.compute_units * GROUP:
+            return 1  # windows: there are rows enough for everyone
+        columns = self.tuning.columns
+        while columns > _FEWEST_COLUMNS and self._rows * self._length < columns * self.tuning.compute_units * 256:
+            columns //= 2  # a small sweep needs more work-groups, rather than longer runs
+        columns = min(columns, power_of_two_above(self._rows))
+        return min(GROUP // columns, power_of_two_above(self._length // 4))
+
+    def _body(self, renderer: Renderer) -> list[str]:
+        sweep = self.sweep
+        per_row = [store for store in sweep.stores if sweep.is_per_row(store.view)]
+        body: list[str] = []
+        known: dict[Expr, str] = {}
+        for depth in range(max(sweep.depth.values()) + 1):
+            reductions = [node for node in sweep.reductions if sweep.depth[node] == depth + 1]
+            stores = [store for store in sweep.stores if sweep.depth[store.value] == depth and store not in per_row]
+            states = {node: f"{renderer.names[node]}_state" for node in reductions}
+            if reductions or stores:
+                body += [f"START({state}, {_reducer(node)})" for node, state in states.items()]
+                body += self._pass(renderer, stores, states, known)
+                body += [f"MERGE({state}, {_reducer(node)})" for node, state in states.items()]
+            known |= {node: f"{state}[lane]" for node, state in states.items()}
+        loads = renderer.loads(renderer.loaded([store.value for store in per_row], known))
+        return [*body, "ONCE_A_ROW {", *loads, *renderer.tile(per_row, known), "}"]
+
+    def _pass(
+        self, renderer: Renderer, stores: Sequence[Store], states: dict[Expr, str], known: dict[Expr, str]
+    ) -> list[str]:
+        uses = [arg for node in states for arg in node.args]
+        roots = [*(store.value for store in stores), *uses]
+        views = renderer.loaded(roots, known)
+        ahead, declared = renderer.ahead_of_loop(roots, lambda view: self.is_tuned and self.sweep.is_per_row(view))
+        once = [view for view in views if self.is_tuned and self.sweep.is_per_row(view)]
+        takes = []
+        for node, state in states.items():
+            args = ", ".join(renderer.names[arg] for arg in node.args)
+            if node.op == "merged_moments":
+                takes.append(f"{state}[lane] = moments_merge({state}[lane], ((moments_State){{{args}}}));")
+            else:
+                takes.append(f"{state}[lane] = {_reducer(node)}_take({state}[lane], seen, {args});")
+        each_step = renderer.loads([view for view in views if view not in once])
+        each_step += renderer.tile(stores, known, uses, takes, declared)
+        return ["{", *renderer.loads(once), *ahead, "BEGIN_PASS", *each_step, "END_PASS", "}"]
+
+
+def _reducer(node: Expr) -> str:
+    return "moments" if node.type is Type.MOMENTS else f"{node.op}_{node.type.value}"

@@ -1,0 +1,71 @@
+"""The numbers that suit kernels to a device. They change the order of sums, and so a result's last bits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import pyopencl as cl
+
+from .binaries import nvidia_generation
+from .tables import table_of
+from .tiles import CPU_TABLE, DEFAULT_TABLE, Loop, Table
+
+_CORE_WORK_PER_ELEMENT = 2**6
+
+
+@dataclass(frozen=True)
+class Tuning:
+    compute_units: int
+    plain_general_kernels: bool = False
+    """Neither unrolls nor inlines their loops. PoCL compiles that several times sooner, which outweighs their run."""
+    resident_groups: int = 8
+    """Work-groups that one compute unit holds at once."""
+    tuned_from: int = 2**16
+    """Smaller sweeps run in general kernels, which serve every shape and layout."""
+    wide_from: int = 2**31 - 2**16
+    """Sweeps that reach this offset use 64-bit indices, which divide slowly."""
+    word_bytes: int = 16
+    """The widest single access."""
+    shared_lines: int = 2
+    """Lines in a map's tile where an operand, such as a per-channel one, is the same for all of them."""
+    turned_lanes: int = 4
+    """Neighbouring work-items along the lanes, and along the lines, where a map transposes."""
+    turned_lines: int = 16
+    waves: int = 2
+    """How many times a reduction that is cut into parts should fill the device."""
+    fewest_steps: int = 16
+    """Of each work-item in such a part: merging a team's results costs a few steps. At least 2."""
+    row_steps: int = 2
+    """Of each work-item along a row that runs with memory, where a team can be that large. Few
+    keep the row in the first cache between passes."""
+    columns: int = 16
+    """Neighbouring work-items on neighbouring rows, where rows run across memory."""
+    unrolled_steps: int = 2
+    argument_bytes: int = 760
+    """Of all a kernel's arguments, past which pyopencl warns. A tuned kernel takes its table as one, if that fits."""
+    tiles: Table = field(default_factory=lambda: DEFAULT_TABLE)
+    cores: tuple[Loop, ...] = ()
+    """The ways to the device's tensor cores, the fastest first."""
+    copied_from: int = 2**22
+    """A factor of which tensor cores fetch this many elements may be copied first, to a layout that suits them."""
+    refused: frozenset[str] = frozenset()
+    """The kernels that the driver failed to build, such as `wgmma_attention`."""
+
+    def cores_for(self, skeleton: str, multiply_adds: int) -> Loop | None:
+        if multiply_adds < self.tuned_from * _CORE_WORK_PER_ELEMENT:
+            return None
+        return next((loop for loop in self.cores if f"{loop}_{skeleton}" not in self.refused), None)
+
+
+def default_table(device: cl.Device) -> Table:
+    return CPU_TABLE if device.type & cl.device_type.CPU else DEFAULT_TABLE
+
+
+def tuning_for(device: cl.Device) -> Tuning:
+    generation = nvidia_generation(device)
+    return Tuning(
+        device.max_compute_units,
+        plain_general_kernels=bool(device.type & cl.device_type.CPU),
+        tiles=table_of(device.name, default_table(device)),
+        cores=("wgmma", "mma") if generation == 90 else ("mma",) if generation >= 80 else (),
+    )

@@ -1,0 +1,264 @@
+"""Builds a primitive: finds the first implementation that takes it, and collects its launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..core.dtypes import DType
+from ..core.errors import Unimplemented
+from ..core.memory import MemoryDesc, is_padded
+from ..primitives import Descriptor
+from ..primitives.contract.operation import Operation, resolve
+from ..primitives.contract.signature import IndexRule
+from .attention import FusedAttention
+from .device import Buffers, Declined, Device, Launch, Queue
+from .expression import Expr, Type, largest, load, parameter, total
+from .schedule import Schedule, partial_store
+from .sort_scan import Pass
+from .sweep import Store, Sweep
+from .view import View
+
+STATUS = "(status)"
+"""The buffer in which a primitive says whether its index rules were broken: an s32 for each, 0 if not."""
+_FLAG = MemoryDesc([1], DType.S32)
+
+
+def previous(argument: str) -> str:
+    """The buffer that holds what an `inout` argument was before. The new value goes to a buffer of its own."""
+    return f"{argument} before"
+
+
+class Implementation(NamedTuple):
+    name: str
+    build: Callable[[Any, Plan], None]
+    """Takes the kind's resolved descriptor. Raises `Declined` to leave it to the next implementation."""
+
+
+Implementations = Mapping[str, Sequence[Implementation]]
+"""For each kind: fastest first, the general one last."""
+
+
+class Stage(NamedTuple):
+    """One op of a program, as it was planned."""
+
+    operation: Operation
+    implementation: str
+    origins: tuple[str, ...]
+    launches: range
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A primitive whose `dst` depends on constant arguments alone, and is read by the main one as `buffer`."""
+
+    buffer: str
+    primitive: Primitive
+    sources: dict[str, str]
+    """For each of its inputs, the main primitive's."""
+
+    @cached_property
+    def key(self) -> str:
+        return " ".join([self.primitive.operation.key, *self.sources.values()])
+
+
+@dataclass
+class Outline:
+    """What a program became."""
+
+    stages: list[Stage] = field(default_factory=list)
+    preparations: list[Preparation] = field(default_factory=list)
+    live_bytes: int = 0
+
+
+class Number(NamedTuple):
+    """Stands in place of an input that is this number throughout."""
+
+    value: float
+
+
+Place = View | Number | None
+"""None is an output that need not be written."""
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """Immutable, and free of tensor data: any number of streams may run it at once."""
+
+    operation: Operation
+    implementation: str
+    launches: tuple[Launch, ...]
+    scratchpad_bytes: int
+    index_rules: tuple[IndexRule, ...]
+    outline: Outline
+    work: int = 0
+    """Of one execution, its preparations included, as `cost.py` counts it."""
+
+    def execute(self, queue: Queue, buffers: Buffers, check: Callable[[], None] = lambda: None) -> None:
+        """`check` may raise, to stop before a launch."""
+        for launch in self.launches:
+            check()
+            launch.run(queue, buffers)
+
+
+def build(operation: Operation, device: Device, implementations: Implementations) -> Primitive:
+    while True:
+        primitive = _planned(operation, device, implementations)
+        with suppress(Declined):
+            for part in (primitive, *(preparation.primitive for preparation in primitive.outline.preparations)):
+                for launch in part.launches:
+                    launch.wait_until_compiled()
+            return primitive
+
+
+def _planned(operation: Operation, device: Device, implementations: Implementations) -> Primitive:
+    schedule = Schedule(device)
+    for name, (desc, role) in operation.arguments.items():
+        if role != "input" and is_padded(desc):
+            schedule.launches.append(_clearing(name, desc.size_bytes))
+    plan = Plan(operation, schedule, implementations, places=None)
+    name = f"{device.kind}:{plan._dispatch()}"
+    launches, rules = tuple(schedule.launches), tuple(schedule.index_rules)
+    return Primitive(operation, name, launches, schedule.scratch.peak, rules, plan.outline)
+
+
+class Plan:
+    """What an implementation writes to. Outputs never share memory with inputs, and their padding is already zero."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        schedule: Schedule,
+        implementations: Implementations,
+        places: Mapping[str, Place] | None,
+        is_strict: bool = True,
+    ) -> None:
+        self._operation = operation
+        self._schedule = schedule
+        self._implementations = implementations
+        self._places = places
+        self._is_strict = is_strict and operation.descriptor.math_mode == "strict"
+        self.forward = operation.descriptor.prop.startswith("forward")
+        self.outline = Outline()
+        self._index_rule = operation.index_rule
+
+    def has(self, argument: str) -> bool:
+        return argument in self._operation.arguments
+
+    def keeps(self, output: str) -> bool:
+        return self._places is None or self._places[output] is not None
+
+    def desc(self, argument: str) -> MemoryDesc:
+        return self._operation.arguments[argument].desc
+
+    def view(self, argument: str, desc: MemoryDesc | None = None) -> View:
+        """The argument's memory, seen through its own descriptor or through `desc`."""
+        return self._place(argument, desc or self.desc(argument))
+
+    def view_before(self, argument: str) -> View:
+        return self._place(previous(argument), self.desc(argument))
+
+    def load(self, argument: str, type: Type = Type.REAL) -> Expr:
+        if self._places and isinstance(number := self._places[argument], Number):
+            return parameter(number.value, type)
+        return load(self.view(argument), type)
+
+    def store(self, argument: str, value: Expr) -> Store:
+        return Store(self.view(argument), value)
+
+    def scratch(self, desc: MemoryDesc) -> View:
+        """A tensor in the scratchpad, which lasts until this primitive has run."""
+        return self._schedule.scratch.book(desc)
+
+    def unblocked(self, view: View) -> View:
+        """`view`, or a copy of it without blocks."""
+        return self._schedule.unblocked(view)
+
+    def sweep(self, stores: Iterable[Store], over: Iterable[int] = ()) -> None:
+        """Evaluates and stores. The formulas' reductions run `over` these axes."""
+        self._schedule.add(replace(Sweep.of(stores, over), is_strict=self._is_strict))
+
+    def sweep_together(self, jobs: Iterable[Iterable[Store]]) -> None:
+        """Sweeps without reductions that do not depend on each other. Those with one formula can share a launch."""
+        self._schedule.add_together(map(Sweep.of, jobs))
+
+    def run(self, job: Pass) -> None:
+        """Sorts, scans or locates."""
+        self._schedule.add_pass(job)
+
+    @contextmanager
+    def attending(self, job: FusedAttention) -> Iterator[None]:
+        """Runs the job after the block. If the device has no kernel for it, declines before the block compiles any."""
+        launches = self._schedule.device.compile_attention(job)
+        yield
+        self._schedule.launches += launches
+
+    def without_blocks(self, stores: Iterable[Store]) -> AbstractContextManager[Sweep]:
+        """The stores as a sweep whose views can all be sliced and split. Run it, or its pieces, inside the block."""
+        return self._schedule.without_blocks(Sweep.of(stores))
+
+    def scope(self, skip: int = 0) -> AbstractContextManager[None]:
+        """What is booked in the scratchpad inside the block, from `skip` bytes on, is free again after it."""
+        return self._schedule.scratch.scope(skip)
+
+    def partial_sums(self, term: Expr, over: Sequence[int], beside: Iterable[Store]) -> View:
+        """Sums `term` in parts, while doing the stores `beside`. Returns the f32 sums, parts first, row-major."""
+        sweep = Sweep.of(beside, over)
+        (sums,) = self._schedule.add_partial(
+            Sweep.of([*sweep.stores, partial_store(sweep.row_dims, total(term))], over)
+        )
+        return sums
+
+    def status(self, broken: Expr) -> Store:
+        """Reports on the index rule, from a sweep that reduces all its axes."""
+        assert self._index_rule
+        rules = self._schedule.index_rules
+        rules.append(self._index_rule)
+        return Store(View.of(_FLAG, STATUS, (len(rules) - 1) * _FLAG.size_bytes), largest(broken.to(Type.REAL)))
+
+    def nest(self, descriptor: Descriptor, **places: View) -> None:
+        """Runs another primitive, each argument starting where its view does. Its scratch is booked inside ours."""
+        Plan(resolve(descriptor), self._schedule, self._implementations, places, self._is_strict)._dispatch()
+
+    def stage(
+        self, operation: Operation, places: Mapping[str, Place], origins: tuple[str, ...], rule: IndexRule | None
+    ) -> None:
+        """Nests one op of a program. `rule` is its index rule, in the program's terms."""
+        plan = Plan(operation, self._schedule, self._implementations, places, self._is_strict)
+        plan._index_rule = rule
+        first = len(self._schedule.launches)
+        name = f"{self._schedule.device.kind}:{plan._dispatch()}"
+        self.outline.stages.append(Stage(operation, name, origins, range(first, len(self._schedule.launches))))
+
+    def build_apart(self, operation: Operation) -> Primitive:
+        return _planned(operation, self._schedule.device, self._implementations)
+
+    def _place(self, buffer: str, desc: MemoryDesc) -> View:
+        if self._places is None:
+            return View.of(desc, buffer)
+        place = self._places[buffer]
+        assert isinstance(place, View), f"{buffer} has no memory"
+        return View.of(desc, place.buffer, place.offset * place.dtype.itemsize)
+
+    def _dispatch(self) -> str:
+        descriptor, schedule = self._operation.descriptor, self._schedule
+        reasons = []
+        for implementation in self._implementations.get(descriptor.kind, ()):
+            launched, booked, ruled = len(schedule.launches), schedule.scratch.peak, len(schedule.index_rules)
+            try:
+                with schedule.scratch.scope():
+                    implementation.build(descriptor, self)
+                return implementation.name
+            except Declined as reason:
+                reasons.append(f"{implementation.name}: {reason}")
+                del schedule.launches[launched:], schedule.index_rules[ruled:]
+                schedule.scratch.peak = booked
+        because = "; ".join(reasons) or "there is none"
+        raise Unimplemented(f"no {schedule.device.kind} implementation takes this {descriptor.kind} ({because})")
+
+
+def _clearing(buffer: str, size: int) -> Launch:
+    return Launch("clear", lambda queue, buffers: queue.clear(buffers[buffer], size))

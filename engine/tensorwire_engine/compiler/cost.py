@@ -1,0 +1,151 @@
+"""What a primitive costs to build and to run, counted from what it asks a device to compile.
+
+Work is in multiply-adds of a matrix product. Everything else is weighted by roughly how much slower it is, so the count
+follows the time within a small factor, and is the same on every machine and under any load.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..core.errors import LimitExceeded, OutOfMemory
+from ..primitives.contract.operation import Operation
+from ..primitives.kinds.attention import Attention
+from ..primitives.kinds.recurrent import Recurrent
+from ..programs.model import Program
+from .attention import FusedAttention
+from .device import Device, Launch
+from .limits import Limits, check_limit, option
+from .sort_scan import Book, Pass
+from .sweep import MatrixProduct, Sweep
+
+_STEP = 8  # of a formula, for one element
+_HOST_LAUNCH, _DEVICE_LAUNCH = 2**20, 2**26
+FEW_LAUNCHES = 64
+
+
+def check_work(what: str, work: int, limits: Limits, device: Device) -> None:
+    setting = "max_cpu_work" if device.is_host else "max_work"
+    check_limit(f"the work of {what}, in multiply-adds,", work, getattr(limits, setting), setting)
+
+
+def check_descriptor(operation: Operation, limits: Limits, device: Device) -> None:
+    """Refuses at once what a build would take long to find too large."""
+    descriptor, ops = operation.descriptor, [operation]
+    if isinstance(descriptor, Program):
+        check_limit("the depth of nested programs", descriptor._depth, limits.max_program_depth, "max_program_depth")
+        ops = list(descriptor._unfolded())
+        check_limit("the number of the program's ops", len(ops), limits.max_program_ops, "max_program_ops")
+    post_ops = max((len(op.descriptor.post_ops) for op in ops), default=0)
+    check_limit("the number of post-ops", post_ops, limits.max_post_ops, "max_post_ops")
+    steps = sum(map(_recurrent_steps, ops))
+    check_limit(
+        "the number of recurrent steps, times layers,", steps, limits.max_recurrent_steps, "max_recurrent_steps"
+    )
+    check_work("attention alone", sum(map(_least_attention_work, ops)), limits, device)
+
+
+def _recurrent_steps(operation: Operation) -> int:
+    if not isinstance(operation.descriptor, Recurrent):
+        return 0
+    descs = vars(operation.descriptor)
+    return max(int(descs["src_layer"].dims[0]), 1) * int(descs["weights_iter"].dims[0])
+
+
+def _least_attention_work(operation: Operation) -> int:
+    if not isinstance(operation.descriptor, Attention):
+        return 0
+    query, value = (operation.arguments[name].desc.dims for name in ("query", "value"))
+    keys = min(query[2], value[2]) // 2 if operation.descriptor.causal else value[2]
+    return math.prod(query[:3]) * keys * (query[3] + value[3] + 8 * _STEP)
+
+
+def _sweep_work(sweep: Sweep) -> int:
+    elements, steps = math.prod(sweep.dims), _STEP * (len(sweep.nodes) + len(sweep.stores))
+    if product := MatrixProduct.find(sweep):  # each element of a factor or of the result is worked out only once
+        touched = elements // sweep.size(product.m) + elements // sweep.size(product.n) + sweep.rows
+        return elements + steps * touched
+    return elements * steps
+
+
+class LaunchRoom:
+    """Bounds the launches of an engine's large primitives, built or being built: each takes the host's memory.
+
+    The cache and a session's pins count primitives, but one large one weighs as much as thousands of others.
+    """
+
+    def __init__(self, limit: int, evict: Callable[[], bool]) -> None:
+        self._limit = limit
+        self._evict = evict
+        self._lock = threading.RLock()  # the garbage collector may free a primitive on a thread that holds it
+        self._taken = 0
+
+    def take(self, count: int) -> None:
+        while not self._try_to_take(count):
+            if not self._evict():
+                raise OutOfMemory(
+                    f"the large primitives that are in use or being built have {self._limit:,} launches, which is all "
+                    f"that the host keeps. Close sessions, or raise {option('max_built_launches')}",
+                    limit=self._limit,
+                )
+
+    def give_back(self, count: int) -> None:
+        with self._lock:
+            self._taken -= count
+
+    def _try_to_take(self, count: int) -> bool:
+        with self._lock:
+            has_room = self._taken + count <= self._limit
+            self._taken += count * has_room
+            return has_room
+
+
+class Meter:
+    """Stands in for the device during one build. Counts its work, and ends it as soon as it passes a limit."""
+
+    def __init__(self, device: Device, limits: Limits, room: LaunchRoom, check_running: Callable[[], None]) -> None:
+        self._device = device
+        self._limits = limits
+        self._room = room
+        self._check_running = check_running
+        self._deadline = time.monotonic() + limits.max_build_seconds
+        self._launches = 0
+        self.work = 0
+        self.room_taken = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._device, name)
+
+    def compile(self, sweep: Sweep) -> Launch:
+        self._count(_sweep_work(sweep), 1)
+        return self._device.compile(sweep)
+
+    def compile_together(self, sweeps: Sequence[Sweep]) -> list[Launch]:
+        self._count(sum(map(_sweep_work, sweeps)), len(sweeps))
+        return self._device.compile_together(sweeps)
+
+    def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
+        elements = job[0].elements
+        self._count(_STEP * elements * elements.bit_length(), 1)
+        return self._device.compile_pass(job, book)
+
+    def compile_attention(self, job: FusedAttention) -> list[Launch]:
+        launches = self._device.compile_attention(job)
+        self._count(job.multiply_adds + 8 * _STEP * math.prod(job.dims), len(launches))
+        return launches
+
+    def _count(self, work: int, launches: int) -> None:
+        self._check_running()
+        if time.monotonic() > self._deadline:
+            seconds = self._limits.max_build_seconds
+            raise LimitExceeded(f"the build takes more than {seconds:g} s; {option('max_build_seconds')} raises that")
+        self.work += work + launches * (_HOST_LAUNCH if self._device.is_host else _DEVICE_LAUNCH)
+        check_work("this primitive so far", self.work, self._limits, self._device)
+        self._launches += launches
+        if self._launches > FEW_LAUNCHES:
+            self._room.take(self._launches - self.room_taken)
+            self.room_taken = self._launches

@@ -1,0 +1,109 @@
+"""What a backend must offer."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from ..core.dtypes import Array
+from ..core.errors import OutOfMemory, TensorwireError
+from .attention import FusedAttention
+from .sort_scan import Book, Pass
+from .sweep import Sweep
+
+Memory = Any
+"""One allocation, in whatever form its device keeps it."""
+Buffers = Mapping[str, Memory]
+Span = Callable[[], tuple[int, int]]
+"""Once its queue has finished, gives the start and the end of some launches, in the device's nanoseconds."""
+
+
+class Declined(Exception):
+    """An implementation's reason for leaving a job to the next one in its list."""
+
+
+class Queue(ABC):
+    """Runs launches in order. One thread uses it at a time."""
+
+    @abstractmethod
+    def write(self, memory: Memory, offset: int, data: Array) -> None:
+        """Copies bytes to the device, and returns when they are there."""
+
+    @abstractmethod
+    def read(self, memory: Memory, offset: int, into: Array) -> None:
+        """Copies bytes from the device, and returns when they are here."""
+
+    @abstractmethod
+    def clear(self, memory: Memory, size: int) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Returns when everything queued has run."""
+
+    def span(self, work: Callable[[], None]) -> Span | None:
+        """Times what `work` queues, if anything, on a queue opened for profiling. This one is for a host's queue."""
+        start = time.perf_counter_ns()
+        work()
+        end = time.perf_counter_ns()
+        return lambda: (start, end)
+
+
+class Launch(NamedTuple):
+    kernel: str
+    run: Callable[[Queue, Buffers], None]
+    wait_until_compiled: Callable[[], None] = lambda: None
+    """Raises `Declined` if it did not compile, but the device would now choose another kernel."""
+
+
+class Device(ABC):
+    kind: str
+    memory_bytes: int
+    largest_allocation: int
+    is_host: bool
+    """Whether its memory is an array of bytes that the host can read and write."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> Memory: ...
+
+    @abstractmethod
+    def queue(self, profiling: bool = False) -> AbstractContextManager[Queue]:
+        """Lends an idle queue."""
+
+    @abstractmethod
+    def staging(self) -> Array:
+        """Host bytes that the device copies at full speed. They are reused once the caller drops them."""
+
+    def arranged(self, sweep: Sweep, book: Book) -> list[Sweep]:
+        """A sweep with reductions in plain loops, as it suits the device, after any copies that it needs."""
+        return [sweep]
+
+    @abstractmethod
+    def parts(self, sweep: Sweep) -> int:
+        """Into how many pieces to cut the rows of a sweep in plain loops. Depends on nothing but the sweep."""
+
+    @abstractmethod
+    def compile(self, sweep: Sweep) -> Launch:
+        """Readies a sweep in plain loops. One in several parts has a single pass."""
+
+    def compile_together(self, sweeps: Sequence[Sweep]) -> list[Launch]:
+        """Readies sweeps without reductions that may run in any order."""
+        return [self.compile(sweep) for sweep in sweeps]
+
+    @abstractmethod
+    def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
+        """Readies a sort, a scan or a locate."""
+
+    def compile_attention(self, job: FusedAttention) -> list[Launch]:
+        raise Declined("the device has no fused attention")
+
+    def close(self) -> None:  # noqa: B027
+        """Waits for what the device does in the background."""
+
+    def diagnose(self, error: Exception) -> TensorwireError:
+        """What an exception from this device means for the client."""
+        if isinstance(error, MemoryError):
+            return OutOfMemory("the device ran out of memory")
+        return TensorwireError(f"the {self.kind} engine failed: {type(error).__name__}; the server's log has more")

@@ -1,0 +1,197 @@
+"""Cuts a sweep into the launches that a device can run well.
+
+Blocks that plain loops cannot follow go through the scratchpad. Rows that are too few or too long for the device are
+reduced in parts, and a small second launch finishes them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ..core.dtypes import DType
+from ..core.layout import by_stride
+from ..core.memory import MemoryDesc
+from ..primitives.contract.signature import IndexRule
+from .device import Device, Launch
+from .expression import REDUCTIONS, Expr, Type, constant, load, moment_fields
+from .loops import boxes, count_boxes
+from .scratch import Booking
+from .sort_scan import Pass
+from .sweep import Store, Sweep
+from .view import View
+
+_MOST_BOXES = 16
+
+
+class Schedule:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.launches: list[Launch] = []
+        self.scratch = Booking()
+        self.index_rules: list[IndexRule] = []
+
+    def add(self, sweep: Sweep) -> None:
+        if not sweep.rows:
+            return
+        if not sweep.row_length:
+            sweep = _without_rows(sweep)
+            if not sweep.stores:
+                return
+        if not sweep.reductions:
+            sweep = replace(sweep, reduced=())
+        with self.scratch.scope(), self._regular(sweep) as regular:
+            for box in boxes(regular):
+                if box.reductions:
+                    self._add_reduction(box)
+                else:
+                    self.launches.append(self.device.compile(box))
+
+    def add_together(self, sweeps: Iterable[Sweep]) -> None:
+        """Sweeps without reductions that do not depend on each other, in as few launches as the device can."""
+        together = []
+        for sweep in sweeps:
+            if sweep.rows and count_boxes(sweep) <= _MOST_BOXES:
+                together += boxes(sweep)
+            else:
+                self.add(sweep)
+        self.launches += self.device.compile_together(together)
+
+    def add_pass(self, job: Pass) -> None:
+        if all(view.elements for view in job if view):
+            with self.scratch.scope():
+                self.launches += self.device.compile_pass(job, self.scratch.book)
+
+    def add_partial(self, sweep: Sweep) -> list[View]:
+        """Runs a one-pass sweep in as many parts as suits the device.
+
+        Its stores to `PARTIAL` views are booked here. They are returned with a new first axis that counts the parts.
+        """
+        with self._regular(sweep) as regular:
+            parts = self.device.parts(*boxes(regular))
+            booked = {
+                view: self.scratch.book(MemoryDesc(view.dims, view.dtype), parts)
+                for view in regular.views
+                if view.buffer.startswith(PARTIAL)
+            }
+            (box,) = boxes(regular.with_views(lambda view: booked.get(view, view)))
+            self.launches.append(self.device.compile(replace(box, parts=parts)))
+        return [view.reshaped((parts, *view.dims)) for view in booked.values()]
+
+    def unblocked(self, view: View) -> View:
+        """`view`, or a copy of it without blocks."""
+        if not view.is_blocked:
+            return view
+        copy = self._plain_twin(view)
+        self._copy(view, copy)
+        return copy
+
+    @contextmanager
+    def without_blocks(self, sweep: Sweep) -> Iterator[Sweep]:
+        """Swaps the blocked views for plain ones in the scratchpad. What is stored there is copied out at the end."""
+        stored = {view: self._plain_twin(view) for view, _ in sweep.stores if view.is_blocked}
+        yield sweep.with_views(lambda view: stored.get(view) or self.unblocked(view))
+        for view, twin in stored.items():
+            self._copy(twin, view)
+
+    @contextmanager
+    def _regular(self, sweep: Sweep) -> Iterator[Sweep]:
+        """The sweep, without its blocks where they are in the way."""
+        if count_boxes(sweep) <= (1 if sweep.reductions else _MOST_BOXES):
+            yield sweep
+        else:
+            with self.without_blocks(sweep) as plain:
+                yield plain
+
+    def _plain_twin(self, view: View) -> View:
+        return self.scratch.book(MemoryDesc(view.dims, view.dtype, by_stride(view.strides)))
+
+    def _copy(self, source: View, target: View) -> None:
+        self.launches += map(self.device.compile, boxes(Sweep.of([Store(target, load(source, Type.BITS))])))
+
+    def _add_reduction(self, sweep: Sweep) -> None:
+        *copies, sweep = self.device.arranged(sweep, self.scratch.book)
+        for copy in copies:
+            self.add(copy)
+        if self.device.parts(sweep) > 1:
+            self._add_in_passes(sweep)
+        else:
+            self.launches.append(self.device.compile(sweep))
+
+    def _add_in_passes(self, sweep: Sweep) -> None:
+        """Peels off the first pass: reduces in parts, finishes what each row needs from that, and goes on."""
+        early = [store for store in sweep.stores if not sweep.depth[store.value] and not sweep.is_per_row(store.view)]
+        finished = self._first_reductions(sweep, early)
+
+        settled = _settled_by_first_pass(sweep)
+        per_row = [store for store in sweep.stores if sweep.is_per_row(store.view) and store.value in settled]
+        later = replace(sweep, stores=tuple(store for store in sweep.stores if store not in (*early, *per_row)))
+        carried = {
+            node: self.scratch.book(MemoryDesc(sweep.row_dims, node.type.value)) for node in _frontier(later, settled)
+        }
+        finish = Sweep((), (), (*per_row, *(Store(view, node) for node, view in carried.items())))
+        finish = finish.with_nodes(finished.get)
+        # The partial results have an axis that counts the parts; every other view gains it here.
+        finish = finish.with_views(lambda view: view.expanded(0) if len(view.dims) == len(sweep.dims) else view)
+        self.add(Sweep.of(finish.stores, [0]))
+        if later.stores:
+            self.add(later.with_nodes(lambda node: load(carried[node], node.type) if node in carried else None))
+
+    def _first_reductions(self, sweep: Sweep, beside: list[Store]) -> dict[Expr, Expr]:
+        """Runs the first pass in parts. Returns for each of its reductions the one that finishes it."""
+        first = [node for node in sweep.reductions if sweep.depth[node] == 1]
+        fields = {node: moment_fields(node) if node.type is Type.MOMENTS else [node] for node in first}
+        values = [value for node in first for value in fields[node]]
+        stores = [partial_store(sweep.row_dims, value, index) for index, value in enumerate(values)]
+        partials = dict(zip(values, self.add_partial(replace(sweep, stores=(*beside, *stores))), strict=True))
+        return {
+            node: Expr(
+                "merged_moments" if node.type is Type.MOMENTS else node.op,
+                node.type,
+                tuple(load(partials[value], value.type) for value in fields[node]),
+            )
+            for node in first
+        }
+
+
+PARTIAL = "(partial) "
+
+
+def partial_store(row_dims: tuple[int, ...], value: Expr, index: int = 0) -> Store:
+    """A store whose place `add_partial` books."""
+    return Store(View.of(MemoryDesc(row_dims, DType(value.type.value)), f"{PARTIAL}{index}"), value)
+
+
+def _settled_by_first_pass(sweep: Sweep) -> set[Expr]:
+    """The nodes that have one value a row, and need no later pass."""
+    settled: set[Expr] = set()
+    for node in sweep.nodes:
+        if node.op in REDUCTIONS:
+            is_settled = sweep.depth[node] == 1
+        else:
+            is_settled = settled.issuperset(node.args) and (not node.view or sweep.is_per_row(node.view))
+        if is_settled:
+            settled.add(node)
+    return settled
+
+
+def _frontier(sweep: Sweep, settled: set[Expr]) -> list[Expr]:
+    """The settled nodes that the rest of the sweep uses, and that are worth computing once a row."""
+    varying: set[Expr] = set()
+    for node in sweep.nodes:
+        if node.view or node.op in REDUCTIONS or not varying.isdisjoint(node.args):
+            varying.add(node)
+    used = {store.value for store in sweep.stores}
+    used.update(arg for node in sweep.nodes if node not in settled for arg in node.args)
+    return [node for node in sweep.nodes if node in used and node in settled and node in varying and node.args]
+
+
+def _without_rows(sweep: Sweep) -> Sweep:
+    """A sweep whose rows are empty: every reduction of nothing is 0, and nothing is stored along a row."""
+
+    def zero(node: Expr) -> Expr | None:
+        return constant(0, node.type) if node.op in REDUCTIONS or node.op == "field" else None
+
+    stores = tuple(store for store in sweep.stores if sweep.is_per_row(store.view))
+    return Sweep(sweep.row_dims, (), stores).with_nodes(zero)

@@ -1,0 +1,64 @@
+"""A program is its planned ops, nested one after another."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from ..compiler.builder import Number, Place, Plan, Preparation, previous
+from ..compiler.view import View
+from ..core.dtypes import DType
+from ..core.errors import TensorwireError
+from ..core.memory import MemoryDesc
+from ..primitives.contract.signature import IndexRule
+from ..programs.model import Program
+from ..programs.passes.nodes import Node, Value
+from ..programs.planning import Planned, plan_program
+
+
+def program(op: Program, plan: Plan) -> None:
+    planned = plan_program(op)
+    arena = planned.arena
+    with plan.scope():
+        scratchpad = plan.scratch(MemoryDesc([max(arena.tops, default=0)], DType.U8))
+
+    def place(value: Value) -> Place:
+        return _place(value, op, planned, scratchpad)
+
+    for node, top in zip(planned.nodes, arena.tops, strict=True):
+        places = {previous(name) if name in node.writes else name: place(value) for name, value in node.reads.items()}
+        places |= {name: place(value) for name, value in node.writes.items()}
+        try:
+            with plan.scope(skip=top):
+                plan.stage(node.operation, places, node.origins, _index_rule(node, plan))
+        except TensorwireError as error:
+            raise error._copy(detail=f"{', '.join(node.origins)}: {error.detail}", argument=None) from None
+
+    operations = {own.operation.key: own.operation for own in planned.preparations}
+    built = cache(lambda key: plan.build_apart(operations[key]))
+    plan.outline.preparations += (
+        Preparation(argument, built(operation.key), sources) for argument, operation, sources in planned.preparations
+    )
+    plan.outline.live_bytes = arena.live_bytes
+
+
+def _place(value: Value, op: Program, planned: Planned, scratchpad: View) -> Place:
+    root = value.root
+    if root in planned.unwanted:
+        return None
+    if root in planned.literals:
+        number = planned.literals[root]
+        return Number(number if isinstance(number, int) else float(number))
+    if not root.home:
+        return View.of(value.desc, scratchpad.buffer, scratchpad.offset + planned.arena.offsets[root] + value.offset)
+    argument, is_result, offset = root.home
+    is_replaced = not is_result and argument in op.updates and op.prop != "backward"
+    return View.of(value.desc, previous(argument) if is_replaced else argument, offset + value.offset)
+
+
+def _index_rule(node: Node, plan: Plan) -> IndexRule | None:
+    """Names the op, and the program's input that holds the indices, if one does."""
+    if not (rule := node.operation.index_rule):
+        return None
+    home = node.reads[rule.argument].root.home
+    argument = home.argument if home and not home.is_result and plan.has(home.argument) else ""
+    return IndexRule(argument, f"{node.origins[0]}: {rule.rule}")

@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+from ..compiler.builder import Plan
+from ..compiler.expression import Expr, Type, gather, largest, load, minimum, select, smallest
+from ..compiler.sort_scan import Sort
+from ..compiler.sweep import Store
+from ..core.dtypes import DType
+from ..core.memory import unblocked
+from ..primitives.kinds.ranking import Argmax, TopK
+from .gather import sum_back
+from .selection import Selection, lined_up, moved
+from .windows import counter, whole
+
+_INFINITY_BITS = 0x7F800000
+
+
+def argmax(op: Argmax, plan: Plan) -> None:
+    src, dst = plan.desc("src"), plan.view("dst")
+    axis = op.axis % len(src.dims)
+    x = plan.load("src", Type.REAL if src.dtype.is_floating else Type.WHOLE)
+    wins = x.equals(largest(x) if op.largest else smallest(x)) | ~x.equals(x)
+    first = smallest(select(wins, counter(axis, src.dims[axis]), whole(src.dims[axis])))
+    plan.sweep([Store(dst if op.keep_axis else dst.expanded(axis), first)], over=[axis])
+
+
+def top_k(op: TopK, plan: Plan) -> None:
+    dims = plan.desc("src" if plan.forward else "diff_src").dims
+    axis = op.axis % len(dims)
+    if not plan.forward:
+        sum_back(Selection(plan, dims, axis, [plan.view("indices")], elements=True, wraps=False), "diff_src")
+        return
+
+    (_, sorted_rows), (origins, origin_rows) = (lined_up(plan, plan.desc("dst").dims, axis) for _ in range(2))
+    with plan.scope():
+        keys, key_rows = lined_up(plan, dims, axis)
+        with plan.scope():
+            key = _ascending_key(plan)
+            plan.sweep([Store(keys, -1 - key if op.largest else key)])  # unlike −key, this never overflows
+        plan.run(Sort(key_rows, sorted_rows, origin_rows))
+    type, (src, dst) = moved(plan.view("src"), plan.view("dst"))
+    index = load(origins, Type.WHOLE)
+    value = gather(plan.unblocked(src), [index if other == axis else other for other in range(len(dims))], type)
+    plan.sweep([Store(dst, value), plan.store("indices", index)])
+
+
+def _ascending_key(plan: Plan) -> Expr:
+    """A whole number for each element of `src`, in their order. Both zeros have one key, and all NaNs the largest."""
+    src = plan.view("src")
+    if not src.dtype.is_floating:
+        return load(src, Type.WHOLE)
+    if src.dtype is not DType.F32:
+        src = plan.scratch(unblocked(plan.desc("src"), DType.F32))
+        plan.sweep([Store(src, plan.load("src"))])
+    bits = load(src._replace(dtype=DType.S32), Type.WHOLE)
+    magnitude = minimum(select(bits < 0, bits + 2**31, bits), _INFINITY_BITS + 1)
+    return select((bits < 0) & (magnitude <= _INFINITY_BITS), -magnitude, magnitude)

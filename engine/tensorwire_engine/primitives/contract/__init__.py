@@ -1,0 +1,1 @@
+"""What the contracts are made of: descriptors, fields, attributes and signatures."""

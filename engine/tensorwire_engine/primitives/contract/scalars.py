@@ -1,0 +1,52 @@
+"""A field that stands for an element of a tensor of any dtype, and so is not rounded to f32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import ValidationError, WrapValidator
+
+from ...core.dtypes import DType, convert
+from ...core.errors import brief
+from .descriptor import Descriptor
+from .fields import Whole
+
+Spelled = int | float | Literal["NaN"]
+
+
+def _spelled(value: Spelled) -> Spelled:
+    """A whole number becomes an `int`, which JSON keeps exact, and NaN a string, which equals itself."""
+    if not isinstance(value, float):
+        return value
+    if math.isnan(value):
+        return "NaN"
+    return int(value) if value.is_integer() and -(2**63) <= value < 2**63 else value
+
+
+def _validated(value: object, validate: Callable[[object], Spelled]) -> Spelled:
+    try:
+        return _spelled(validate(int(value) if isinstance(value, np.integer) else value))  # else it becomes a float
+    except ValidationError:  # which has a fault for each member of the union
+        raise ValueError(f"needs a number, got {brief(value)}") from None
+
+
+Number = Annotated[Whole | float, WrapValidator(_validated)]
+Scalar = Annotated[Whole | float | Literal["NaN"], WrapValidator(_validated)]
+
+
+class WithValue(Descriptor):
+    """A kind whose field `value` is a `Scalar`."""
+
+    def to_json(self) -> dict[str, Any]:
+        fields, value = super().to_json(), vars(self)["value"]
+        # The shortest spelling of an f32 is another number, which may round otherwise in another dtype.
+        return fields | {"value": value} if isinstance(value, float) and math.isfinite(value) else fields
+
+
+def as_stored(value: Spelled, dtype: DType) -> Spelled:
+    """The element that a tensor of this dtype holds for `value`."""
+    stored = convert(np.array(value if isinstance(value, int) else float(value)), dtype)
+    return _spelled(float(stored)) if dtype.is_floating else int(stored)

@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from ...core.dtypes import ALL_DTYPES
+from ...core.errors import invalid
+from ...core.memory import like
+from ..contract.fields import Memory, Whole
+from ..contract.signature import Signature
+from ..contract.sources import SOURCES, ManySources
+from .slice import Slice
+
+if TYPE_CHECKING:
+    from ..gradient import Tape, Value
+
+
+class Concat(ManySources):
+    """Joins 1 to 64 sources, `src`, `src_1`, `src_2`, ..., one after the other along an axis.
+
+    They agree in every other dimension, and some may be empty. `dst` is like `src`. Each tensor may have any dtype:
+    elements are converted as in `reorder`, and so are exact within one dtype.
+    """
+
+    kind: Literal["concat"] = "concat"
+    axis: Whole = 0
+    dst: Memory = None
+
+    _example: ClassVar[dict[str, Any]] = {
+        "fields": {"axis": 1},
+        "inputs": {"src": {"data": [[1], [2]]}, "src_1": {"data": [[3, 4], [5, 6]]}},
+        "outputs": {"dst": [[1, 3, 4], [2, 5, 6]]},
+    }
+
+    def _declare(self, signature: Signature) -> None:
+        sources = self._declare_sources(signature, ALL_DTYPES)
+        src = sources["src"]
+        axis = signature.axis(self.axis, src)
+        before, after = src.dims[:axis], src.dims[axis + 1 :]
+        for name, desc in sources.items():
+            if len(desc.dims) != len(src.dims) or (desc.dims[:axis], desc.dims[axis + 1 :]) != (before, after):
+                rule = f"concat needs the dims of src, {list(src.dims)}, on all axes but {axis}; got {list(desc.dims)}"
+                raise invalid(name, rule)
+        size = sum(desc.dims[axis] for desc in sources.values())
+        signature.result("dst", like(src, (*before, size, *after)), ALL_DTYPES)
+        signature.writes("dst")
+
+    def _gradient(self, tape: Tape) -> dict[str, Value]:
+        axis = self.axis % len(tape["dst"].desc.dims)
+        results, start, whole = {}, 0, [None] * axis
+        for name in filter(tape.has, SOURCES):
+            stop = start + tape[name].desc.dims[axis]
+            if name in tape.wanted:
+                share = Slice(starts=[*whole, start], stops=[*whole, stop], dst=tape[name].desc)
+                results[name] = tape.apply(share, src=tape["diff_dst"])
+            start = stop
+        return results

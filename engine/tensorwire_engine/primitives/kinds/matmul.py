@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from ...core.dtypes import FLOAT8S, FLOATS, INT8S, INTEGERS, DType
+from ...core.errors import invalid
+from ...core.memory import MemoryDesc
+from ..contract.attribute_rules import allow_masks
+from ..contract.descriptor import Descriptor
+from ..contract.fields import Memory
+from ..contract.signature import Signature
+from .reshape import Reshape
+
+if TYPE_CHECKING:
+    from ..gradient import Tape, Value
+
+
+class Matmul(Descriptor):
+    """Multiplies matrices: `src` is `[..., M, K]`, `weights` `[..., K, N]`, and `dst` `[..., M, N]`.
+
+        dst[..., m, n] = bias[..., m, n] + Σ src[..., m, k] · weights[..., k, n]
+
+    All have one rank, from 2 to 12. The batch axes of both operands broadcast. A transposed operand is a layout, such
+    as `ba` or `acb`. `dst` is row-major, with the dtype of `src`; f32 where that is an integer or f8.
+
+    The operands may also be f8, or both be `s8` or `u8`, whose products are summed exactly; `dst` may be `s8`, `u8` or
+    `s32`. `scales` and `zero_points` are for `src`, `weights` and `dst`, with mask 0. The scales of `weights` may also
+    vary along its last axis.
+    """
+
+    kind: Literal["matmul"] = "matmul"
+    src: Memory = None
+    weights: Memory = None
+    bias: Memory = None
+    """Broadcasts to `dst`."""
+    dst: Memory = None
+
+    _attributes = ("post_ops", "dropout", "scales", "zero_points")
+    _example: ClassVar[dict[str, Any]] = {
+        "fields": {"post_ops": [{"kind": "eltwise", "algorithm": "relu"}]},
+        "inputs": {"src": {"data": [[1, 2]]}, "weights": {"data": [[1, -1], [2, -2]]}, "bias": {"data": [[1, 1]]}},
+        "outputs": {"dst": [[6, 0]]},
+    }
+
+    def _declare(self, signature: Signature) -> None:
+        src = signature.source("src", signature.dtypes(INT8S, FLOAT8S), ranks=range(2, 13))
+        rank = len(src.dims)
+        weights = signature.source("weights", signature.dtypes(INT8S, FLOAT8S), ranks=range(rank, rank + 1))
+        if src.dtype.is_floating != weights.dtype.is_floating:
+            raise invalid("weights", f"matmul needs two integer operands or none, got {src.dtype} and {weights.dtype}")
+        if src.dims[-1] != weights.dims[-2]:
+            rule = f"matmul needs {src.dims[-1]} rows, as src is {list(src.dims)}; got {list(weights.dims)}"
+            raise invalid("weights", rule)
+        batch = signature.broadcast({"src": src.dims[:-2], "weights": weights.dims[:-2]}, "batch axes")
+        default = MemoryDesc((*batch, src.dims[-2], weights.dims[-1]), src.dtype if src.dtype in FLOATS else DType.F32)
+        dst = signature.result("dst", default, signature.dtypes(INTEGERS))
+        signature.reads("src", "weights")
+        if signature.has("bias"):
+            signature.source("bias")
+            signature.require_broadcast("bias", dst.dims)
+            signature.reads("bias")
+        allow_masks(self, "scales", {"src": (0,), "weights": (0, 1 << rank - 1), "dst": (0,)})
+        allow_masks(self, "zero_points", {"src": (0,), "weights": (0,), "dst": (0,)})
+        signature.writes("dst")
+
+    def _gradient(self, tape: Tape) -> dict[str, Value]:
+        gradient, results = tape["diff_dst"], {}
+        for name in tape.wanted:
+            desc = tape[name].desc
+            if name == "bias":
+                results[name] = tape.summed(gradient, desc)
+                continue
+            shared = [axis for axis, dim in enumerate(desc.dims[:-2]) if dim != gradient.desc.dims[axis]]
+            if name == "src":
+                left = _joined(tape, gradient, shared, -1)
+                right = _swapped(tape, _joined(tape, tape["weights"], shared, -1))
+            else:
+                left = _swapped(tape, _joined(tape, tape["src"], shared, -2))
+                right = _joined(tape, gradient, shared, -2)
+            product = Matmul(math_mode=self.math_mode, dst=desc if desc.dtype in FLOATS else {"dtype": "f32"})
+            results[name] = tape.converted(tape.apply(product, src=left, weights=right), desc)
+        return results
+
+
+def _swapped(tape: Tape, matrices: Value) -> Value:
+    *batch, rows, columns = range(len(matrices.desc.dims))
+    return tape.permuted(matrices, [*batch, columns, rows])
+
+
+def _joined(tape: Tape, matrices: Value, shared: list[int], axis: int) -> Value:
+    """With the batch axes `shared` as part of a matrix axis, so that the product itself sums over them."""
+    if not shared:
+        return matrices
+    dims = list(matrices.desc.dims)
+    order = [own for own in range(len(dims)) if own not in shared]
+    order[axis:axis] = shared
+    for own in shared:
+        dims[own], dims[axis] = 1, dims[axis] * dims[own]
+    return tape.apply(Reshape(dst={"dims": dims}), src=tape.permuted(matrices, order))

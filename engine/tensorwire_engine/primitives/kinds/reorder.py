@@ -1,0 +1,55 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from ...core.dtypes import ALL_DTYPES
+from ...core.errors import InvalidArguments
+from ...core.memory import MemoryDesc
+from ..contract.attribute_rules import allow_masks
+from ..contract.descriptor import Descriptor
+from ..contract.fields import Memory
+from ..contract.signature import Signature
+
+if TYPE_CHECKING:
+    from ..gradient import Tape, Value
+
+
+class Reorder(Descriptor):
+    """Copies a tensor of rank 0 to 12 into another layout or dtype. `dst` is row-major, with the dtype of `src`.
+
+        dst = (scales_src · (src − zero_points_src) + scale · (old − zero_point)) / scales_dst + zero_points_dst
+
+    That is with every attribute: `scales` and `zero_points` of any mask, and one `sum` post-op. Without any, a copy
+    within one dtype is exact, and whole numbers stay exact as far as `dst` reaches. Any dtype is taken:
+
+    | Stored as | Rounding | Too large | NaN |
+    |---|---|---|---|
+    | `f16`, `bf16`, `f8_e5m2` | to nearest, ties to even | ±infinity | NaN |
+    | `f8_e4m3` (largest 448) | the same | NaN, above 464 | NaN |
+    | integers | the same | saturates | 0 |
+    | `bool` | 1 for whatever is not 0 | 1 | 1 |
+    """
+
+    kind: Literal["reorder"] = "reorder"
+    src: Memory = None
+    dst: Memory = None
+
+    _attributes = ("post_ops", "scales", "zero_points")
+    _example: ClassVar[dict[str, Any]] = {
+        "fields": {"dst": {"dtype": "s8", "format": "ba"}},
+        "inputs": {"src": {"data": [[127.5, -129], [2.5, 3.5]]}},
+        "outputs": {"dst": [[127, -128], [2, 4]]},
+    }
+
+    def _declare(self, signature: Signature) -> None:
+        src = signature.source("src", ALL_DTYPES)
+        signature.result("dst", MemoryDesc(src.dims, src.dtype), ALL_DTYPES)
+        if any(post_op.kind != "sum" for post_op in self.post_ops):
+            raise InvalidArguments("post_ops: reorder takes one sum, and no other")
+        for attribute in ("scales", "zero_points"):
+            allow_masks(self, attribute, {"src": None, "dst": None})
+        signature.reads("src")
+        signature.writes("dst")
+
+    def _gradient(self, tape: Tape) -> dict[str, Value]:
+        return {"src": tape.converted(tape["diff_dst"], tape["src"].desc)}

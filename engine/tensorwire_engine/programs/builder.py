@@ -1,0 +1,119 @@
+"""Writes a program op by op, knowing each value's memory descriptor as it goes. Tracing and importing both use it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.dtypes import DType
+from ..core.errors import InvalidArguments, brief
+from ..core.memory import MemoryDesc
+from ..primitives import Binary, Descriptor, Fill, Iota, Reorder, Slice
+from ..primitives.contract.operation import WORKSPACE, Operation
+from .binding import check_arguments, resolve_inline
+from .model import Program, ProgramOp
+
+_SEEDS_AT_ONCE = 256
+_SEED_STEP = 2**32 + 1
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Symbol:
+    """A value of the program. After an op has updated it as an `inout` argument, it stands for the new value."""
+
+    builder: Builder
+    name: str
+    desc: MemoryDesc
+    workspace_key: str | None = None
+
+    def _run(self, descriptor: Descriptor, args: Mapping[str, Symbol], detach: bool = False) -> dict[str, Symbol]:
+        return self.builder.call(descriptor, detach=detach, **args)
+
+    def _dropout_arguments(self, probability: float | Symbol) -> dict[str, Symbol]:
+        return self.builder.dropout_arguments(probability)
+
+
+class Builder:
+    """Its own names are `_` and a number."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Symbol] = {}
+        self._constants: list[str] = []
+        self._updates: dict[str, str] = {}
+        self._ops: list[ProgramOp] = []
+        self._names = 0
+        self._draws = 0
+        self._seeds: Symbol
+
+    def input(self, name: str, desc: MemoryDesc, *, constant: bool = False) -> Symbol:
+        if name in self.inputs:
+            raise InvalidArguments(f"the program already has an input {brief(name)}")
+        self._constants += [name] * constant
+        self.inputs[name] = Symbol(self, name, desc)
+        return self.inputs[name]
+
+    def call(self, primitive: Descriptor | Operation, /, *, detach: bool = False, **args: Symbol) -> dict[str, Symbol]:
+        """Adds an op, whose descriptor may leave out its inputs, and returns its outputs and `inout` arguments."""
+        names = {argument: symbol.name for argument, symbol in args.items()}
+        symbols = {symbol.name: symbol for symbol in args.values()}
+        operation = (
+            primitive if isinstance(primitive, Operation) else resolve_inline(primitive.to_json(), names, symbols)
+        )
+        check_arguments(operation, names, symbols, any_layout=True)
+        results = {}
+        for argument, (desc, role) in operation.arguments.items():
+            if role == "output":
+                self._names += 1
+                key = operation.workspace_key if argument == WORKSPACE else None
+                results[argument] = Symbol(self, f"_{self._names}", desc, key)
+            elif role == "inout":
+                results[argument] = args[argument]
+                if args[argument].name in self.inputs:
+                    self._updates.setdefault(args[argument].name, args[argument].name)
+        names |= {argument: symbol.name for argument, symbol in results.items()}
+        self._ops.append(ProgramOp.model_construct(primitive=operation, args=names, detach=detach))
+        return results
+
+    def apply(self, primitive: Descriptor, /, **args: Symbol) -> Symbol:
+        """Adds an op, and returns its `dst`."""
+        return self.call(primitive, detach=False, **args)["dst"]
+
+    def update(self, input: Symbol, value: Symbol) -> None:
+        """The input takes this value when the program ends."""
+        self._updates[input.name] = value.name
+
+    @property
+    def updated(self) -> set[str]:
+        """The inputs that the program updates."""
+        return set(self._updates)
+
+    def dropout_arguments(self, probability: float | Symbol) -> dict[str, Symbol]:
+        """For one op. Each gets its own seed from the inputs `dropout_seed` and `dropout_offset`, which this adds."""
+        seed, offset = (
+            self.inputs.get(name) or self.input(name, MemoryDesc([1], DType.S64))
+            for name in ("dropout_seed", "dropout_offset")
+        )
+        index = self._draws % _SEEDS_AT_ONCE
+        if not index:
+            steps = Iota(start=self._draws * _SEED_STEP, step=_SEED_STEP, dst={"dims": [_SEEDS_AT_ONCE]})
+            self._seeds = self.apply(Binary(algorithm="add"), src=self.apply(steps), src_1=seed)
+        self._draws += 1
+        if not isinstance(probability, Symbol):
+            probability = self.apply(Fill(value=probability, dst={"dims": [1]}))
+        own = self.apply(Slice(starts=[index], stops=[index + 1]), src=self._seeds)
+        return {"dropout_probability": probability, "dropout_seed": own, "dropout_offset": offset}
+
+    def program(self, outputs: Mapping[str, Symbol], **fields: Any) -> Program:
+        """With these outputs, row-major under these names, and further fields such as `prop` and `wrt`."""
+        named = [
+            ProgramOp(primitive=Reorder(), args={"src": symbol.name, "dst": name}) for name, symbol in outputs.items()
+        ]
+        return Program(
+            inputs={name: symbol.desc for name, symbol in self.inputs.items()},
+            ops=[*self._ops, *named],
+            outputs=list(outputs),
+            updates=self._updates,
+            constants=[name for name in self._constants if name not in self._updates],
+            **fields,
+        )

@@ -1,0 +1,235 @@
+"""Functions of each element, with NumPy's broadcasting and PyTorch's dtypes. Any operand but one may be a number."""
+
+from __future__ import annotations
+
+import math
+from typing import Protocol
+
+from ...core.dtypes import FLOAT8S, DType
+from ...core.errors import InvalidArguments
+from ...primitives import Binary, Eltwise, PReLU
+from ...primitives.contract.algorithms import BinaryAlgorithm, EltwiseAlgorithm
+from .operand import Scalar, X, apply, floating, full_like, operand_among, rank_of, result_type
+from .shapes import broadcast_dims, convert, reshape, with_rank
+
+_COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
+_LOGICAL = ("and", "or", "xor")
+
+
+class _OfOne(Protocol):
+    def __call__(self, x: X) -> X: ...
+
+
+class _OfTwo(Protocol):
+    def __call__(self, a: X | Scalar, b: X | Scalar) -> X: ...
+
+
+def binary(algorithm: BinaryAlgorithm, a: X | Scalar, b: X | Scalar) -> X:
+    """Any algorithm of the kind `binary` but `select`. A whole number that its dtype cannot hold saturates."""
+    common = floating(result_type(a, b)) if algorithm == "div" else result_type(a, b)
+    # As in PyTorch, a number keeps its digits in arithmetic, and is rounded like the tensor in a comparison.
+    number = DType.S64 if not common.is_floating else common if algorithm in _COMPARISONS else DType.F32
+    src, src_1 = _aligned(number, a, b)
+    dtype = DType.BOOL if algorithm in _COMPARISONS + _LOGICAL else common
+    return apply(Binary(algorithm=algorithm, dst={"dtype": dtype}), src=src, src_1=src_1)
+
+
+def where(condition: X, a: X | Scalar, b: X | Scalar) -> X:
+    """`a` where the condition is not 0, and else `b`."""
+    dtype = result_type(a, b)
+    src, src_1, src_2 = _aligned(dtype, a, b, convert(condition, DType.BOOL))
+    return apply(Binary(algorithm="select", dst={"dtype": dtype}), src=src, src_1=src_1, src_2=src_2)
+
+
+def eltwise(algorithm: EltwiseAlgorithm, x: X, alpha: float | None = None, beta: float | None = None) -> X:
+    """Any algorithm of the kind `eltwise`. Whole numbers become f32."""
+    return apply(Eltwise(algorithm=algorithm, alpha=alpha, beta=beta), src=as_floating(x))
+
+
+def as_floating(x: X) -> X:
+    return convert(x, floating(x.desc.dtype))
+
+
+def cast(x: X, dtype: DType | str) -> X:
+    """Floats become integers by dropping their fraction, as in NumPy. What is out of range saturates."""
+    target = DType(dtype)
+    return convert(x if target.is_floating or target is DType.BOOL else trunc(x), target)
+
+
+def _aligned(number: DType, *values: X | Scalar) -> list[X]:
+    operand = operand_among(*values)
+    rank = len(broadcast_dims(*(value.desc.dims for value in values if not isinstance(value, Scalar))))
+    operands = [full_like(operand, v, [1] * rank, number) if isinstance(v, Scalar) else v for v in values]
+    return [with_rank(convert(x, DType.F32) if x.desc.dtype in FLOAT8S else x, rank) for x in operands]
+
+
+def _of_two(name: str, algorithm: BinaryAlgorithm) -> _OfTwo:
+    def function(a: X | Scalar, b: X | Scalar) -> X:
+        return binary(algorithm, a, b)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _of_one(name: str, algorithm: EltwiseAlgorithm) -> _OfOne:
+    def function(x: X) -> X:
+        return eltwise(algorithm, x)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+add = _of_two("add", "add")
+subtract = _of_two("subtract", "sub")
+multiply = _of_two("multiply", "mul")
+divide = _of_two("divide", "div")
+floor_divide = _of_two("floor_divide", "floor_div")
+remainder = _of_two("remainder", "remainder")
+maximum = _of_two("maximum", "max")
+minimum = _of_two("minimum", "min")
+equal = _of_two("equal", "eq")
+not_equal = _of_two("not_equal", "ne")
+less = _of_two("less", "lt")
+less_equal = _of_two("less_equal", "le")
+greater = _of_two("greater", "gt")
+greater_equal = _of_two("greater_equal", "ge")
+logical_and = _of_two("logical_and", "and")
+logical_or = _of_two("logical_or", "or")
+logical_xor = _of_two("logical_xor", "xor")
+
+exp = _of_one("exp", "exp")
+log = _of_one("log", "log")
+sqrt = _of_one("sqrt", "sqrt")
+sin = _of_one("sin", "sin")
+cos = _of_one("cos", "cos")
+erf = _of_one("erf", "erf")
+tanh = _of_one("tanh", "tanh")
+sigmoid = _of_one("sigmoid", "logistic")
+silu = _of_one("silu", "swish")
+mish = _of_one("mish", "mish")
+softplus = _of_one("softplus", "soft_relu")
+hardsigmoid = _of_one("hardsigmoid", "hardsigmoid")
+hardswish = _of_one("hardswish", "hardswish")
+
+
+def negative(x: X) -> X:
+    return apply(Eltwise(algorithm="neg"), src=x)
+
+
+def abs(x: X) -> X:
+    return apply(Eltwise(algorithm="abs"), src=x)
+
+
+def logical_not(x: X) -> X:
+    return apply(Eltwise(algorithm="not", dst={"dtype": DType.BOOL}), src=x)
+
+
+def square(x: X) -> X:
+    return eltwise("square", x) if x.desc.dtype.is_floating else multiply(x, x)
+
+
+def rsqrt(x: X) -> X:
+    return eltwise("pow", x, beta=-0.5)
+
+
+def expm1(x: X) -> X:
+    """e^x − 1, which keeps its digits near 0."""
+    return _series_near_zero(x, 1 / 2, 1 / 6, subtract(exp(convert(x, DType.F32)), 1))
+
+
+def log1p(x: X) -> X:
+    """ln(1 + x), which keeps its digits near 0."""
+    return _series_near_zero(x, -1 / 2, 1 / 3, log(add(convert(x, DType.F32), 1)))
+
+
+def _series_near_zero(x: X, second: float, third: float, elsewhere: X) -> X:
+    is_near = less(abs(x), 2**-6)
+    near = where(is_near, as_floating(x), 0)
+    series = multiply(add(multiply(add(multiply(near, third), second), near), 1), near)
+    return convert(where(is_near, series, elsewhere), near.desc.dtype)
+
+
+def floor(x: X) -> X:
+    return eltwise("floor", x) if x.desc.dtype.is_floating else x
+
+
+def ceil(x: X) -> X:
+    return negative(floor(negative(x))) if x.desc.dtype.is_floating else x
+
+
+def trunc(x: X) -> X:
+    return where(less(x, 0), ceil(x), floor(x)) if x.desc.dtype.is_floating else x
+
+
+def round(x: X) -> X:
+    """To the nearest whole number, ties to even."""
+    return x._run(Eltwise(algorithm="round"), {"src": x}, detach=True)["dst"] if x.desc.dtype.is_floating else x
+
+
+def sign(x: X) -> X:
+    return apply(Binary(algorithm="sub", dst={"dtype": x.desc.dtype}), src=greater(x, 0), src_1=less(x, 0))
+
+
+def relu(x: X) -> X:
+    return eltwise("relu", x) if x.desc.dtype.is_floating else maximum(x, 0)
+
+
+def leaky_relu(x: X, slope: float = 0.01) -> X:
+    return eltwise("relu", x, slope)
+
+
+def elu(x: X, alpha: float = 1.0) -> X:
+    return eltwise("elu", x, alpha)
+
+
+def gelu(x: X, approximate: str = "none") -> X:
+    """`approximate` is `none` or `tanh`."""
+    if approximate not in ("none", "tanh"):
+        raise InvalidArguments(f"approximate: needs none or tanh, got {approximate!r}")
+    return eltwise("gelu_tanh" if approximate == "tanh" else "gelu_erf", x)
+
+
+def prelu(x: X, weight: X) -> X:
+    """A `weight` of rank 1 has a slope for each channel, as in PyTorch. Any other broadcasts to `x`."""
+    if rank_of(weight) == 1:
+        weight = reshape(weight, weight.desc.dims + (1,) * (rank_of(x) - 2))
+    return apply(PReLU(), src=x, weights=with_rank(weight, rank_of(x)))
+
+
+def clip(x: X, low: X | Scalar | None = None, high: X | Scalar | None = None) -> X:
+    """Limits `x` from below, and then from above. At a bound that is a number, the gradient is 0."""
+    least, most = -math.inf if low is None else low, math.inf if high is None else high
+    if x.desc.dtype.is_floating and isinstance(least, Scalar) and isinstance(most, Scalar):
+        return eltwise("clip_v2", x, float(min(least, most)), float(most))
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def power(base: X | Scalar, exponent: X | Scalar) -> X:
+    """With a tensor as the exponent, it is computed in f32 through the logarithm, also for whole numbers."""
+    dtype = result_type(base, exponent)
+    if isinstance(exponent, Scalar):
+        x = convert(operand_among(base), dtype)
+        if dtype.is_floating:
+            return square(x) if exponent == 2 else eltwise("pow", x, beta=float(exponent))
+        return _whole_power(x, int(exponent))
+    y = convert(exponent, DType.F32)
+    if isinstance(base, Scalar) and 0 < base < math.inf and base != 1:
+        return convert(exp(multiply(y, math.log(base))), dtype)
+    x = full_like(y, base, ()) if isinstance(base, Scalar) else convert(base, DType.F32)
+    is_zero = equal(x, 0)
+    size = exp(multiply(y, log(where(is_zero, 1, abs(x)))))  # the logarithm of 0 would make the gradient NaN
+    size = where(is_zero, where(less(y, 0), math.inf, multiply(x, equal(y, 1))), size)
+    parity = remainder(y, 2)
+    signed = multiply(size, where(less(x, 0), where(equal(parity, 1), -1, where(equal(parity, 0), 1, math.nan)), 1))
+    is_one = logical_and(logical_not(equal(signed, 1)), logical_or(equal(y, 0), equal(x, 1)))
+    return convert(where(is_one, 1, signed), dtype)
+
+
+def _whole_power(x: X, exponent: int) -> X:
+    if exponent < 0:
+        raise InvalidArguments(f"whole numbers have no negative powers, got {exponent}: cast them to a float first")
+    if exponent < 2:
+        return x if exponent else full_like(x, 1)
+    even = square(_whole_power(x, exponent // 2))
+    return multiply(even, x) if exponent % 2 else even

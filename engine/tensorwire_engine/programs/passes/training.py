@@ -1,0 +1,192 @@
+"""Differentiates a program from its contracts' gradients, and settles what forward keeps for backward."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, reduce
+from typing import TYPE_CHECKING, NamedTuple, get_args
+
+from ...core.errors import InvalidArguments
+from ...primitives import Binary, Fill
+from ...primitives.contract.algorithms import USE_DST, EltwiseAlgorithm
+from ...primitives.contract.operation import WORKSPACE, workspace_key
+from ...primitives.gradient import differentiate
+from .batch_norm import absorb_relus
+from .expansion import expand, has_expandable_attributes
+from .nodes import Home, Node, Value, Writer, aligned, needed, producers, restated, uses
+from .tracing import Graph, trace
+from .views import is_view
+
+if TYPE_CHECKING:
+    from ..model import Program
+
+_gradient_of = lru_cache(1024)(differentiate)
+
+
+class Training(NamedTuple):
+    forward: Graph
+    backward: Graph
+    """Its inputs are the outputs' gradients. Its nodes also read the forward's values."""
+    repeated: list[Node]
+    """The forward nodes that a backward on its own runs again, since that costs less than keeping their results."""
+    saved: dict[Value, Home]
+    workspace_bytes: int
+    inputs_read: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    key: str
+    program: Program = field(compare=False)
+
+
+def training_of(program: Program) -> Training:
+    """The same for a forward program and its backward, in every process."""
+    return _training_of(_Keyed(workspace_key(program), program))
+
+
+@lru_cache(16)
+def _training_of(keyed: _Keyed) -> Training:
+    program = keyed.program
+    forward = _differentiable(trace(program, training_of), program)
+    backward = _backward(forward, program)
+    made = {value for node in backward.nodes for value in node.writes.values()} | set(backward.inputs.values())
+    read = [value for value in (*uses(backward.nodes), *backward.results.values()) if value not in made]
+
+    producer, repeated, inputs_read = producers(forward.nodes), set(), set()
+    kept: dict[Value, None] = {}
+    while read:
+        value = read.pop()
+        node = producer.get(value)
+        if value.home and value.home.argument not in program.updates:
+            inputs_read.add(value.home.argument)
+        elif node and (is_view(node.op) or not node.reads):
+            repeated.add(node)
+            read += node.reads.values()
+        else:
+            kept[value] = None
+    saved, size = {}, 0
+    for value in kept:
+        saved[value] = Home(WORKSPACE, offset=size)
+        size += aligned(value.desc.size_bytes)
+    again = [node for node in forward.nodes if node in repeated]
+    return Training(forward, backward, again, saved, size, tuple(sorted(inputs_read)))
+
+
+def _differentiable(graph: Graph, program: Program) -> Graph:
+    """The same forward, in ops whose contracts have gradients."""
+    on_the_way = _on_the_way(graph, program)
+    writer = Writer()
+    for node in needed(graph.nodes, graph.results.values()):
+        with _refused_by_name(node):
+            if node in on_the_way and node.is_forward and has_expandable_attributes(node):
+                expand(node, writer)
+            else:
+                writer.nodes.append(node)
+    graph = graph._replace(nodes=absorb_relus(writer.nodes, graph.results.values()) if program.fuse else writer.nodes)
+
+    on_the_way = _on_the_way(graph, program)
+    writer = Writer()
+    for node in graph.nodes:
+        if node in on_the_way and node.is_forward:
+            writer.stand_for(node)
+            cheaper = _reading_dst(node) if program.fuse else {}
+            training = restated(node.operation, {}, prop="forward_training", **cheaper)
+            training = training or restated(node.operation, {}, prop="forward_training")
+            assert training
+            writer.add(training, node.reads, node.writes, node.rounds)
+        else:
+            writer.nodes.append(node)
+    return graph._replace(nodes=writer.nodes)
+
+
+def _reading_dst(node: Node) -> dict[str, str]:
+    """A function whose slope follows from its result needs no source kept, so it can still become a post-op."""
+    algorithm = f"{node.op.algorithm}{USE_DST}" if node.is_plain("eltwise") else None
+    return {"algorithm": algorithm} if algorithm and algorithm in get_args(EltwiseAlgorithm) else {}
+
+
+def _active(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
+    """The floating values that depend on `sources`."""
+    active = set(sources)
+    for node in nodes:
+        if not node.is_detached and not active.isdisjoint(node.reads.values()):
+            active.update(value for value in node.writes.values() if value.desc.dtype.is_floating)
+    return active
+
+
+def _on_the_way(graph: Graph, program: Program) -> set[Node]:
+    """The nodes that a gradient passes through."""
+    active = _active(graph.nodes, (graph.inputs[name] for name in program.wrt))
+    reached, passed = active.intersection(graph.results[name] for name in program._differentiated), set()
+    for node in reversed(graph.nodes):
+        if not reached.isdisjoint(node.writes.values()):
+            passed.add(node)
+            reached.update(active.intersection(node.reads.values()))
+    return passed
+
+
+def _backward(forward: Graph, program: Program) -> Graph:
+    writer = Writer()
+    active = _active(forward.nodes, (forward.inputs[name] for name in program.wrt))
+    seeds = {f"diff_{name}": Value(program._outputs[name]) for name in program._differentiated}
+    terms: dict[Value, list[Value]] = defaultdict(list)
+    for name in program._differentiated:
+        if (output := forward.results[name]) in active:
+            terms[output].append(writer.converted(seeds[f"diff_{name}"], output.desc))
+    for node in reversed(forward.nodes):
+        writer.origins = tuple(f"gradient of {origin}" for origin in node.origins)
+        arrived = {
+            name: _total(terms.pop(value), value, writer) for name, value in node.writes.items() if value in terms
+        }
+        if arrived:
+            with _refused_by_name(node):
+                for name, term in _pass_through(node, arrived, active, writer):
+                    terms[node.reads[name]].append(term)
+    writer.origins = ()
+    inputs = forward.inputs
+    gradients = {f"diff_{name}": _total(terms[inputs[name]], inputs[name], writer) for name in program.wrt}
+    return Graph(needed(writer.nodes, gradients.values()), seeds, gradients)
+
+
+def _pass_through(
+    node: Node, arrived: dict[str, Value], active: Collection[Value], writer: Writer
+) -> Iterator[tuple[str, Value]]:
+    """From the gradients of the node's results, those of its active inputs."""
+    if not node.is_forward:
+        raise InvalidArguments(f"{node.op.kind} has no gradient under prop {node.op.prop}")
+    for name in arrived:
+        if not name.startswith("dst"):
+            raise InvalidArguments(f"{node.op.kind} has no gradient of its {name}")
+    gradient = _gradient_of(node.operation, tuple(name for name, value in node.reads.items() if value in active))
+    values = node.writes | node.reads | {f"diff_{name}": value for name, value in arrived.items()}
+
+    def find(name: str) -> Value:
+        if name not in values:  # the gradient of a result that nothing uses
+            values[name] = writer.apply(Fill(dst=node.writes[name.removeprefix("diff_")].desc))
+        return values[name]
+
+    for operation, args in gradient.ops:
+        reads = {name: find(args[name]) for name, (_, role) in operation.arguments.items() if role != "output"}
+        values.update((args[name], value) for name, value in writer.add(operation, reads).items())
+    for name, result in gradient.results.items():
+        yield name, find(result.name)
+
+
+def _total(terms: Sequence[Value], of: Value, writer: Writer) -> Value:
+    def add(left: Value, right: Value) -> Value:
+        return writer.apply(Binary(algorithm="add"), Value(of.desc), src=left, src_1=right)
+
+    return reduce(add, terms) if terms else writer.apply(Fill(dst=of.desc))
+
+
+@contextmanager
+def _refused_by_name(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArguments as error:
+        hint = "leave what it depends on out of wrt, or detach it"
+        raise InvalidArguments(f"{', '.join(node.origins)}: {error.detail}; {hint}") from None

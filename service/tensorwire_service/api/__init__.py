@@ -1,0 +1,1 @@
+"""What the routes share: the request context, its execution, its response and the OpenAPI document."""

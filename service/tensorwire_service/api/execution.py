@@ -1,0 +1,98 @@
+"""A request's way from its first byte to its answer."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from fastapi import Response
+
+from tensorwire_engine.compiler.limits import check_limit
+from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest, brief
+from tensorwire_engine.runtime.job import Answer, too_late
+from tensorwire_engine.runtime.session import Session, Submission
+from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER, SEQUENCE_HEADER
+from tensorwire_engine.wire.request import Request, parse_request
+
+from ..http import inputs, media
+from ..settings import Settings
+from ..threads import in_turn, result_of, wait_until
+from .answers import binary_answer, check_json_size, json_answer
+from .call import Call
+
+_QUICK_ENTRIES = 128
+_ARGUMENTS_AN_ENTRY = 4
+_COUNTED = {"inputs": "max_inputs", "ops": "max_ops", "fetch": "max_fetches"}
+
+
+async def execute(call: Call, session: Session, stream: str | None) -> Response:
+    """Without a stream the request has no session to outlive it, and no sequence number."""
+    wants_json = media.accepted(call.headers, media.JSON, media.BINARY) == media.JSON
+    check_size = partial(check_json_size, call) if wants_json else None
+    sequence = call.number(SEQUENCE_HEADER) if stream else None
+    deadline = call.deadline()
+    json_length = _json_length(call)
+    request, sources = await call.json(partial(_interpret, call.service.settings, json_length is not None), json_length)
+
+    if stream and (earlier := session.replay(stream, sequence)):
+        await call.body.discard()
+        answer = (await result_of(earlier)).checked()
+    elif stream or request.wait:
+        uploads = await inputs.receive(call.body, session, sources)
+        answer = await run(session, Submission(request, uploads, stream, sequence, check_size, deadline))
+    else:
+        raise InvalidArguments('"wait": false needs a session, since /v1/compute keeps nothing')
+
+    status = 200 if request.wait else 202
+    if check_size is None:
+        return await binary_answer(call, answer, status)
+    check_size([output.desc for output in answer.outputs])  # a retry may ask for another form than its original
+    return await json_answer(call, answer, status)
+
+
+async def run(session: Session, submission: Submission) -> Answer:
+    """Has the request accepted, and waits for its answer."""
+    is_quick = _is_quick(submission.request)
+    while obstacle := await in_turn(session, partial(session.try_accept, submission), unless=is_quick):
+        await wait_until(submission.deadline, obstacle)
+    assert submission.answer
+    if submission.job and submission.deadline < math.inf:
+        await wait_until(submission.deadline, submission.answer)
+        if not submission.answer.done():
+            submission.job.withdraw(too_late())
+    return (await result_of(submission.answer)).checked()
+
+
+def is_program(descriptor: object) -> bool:
+    """Even a short one may take long to resolve."""
+    return isinstance(descriptor, dict) and descriptor.get("kind") == "program"
+
+
+def _is_quick(request: Request) -> bool:
+    """Whether the event loop may check it."""
+    entries = len(request.inputs) + len(request.fetch) + len(request.free)
+    for op in request.ops:
+        entries += 1 + len(op.args) // _ARGUMENTS_AN_ENTRY
+        if entries > _QUICK_ENTRIES or is_program(op.primitive):
+            return False
+    return entries <= _QUICK_ENTRIES
+
+
+def _json_length(call: Call) -> int | None:
+    """None where the body is all JSON. KServe's clients send the binary form as `application/octet-stream`."""
+    sent = media.sent(call.headers, media.JSON, media.BINARY, media.RAW)
+    length = call.number(JSON_LENGTH_HEADER)
+    if length is None and sent in (media.BINARY, media.RAW):
+        raise MalformedRequest(f"the binary form needs the header {JSON_LENGTH_HEADER}: the length of its JSON")
+    return length
+
+
+def _interpret(settings: Settings, bytes_follow: bool, fields: object) -> tuple[Request, list[inputs.Source]]:
+    if not isinstance(fields, dict):
+        raise InvalidArguments(f"a request is an object with inputs, ops, fetch and free; got {brief(fields)}")
+    for field, setting in _COUNTED.items():  # first, since checking each entry is the cost to bound
+        if isinstance(listed := fields.get(field), list):
+            check_limit(f"the length of {field}", len(listed), getattr(settings, setting), setting)
+    request = parse_request(fields)
+    entries = enumerate(request.inputs)
+    return request, [inputs.source_of(entry, f"inputs[{index}]", bytes_follow) for index, entry in entries]

@@ -1,0 +1,135 @@
+"""What every request passes: it is admitted, errors become problems, and the outcome is counted."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+import traceback
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tensorwire_engine.core.errors import MalformedRequest, OutOfMemory, TensorwireError, for_the_log
+
+from ..auth.browsers import BrowserGuard
+from ..http.compression import body_of
+from ..http.problems import KSERVE, problem
+from ..logs import REQUEST_ID_HEADER, begin_request
+from ..service import Service
+from .call import SCOPE_KEY, Call
+
+_log = logging.getLogger("tensorwire")
+
+DRAIN_SECONDS = 30
+_GUARDED = ("/v1", KSERVE)
+_PROBES = ("/healthz", "/readyz")
+_REQUEST_ID = REQUEST_ID_HEADER.lower()
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+        self._browsers = BrowserGuard(service.settings)
+        self._logs_requests = service.settings.logs_requests
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        start = time.perf_counter()
+        call = scope[SCOPE_KEY] = Call(self._service, scope, receive)
+        if scope["path"].startswith(KSERVE):
+            call.body = body_of(call.headers, receive, self._service.settings)
+        reply = _Reply(call, send)
+        try:
+            with call.until_answered:
+                self._admit(call, scope["path"])
+                await self._app(scope, receive, reply.send)
+        except Exception as exception:
+            error = _explain(exception)
+            reply.code = error.code
+            _let_go(exception)
+            if not reply.status:  # else the connection is cut, which is all that can still be said
+                await problem(error, path=scope["path"])(scope, receive, reply.send)
+        finally:
+            del scope[SCOPE_KEY]
+        route = getattr(scope.get("endpoint"), "__name__", "none")
+        seconds = time.perf_counter() - start
+        self._service.metrics.record(route, reply.status, seconds, call.body.received_bytes, reply.sent_bytes)
+        if self._logs_requests and scope["path"].startswith(_GUARDED):
+            _log_request(call, reply, route, seconds)
+
+    def _admit(self, call: Call, path: str) -> None:
+        access = self._service.access
+        if not access.needs_token and path not in _PROBES:
+            self._browsers.check(call.headers)
+        if path.startswith(_GUARDED):
+            tenant = access.tenant(call.headers)
+            self._service.check_serving()
+            call.tenant = call.until_answered.enter_context(tenant)
+        call.body.check_headers()
+
+
+class _Reply:
+    """Sends an answer. If the body is still arriving, drains it afterwards for a while and closes the connection.
+
+    Most clients read nothing until they have sent everything, and to close at once would cost them the answer.
+    """
+
+    def __init__(self, call: Call, send: Send) -> None:
+        self._body = call.body
+        self._send = send
+        self._request_id = begin_request(call.headers.get(_REQUEST_ID, ""))
+        self.status = self.sent_bytes = 0
+        self.code: str | None = None
+
+    async def send(self, message: Message) -> None:
+        self.sent_bytes += len(message.get("body", b""))
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (_REQUEST_ID.encode(), self._request_id.encode())]
+            if self._body.is_arriving:
+                message["headers"].append((b"connection", b"close"))
+        elif self._body.is_arriving and not message.get("more_body"):
+            await self._send({**message, "more_body": True})
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(DRAIN_SECONDS):
+                    await self._body.discard()
+            message = {"type": "http.response.body"}
+        await self._send(message)
+
+
+def _log_request(call: Call, reply: _Reply, route: str, seconds: float) -> None:
+    """Neither its path, which holds a session's id, nor an error's detail, which quotes the client."""
+    fields = {
+        "route": route,
+        "status": reply.status,
+        "code": reply.code,
+        "seconds": round(seconds, 6),
+        "received_bytes": call.body.received_bytes,
+        "sent_bytes": reply.sent_bytes,
+        "user": call.tenant.name if hasattr(call, "tenant") else None,
+    }
+    stated = {name: value for name, value in fields.items() if value not in (None, "")}
+    _log.info(" ".join(f"{name}=%a" for name in stated), *stated.values(), extra={"fields": stated})
+
+
+def _explain(exception: Exception) -> TensorwireError:
+    match exception:
+        case TensorwireError():
+            return exception._copy()
+        case RecursionError():
+            return MalformedRequest("the JSON is nested too deeply")
+        case MemoryError():
+            return OutOfMemory("the server's host ran out of memory")
+    _log.error("a request failed\n%s", for_the_log(exception))
+    return TensorwireError(f"the server failed with {type(exception).__name__}; its log has more")
+
+
+def _let_go(exception: BaseException | None) -> None:
+    """Frees the tensors that the frames of a failed request hold, without waiting for the garbage collector."""
+    while exception:
+        traceback.clear_frames(exception.__traceback__)
+        exception = exception.__context__

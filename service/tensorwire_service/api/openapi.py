@@ -1,0 +1,103 @@
+"""Completes the OpenAPI document. The routes stream their bodies, so FastAPI cannot see what they take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel, TypeAdapter
+from pydantic.json_schema import models_json_schema
+
+from tensorwire_engine.programs.binding import resolve_json
+from tensorwire_engine.programs.kinds import KINDS
+from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER, SEQUENCE_HEADER
+from tensorwire_engine.wire.request import Input, Request
+
+from ..http import media
+from ..http.inputs import source_of
+from .call import DEADLINE_HEADER
+from .schemas import Problem
+
+Json = dict[str, Any]
+
+_SCHEMAS = "#/components/schemas/"
+BYTES: Json = {"schema": {"type": "string", "format": "binary"}}
+
+
+def named(schema: str) -> Json:
+    return {"schema": {"$ref": _SCHEMAS + schema}}
+
+
+def takes(content: Json, *, required: bool = True, headers: tuple[Json, ...] = ()) -> Json:
+    """A route's `openapi_extra`."""
+    return {"requestBody": {"required": required, "content": content}, "parameters": list(headers)}
+
+
+def _number_header(name: str, description: str) -> Json:
+    return {"name": name, "in": "header", "description": description, "schema": {"type": "integer", "minimum": 0}}
+
+
+JSON_LENGTH = _number_header(JSON_LENGTH_HEADER, "In the binary form, the length of the JSON that the bytes follow.")
+SEQUENCE = _number_header(SEQUENCE_HEADER, "Rises within a stream. A number that was accepted never runs again.")
+DEADLINE: Json = {
+    "name": DEADLINE_HEADER,
+    "in": "header",
+    "description": "The seconds within which the request must start, or else never does.",
+    "schema": {"type": "number", "exclusiveMinimum": 0},
+}
+REQUEST = {media.JSON: named("Request"), media.BINARY: BYTES}
+DESCRIPTOR = {media.JSON: named("Descriptor")}
+
+
+def document(app: FastAPI) -> Json:
+    spec = app.openapi()
+    taken: list[type[BaseModel]] = [Request, *KINDS.values()]
+    _, models = models_json_schema([(model, "validation") for model in taken], ref_template=_SCHEMAS + "{model}")
+    schemas = spec["components"]["schemas"]
+    schemas |= models["$defs"] | {"Problem": TypeAdapter(Problem).json_schema()}
+    for unused in ("HTTPValidationError", "ValidationError"):
+        schemas.pop(unused, None)
+
+    kinds = {kind: _SCHEMAS + contract.__name__ for kind, contract in KINDS.items()}
+    schemas["Descriptor"] = {
+        "oneOf": [{"$ref": reference} for reference in kinds.values()],
+        "discriminator": {"propertyName": "kind", "mapping": kinds},
+    }
+    primitive = schemas["Op"]["properties"]["primitive"]
+    primitive["anyOf"] = [{"type": primitive.pop("type")}, named("Descriptor")["schema"]]
+    examples: dict[str, Json] = {"Request": {}, "Descriptor": {}}
+    for kind, contract in KINDS.items():
+        request, descriptor = examples_of(kind)
+        examples["Request"][kind], examples["Descriptor"][kind] = {"value": request}, {"value": descriptor}
+        schema = schemas[contract.__name__]
+        schema |= {"required": ["kind", *schema.get("required", ())], "examples": [descriptor]}
+
+    spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    for path, operations in spec["paths"].items():
+        for operation in operations.values():
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = {
+                "description": "An error",
+                "content": {media.PROBLEM: named("Problem")},
+            }
+            if path.startswith("/v1"):
+                operation["security"] = [{"token": []}, {}]
+            body = operation.get("requestBody", {}).get("content", {}).get(media.JSON, {})
+            if by_kind := examples.get(body.get("schema", {}).get("$ref", "").removeprefix(_SCHEMAS)):
+                body["examples"] = by_kind
+    return spec
+
+
+def examples_of(kind: str) -> tuple[Json, Json]:
+    """A request that runs the kind, and the whole descriptor that it comes to."""
+    example = KINDS[kind]._example
+    fields = {"kind": kind, **example["fields"]}
+    inputs = [{"name": name, **entry} for name, entry in example["inputs"].items()]
+    bindings = {entry["name"]: source_of(Input(**entry), kind, bytes_follow=False).desc for entry in inputs}
+    operation = resolve_json(fields, bindings)
+    request = {
+        "inputs": inputs,
+        "ops": [{"primitive": fields, "args": {name: name for name in operation.arguments}}],
+        "fetch": [name for name, argument in operation.arguments.items() if argument.role != "input"],
+    }
+    return request, operation.descriptor.to_json()

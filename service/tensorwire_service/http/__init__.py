@@ -1,0 +1,1 @@
+"""HTTP itself: request bodies, media types and error responses. Knows no session."""

@@ -1,0 +1,1 @@
+"""Keeps sessions: their leases, and their saved copies on disk."""

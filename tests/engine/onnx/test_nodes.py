@@ -1,0 +1,32 @@
+"""Those that are written out as their functions' bodies, and OpenCL, take minutes: see check_nodes.py."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tensorwire_engine.onnx.operators import OPERATORS
+
+from . import nodes
+
+PAGE = Path(__file__).parents[3] / "docs/onnx.md"
+
+
+@pytest.mark.slow
+def test_each_node_test_passes_or_is_refused(session, tmp_path):
+    cases = [case for case in nodes.cases() if "_expanded" not in case.name]
+    passed, refused, wrong = nodes.run(session, cases, tmp_path)
+    assert not wrong
+    assert len(passed) > 1.5 * len(refused)
+    tested = {node.op_type for case in cases if case.name in passed for node in case.model.graph.node}
+    assert OPERATORS.keys() - tested <= {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SplitToSequence"}
+    assert listed("Through ONNX's own definitions") <= tested
+
+
+def listed(heading):
+    return set(re.findall(r"\w+", re.search(rf"^\| {heading} \|(.*)", PAGE.read_text(), re.MULTILINE)[1]))
+
+
+def test_the_page_lists_the_operators():
+    groups = ["Arithmetic", "Logic", "Activations", "Layers", "Reductions", "Indexing", "Shapes", "Quantization"]
+    assert set().union(*map(listed, groups)) == {*OPERATORS, "Constant"}
