@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint bench fuzz soak image pins check-images check-cluster drivers deploy-tools
+.PHONY: demo test quick lint bench fuzz opinfo soak image pins check-images check-cluster drivers deploy-tools
 
 demo: .venv/.product
 	$(BIN)/tensorwire demo
@@ -26,6 +26,10 @@ bench: .venv/.dev
 
 fuzz: .venv/.dev
 	TENSORWIRE_FUZZ=long $(BIN)/pytest -k fuzz --timeout 0
+
+# Runs PyTorch's operator database through tensorwire.torch. To choose a part: OPINFO="--ops cdist --modes f32,grad".
+opinfo: .venv/.dev
+	$(BIN)/python -m tests.sdk.torch.opinfo $(OPINFO)
 
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak

@@ -1,0 +1,141 @@
+"""Runs PyTorch's operator database through `tensorwire.torch`, and fails if a sample is wrong or crashes."""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import random
+import re
+import sys
+import time
+import warnings
+from collections import Counter, defaultdict
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+
+import tensorwire as tw
+
+from .samples import MODES, OPERATORS, applies
+from .verdicts import Verdict, check
+
+_FAULTS = ("wrong", "crashed")
+
+
+def _options():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--engine", default="cpu")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--ops", default=".*", help="a regular expression that matches the whole name")
+    parser.add_argument("--modes", default=",".join(MODES), help="dtypes; grad is in f32, errors is for bad inputs")
+    parser.add_argument("--samples", type=int, default=1000, help="the most for one operator in one mode")
+    parser.add_argument("--slice", type=int, help="runs this many pairs of an operator and a mode, chosen by the seed")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--symbolic", action="store_true", help="exports with symbolic sizes, which is slower")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stops after this time")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds after which a pair counts as crashed")
+    parser.add_argument("--report", type=Path, help="a file for the report, which then also lists the refusals")
+    return parser.parse_args()
+
+
+def _serve(connection, options):
+    with tw.connect(engine=options.engine) as session:
+        while True:
+            connection.send(check(session, *connection.recv(), options))
+
+
+class _Worker:
+    """A process, so that a sample that crashes or hangs takes only its own operator along."""
+
+    def __init__(self, options):
+        self.connection, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, options), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def begin(self, task):
+        self.task, self.began = task, time.monotonic()
+        self.connection.send(task)
+
+    def stop(self):
+        self._process.kill()
+        self._process.join()
+        return self._process.exitcode
+
+
+def _run(tasks, options):
+    """Gives the verdicts of the tasks that finish in time."""
+    pending, busy, results, end = tasks[::-1], [], {}, time.monotonic() + options.seconds
+
+    def assign(worker=None):
+        if pending:
+            busy.append(worker or _Worker(options))
+            busy[-1].begin(pending.pop())
+        elif worker:
+            worker.stop()
+
+    for _ in range(options.jobs):
+        assign()
+    while busy and time.monotonic() < end:
+        ready = wait([worker.connection for worker in busy], 1)
+        for worker in [
+            own for own in busy if own.connection in ready or time.monotonic() > own.began + options.timeout
+        ]:
+            busy.remove(worker)
+            try:
+                if worker.connection not in ready:
+                    raise TimeoutError
+                results[worker.task] = worker.connection.recv()
+                assign(worker)
+            except (EOFError, OSError) as error:
+                results[worker.task] = [Verdict("crashed", "", f"{type(error).__name__}, exit code {worker.stop()}")]
+                assign()
+    for worker in busy:
+        worker.stop()
+    return results
+
+
+def _faults(results):
+    for (name, mode), verdicts in sorted(results.items()):
+        if faults := [own for own in verdicts if own.kind in _FAULTS]:
+            yield f"{name} {mode}: {len(faults)} of {len(verdicts)}"
+            yield from (f"    {own.kind} {own.sample}: {own.detail}" for own in [*faults[:-1][:2], faults[-1]])
+
+
+def _refusals(results):
+    by_reason = defaultdict(lambda: defaultdict(list))
+    for (name, mode), verdicts in sorted(results.items()):
+        for reason in {re.sub(r"\[.*?\]|-?\b\d+\b", "_", own.detail) for own in verdicts if own.kind == "refused"}:
+            by_reason[reason][name].append(mode)
+    for reason, modes in sorted(by_reason.items()):
+        yield f"refused: {reason}: " + " ".join(f"{name}({','.join(own)})" for name, own in list(modes.items())[:8])
+
+
+def _totals(results, tasks):
+    for mode in MODES:
+        if counts := Counter(own.kind for task, verdicts in results.items() if task[1] == mode for own in verdicts):
+            yield f"{mode}: " + ", ".join(f"{counts[kind]} {kind}" for kind in ("right", "refused", *_FAULTS))
+    yield f"PyTorch {torch.__version__}: ran {len(results)} of {len(tasks)} pairs of an operator and a mode"
+
+
+def main():
+    options = _options()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    torch.set_num_threads(1)
+    names = [name for name in OPERATORS if re.fullmatch(options.ops, name)]
+    random.Random(options.seed).shuffle(names)
+    tasks = [(name, mode) for mode in options.modes.split(",") for name in names if applies(OPERATORS[name], mode)]
+    if options.slice:
+        tasks = random.Random(options.seed).sample(tasks, min(options.slice, len(tasks)))
+    torch.export.export(torch.nn.ReLU(), (torch.zeros(1),)).run_decompositions()  # the workers inherit its imports
+    results = _run(tasks, options)
+    faults, totals = list(_faults(results)), list(_totals(results, tasks))
+    if options.report:
+        options.report.write_text("\n".join([*totals, *faults, *_refusals(results), ""]))
+    print("\n".join(totals if options.report else faults + totals))
+    return bool(faults) or not results
+
+
+sys.exit(main())

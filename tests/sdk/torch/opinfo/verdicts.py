@@ -1,0 +1,197 @@
+"""Runs samples through `tensorwire.torch`, and compares the results with PyTorch's.
+
+A sample is `right`; `refused`, with one of tensorwire's errors; `wrong`, which includes a result where PyTorch raises;
+or `crashed`, with any other exception.
+"""
+
+import re
+import traceback
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import tensorwire as tw
+import tensorwire.torch as twt
+
+from .samples import OPERATORS, Sample, is_elementwise, samples_of
+
+_TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+_IN_ONE_EXPORT = 32
+_UNINITIALIZED = re.compile(r"(new_)?empty.*|resize_(as_)?")
+_ORDER_OF_TIES_IS_OPEN = ("topk", "sort", "argsort")
+
+
+class Verdict(NamedTuple):
+    kind: str
+    sample: str
+    detail: str = ""
+
+
+class _Case(NamedTuple):
+    sample: Sample
+    expected: Any
+    """PyTorch's results, or the exception that it raised."""
+    precise: Any
+    """Its results in float64, if it has any."""
+    is_random: bool
+
+
+class _Batch(torch.nn.Module):
+    """Several samples as one model, since most of the time goes into an export's fixed cost.
+
+    The samples' tensors are buffers or, with `symbolic`, inputs, whose sizes the export treats as symbols.
+    """
+
+    def __init__(self, operator, samples, symbolic=False):
+        super().__init__()
+        self.operator = operator
+        self.samples = [own.with_tensors([tensor.detach().clone() for tensor in own.tensors]) for own in samples]
+        tensors = [tensor for own in self.samples for tensor in own.tensors]
+        self.inputs = (torch.zeros(()), *tensors * symbolic)
+        for place, tensor in enumerate(tensors * (not symbolic)):
+            self.register_buffer(f"tensor{place}", tensor)
+
+    def forward(self, _, *inputs):
+        tensors = iter(inputs or self._buffers.values())
+        return [self.results(own, [next(tensors) for _ in own.tensors], n) for n, own in enumerate(self.samples)]
+
+    def results(self, sample, tensors, _):
+        return tree_leaves(sample.with_tensors([own.clone() for own in tensors]).call(self.operator))
+
+
+class _Loss(_Batch):
+    """Subtracts a parameter of zeros from each floating tensor. One SGD step of size 1 turns it into the gradient."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.shifts = torch.nn.ModuleList(
+            torch.nn.ParameterList(torch.zeros_like(own) for own in sample.tensors if own.is_floating_point())
+            for sample in self.samples
+        )
+
+    def forward(self, *inputs):
+        return sum(super().forward(*inputs))
+
+    def results(self, sample, tensors, place):
+        shifts = iter(self.shifts[place])
+        shifted = [own - next(shifts) if own.is_floating_point() else own for own in tensors]
+        results = tree_leaves(sample.with_tensors(shifted).call(self.operator))
+        results = [own for own in results if isinstance(own, torch.Tensor) and own.is_floating_point()]
+        return sum((own * (torch.arange(own.numel()) * 5 % 7 - 2.5).view(own.shape)).sum() for own in results)
+
+
+def check(session, name, mode, options):
+    """The verdicts for one operator in one mode."""
+    operator = OPERATORS[name]
+    cases = [_case(operator, mode, sample) for sample in samples_of(operator, mode, options.samples, options.seed)]
+    failing = [case for case in cases if isinstance(case.expected, Exception) and mode != "grad"]
+    valid = [case for case in cases if not isinstance(case.expected, Exception)]
+    batches = [valid[start : start + _IN_ONE_EXPORT] for start in range(0, len(valid), _IN_ONE_EXPORT)]
+    verdicts = []
+    for batch in batches + [[case] for case in failing]:
+        verdicts += _verdicts(session, operator, mode, batch, options.symbolic)
+    return verdicts
+
+
+def _case(operator, mode, sample):
+    state = torch.get_rng_state()
+    expected = _local(operator, mode, sample)
+    is_random = not torch.equal(state, torch.get_rng_state()) or bool(_UNINITIALIZED.fullmatch(operator.name))
+    wide = sample.with_tensors([own.double() if own.is_floating_point() else own for own in sample.tensors])
+    return _Case(sample, expected, _local(operator, mode, wide), is_random)
+
+
+def _local(operator, mode, sample):
+    try:
+        model = (_Loss if mode == "grad" else _Batch)(operator, [sample])
+        if mode != "grad":
+            return model(*model.inputs)[0]
+        model(*model.inputs).backward()
+        return [torch.zeros_like(own) if own.grad is None else -own.grad for own in model.parameters()]
+    except Exception as error:
+        return error
+
+
+def _remote(session, operator, mode, samples, symbolic):
+    if mode != "grad":
+        model = _Batch(operator, samples, symbolic)
+        return twt.load(session, model, model.inputs, progress=False)(*model.inputs)
+    model = _Loss(operator, samples, symbolic)
+    trainer = twt.Trainer(session, model, None, torch.optim.SGD(model.parameters(), 1), model.inputs, progress=False)
+    trainer.step(*model.inputs)
+    state = trainer.state_dict()
+    return [[state[f"shifts.{place}.{n}"] for n in range(len(own))] for place, own in enumerate(model.shifts)]
+
+
+def _verdicts(session, operator, mode, cases, symbolic):
+    try:
+        results = _remote(session, operator, mode, [case.sample for case in cases], symbolic)
+    except Exception as error:
+        failure = _failure(error)
+    else:
+        return [_compared(operator, case, own) for case, own in zip(cases, results, strict=True)]
+    if len(cases) == 1:
+        both_raise = failure.kind == "refused" and isinstance(cases[0].expected, Exception)
+        return [failure._replace(kind="right" if both_raise else failure.kind, sample=str(cases[0].sample))]
+
+    # If the batch is refused for the same reason as its first sample and its last, the rest count as refused too.
+    def again(part):
+        return _verdicts(session, operator, mode, part, symbolic) if part else []
+
+    ends, rest = again(cases[:1]) + again(cases[-1:]), cases[1:-1]
+    if all((own.kind, own.detail) == ("refused", failure.detail) for own in ends):
+        return ends + [failure._replace(sample=str(case.sample)) for case in rest]
+    return ends + again(rest[: len(rest) // 2]) + again(rest[len(rest) // 2 :])
+
+
+def _failure(error):
+    if isinstance(error, tw.TensorwireError) and error.code != "internal_error":
+        return Verdict("refused", "", re.sub(r" \(\d+ times\)| \(/.*|on inputs of .*?\]: ", "", str(error))[:200])
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return Verdict("crashed", "", f"{error!r:.200} at {frame.filename.rpartition('/')[2]}:{frame.lineno}")
+
+
+def _compared(operator, case, results):
+    label = str(case.sample)
+    if isinstance(case.expected, Exception):
+        return Verdict("wrong", label, f"gives a result, but PyTorch raises {case.expected!r:.160}")
+    if len(results) != len(case.expected):
+        return Verdict("wrong", label, f"{len(results)} results, not {len(case.expected)}")
+    precise = case.expected if isinstance(case.precise, Exception) else case.precise
+    for place, (ours, theirs, exact) in enumerate(zip(results, case.expected, precise, strict=True)):
+        is_open = operator.name in _ORDER_OF_TIES_IS_OPEN and not theirs.is_floating_point() and _has_ties(case.sample)
+        only_shape = case.is_random or (is_open and (place or operator.name == "argsort"))
+        if difference := _difference(operator, case.sample, ours, theirs, exact, only_shape):
+            return Verdict("wrong", label, f"result {place}: {difference}")
+    return Verdict("right", label)
+
+
+def _has_ties(sample):
+    return sample.tensors[0].unique().numel() < sample.tensors[0].numel()
+
+
+def _difference(operator, sample, ours, theirs, exact, only_shape):
+    """An element is right if it is close to PyTorch's result, or to PyTorch's result in float64."""
+    if not isinstance(theirs, torch.Tensor):
+        return "" if isinstance(ours, type(theirs)) and ours == theirs else f"{ours!r:.60}, not {theirs!r:.60}"
+    if not isinstance(ours, torch.Tensor) or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return f"{getattr(ours, 'dtype', ours)} {getattr(ours, 'shape', '')}, not {theirs.dtype} {theirs.shape}"
+    if only_shape or not theirs.numel():
+        return ""
+    references = [theirs, exact.to(theirs.dtype)] if exact.shape == theirs.shape else [theirs]
+    if theirs.is_floating_point():
+        tolerance = _TOLERANCES[theirs.dtype]
+        scale = 0.01 if is_elementwise(operator) else max(float(theirs.nan_to_num(0, 0, 0).abs().max()), 0.1)
+        close = [ours.double().isclose(own.double(), tolerance, tolerance * scale, True) for own in references]
+    else:
+        close = [ours == own for own in references]
+    places = (~torch.stack(close).any(0)).flatten().nonzero().flatten().tolist()
+
+    def shown(place):
+        inputs = [own.flatten()[place].item() for own in sample.tensors if own.shape == theirs.shape]
+        at = ",".join(f"{own:.6g}" for own in inputs) if is_elementwise(operator) else place
+        return f"at {at}: {ours.flatten()[place].item():.9g} not {theirs.flatten()[place].item():.9g}"
+
+    examples = "; ".join(map(shown, places[:: max(len(places) // 4, 1)][:5]))
+    return f"{len(places)} of {theirs.numel()} differ, {examples}" if places else ""
