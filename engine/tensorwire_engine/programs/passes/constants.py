@@ -72,7 +72,7 @@ def split(nodes: Sequence[Node], constants: Collection[Value]) -> tuple[list[Nod
     wanted: set[Value] = set()
     rest = []
     for node in reversed(nodes):
-        if any(value in wanted or value.home for value in node.writes.values()):
+        if not node.writes or any(value in wanted or value.home for value in node.writes.values()):
             reads = {name: at_hand(value) for name, value in node.reads.items()}
             wanted.update(reads.values())
             rest.append(replace(node, reads=reads))

@@ -9,7 +9,7 @@ from ...primitives.contract.algorithms import BinaryAlgorithm
 from ...primitives.contract.attributes import MAX_POST_OPS, BinaryPostOp, EltwisePostOp, PostOp
 from .nodes import Node, Value, Writer, needed, restated, uses
 
-_EXACT_IN_F32 = (*FLOATS, *INT8S, DType.BOOL)
+_EXACT_IN_F32 = (DType.F32, DType.BF16, DType.F16, *INT8S, DType.BOOL)
 _MIRRORED: dict[BinaryAlgorithm, BinaryAlgorithm] = {
     "add": "add", "mul": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor",
     "eq": "eq", "ne": "ne", "ge": "le", "le": "ge", "gt": "lt", "lt": "gt",

@@ -177,10 +177,10 @@ def substituted(node: Node, values: dict[Value, Value], **changes: Any) -> Node:
 
 
 def needed(nodes: Sequence[Node], values: Iterable[Value] = ()) -> list[Node]:
-    """The nodes that lead to these values, or to a result of the program."""
+    """The nodes that lead to these values or to a result. An op without results is a check, and always runs."""
     wanted, kept = set(values), []
     for node in reversed(nodes):
-        if any(value in wanted or value.home for value in node.writes.values()):
+        if not node.writes or any(value in wanted or value.home for value in node.writes.values()):
             kept.append(node)
             wanted.update(node.reads.values())
     return kept[::-1]
