@@ -75,7 +75,7 @@ def _read(endpoint: Endpoint, prefix: str) -> Steps[_State]:
     cache = yield from endpoint.ask("GET", f"{prefix}/v1/cache")
     reply = yield Call("GET", f"{prefix}/metrics", {})
     metrics: dict[str, dict[str, float]] = defaultdict(dict)
-    for family in text_string_to_metric_families(reply._text.decode() if reply.status == 200 else ""):
+    for family in text_string_to_metric_families(reply.text if reply.status == 200 else ""):
         for sample in family.samples:
             metrics[sample.labels.get("engine", "")][sample.name] = sample.value
     return _State(engines["engines"], sessions["sessions"], cache, metrics)

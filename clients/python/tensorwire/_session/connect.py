@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 from urllib.parse import quote
 
 from tensorwire_engine.core.errors import InvalidArguments, TensorwireError
@@ -19,6 +19,9 @@ from .._transport.effects import Steps, disconnect
 from .._transport.retry import Endpoint
 from .session import Session
 
+if TYPE_CHECKING:
+    import httpx
+
 _RETRY_SECONDS = 300.0  # outlasts a server's restart
 
 
@@ -31,6 +34,7 @@ class Options(TypedDict, total=False):
     retry_seconds: float
     deadline_seconds: float | None
     ca_file: str | os.PathLike[str] | None
+    http_client: httpx.Client | httpx.AsyncClient | None
 
 
 class Server(NamedTuple):
@@ -51,11 +55,13 @@ def connect(url: str | None = None, **options: Unpack[Options]) -> Session[Sync]
         retry_seconds: How long to go on trying when the server is busy or out of reach; 300 by default.
         deadline_seconds: How long a request may wait on the server before it starts. Each stream can have its own.
         ca_file: The PEM certificates to trust for `https`, in place of the usual; `TENSORWIRE_CA_FILE` by default.
+        http_client: Your own `httpx.Client`, which then carries every request. You close it, after the session.
     """
     _check(url, options)
+    _check_client(url, options, "Client")
     server = find_server(url, options.get("token"))
     try:
-        driver = SyncDriver(Address(server.url, server.token, options.get("ca_file")))
+        driver = SyncDriver(Address(server.url, server.token, options.get("ca_file"), options.get("http_client")))
         return driver.run(_open(driver, server, options))
     except BaseException:
         server.stop()
@@ -63,8 +69,9 @@ def connect(url: str | None = None, **options: Unpack[Options]) -> Session[Sync]
 
 
 def connect_async(url: str | None = None, **options: Unpack[Options]) -> Connecting:
-    """`connect` for asyncio. Await it, or use it with `async with`."""
+    """`connect` for asyncio. Await it, or use it with `async with`. `http_client` is an `httpx.AsyncClient`."""
     _check(url, options)
+    _check_client(url, options, "AsyncClient")
     return Connecting(url, options)
 
 
@@ -79,7 +86,8 @@ class Connecting:
     async def __aenter__(self) -> Session[Async]:
         server = await asyncio.to_thread(find_server, self._url, self._options.get("token"))
         try:
-            driver = AsyncDriver(Address(server.url, server.token, self._options.get("ca_file")))
+            ca_file, client = self._options.get("ca_file"), self._options.get("http_client")
+            driver = AsyncDriver(Address(server.url, server.token, ca_file, client, asyncio.get_running_loop()))
             self._session: Session[Async] = await driver.run(_open(driver, server, self._options))
         except BaseException:
             await asyncio.to_thread(server.stop)
@@ -107,6 +115,19 @@ def _check(url: str | None, options: Options) -> None:
         raise InvalidArguments("session= and keep= need a URL: an embedded server ends with its one session")
     if options.get("session") is not None and (options.get("engine") or options.get("ttl_seconds")):
         raise InvalidArguments("a rejoined session has its engine and ttl_seconds already")
+
+
+def _check_client(url: str | None, options: Options, class_name: str) -> None:
+    if (client := options.get("http_client")) is None:
+        return
+    import httpx
+
+    if not isinstance(client, getattr(httpx, class_name)):
+        raise InvalidArguments(f"http_client needs an httpx.{class_name} here, got {type(client).__name__}")
+    if url is None:
+        raise InvalidArguments("http_client= needs the server's URL as the first argument")
+    if options.get("ca_file"):
+        raise InvalidArguments("ca_file= does not apply to your own http_client: give that client verify=")
 
 
 def _open(driver: Driver, server: Server, options: Options) -> Steps[Session[Any]]:

@@ -1,53 +1,54 @@
-"""Where a server is, and what every request to it carries."""
+"""A server's URL and token, and the route to it."""
 
 from __future__ import annotations
 
-import ipaddress
+import asyncio
 import os
 from contextlib import suppress
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, urlsplit
 
 from tensorwire_engine.core.errors import InvalidArguments, Unavailable, brief
 
 from .effects import Overdue, Unreachable
+from .proxies import proxy_for
 
-CONNECT_SECONDS = 10
-SILENCE_SECONDS = 120
+if TYPE_CHECKING:
+    import httpx
 
 
 class Address:
-    def __init__(self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None = None) -> None:
-        self.ca_file = ca_file or os.environ.get("TENSORWIRE_CA_FILE") or None
-        self.url = url.rstrip("/")
+    """All that a transport needs to reach one server. Every driver of a session shares it."""
+
+    def __init__(
+        self,
+        url: str,
+        token: str | None,
+        ca_file: str | os.PathLike[str] | None = None,
+        client: httpx.Client | httpx.AsyncClient | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        """`client` is the user's own, and `loop` is the event loop in which an `AsyncClient` runs."""
+        self.url = url.strip().rstrip("/")
         self.parts = _parse(self.url)
         self.host = self.parts.hostname or ""
         if token and not (token.isascii() and token.isprintable() and token == token.strip()):
             raise InvalidArguments("a token is printable ASCII, with no space or line break at its ends")
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
-
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            address = ipaddress.ip_address(self.host)
-        except ValueError:
-            return self.host.rstrip(".").rpartition(".")[2] == "localhost"
-        return address.is_loopback or address.is_unspecified
+        self.ca_file = ca_file or os.environ.get("TENSORWIRE_CA_FILE") or None
+        self.client, self.loop = client, loop
+        self.proxy = None if client else proxy_for(self.parts)
 
     @property
     def is_direct(self) -> bool:
-        """Whether it is reached with neither TLS nor a proxy."""
-        if self.parts.scheme == "https":
-            return False
-        if self.is_loopback:
-            return True
-        from urllib.request import getproxies, proxy_bypass  # slow to import
-
-        return not getproxies().keys() & {"http", "all"} or bool(proxy_bypass(self.parts.netloc))
+        """Whether a plain socket reaches the server: there is no TLS, no proxy, and no client of the user's."""
+        return self.parts.scheme == "http" and not self.proxy and not self.client
 
     def unreachable(self, error: Exception) -> Unreachable:
-        is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error) and not self.ca_file
+        is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error) and not (self.ca_file or self.client)
         hint = "; give its authority's certificate as ca_file or TENSORWIRE_CA_FILE" if is_untrusted else ""
-        return Unreachable(f"cannot reach {self.url}: {str(error) or 'timed out'}{hint}")
+        route = " through the proxy (NO_PROXY lists the hosts that need none)" if self.proxy else ""
+        return Unreachable(f"cannot reach {self.url}{route}: {str(error) or 'timed out'}{hint}")
 
     def overdue(self) -> Overdue:
         return Overdue(f"{self.url} does not answer")

@@ -1,4 +1,4 @@
-"""The two drivers, which perform the effects that steps yield."""
+"""The blocking driver and the asyncio driver. Each runs the SDK's generators, and performs the effects they yield."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ import os
 import threading
 import time
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 from tensorwire_engine.core.errors import SessionNotFound, TensorwireError
 
 from .address import Address
-from .direct import AsyncDirect, SyncDirect
 from .effects import Blocking, Call, Disconnect, Holding, Pause, Result, Steps
-
-if TYPE_CHECKING:
-    from .indirect import AsyncIndirect, SyncIndirect
+from .fast_path import AsyncSocketTransport, SocketTransport
+from .interface import AsyncTransport, Transport
 
 
 class Driver:
+    """Sends `execute` calls by the fast path where the address allows it, and all other calls through httpx."""
+
     blocks: ClassVar[bool]
 
     def __init__(self, address: Address) -> None:
@@ -48,15 +48,12 @@ class SyncDriver(Driver):
     blocks = True
 
     def __init__(self, address: Address, file: BinaryIO | None = None) -> None:
-        """With a `file`, answers go there."""
-        super().__init__(address)
-        self._http: SyncDirect | SyncIndirect
-        if address.is_direct and not file:
-            self._http = SyncDirect(address)
-        else:
-            from . import indirect as _indirect  # httpx is slow to import
+        """With a `file`, the body of each successful response is written there."""
+        from .httpx_transport import blocking_transport  # keeps httpx out of `import tensorwire`
 
-            self._http = _indirect.SyncIndirect(address, file)
+        super().__init__(address)
+        self._httpx = blocking_transport(address, file)
+        self._execute: Transport = SocketTransport(address) if address.is_direct else self._httpx
 
     def new_lock(self) -> threading.Lock:
         return threading.Lock()
@@ -79,7 +76,7 @@ class SyncDriver(Driver):
         match effect:
             case Call():
                 self.check_open()
-                return self._http.exchange(effect)
+                return (self._execute if effect.is_execute else self._httpx).exchange(effect)
             case Holding(lock, steps):
                 with lock:
                     return self.run(steps)
@@ -89,21 +86,19 @@ class SyncDriver(Driver):
                 return function()
             case Disconnect():
                 self.is_closed = True
-                return self._http.close()
+                self._execute.close()
+                return self._httpx.close()
 
 
 class AsyncDriver(Driver):
     blocks = False
 
     def __init__(self, address: Address) -> None:
-        super().__init__(address)
-        self._http: AsyncDirect | AsyncIndirect
-        if address.is_direct:
-            self._http = AsyncDirect(address)
-        else:
-            from . import indirect as _indirect  # httpx is slow to import
+        from .httpx_transport import AsyncHttpxTransport  # keeps httpx out of `import tensorwire`
 
-            self._http = _indirect.AsyncIndirect(address)
+        super().__init__(address)
+        self._httpx = AsyncHttpxTransport(address)
+        self._execute: AsyncTransport = AsyncSocketTransport(address) if address.is_direct else self._httpx
 
     def new_lock(self) -> asyncio.Lock:
         return asyncio.Lock()
@@ -126,7 +121,7 @@ class AsyncDriver(Driver):
         match effect:
             case Call():
                 self.check_open()
-                return await self._http.exchange(effect)
+                return await (self._execute if effect.is_execute else self._httpx).exchange(effect)
             case Holding(lock, steps):
                 async with lock:
                     return await self.run(steps)
@@ -136,4 +131,5 @@ class AsyncDriver(Driver):
                 return await asyncio.to_thread(function)
             case Disconnect():
                 self.is_closed = True
-                return await self._http.close()
+                await self._execute.close()
+                return await self._httpx.close()

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 class Call(NamedTuple):
-    """One HTTP exchange. Its result is a `Reply`; a fault of the network is raised as `Unavailable`."""
+    """One HTTP exchange. Its result is a `Reply`; a network failure is raised as `Unavailable`."""
 
     method: str
     path: str
@@ -19,8 +19,14 @@ class Call(NamedTuple):
     body: bytes | Callable[[], Iterable[bytes | memoryview]] = b""
     """A large body is a function, so that a retry can start it again."""
 
+    @property
+    def is_execute(self) -> bool:
+        return self.method == "POST" and self.path.endswith("/execute")
+
 
 class Pause(NamedTuple):
+    """Sleeps."""
+
     seconds: float
 
 
@@ -32,7 +38,7 @@ class Holding(NamedTuple):
 
 
 class Blocking(NamedTuple):
-    """Calls a function that an event loop must not wait in."""
+    """Calls a function that blocks. Under asyncio it runs on a thread."""
 
     function: Callable[[], Any]
 
@@ -49,8 +55,8 @@ def disconnect() -> Steps[None]:
 
 
 class Unreachable(Unavailable):
-    """The call never set out."""
+    """No connection was made, so the server has not seen the call."""
 
 
 class Overdue(Unavailable):
-    """The call arrived, and its answer is long in coming."""
+    """The call was sent, but the server has been silent for too long."""

@@ -1,4 +1,4 @@
-"""Reads an answer as its bytes arrive."""
+"""Decodes a response while its bytes arrive."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _JSON_LENGTH = JSON_LENGTH_HEADER.lower()
 
 
 class Reply:
-    """`feed` it the body, then `finish`. The tensors of a binary answer go straight into `arrays`."""
+    """A response. A transport calls `feed` with the body; `finish` then makes `fields` and `arrays` ready.
+
+    The tensors of a binary response are written straight into `arrays`, with no copy of the whole body.
+    """
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         self.status = status
@@ -30,7 +33,7 @@ class Reply:
         self._is_binary = status < 300 and _JSON_LENGTH in headers
         self._windows = filter(None, self._binary_windows() if self._is_binary else ())
         self.window = next(self._windows, None)
-        """Where the next bytes belong. Whoever puts them there calls `advance`."""
+        """The destination of the next bytes. A transport may fill it in place of `feed`, and then calls `advance`."""
 
     def feed(self, chunk: bytes | memoryview) -> None:
         rest = memoryview(chunk)
@@ -54,16 +57,22 @@ class Reply:
             except ValueError:
                 raise Unavailable("the answer was cut short") from None
 
+    @property
+    def text(self) -> str:
+        return self._text.decode(errors="replace")
+
     def error(self) -> TensorwireError | None:
+        """The error that the response stands for, whether the server sent it or a proxy did."""
         if self.status < 300 and (self.fields is not None or not self._text):
             return None
         if isinstance(self.fields, dict) and {"code", "detail"} <= self.fields.keys():
             place = {name: self.fields[name] for name in ("op", "argument", "limit", "accepted") if name in self.fields}
             return (error_class(self.fields["code"]) or TensorwireError)(self.fields["detail"], **place)
         kind = Unavailable if self.status >= 500 or self.status in (408, 429) else TensorwireError
-        return kind(f"HTTP {self.status}, and not from tensorwire: {brief(self._text.decode(errors='replace'))}")
+        return kind(f"HTTP {self.status}, and not from tensorwire: {brief(self.text)}")
 
     def _binary_windows(self) -> Iterator[memoryview]:
+        """The buffers to fill, in order: the JSON head, then each output that it describes."""
         head = bytearray(int(self.headers[_JSON_LENGTH]))
         yield memoryview(head)
         self.fields = json.loads(head)

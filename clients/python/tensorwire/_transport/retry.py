@@ -1,4 +1,4 @@
-"""Calls a server until it gives an answer."""
+"""Retries calls, with exponential backoff, while the server is busy or out of reach."""
 
 from __future__ import annotations
 
@@ -23,12 +23,15 @@ class Endpoint:
         self.answered_at: float | None = None
 
     def ask(self, method: str, path: str, fields: object = None) -> Steps[Any]:
-        """JSON in, JSON out."""
+        """Sends `fields` as JSON, and returns the response's JSON."""
         headers, body = ({}, "") if fields is None else ({"Content-Type": "application/json"}, json.dumps(fields))
         return (yield from self.exchange(Call(method, path, headers, body.encode()))).fields
 
     def exchange(self, call: Call, *, is_replayed: bool = False) -> Steps[Reply]:
-        """`is_replayed`: a repeated call waits for the first one's answer, so slow work is no fault."""
+        """`is_replayed` says that the server answers a repeat with the first call's result.
+
+        Such a call is repeated after a silence for as long as its work takes, without using up `retry_seconds`.
+        """
         deadline, pause, asked_pause = None, _FIRST_PAUSE, 0.0
         while True:
             try:

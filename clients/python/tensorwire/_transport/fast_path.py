@@ -1,4 +1,9 @@
-"""Plain HTTP/1.1 on a socket. A small call costs a fraction of what httpx takes, and a download is never copied."""
+"""The fast path: HTTP/1.1 on a plain socket, for `execute` alone.
+
+Every training step and every tensor transfer is an `execute` call. Compared with httpx, a small call takes a fraction
+of the CPU time, and a download is received straight into its array. docs/sdk.md has the figures. There is no TLS and
+no proxy here: a driver uses this path only if `Address.is_direct`.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +16,18 @@ from contextlib import contextmanager, suppress
 
 import httptools
 
-from .address import CONNECT_SECONDS, SILENCE_SECONDS, Address
+from .address import Address
 from .effects import Call
+from .interface import CONNECT_SECONDS, SILENCE_SECONDS, AsyncTransport, Transport
 from .reply import Reply
 
-# Shorter than any server's or proxy's keep-alive, so that no request sets out on a connection as it is being closed.
+# Shorter than any server's or proxy's keep-alive, so that no request is sent on a connection that is being closed.
 _IDLE_SECONDS = 2
 _SMALL_BYTES = 2**16
 
 
-class _Reading:
-    """One answer. Receive into `room()`, and say how much that `took`, until it `is_complete`."""
+class _ResponseReader:
+    """Parses one response. Receive into `next_buffer()` and report the count to `received`, until `is_complete`."""
 
     reply: Reply
 
@@ -30,22 +36,24 @@ class _Reading:
         self._headers: dict[str, str] = {}
         self._has_head = False
         self._missing: int | None = None
+        """The bytes of the body that are still to come, if its length is known."""
         self._buffer = memoryview(bytearray(_SMALL_BYTES))
-        self._room = self._buffer
+        self._target = self._buffer
         self.parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
-    def room(self) -> memoryview:
+    def next_buffer(self) -> memoryview:
+        """The destination array itself, if a large part of it comes next."""
         window = self.reply.window if self._missing else None
-        self._room = window[: self._missing] if window and len(window) >= _SMALL_BYTES else self._buffer
-        return self._room
+        self._target = window[: self._missing] if window and len(window) >= _SMALL_BYTES else self._buffer
+        return self._target
 
-    def took(self, count: int) -> None:
+    def received(self, count: int) -> None:
         if not count:
             if not self._has_head or self._missing or "transfer-encoding" in self._headers:
                 raise ConnectionError("it was closed before the end of the answer")
             self.is_complete = True
         elif self._missing:  # the rest of a body of known length needs no parser
-            if self._room is self._buffer:
+            if self._target is self._buffer:
                 self.reply.feed(self._buffer[:count])
             else:
                 self.reply.advance(count)
@@ -76,14 +84,14 @@ class _Reading:
         assert self.parser
         try:
             self.parser.feed_data(data)
-        except httptools.HttpParserCallbackError as error:  # wraps whatever struck in a callback, Ctrl-C too
+        except httptools.HttpParserCallbackError as error:  # wraps any exception in a callback, even KeyboardInterrupt
             raise error.__context__ or error from None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise ConnectionError("the answer is not HTTP/1.1") from None
 
 
-class _Connections:
-    """Takes no lock, so that an interruption can leave none held."""
+class _ConnectionPool:
+    """Keeps idle connections for reuse. It has no lock, so Ctrl-C cannot leave one held."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -110,7 +118,7 @@ class _Connections:
         return connection
 
     def _pieces(self, call: Call) -> Iterator[bytes | memoryview]:
-        """A small request is one piece, and so one packet."""
+        """The request's bytes. The headers and the first piece of the body go in one write."""
         headers = self._headers | dict(call.headers)
         if isinstance(call.body, bytes):
             headers["Content-Length"] = str(len(call.body))
@@ -120,21 +128,21 @@ class _Connections:
         yield from filter(None, body)
 
     @contextmanager
-    def _reading(self, connection: socket.socket) -> Iterator[_Reading]:
-        reading = _Reading()
+    def _reader_for(self, connection: socket.socket) -> Iterator[_ResponseReader]:
+        reader = _ResponseReader()
         try:
-            yield reading
+            yield reader
         except OSError as error:
             raise self._address.lost(error) from None
         finally:
-            reading.parser = None  # its callbacks would keep the arrays until the garbage collector came
-            if reading.is_complete and reading.keeps_alive:
+            reader.parser = None  # breaks a reference cycle that would keep the arrays alive
+            if reader.is_complete and reader.keeps_alive:
                 self._idle.append((connection, time.monotonic()))
             else:
                 connection.close()
 
-    def _silence(self, error: TimeoutError) -> Exception:
-        """An error with a number is the system's own: the peer is gone, not slow."""
+    def _timeout_error(self, error: TimeoutError) -> Exception:
+        """A timeout with an errno comes from the operating system, and means that the peer is gone rather than slow."""
         return error if error.errno else self._address.overdue()
 
     def _close(self) -> None:
@@ -142,42 +150,42 @@ class _Connections:
             connection.close()
 
 
-class SyncDirect(_Connections):
+class SocketTransport(_ConnectionPool, Transport):
     def exchange(self, call: Call) -> Reply:
         connection = self._reuse() or self._connect(SILENCE_SECONDS)
-        with self._reading(connection) as reading:
-            with suppress(ConnectionError):  # a refusal may have come before the connection was closed
+        with self._reader_for(connection) as reader:
+            with suppress(ConnectionError):  # the server may have sent an error before it closed
                 for piece in self._pieces(call):
                     connection.sendall(piece)
             try:
-                while not reading.is_complete:
-                    reading.took(connection.recv_into(reading.room()))
+                while not reader.is_complete:
+                    reader.received(connection.recv_into(reader.next_buffer()))
             except TimeoutError as error:
-                raise self._silence(error) from None
-        return reading.reply
+                raise self._timeout_error(error) from None
+        return reader.reply
 
     def close(self) -> None:
         self._close()
 
 
-class AsyncDirect(_Connections):
+class AsyncSocketTransport(_ConnectionPool, AsyncTransport):
     async def exchange(self, call: Call) -> Reply:
         loop = asyncio.get_running_loop()
         connection = self._reuse() or await asyncio.to_thread(self._connect, 0)
-        with self._reading(connection) as reading:
+        with self._reader_for(connection) as reader:
             with suppress(ConnectionError):
                 for piece in self._pieces(call):
                     async with asyncio.timeout(SILENCE_SECONDS):
                         await loop.sock_sendall(connection, piece)
                     await asyncio.sleep(0)  # a socket that is always ready would starve other tasks
             try:
-                while not reading.is_complete:
+                while not reader.is_complete:
                     async with asyncio.timeout(SILENCE_SECONDS):
-                        reading.took(await loop.sock_recv_into(connection, reading.room()))
+                        reader.received(await loop.sock_recv_into(connection, reader.next_buffer()))
                     await asyncio.sleep(0)
             except TimeoutError as error:
-                raise self._silence(error) from None
-        return reading.reply
+                raise self._timeout_error(error) from None
+        return reader.reply
 
     async def close(self) -> None:
         self._close()
