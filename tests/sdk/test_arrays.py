@@ -48,8 +48,9 @@ def test_arrays_come_back_as_they_were(session, values, dtype):
     assert back.flags.writeable and back.flags.c_contiguous
 
 
-def test_a_dtype_rounds_and_saturates(session):
-    assert session.upload([127.5, -129, 2.5, np.nan], dtype="s8").numpy().tolist() == [127, -128, 2, 0]
+def test_a_dtype_rounds_floats_and_keeps_whole_numbers(session):
+    assert session.upload([127.0, -128], dtype="s8").numpy().tolist() == [127, -128]
+    assert session.upload([65519, -np.inf], dtype="f16").numpy().tolist() == [65504, -np.inf]
     assert session.upload([1 + 2**-8, 1 + 3 * 2**-8], dtype=ml_dtypes.bfloat16).numpy().tolist() == [1, 1 + 2**-6]
     assert session.upload([2**70, 1], dtype=np.float32).numpy().tolist() == [2.0**70, 1]
 
@@ -73,7 +74,7 @@ def test_integers_of_mixed_types_stay_exact(session):
         ([2**63, -1], {}, "does not fit s64"),
         (2**64, {"dtype": "s64"}, "does not fit s64"),
         ([2**53 + 1, 1.0], {"dtype": "s64"}, "lose digits"),
-        ([1.0], {"dtype": "float64"}, "unknown dtype"),
+        ([1.0], {"dtype": "complex64"}, "unknown dtype"),
         ([1.0], {"format": "nchw"}, "4 axes"),
         ([1.0], {"name": "a/b"}, "a name is"),
     ],

@@ -38,13 +38,12 @@ def test_as_editors_save_it_and_curl_sends_it(client, encoding, media_type):
     ("sent", "desc", "answered"),
     [
         ([2**63 - 1, -(2**63), 2**53 + 1], {"dtype": "s64"}, [2**63 - 1, -(2**63), 2**53 + 1]),
-        ([2**53 + 1, 2.5, 10**30, "-Infinity"], {"dtype": "s64"}, [2**53 + 1, 2, 2**63 - 1, -(2**63)]),
-        ([127.5, -129, 2.5, "NaN"], {"dtype": "s8"}, [127, -128, 2, 0]),
-        (["NaN", "Infinity", "-Infinity", 1e39], {}, ["NaN", "Infinity", "-Infinity", "Infinity"]),
-        ([10**400, "NaN", 1e-45], {}, ["Infinity", "NaN", 1e-45]),
+        ([2**53 + 1, 2.0, 1e3], {"dtype": "s64"}, [2**53 + 1, 2, 1000]),
+        ([127, -128.0], {"dtype": "s8"}, [127, -128]),
+        (["NaN", "Infinity", "-Infinity", 1e-45], {}, ["NaN", "Infinity", "-Infinity", 1e-45]),
         ([0.1, 2048, 1 / 3], {"dtype": "bf16"}, [0.1, 2048, 0.334]),
         ([0.1, 65504], {"dtype": "float16"}, [0.1, 65504]),
-        ([True, False, 0.25], {"dtype": "bool"}, [True, False, True]),
+        ([True, False, 1, 0.0], {"dtype": "bool"}, [True, False, True, False]),
         ([1, 2, 3, 4], {"dims": [2, 2], "format": "ba"}, [[1, 2], [3, 4]]),
         ([[1, 2, 3]], {"format": "aB8b"}, [[1, 2, 3]]),
         (7, {}, 7),
@@ -61,7 +60,8 @@ def test_values(client, sent, desc, answered):
 def test_every_printed_float_reads_back_as_its_own_bits(dtype):
     random = np.random.default_rng(0).integers(2**32, size=2**16)
     hard = 0x15AE43FD  # its shortest digits round to a neighbour by way of f64
-    bits = np.append(random, hard) if dtype is DType.F32 else np.arange(256**dtype.itemsize)
+    wide = np.append(random, hard) if dtype.itemsize == 4 else random.astype("u8") << 32 | random[::-1].astype("u8")
+    bits = wide if dtype.itemsize >= 4 else np.arange(256**dtype.itemsize)
     values = bits.astype(f"u{dtype.itemsize}").view(dtype.numpy)
     back = from_data(json.loads(json.dumps(to_data(values), allow_nan=False)), None, dtype)
     with np.errstate(invalid="ignore"):
@@ -85,6 +85,20 @@ def test_large_json_in_both_directions(client, engine_name):
         ([[1, 2], [3]], {}, "ragged: data[0] is a list of 2, but data[1] is a list of 1"),
         ([[1, 2], [3, [4]]], {}, "data[1][1] is a list of 1"),
         ([[1, "2"]], {}, "data[0][1] needs a number"),
+        ([[0], [0.6]], {"dtype": "s64"}, "data[1][0]: s64 cannot hold 0.6"),
+        (300, {"dtype": "u8"}, "data: u8 cannot hold 300: it holds the whole numbers from 0 to 255"),
+        ([-1], {"dtype": "u8"}, "u8 cannot hold -1"),
+        ([2**31], {"dtype": "s32"}, "s32 cannot hold 2147483648"),
+        ([2**63], {"dtype": "s64"}, "s64 cannot hold 9223372036854775808"),
+        ([2.0**53], {"dtype": "s64"}, "may have lost digits"),
+        (["NaN"], {"dtype": "s8"}, "s8 cannot hold"),
+        (["-Infinity"], {"dtype": "s64"}, "s64 cannot hold"),
+        ([True, 2], {"dtype": "bool"}, "bool cannot hold 2"),
+        ([0.25], {"dtype": "bool"}, "bool cannot hold 0.25"),
+        (["NaN", 1e39], {}, "data[1]: f32 cannot hold 1e+39"),
+        (["Infinity", 10**400], {}, "data[1]: f32 cannot hold 1000"),
+        ([65520], {"dtype": "f16"}, "its largest finite value is 65504"),
+        (["Infinity"], {"dtype": "f8_e4m3"}, "f8_e4m3 cannot hold"),
         ([1, None], {}, "got None"),
         ([True], {}, "for the dtype bool"),
         ({"0": 1}, {}, "needs a number"),
@@ -97,6 +111,12 @@ def test_large_json_in_both_directions(client, engine_name):
 )
 def test_bad_data_is_refused_by_name(client, sent, desc, words):
     refused(client.compute(inputs=[tensor("x", sent, **desc)]), 422, "invalid_arguments", "inputs[0]", words)
+
+
+def test_a_literal_that_overflows_is_not_taken_for_infinity(client):
+    text = '{"inputs": [{"name": "x", "data": [Infinity, -Infinity, %s]}], "fetch": ["x"]}'
+    assert data(client.post(COMPUTE, content=text % "NaN")) == [["Infinity", "-Infinity", "NaN"]]
+    refused(client.post(COMPUTE, content=text % "-1e999"), 422, "invalid_arguments", "data[2]: the number is too large")
 
 
 @pytest.mark.parametrize(

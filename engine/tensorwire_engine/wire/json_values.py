@@ -1,7 +1,8 @@
-"""A tensor's values as the `data` of JSON, and back."""
+"""Converts between an array and the `data` field of a JSON tensor."""
 
 from __future__ import annotations
 
+import json
 import math
 import sys
 from itertools import chain
@@ -9,18 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from ..core.conversion import cannot_hold, misfits
 from ..core.dtypes import Array, DType, convert
 from ..core.errors import InvalidArguments, brief
 from ..core.layout import MAX_RANK, Dims
 
-_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+# The parser returns these very objects for the unquoted words, which tells them from a 1e999 that overflowed.
+_NON_FINITE = {word: json.loads(word) for word in ("NaN", "Infinity", "-Infinity")}
 _S64 = np.iinfo(np.int64)
+_EXACT_IN_F64 = 2**53
 _BYTES_PER_VALUE = 12
 _BYTES_PER_LIST = 3
 
 
 def from_data(data: object, dims: Dims | None, dtype: DType) -> Array:
-    """`data` is nested, or flat beside `dims`."""
+    """The array for nested lists, or for a flat list and its `dims`. Refuses a value that `dtype` cannot hold."""
     shape, leaves = _flatten(data)
     if dims is None:
         dims = shape
@@ -29,7 +33,10 @@ def from_data(data: object, dims: Dims | None, dtype: DType) -> Array:
             raise InvalidArguments(f"dims {list(dims)} need {math.prod(dims)} values, got {len(leaves)}")
     elif shape != (dims[: dims.index(0) + 1] if 0 in dims else dims):
         raise InvalidArguments(f"its lists are nested as {list(shape)}, but dims are {list(dims)}")
-    return convert(_numbers(leaves, shape, dtype), dtype).reshape(dims)
+    numbers = _numbers(leaves, shape, dtype)
+    if (wrong := np.flatnonzero(misfits(numbers, dtype))).size:
+        raise _refusal(wrong[0], shape, cannot_hold(dtype, leaves[wrong[0]]))
+    return convert(numbers, dtype).reshape(dims)
 
 
 def to_data(values: Array) -> Any:
@@ -48,12 +55,13 @@ def to_data(values: Array) -> Any:
 
 
 def estimated_bytes(dims: Dims) -> int:
-    """The size of such a tensor's `data`. Even an empty one may be huge: [2^40, 0] is that many empty lists."""
+    """The size of `data` for these dims. Even an empty tensor's may be huge: [2^40, 0] is that many empty lists."""
     lists = sum(math.prod(dims[:axis]) for axis in range(len(dims)))
     return math.prod(dims) * _BYTES_PER_VALUE + lists * _BYTES_PER_LIST
 
 
 def _flatten(data: object) -> tuple[Dims, list[Any]]:
+    """The shape of nested lists, and their leaves in row-major order."""
     shape: Dims = ()
     level: list[Any] = [data]
     while list in (types := set(map(type, level))):
@@ -76,8 +84,12 @@ def _place(index: int, shape: Dims) -> str:
     return "data" + "".join(f"[{position}]" for position in np.unravel_index(index, shape))
 
 
+def _refusal(index: int, shape: Dims, reason: str) -> InvalidArguments:
+    return InvalidArguments(f"{_place(index, shape)}: {reason}")
+
+
 def _numbers(leaves: list[Any], shape: Dims, dtype: DType) -> Array:
-    """As f64 for a floating dtype, and else as s64: whole numbers never pass through a float."""
+    """The leaves as float64 for a float dtype, and otherwise as int64, so that no integer loses digits."""
     types = set(map(type, leaves))
     accepted = {int, float, bool} if dtype is DType.BOOL else {int, float}
     if not types <= accepted:
@@ -86,22 +98,37 @@ def _numbers(leaves: list[Any], shape: Dims, dtype: DType) -> Array:
                 rule = 'a number, "NaN", "Infinity" or "-Infinity" (true and false are for the dtype bool)'
                 raise InvalidArguments(f"{_place(index, shape)} needs {rule}, got {brief(leaf)}")
         leaves = [_NON_FINITE[leaf] if isinstance(leaf, str) else leaf for leaf in leaves]
-    if dtype.is_floating or dtype is DType.BOOL:
-        try:
-            return np.array(leaves, np.float64)
-        except OverflowError:
-            return np.array([_clamped(leaf, -sys.float_info.max, sys.float_info.max) for leaf in leaves], np.float64)
-    if types <= {int} and _S64.min <= min(leaves, default=0) and max(leaves, default=0) <= _S64.max:
-        return np.array(leaves, np.int64)
-    return np.array([round(_clamped(leaf, _S64.min, _S64.max)) if leaf == leaf else 0 for leaf in leaves], np.int64)
+    return _floats(leaves, shape, dtype) if dtype.is_floating else _integers(leaves, shape, dtype, types)
 
 
-def _clamped(number: float, low: float, high: float) -> float:
-    return low if number < low else high if number > high else number
+def _floats(leaves: list[Any], shape: Dims, dtype: DType) -> Array:
+    try:
+        numbers = np.array(leaves, np.float64)
+    except OverflowError:
+        index = next(i for i, leaf in enumerate(leaves) if isinstance(leaf, int) and abs(leaf) > sys.float_info.max)
+        raise _refusal(index, shape, cannot_hold(dtype, leaves[index])) from None
+    for index in np.flatnonzero(np.isinf(numbers)).tolist():
+        if leaves[index] is not _NON_FINITE["Infinity"] and leaves[index] is not _NON_FINITE["-Infinity"]:
+            raise _refusal(index, shape, 'the number is too large for any dtype; infinity is written "Infinity"')
+    return numbers
+
+
+def _integers(leaves: list[Any], shape: Dims, dtype: DType, types: set[type]) -> Array:
+    if not (types <= {int, bool} and _S64.min <= min(leaves, default=0) and max(leaves, default=0) <= _S64.max):
+        for index, leaf in enumerate(leaves):
+            if not _S64.min <= leaf <= _S64.max or leaf != int(leaf):
+                raise _refusal(index, shape, cannot_hold(dtype, leaf))
+            if isinstance(leaf, float) and abs(leaf) >= _EXACT_IN_F64:
+                raise _refusal(index, shape, f"{leaf} may have lost digits: write it without a point or an exponent")
+        leaves = list(map(int, leaves))
+    return np.array(leaves, np.int64)
 
 
 def _shortest(values: Array, dtype: DType) -> Array:
+    """For each value, the float64 with the fewest digits that rounds to it."""
     exact = values.astype(np.float64)
+    if values.dtype == np.float64:
+        return exact
     if dtype is DType.F32:
         numbers = values.astype(str).astype(np.float64)
         return np.where(numbers.astype(np.float32) == values, numbers, exact)  # a reader rounds twice

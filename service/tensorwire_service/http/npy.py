@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from tensorwire_engine.core.dtypes import FLOAT8S, DType, convert, nearest_dtype
+from tensorwire_engine.core.conversion import convert_input
+from tensorwire_engine.core.dtypes import FLOAT8S, DType, nearest_dtype
 from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest, brief
 from tensorwire_engine.core.layout import MAX_RANK, Dims, Tag, row_major
 from tensorwire_engine.core.memory import MemoryDesc
@@ -80,7 +81,7 @@ async def receive(body: Body, session: Session, header: Header, desc: MemoryDesc
 
 
 def _convert(piece: bytes, dtype: np.dtype[Any], upload: Upload) -> None:
-    upload.fill(convert(np.frombuffer(piece, dtype), upload.tensor.desc.dtype).view(np.uint8))
+    upload.fill(convert_input(np.frombuffer(piece, dtype), upload.tensor.desc.dtype).view(np.uint8))
 
 
 def in_logical_order(descs: list[MemoryDesc]) -> list[MemoryDesc]:

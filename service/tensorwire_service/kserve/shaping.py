@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire_engine.core.dtypes import Array, convert
+from tensorwire_engine.core.conversion import cannot_hold, misfits
+from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.onnx import Model
@@ -162,8 +163,8 @@ class Shaper:
             if not self._ragged.get(name):
                 raise InvalidArguments(f"padding.values: {brief(name)} is no input with the axis {brief(symbol)}")
             dtype = self._model.inputs[name].dtype
-            if not dtype.is_floating and convert(np.asarray(float(value)), dtype) != value:
-                raise InvalidArguments(f"padding.values: {brief(name)} is {dtype}, which cannot hold {value}")
+            if misfits(np.array([value], np.float64), dtype).any():
+                raise InvalidArguments(f"padding.values: {brief(name)}: {cannot_hold(dtype, value)}")
 
     def _find_trimmed_axes(self, length: int) -> None:
         """By importing the model for two sizes, since exporters often misname an output's."""

@@ -28,8 +28,8 @@ from ..kserve.repository import Served
 from ..threads import QUICK_BYTES, in_turn
 
 DATATYPES = {
-    DType.F32: "FP32", DType.F16: "FP16", DType.BF16: "BF16", DType.S64: "INT64", DType.S32: "INT32", DType.S8: "INT8",
-    DType.U8: "UINT8", DType.BOOL: "BOOL",
+    "f64": "FP64", "f32": "FP32", "f16": "FP16", "bf16": "BF16", "s64": "INT64", "s32": "INT32", "s8": "INT8",
+    "u8": "UINT8", "bool": "BOOL",
 }  # fmt: skip
 
 _PIECE_BYTES = 2**20
@@ -187,10 +187,10 @@ def _values(given: _Input, desc: MemoryDesc) -> Array | None:
         if size != desc.size_bytes:
             raise MalformedRequest(f"its shape needs a binary_data_size of {desc.size_bytes:,}, got {size:,}")
         return None
-    values = from_data(given.data, desc.dims, desc.dtype)
-    if not desc.dtype.is_floating and not np.array_equal(values.ravel(), np.ravel(given.data)):
-        raise InvalidArguments(f"its data has a value that {given.datatype} cannot hold")
-    return values
+    try:
+        return from_data(given.data, desc.dims, desc.dtype)
+    except InvalidArguments as error:  # these clients know the dtype by the protocol's name
+        raise InvalidArguments(error.detail.replace(f"{desc.dtype} cannot", f"{given.datatype} cannot")) from None
 
 
 def _output(name: str, array: Array, is_binary: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -60,9 +61,10 @@ class Inputs(Mapping[str, MemoryDesc | None]):
         return sum(1 for _ in self)
 
     def _named_value(self, argument: str, source: str) -> Array | float:
-        for number in (int, float):
-            with suppress(ValueError):
-                return number(source)
+        if (number := _parse_number(source)) is not None:
+            if number in (math.inf, -math.inf) and "inf" not in source.lower():
+                raise invalid(argument, f"{source} is too large for any dtype; infinity is written inf")
+            return number
         if not source:
             raise invalid(argument, "needs a file or a number after the =")
         path, _, entry = source.rpartition(":")
@@ -79,6 +81,13 @@ class Inputs(Mapping[str, MemoryDesc | None]):
     def _open(self, path: str) -> ArrayFile:
         self.files.append(ArrayFile(as_path(path)))
         return self.files[-1]
+
+
+def _parse_number(text: str) -> float | None:
+    for parse in (int, float):
+        with suppress(ValueError):
+            return parse(text)
+    return None
 
 
 def split_argument(word: str, known: Sequence[str] = ()) -> tuple[str | None, str]:
