@@ -62,7 +62,7 @@ def _matches(pattern: Any, value: Value, found: Found) -> Iterator[Found]:
         for alternative in pattern:
             yield from _matches(alternative, value, found)
     elif isinstance(pattern, str):
-        if found.get(pattern, value) is value:
+        if found.get(pattern, value).uncast is value.uncast:
             yield found | {pattern: value}
     elif isinstance(pattern, float):
         if value.number is not None and math.isclose(value.number, pattern, rel_tol=_CLOSE.get(value.dtype, 1e-6)):

@@ -22,7 +22,7 @@ from ..programs.binding import resolve_json
 from ..programs.builder import Builder, Symbol
 from .folding import folded
 
-_ELEMENTWISE = ("eltwise", "binary")
+_ELEMENTWISE = ("eltwise", "binary", "reorder")
 _ON_ROWS = ("matmul", "inner_product", "layer_normalization", *_ELEMENTWISE)
 
 
@@ -51,6 +51,12 @@ class Value:
     call: _Call | None = None
     result: str = "dst"
     origin: Origin | None = None
+    cast_of: Value | None = None
+    """Set on a cast from f32 to f32, which patterns see through."""
+
+    @property
+    def uncast(self) -> Value:
+        return self.cast_of or self
 
     @property
     def dims(self) -> Dims:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,8 +61,8 @@ class Lowering:
             listed = ", ".join(name + f" ({count} times)" * (count > 1) for name, count in sorted(missing.items()))
             raise Unimplemented(f"the model uses operators that tensorwire lacks: {listed}")
 
-    def write(self, constants: Constants, given: Mapping[Node, Value]) -> list[Any]:
-        """Gives the graph's results: values, and numbers."""
+    def write(self, constants: Constants, given: Mapping[Node, Value], extra: Sequence[Node] = ()) -> list[Any]:
+        """Returns the graph's results, as values and numbers, followed by those of the `extra` nodes."""
         values: dict[Node, Any] = {**self._known, **given}
         lifted: dict[Node, Any] = {}
 
@@ -85,7 +85,7 @@ class Lowering:
                     values[node] = _conformed(RULES[node.target](*map_arg(_arguments(node), operand)), node.meta["val"])
             except (Unimplemented, InvalidArguments) as error:
                 raise type(error)(f"{_named(node)}{_place(node)}: {error.detail}") from None
-        return list(map_arg(self._results, operand))
+        return list(map_arg([*self._results, *extra], operand))
 
 
 def _refuse_whole_numbers(node: Node) -> None:

@@ -25,7 +25,7 @@ def in_f32(function: Callable[..., Value]) -> Callable[..., Value]:
 
     @wraps(function)
     def widened(x: Value, *args: Any, **attributes: Any) -> Value:
-        return F.cast(function(F.convert(x, DType.F32), *args, **attributes), x.dtype)
+        return _cast(function(F.convert(x, DType.F32), *args, **attributes), x.dtype)
 
     return widened
 
@@ -208,6 +208,10 @@ def _dropout(x: Value, ratio: float | None = None, training: bool | None = None,
 
 @operator("Cast")
 def _cast_to(x: Value, *, to: int, saturate: int = 1) -> Value:
+    if x.dtype is ELEMENT_TYPES[to] is DType.F32 and x.known is None:  # under `compute_dtype`, x may be narrower
+        y = F.cast(x, DType.F32)
+        y.origin, y.cast_of = x.origin, x.uncast
+        return y
     return _cast(x, ELEMENT_TYPES[to], saturate)
 
 

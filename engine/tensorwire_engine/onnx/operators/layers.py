@@ -29,7 +29,7 @@ def _gemm(a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: flo
     y = y if alpha == 1 else F.multiply(y, alpha)
     if c is not None and beta != 0:
         y = F.add(y, c if beta == 1 else F.multiply(c, beta))
-    return F.cast(y, a.dtype)
+    return y if y.dtype is a.dtype else F.cast(y, a.dtype)
 
 
 @operator("Einsum")

@@ -51,7 +51,8 @@ def _widened(x: Value) -> Value:
 def _reducing(reducer: Reducer) -> Callable[..., Value]:
     def reduce(x: Value, axes: list[int] | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Value:
         chosen = F.axes_of(x, axes or ([] if noop_with_empty_axes else None))
-        return F.cast(reducer(x, chosen, bool(keepdims)), x.dtype)
+        y = reducer(x, chosen, bool(keepdims))
+        return y if y.dtype is x.dtype else F.cast(y, x.dtype)
 
     return reduce
 

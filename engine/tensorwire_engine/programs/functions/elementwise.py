@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ...core.dtypes import FLOAT8S, DType
 from ...core.errors import InvalidArguments
-from ...primitives import Binary, Eltwise, PReLU
+from ...primitives import Binary, Eltwise, PReLU, Reorder
 from ...primitives.contract.algorithms import BinaryAlgorithm, EltwiseAlgorithm
 from .operand import Scalar, X, apply, floating, full_like, operand_among, rank_of, result_type
 from .shapes import broadcast_dims, convert, reshape, with_rank
@@ -53,6 +53,8 @@ def as_floating(x: X) -> X:
 def cast(x: X, dtype: DType | str) -> X:
     """Floats become integers by dropping their fraction, as in NumPy. What is out of range saturates."""
     target = DType(dtype)
+    if x.desc.dtype is target is DType.F32:  # stays in the program, since under `compute_dtype` x may be narrower
+        return apply(Reorder(), src=x)
     return convert(x if target.is_floating or target is DType.BOOL else trunc(x), target)
 
 

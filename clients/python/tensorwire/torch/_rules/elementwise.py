@@ -84,7 +84,7 @@ rules(
 
 @rule("_to_copy")
 def _to(x: Value, dtype: torch.dtype | None, *_: object) -> Value:
-    return x if dtype is None else F.cast(x, stored_as(dtype))
+    return x if dtype is None or stored_as(dtype) is x.dtype else F.cast(x, stored_as(dtype))
 
 
 @rule("fmod.Tensor fmod.Scalar")

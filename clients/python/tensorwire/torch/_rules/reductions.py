@@ -22,7 +22,7 @@ def _axes(x: Value, axes: Any) -> Any:
 
 
 def _as(x: Value, dtype: torch.dtype | None) -> Value:
-    return x if dtype is None else F.cast(x, stored_as(dtype))
+    return x if dtype is None or stored_as(dtype) is x.dtype else F.cast(x, stored_as(dtype))
 
 
 def _along(function: Callable[..., Value]) -> Callable[..., Value]:

@@ -96,6 +96,12 @@ def _slice_scatter(x: Value, source: Value, axis: int, start: int | None, stop: 
     return F.concat(filled, axis) if len(filled) > 1 else filled[0]
 
 
+@rule("select_scatter")
+def _select_scatter(x: Value, source: Value, axis: int, index: int) -> Value:
+    start = index % x.dims[axis]
+    return _slice_scatter(x, F.unsqueeze(source, axis), axis, start, start + 1, 1)
+
+
 @rule("index_put")
 def _index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
     *skipped, last = indices
