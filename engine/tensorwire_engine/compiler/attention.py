@@ -25,9 +25,9 @@ class FusedAttention(NamedTuple):
     causal: bool
     score: Expr | None
     """Where it is more than the scaled product. It leaves the causal mask out."""
-    kept: Expr | None
-    gain: Expr | None
-    """Those two are dropout's."""
+    dropout: Mapping[str, Expr]
+    """Empty, or its `seed`, `counter`, `threshold` and `gain`. A probability is kept, and multiplied by the gain, if
+    `philox` of its row-major index exceeds the threshold."""
 
     @property
     def is_forward(self) -> bool:

@@ -35,7 +35,7 @@ from ..compiler.view import View
 from ..core.layout import Dims
 from ..core.memory import MemoryDesc
 from ..primitives.kinds.attention import Attention, default_scale
-from .attributes import Dropout
+from .attributes import Dropout, dropout_terms
 from .plain_views import plain_views
 
 _MOST_SCORES = 2**24
@@ -179,8 +179,8 @@ class _Attention:
         # Without a formula the kernel scales late, which keeps the order of scores only under a positive scale.
         is_plain = views.pop("mask", None) is None and self._scale.data > 0
         score = None if is_plain else self._masked(everything, self._scale * PRODUCT)
-        kept, gain = self._dropout(everything) if op.use_dropout else (None, None)
-        job = FusedAttention(self._dims, views, self._scale.data, op.causal, score, kept, gain)
+        dropout = dropout_terms(plan) if op.use_dropout else {}
+        job = FusedAttention(self._dims, views, self._scale.data, op.causal, score, dropout)
         with plan.attending(job):
             if not plan.forward:
                 terms = [load(workspace.at(4, 0)), load(workspace.at(4, 1)), upstream]

@@ -44,6 +44,21 @@ def dequantized(op: Descriptor, plan: Plan, tensor: str) -> Expr:
     return value
 
 
+def dropout_terms(plan: Plan) -> dict[str, Expr]:
+    """What a draw needs from the three `dropout_` inputs: its `seed`, `counter`, `threshold` and `gain`."""
+    probability = plan.load("dropout_probability")
+    # floor((2^32 − 1) · p) with no f64: 2^32 · p is exact, and less p drops below its floor only if it is whole.
+    p = select(probability > 0, formulas.clamp(probability, 0, 1), 0)
+    scaled = p * 2.0**32
+    whole = floor(scaled)
+    return {
+        "seed": plan.load("dropout_seed", Type.WHOLE),
+        "counter": plan.load("dropout_offset", Type.WHOLE),
+        "threshold": whole.to(Type.WHOLE) - (scaled - whole < p).to(Type.WHOLE),
+        "gain": 1 / (1 - probability),
+    }
+
+
 class Dropout(NamedTuple):
     """One draw, which may be applied to several values."""
 
@@ -52,15 +67,9 @@ class Dropout(NamedTuple):
 
     @classmethod
     def draw(cls, plan: Plan, index: Expr) -> Dropout:
-        """For the element with this logical index, from the three `dropout_` inputs."""
-        probability = plan.load("dropout_probability")
-        # floor((2^32 − 1) · p) with no f64: 2^32 · p is exact, and less p drops below its floor only if it is whole.
-        p = select(probability > 0, formulas.clamp(probability, 0, 1), 0)
-        scaled = p * 2.0**32
-        whole = floor(scaled)
-        threshold = whole.to(Type.WHOLE) - (scaled - whole < p).to(Type.WHOLE)
-        seed, offset = plan.load("dropout_seed", Type.WHOLE), plan.load("dropout_offset", Type.WHOLE)
-        return cls(philox(index, seed, offset) > threshold, 1 / (1 - probability))
+        """For the element with this logical index."""
+        terms = dropout_terms(plan)
+        return cls(philox(index, terms["seed"], terms["counter"]) > terms["threshold"], terms["gain"])
 
     def __call__(self, value: Expr) -> Expr:
         return select(self.kept, value * self.gain, 0)

@@ -20,6 +20,7 @@ from .tuning import Tuning
 
 _QUERY, _KEY = 3, 4
 _CHUNK = 8  # elements
+_DRAWS_AT_ONCE = 4  # by one run of Philox
 _F32_TERMS = ("workspace", "row_terms")
 
 
@@ -79,7 +80,7 @@ class AttentionSkeleton(Skeleton):
             for name, view in job.views.items()
             if name in own.writes or name not in _WRITTEN
         }
-        formulas = {"score": job.score, "kept": job.kept, "gain": job.gain}
+        formulas = {"score": job.score, **job.dropout}
         self._formulas = {name: _over_the_scores(formula) for name, formula in formulas.items() if formula}
         reads = [load(view) for name, view in self._rows.items() if name not in own.writes]
         result = Expr("attention", Type.REAL, (*reads, *self._formulas.values()))
@@ -111,6 +112,10 @@ class AttentionSkeleton(Skeleton):
             "WIDTH": self._width,
             "STREAMED": tile.n,
             "CAUSAL": int(job.causal),
+            "DROPOUT": int(bool(job.dropout)),
+            "RAGGED_DRAWS": int(keys % _DRAWS_AT_ONCE > 0),
+            "ALONG_QUERIES": sum(bool(view.strides[_QUERY]) << index for view, index in renderer.operands.items()),
+            "ALONG_KEYS": sum(bool(view.strides[_KEY]) << index for view, index in renderer.operands.items()),
             "NARROW_PAIR": f"pair_{self._cores.left}",
             **self._cores.macros(),
             **self._cores.multiplication("MULTIPLY_PAIRS", tile.n),

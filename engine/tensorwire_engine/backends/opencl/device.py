@@ -20,6 +20,7 @@ from ...core.dtypes import Array
 from ...core.errors import DeviceLost, OutOfMemory, TensorwireError
 from .attention import attention_recipes
 from .binaries import Programs
+from .depthwise import Depthwise
 from .launches import KernelLaunch
 from .map import MapSkeleton
 from .multi_tensor import combined
@@ -76,8 +77,7 @@ class OpenClDevice(Device):
         return lent
 
     def arranged(self, sweep: Sweep, book: Book) -> list[Sweep]:
-        skeleton = self._skeleton(sweep)
-        return skeleton.arranged(book) if isinstance(skeleton, CoreProduct) else [sweep]
+        return self._skeleton(sweep).arranged(book)
 
     def parts(self, sweep: Sweep) -> int:
         return self._skeleton(sweep).best_parts()
@@ -148,4 +148,4 @@ class OpenClDevice(Device):
         product = MatrixProduct.find(sweep)
         if product and product.m and product.n:
             return CoreProduct.find(sweep, product, self.tuning) or PortableProduct(sweep, self.tuning, product)
-        return ReduceSkeleton(sweep, self.tuning)
+        return Depthwise.find(sweep, self.tuning) or ReduceSkeleton(sweep, self.tuning)

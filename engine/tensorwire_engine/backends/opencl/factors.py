@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -43,7 +44,7 @@ class Factor:
     @cached_property
     def view(self) -> View | None:
         """Where it lies, if it is nothing but a tensor or a window of one, with zeros around."""
-        return self.node.view if self.node.op == "load" or _is_window(self.node) else None
+        return self.node.view if self.node.op == "load" or is_window(self.node) else None
 
     @cached_property
     def strides(self) -> Dims:
@@ -86,11 +87,11 @@ class Factor:
         return fetched >= max(2 * stored, tuning.copied_from) and stored * self.view.dtype.itemsize <= _LARGEST_COPY
 
 
-def linearized(sweep: Sweep, product: MatrixProduct) -> Sweep:
+def linearized(sweep: Sweep, factors: Collection[Expr]) -> Sweep:
     """With the moves of a factor's window folded into its strides, so that its indices serve only to find the edges."""
 
     def folded(node: Expr) -> Expr | None:
-        if node not in (product.left, product.right) or not _is_window(node):
+        if node not in factors or not is_window(node):
             return None
         view, strides, offset = node.data, node.data.strides, node.data.offset
         for index, (_, stride) in zip(node.args[1:], view.indexed, strict=True):
@@ -118,7 +119,7 @@ def arranged(sweep: Sweep, product: MatrixProduct, words: Words, tuning: Tuning,
             innermost.add(axis)
         elif factor.repays_a_copy(tuning):
             innermost.add(axis)
-            twins[factor.view] = twin = _twin(factor.view, axis, words, book)
+            twins[factor.view] = twin = repacked(factor.view, axis, words.elements, book)
             copies.append(Sweep.of([Store(_flattened(twin), load(_flattened(factor.view), Type.BITS))]))
 
     order = list(range(len(sweep.dims)))
@@ -129,7 +130,7 @@ def arranged(sweep: Sweep, product: MatrixProduct, words: Words, tuning: Tuning,
     return [*copies, replace(sweep, dims=tuple(sweep.dims[axis] for axis in order))]
 
 
-def _is_window(node: Expr) -> bool:
+def is_window(node: Expr) -> bool:
     return node.op == "gather" and node.args[0].data == 0 and all(index.op == "position" for index in node.args[1:])
 
 
@@ -139,13 +140,13 @@ def _flattened(view: View) -> View:
     return view._replace(indexed=()).strided(dims, strides, view.offset)
 
 
-def _twin(view: View, innermost: int, words: Words, book: Book) -> View:
+def repacked(view: View, innermost: int, word: int, book: Book) -> View:
     """Room for the same elements, whose rows along `innermost` start on words. The other axes keep their order."""
     flat, rank = _flattened(view), len(view.dims)
     strides, size = [0] * len(flat.dims), 1
     for axis in sorted(range(len(flat.dims)), key=lambda axis: (axis != innermost, abs(flat.strides[axis]))):
         strides[axis] = size
-        size = -(-size * flat.dims[axis] // words.elements) * words.elements
+        size = -(-size * flat.dims[axis] // word) * word
     room = book(MemoryDesc([size], view.dtype))
     indexed = tuple(Digit(digit.extent, stride) for digit, stride in zip(view.indexed, strides[rank:], strict=True))
     return room.strided(view.dims, strides[:rank], room.offset)._replace(indexed=indexed)

@@ -24,7 +24,7 @@ class ProductSkeleton(Skeleton):
     most_lanes: ClassVar[int]
 
     def __init__(self, sweep: Sweep, tuning: Tuning, product: MatrixProduct) -> None:
-        super().__init__(linearized(sweep, product), tuning)
+        super().__init__(linearized(sweep, (product.left, product.right)), tuning)
         self.product = cast(MatrixProduct, MatrixProduct.find(self.sweep))
         self.factors = dict(zip(("LEFT", "RIGHT"), Factor.both(self.sweep, self.product), strict=True))
         self.shape = Shape(*map(sweep.size, (product.batch, product.m, product.n, product.k)))
@@ -63,6 +63,7 @@ class ProductSkeleton(Skeleton):
             "m_tiles": -(-shape.m // tile.m),
             "n_tiles": -(-shape.n // tile.n),
             "batches": shape.batches,
+            "all_tiles": shape.tiles(tile) * sweep.parts,
             "batch_rank": len(product.batch),
             **{f"{name.lower()}_along_k": int(factor.runs_along_k) for name, factor in self.factors.items()},
         }
@@ -77,7 +78,7 @@ class ProductSkeleton(Skeleton):
             **self.inner_loop(renderer),
         }
         loops = [*itertools.chain(*sides.values()), *self._loops(product.batch)]
-        groups = shape.tiles(tile) * sweep.parts
+        groups = min(sizes["all_tiles"], self.tuning.compute_units) if tile.is_persistent else sizes["all_tiles"]
         return self.assemble(renderer, defines, sizes, loops, groups, ["batch_rank", "left_along_k", "right_along_k"])
 
     def _result_lanes(self) -> Side:

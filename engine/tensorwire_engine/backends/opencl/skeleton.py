@@ -14,6 +14,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from ...compiler.sort_scan import Book
 from ...compiler.sweep import Sweep
 from ...compiler.view import View
 from ...core.dtypes import Array
@@ -78,6 +79,10 @@ class Skeleton(ABC):
         self.variant = "tuned" if self.is_tuned else "general"
         self.lines = self.lanes = Side()
         self.group, self.resident = GROUP, 0
+
+    def arranged(self, book: Book) -> list[Sweep]:
+        """Any copies that repack its operands, and then the sweep with its axes in the order that suits the kernel."""
+        return [self.sweep]
 
     def best_parts(self) -> int:
         return 1

@@ -11,18 +11,19 @@ from ...core.dtypes import DType
 from .factors import Factor, Words, arranged
 from .product import ProductSkeleton
 from .rendering import Renderer
-from .skeleton import WORDS
+from .skeleton import WORDS, Recipe
 from .tensor_cores import Cores
 from .tiles import Tile, fastest
 from .tuning import Tuning
 
 _CHUNK_BYTES, _STAGE_BYTES = 16, 128
+_PERSISTENT = "persistent_product"
 _LONGEST_WHOLE_SUM = 2**15  # so many products of bytes fit 32 bits
 
 
 class CoreProduct(ProductSkeleton):
     name = "core_product"
-    includes = ("factors", "sheets", "cores")
+    includes = ("factors", "sheets", "cores", "stages")
     most_lanes = 8
 
     def __init__(self, sweep: Sweep, tuning: Tuning, product: MatrixProduct, cores: Cores) -> None:
@@ -45,7 +46,11 @@ class CoreProduct(ProductSkeleton):
     @cached_property
     def cut(self) -> tuple[Tile, int]:
         fewest_parts = 1 if self._cores.left.is_floating else -(-self.shape.k // _LONGEST_WHOLE_SUM)
+        may_persist = f"{self.variant}_{_PERSISTENT}" not in self.tuning.refused and all(
+            factor.word_axis(self._words) is not None for factor in self.factors.values()
+        )
         timings = self.tuning.tiles[self._cores.loop]
+        timings = {tile: timing for tile, timing in timings.items() if may_persist or not tile.is_persistent}
         return fastest(self.shape, timings, self.tuning.compute_units, fewest_parts, self.depth)
 
     @property
@@ -55,12 +60,17 @@ class CoreProduct(ProductSkeleton):
     def arranged(self, book: Book) -> list[Sweep]:
         return arranged(*self._given, self._words, self.tuning, book)
 
+    def recipe(self) -> Recipe:
+        recipe = super().recipe()
+        return recipe._replace(skeleton=_PERSISTENT) if self.cut[0].is_persistent else recipe
+
     def inner_loop(self, renderer: Renderer) -> dict[str, object]:
         tile, _ = self.cut
         macros = {
             **self._cores.macros(),
             "item_t": WORDS[self._itemsize],
             "STAGES": tile.stages,
+            "FETCHERS": "CREW" if tile.is_persistent else "GROUP",
             "OVERLAP": int(tile.overlap),
             "UNROLLED_RESULTS": f'_Pragma("unroll {4 if self.has_short_results else 1}")',
         }

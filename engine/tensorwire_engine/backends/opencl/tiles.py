@@ -26,10 +26,12 @@ class Tile(NamedTuple):
     depth: int = 0
     """Of a stage along k. On tensor cores it is 128 bytes."""
     teams: int = 1
+    is_persistent: bool = False
+    """Whether one work-group on each compute unit takes tile after tile: see kernels/persistent_product.cl."""
 
     @property
     def name(self) -> str:
-        return f"{self.m}x{self.n}x{self.stages}"
+        return f"{self.m}x{self.n}x{self.stages}{'p' * self.is_persistent}"
 
 
 class Timing(NamedTuple):
@@ -47,6 +49,9 @@ PLAIN_TILE = Tile(64, 64, 256, 3, depth=16)
 
 DEFAULT_TABLE: Table = {
     "wgmma": {
+        Tile(128, 128, 384, 1, stages=6, is_persistent=True): Timing(360, 200, 360, 8000),
+        Tile(64, 256, 384, 1, stages=4, is_persistent=True): Timing(400, 200, 400, 8000),
+        Tile(128, 64, 384, 1, stages=8, is_persistent=True): Timing(260, 200, 260, 7000),
         Tile(128, 256, 256, 1, stages=4, overlap=True): Timing(690, 5200, 610, 10500),
         Tile(128, 192, 256, 1, stages=5, overlap=True): Timing(560, 4300, 450, 9900),
         Tile(128, 128, 256, 2, stages=3): Timing(385, 2350, 390, 8500),

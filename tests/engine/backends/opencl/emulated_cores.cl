@@ -28,11 +28,11 @@ static void copy_chunk(local uchar *to, global const void *from, bool is_inside)
 #define pair_bf16(first, second) (narrow_bf16(first) | (uint)narrow_bf16(second) << 16)
 #define pair_f16(first, second) (narrow_f16(first) | (uint)narrow_f16(second) << 16)
 
-#define row_neighbour(own, distance) neighbour_through(exchange, own, distance)
-INLINE float neighbour_through(local uint *exchange, float own, uint distance) {
-    exchange[get_local_id(0)] = as_uint(own);
+#define from_lane(own, lane) from_lane_through(exchange, own, lane)
+INLINE uint from_lane_through(local uint *exchange, uint own, uint lane) {
+    exchange[get_local_id(0)] = own;
     barrier(CLK_LOCAL_MEM_FENCE);
-    own = as_float(exchange[get_local_id(0) ^ distance]);
+    own = exchange[get_local_id(0) / 32 * 32 + (lane & 31)];
     barrier(CLK_LOCAL_MEM_FENCE);
     return own;
 }

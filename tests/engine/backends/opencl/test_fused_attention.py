@@ -24,6 +24,7 @@ CASES = {
     "causal": ((2, 3, 1, 300, 300, 64, 64), None, "bf16", {"causal": True}),
     "more keys than a causal mask shows": ((1, 2, 2, 65, 333, 128, 128), None, "bf16", {"causal": True}),
     "bool mask": ((3, 2, 1, 200, 129, 32, 32), "bool", "bf16", {"use_dropout": True}),
+    "dropout in whole draws": ((2, 2, 2, 130, 200, 64, 64), None, "bf16", {"causal": True, "use_dropout": True}),
     "negative scale": ((1, 2, 1, 1, 257, 128, 64), None, "f16", {"scale": -0.25}),
 }
 EMULATED = ("plain", "every option")

@@ -31,7 +31,8 @@ def whole(dims, dtype, layout=None, seed=0):
 
 
 def assert_ran(outputs, loop):
-    assert ("tuned_product" if loop == "portable" else f"{loop}_core_product") in kernels(outputs)
+    names = {"tuned_product"} if loop == "portable" else {f"{loop}_core_product", f"{loop}_persistent_product"}
+    assert names.intersection(kernels(outputs))
 
 
 def check_matmul(engine, loop, sizes, layouts=("abc", "abc"), dtypes=("bf16", "bf16", "f32"), **fields):
@@ -56,6 +57,14 @@ def test_every_tile_and_transposition(monkeypatch, loop, tile):
     turns = [("abc", "abc"), ("abc", "acb"), ("acb", "abc"), ("acb", "acb")]
     for layouts in turns if has_cores() else turns[tile : tile + 1]:
         check_matmul(engine, loop, (2, 136, 264, 328), layouts, ("bf16",) * 3, post_ops=[RELU])
+
+
+@pytest.mark.parametrize("tile", [i for i, tile in enumerate(DEFAULT_TABLE["wgmma"]) if tile.is_persistent])
+@pytest.mark.parametrize(("sizes", "dtype"), [((3, 530, 1000, 456), "bf16"), ((1, 1001, 777, 40), "f32")])
+def test_a_persistent_work_group_takes_many_tiles(monkeypatch, tile, sizes, dtype):
+    engine = engine_with(monkeypatch, "wgmma", tile, compute_units=5)
+    outputs = check_matmul(engine, "wgmma", sizes, ("abc", "acb"), ("bf16", "bf16", dtype), post_ops=[RELU])
+    assert kernels(outputs) == ["wgmma_persistent_product"]
 
 
 @pytest.mark.parametrize("seed", range(DRAWS))
@@ -137,7 +146,8 @@ def test_a_kernel_that_does_not_build_leaves_the_work_to_the_next(monkeypatch, c
     with caplog.at_level(logging.WARNING, "tensorwire"):
         check_matmul(engine, "portable", (1, 70, 72, 100))
         check_matmul(engine, "portable", (1, 70, 72, 104))
-    assert [record.args[0] for record in caplog.records] == ["wgmma_core_product", "mma_core_product"]
+    refused = [record.args[0] for record in caplog.records]
+    assert len(set(refused)) == len(refused) and {"wgmma_core_product", "mma_core_product"} <= set(refused)
     assert "no cores" in caplog.text
 
 

@@ -8,14 +8,16 @@
 //
 // Backward takes two passes, each with its own scores, so that no result has two writers and sums repeat bit for bit.
 // An operand's line stride follows the queries, and its lane stride the keys. The host defines the operands' numbers;
-// WIDTH, to which rows are padded; CAUSAL; and, where there is a mask or dropout, SCORE, KEPT and GAIN, which set the
-// variable of that name. SIZES: queries, keys, key_width, value_width, blocks, group, scale.
+// WIDTH, to which rows are padded; CAUSAL; ALONG_QUERIES and ALONG_KEYS, a bit for each operand that moves with them;
+// with a mask, SCORE; and with DROPOUT, SEED, COUNTER, THRESHOLD and GAIN. Those five set the variable of their
+// name. SIZES: queries, keys, key_width, value_width, blocks, group, scale.
 
 #define FORWARD 0
 #define QUERY_GRADIENT 1
 #define KEY_GRADIENTS 2
 #define BY_KEY (PASS == KEY_GRADIENTS)
 
+#define FETCHERS GROUP
 #define OWN (GROUP / CREW * 64)
 #define OWN_SHEETS (PASS == FORWARD ? 1 : 2)
 #define STREAMED_BYTES (STREAMED * WIDTH * 2)
@@ -72,10 +74,41 @@
 #define AT_SCORE(i)                                                                              \
     index_t at[OPERANDS];                                                                        \
     index_t query = min(QUERY_OF(i), table->queries - 1), key = min(KEY_OF(i), table->keys - 1); \
-    EACH_OPERAND at[o] = head_at[o] + query * table->line_strides[o] + key * table->lane_strides[o];
+    EACH_OPERAND at[o] = head_at[o] + (ALONG_QUERIES >> o & 1 ? query * table->line_strides[o] : 0) + \
+                         (ALONG_KEYS >> o & 1 ? key * table->lane_strides[o] : 0);
 
-#ifdef KEPT
-#define DROPPED(i, value) (kept_bits >> (i) & 1 ? (value) * gain : 0)
+// The value of another of the four work-items that share a row.
+#define row_neighbour(own, distance) as_float(from_lane(as_uint(own), id ^ (distance)))
+
+#if DROPOUT
+// Bit j says whether dropout keeps the score with index `first` + j. One run of Philox serves four neighbours.
+INLINE uint kept_run(ulong first, int count, ulong seed, ulong offset, uint threshold) {
+    ulong bits = 0;
+    EACH(i, count / 4 + RAGGED_DRAWS) {
+        uint4 words = philox4((first & ~3UL) + 4 * i, seed, offset);
+        uint four = (words.x > threshold) | (words.y > threshold) << 1 | (words.z > threshold) << 2 |
+                    (words.w > threshold) << 3;
+        bits |= (ulong)four << 4 * i;
+    }
+    return bits >> (RAGGED_DRAWS ? first % 4 : 0) & ((1UL << count) - 1);
+}
+#define KEPT_RUN(query, key, count) \
+    kept_run(((ulong)(head * turns + turn) * table->queries + (query)) * table->keys + (key), count, seed, counter, threshold)
+
+// Each lane draws for 32 of its warp's 16 x 64 scores, in runs along the keys, and then collects the words that hold its own.
+#if BY_KEY
+#define DRAW                                                                                                  \
+    index_t first_query = start + id % 32 * 2, first_key = band_start + WARP_ROW;                            \
+    uint drawn = KEPT_RUN(first_query, first_key, 16) | KEPT_RUN(first_query + 1, first_key, 16) << 16, kept[8]; \
+    EACH(i, 8) kept[i] = from_lane(drawn, i * 4 + id % 4) >> id % 32 / 4;
+#define IS_KEPT(i) (kept[(i) / 4] & 1u << ((i) % 2 * 16 + HALF_OF(i) * 8))
+#else
+#define DRAW                                                                                                  \
+    uint drawn = KEPT_RUN(band_start + ROW_OF(id & 2), start + id % 2 * 32, 32), kept[4];                     \
+    EACH(i, 4) kept[i] = from_lane(drawn, id / 4 * 4 + i) >> id % 4 * 2;
+#define IS_KEPT(i) (kept[HALF_OF(i) * 2 + (i) / 16] & 1u << ((i) / 4 % 4 * 8 + (i) % 2))
+#endif
+#define DROPPED(i, value) (IS_KEPT(i) ? (value) * gain : 0)
 #else
 #define DROPPED(i, value) (value)
 #endif
@@ -128,9 +161,11 @@ void attention(BUFFERS, TABLE_ARGUMENT) {
 #endif
         FETCH_STREAMED(0, begin)
         END_COPIES
-#ifdef KEPT
+#if DROPOUT
         float gain;
-        { index_t *at = head_at; GAIN }
+        ulong seed, counter;
+        uint threshold;
+        { index_t *at = head_at; { SEED } { COUNTER } { THRESHOLD } { GAIN } }
 #endif
 
         uint stage = 0;
@@ -145,14 +180,8 @@ void attention(BUFFERS, TABLE_ARGUMENT) {
             END_PRODUCTS
             if (start + STREAMED < end) { FETCH_STREAMED(stage ^ 1, start + STREAMED) }
             END_COPIES
-#ifdef KEPT
-            ulong kept_bits = 0;
-            _Pragma("unroll 1") for (int i = 0; i < SCORES; i++) {
-                AT_SCORE(i)
-                bool kept;
-                KEPT
-                kept_bits |= (ulong)kept << i;
-            }
+#if DROPOUT
+            DRAW
 #endif
             AWAIT_PRODUCTS(0)
             PIN(scores, SCORES)

@@ -1,45 +1,11 @@
 // A matrix product on tensor cores. Factors flow through STAGES pairs of sheets, each DEPTH long in k, and each crew
 // sums BANDS bands of the tile. With OVERLAP, one stage's products are still running while the next one's start.
 //
-// The host defines what factors.cl and cores.cl need; item_t, an element's bits; for each factor F_FETCH, one of the
-// three ways below, and F_FORMULA, which sets `from` and narrows `is_due`; and RESULT, which stores LANES of `sum`.
+// The host defines what the included files need, and RESULT, which stores LANES of `sum`.
 
 #define BANDS (LEFT_SIDE / 64 / (GROUP / CREW))
 #define SUMS (BANDS * RIGHT_SIDE / 2)
 #define AHEAD (STAGES - 1 - OVERLAP)
-#define STAGE_BYTES ((LEFT_SIDE + RIGHT_SIDE) * 128)
-#define ROWS(F) (F##_ALONG_K ? F##_SIDE : DEPTH)
-#define LEFT_SHEET(stage) ((Sheet){sheets + (stage) * STAGE_BYTES, ROWS(LEFT), !LEFT_ALONG_K})
-#define RIGHT_SHEET(stage) ((Sheet){sheets + (stage) * STAGE_BYTES + LEFT_SIDE * 128, ROWS(RIGHT), !RIGHT_ALONG_K})
-
-#define SPOT(F)                                                                                            \
-    uint row = id / 8 + fetch * (GROUP / 8) % ROWS(F), chunk = id % 8 + fetch * (GROUP / 8) / ROWS(F) * 8; \
-    uint side = F##_ALONG_K ? row : chunk * F##_RUN, depth = F##_ALONG_K ? chunk * F##_RUN : row;
-
-#define FIND_ITEM(F, start)    \
-    FIND_FETCH(F, start)       \
-    global const item_t *from; \
-    F##_FORMULA
-
-#define WORDS(F, sheet, start) EACH_FETCH(F) {                 \
-        FIND_ITEM(F, start)                                    \
-        copy_chunk(FETCHED_CHUNK(sheet, fetch), from, is_due); \
-    }
-
-#define CUT_WORDS(F, sheet, start) EACH_FETCH(F) {                                                    \
-        FIND_ITEM(F, start)                                                                           \
-        uint items = min(F##_ALONG_K ? end - (start + depth) : F##_sides - side, (index_t)F##_RUN);   \
-        copy_cut_chunk(FETCHED_CHUNK(sheet, fetch), from, is_due ? items * (uint)sizeof(item_t) : 0); \
-    }
-
-#define ITEMS(F, sheet, start) {                                                     \
-        union { uint4 word; item_t items[F##_RUN]; } own[FETCHES(F)];                \
-        EACH(i, F##_RUN) EACH_FETCH(F) {                                             \
-            FIND_ITEM(F, start + i)                                                  \
-            own[fetch].items[i] = is_due ? *from : 0;                                \
-        }                                                                            \
-        EACH_FETCH(F) *(local uint4 *)FETCHED_CHUNK(sheet, fetch) = own[fetch].word; \
-    }
 
 // Past the end it still closes a group of copies, so that waits count evenly.
 #define FETCH(stage, start)                           \
@@ -59,7 +25,7 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void core_product(BUFFERS, TABLE_ARGUMENT) {
     LOCAL_SHEETS(sheets, STAGES * STAGE_BYTES > SUM_BYTES ? STAGES * STAGE_BYTES : SUM_BYTES)
     uint id = get_local_id(0), first_band = own_crew() * BANDS;
-    FIND_TILE
+    FIND_TILE(get_group_id(0))
     FIND_SIDES(LEFT, m)
     FIND_SIDES(RIGHT, n)
 

@@ -28,17 +28,15 @@ INLINE void copy_cut_chunk(local uchar *to, global const void *from, uint bytes)
     HOPPER("fence.proxy.async.shared::cta;")                            \
     barrier(CLK_LOCAL_MEM_FENCE);
 
-// The value of another of the four work-items that share a row.
-INLINE float row_neighbour(float own, uint distance) {
-    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(own) : "r"(distance));
+// The value that another lane of the warp passes.
+INLINE uint from_lane(uint own, uint lane) {
+    asm volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(own) : "r"(lane));
     return own;
 }
 
 // After a shuffle, the compiler knows that a warp agrees on it.
 INLINE uint own_crew(void) {
-    uint crew = get_local_id(0) / CREW;
-    asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(crew));
-    return GROUP == CREW ? 0 : crew;
+    return GROUP == CREW ? 0 : from_lane(get_local_id(0) / CREW, 0);
 }
 
 INLINE float quick_exp2(float x) {

@@ -3,24 +3,28 @@
 //
 // For each factor F, LEFT or RIGHT, the host defines F_SIDE, the tile's size along m or n; F_ALONG_K, whether it is
 // fetched along k; and F_RUN, the elements of one fetch. The kernel defines SPOT(F), which sets the `side` and `depth`
-// of this work-item's `fetch`. SIZES: m, n, k, part_length, m_tiles, n_tiles, batches, batch_rank.
-// The loops over m, n, k and the batch come in that order; the host defines their ranks.
+// of this work-item's `fetch`. SIZES: m, n, k, part_length, m_tiles, n_tiles, batches, all_tiles,
+// batch_rank. The loops over m, n, k and the batch come in that order; the host defines their ranks.
+
+#ifndef FETCHERS
+#define FETCHERS GROUP
+#endif
 
 #define LEFT_LOOPS table->loops, M_RANK
 #define RIGHT_LOOPS table->loops + M_RANK, N_RANK
 #define K_LOOPS table->loops + M_RANK + N_RANK, K_RANK
 #define BATCH_LOOPS table->loops + M_RANK + N_RANK + K_RANK, BATCH_RANK
 
-#define FETCHES(F) (F##_SIDE * DEPTH / F##_RUN / GROUP)
+#define FETCHES(F) (F##_SIDE * DEPTH / F##_RUN / FETCHERS)
 #define EACH_FETCH(F) UNROLLED for (int fetch = 0; fetch < FETCHES(F); fetch++)
 
 // Work-groups go down a band of this many rows of tiles before they move right, so that neighbours in time share both
 // factors in the cache.
 #define BAND 8
 
-#define FIND_TILE                                                                                                  \
-    index_t tiles = table->m_tiles * table->n_tiles, matrix = (index_t)get_group_id(0) / tiles;                    \
-    index_t own_tile = (index_t)get_group_id(0) - matrix * tiles, part = matrix / table->batches;                  \
+#define FIND_TILE(number)                                                                                          \
+    index_t tiles = table->m_tiles * table->n_tiles, matrix = (index_t)(number) / tiles;                           \
+    index_t own_tile = (index_t)(number) - matrix * tiles, part = matrix / table->batches;                         \
     index_t band = own_tile / (BAND * table->n_tiles) * BAND, in_band = own_tile - band * table->n_tiles;          \
     index_t height = min(table->m_tiles - band, (index_t)BAND);                                                    \
     index_t m = (band + in_band % height) * LEFT_SIDE, n = in_band / height * RIGHT_SIDE;                          \

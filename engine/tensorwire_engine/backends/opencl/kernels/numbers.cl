@@ -105,9 +105,9 @@ INLINE float floor_div_f32(float a, float b) {
     return b == 0 ? a / b : nearly == 0 ? copysign(0.0f, a / b) : whole + (nearly - whole > 0.5f);
 }
 
-// The word of Philox4x32-10 that dropout draws for an element. Offset 0 is oneDNN's older, narrower scheme.
-INLINE long philox(ulong index, ulong seed, ulong offset) {
-    ulong base = index & ~3UL;
+// The words of Philox4x32-10 that dropout draws for four elements from `base`, a multiple of 4. Offset 0 is oneDNN's
+// older scheme, in which the four share one word.
+INLINE uint4 philox4(ulong base, ulong seed, ulong offset) {
     uint low = base, k0 = seed, k1 = offset ? seed >> 32 : seed;
     uint c0 = offset ? offset : low, c1 = offset ? offset >> 32 : low + 1, c2 = low, c3 = offset ? base >> 32 : low + 3;
     UNROLLED for (int turn = 0; turn < 10; turn++) {
@@ -116,6 +116,11 @@ INLINE long philox(ulong index, ulong seed, ulong offset) {
         c2 = (uint)(p >> 32) ^ c3 ^ k1, c3 = p;
         k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
     }
-    uint word = offset ? index & 3 : 2;
-    return word == 0 ? c0 : word == 1 ? c1 : word == 2 ? c2 : c3;
+    return (uint4)(offset ? c0 : c2, offset ? c1 : c2, c2, offset ? c3 : c2);
+}
+
+INLINE long philox(ulong index, ulong seed, ulong offset) {
+    uint4 words = philox4(index & ~3UL, seed, offset);
+    uint word = index & 3;
+    return word == 0 ? words.x : word == 1 ? words.y : word == 2 ? words.z : words.w;
 }

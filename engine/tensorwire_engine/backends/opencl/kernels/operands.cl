@@ -41,6 +41,8 @@ INLINE index_t quotient(index_t index, IN_TABLE Loop *loop) {
     return (mul_hi(index, loop->multiplier) + index) >> loop->shift;  // exact below 2^31
 }
 
+INLINE index_t remainder_of(index_t index, IN_TABLE Loop *loop) { return index - quotient(index, loop) * loop->extent; }
+
 // Moves every operand's offset to the `index`-th point of these loops.
 INLINE_LOOP void advance(index_t *at, IN_TABLE Loop *loops, int count, index_t index) {
     EACH_LOOP (int i = 0; i < count; i++) {

@@ -52,7 +52,7 @@ void product(BUFFERS, TABLE_ARGUMENT) {
 #else
     uint team = id / 64, row = id / 8 % 8, column = id % 8;
 #endif
-    FIND_TILE
+    FIND_TILE(get_group_id(0))
     FIND_SIDES(LEFT, m)
     FIND_SIDES(RIGHT, n)
 

@@ -1,0 +1,63 @@
+// A depthwise convolution in any direction: the sum of a sliding window times another operand.
+//
+// A work-item holds OUTPUTS neighbouring results along one axis, for LANES channels. At each step it takes TAPS terms
+// of every one of them, so it loads each element of the window's row once and uses it for several results. In the
+// weights' gradient the outputs are the filter's taps, and the terms are pixels.
+//
+// The host defines WINDOW and OTHER, the two operands, and INDEX, the coordinate along which the window slides;
+// OUTPUT_STEP and TAP_STEP, by which that coordinate moves; IS_INSIDE, the window's bounds check; WIDEN_WINDOW and
+// WIDEN_OTHER; RAGGED, whether the last step has fewer than TAPS terms; and RESULT, which stores LANES of `sum`.
+// SIZES: tiles, parts, steps, part_length, outputs, taps, index_stride, tap_stride.
+// The loops run over the channels, the outputs and the other kept axes; then over the taps and the other reduced axes.
+
+#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
+#define LOWEST (TAP_STEP < 0 ? (TAPS - 1) * TAP_STEP : 0)
+#define SPAN ((OUTPUTS - 1) * OUTPUT_STEP + (TAPS - 1) * (TAP_STEP < 0 ? -TAP_STEP : TAP_STEP) + 1)
+#define WIDENED_LANES(to, o, WIDEN, is_inside) {         \
+        GATHER(o, loaded, is_inside, 0)                  \
+        EACH(lane, LANES) to[lane] = WIDEN(loaded.items[lane]); \
+    }
+
+kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
+void depthwise(BUFFERS, TABLE_ARGUMENT) {
+    index_t part = (index_t)get_global_id(0) / table->tiles, tile = (index_t)get_global_id(0) - part * table->tiles;
+    if (part >= table->parts) return;
+    index_t tile_at[OPERANDS];
+    EACH_OPERAND tile_at[o] = table->starts[o] + part * table->part_strides[o];
+    advance(tile_at, table->loops, KEPT_RANK, tile);
+
+    float sums[OUTPUTS][LANES];
+    EACH(output, OUTPUTS) EACH(lane, LANES) sums[output][lane] = 0;
+    index_t begin = part * table->part_length, end = min(begin + table->part_length, table->steps);
+    UNROLLED_STEPS for (index_t step = begin; step < end; step++) {
+        index_t step_at[OPERANDS], at[OPERANDS];
+        EACH_OPERAND step_at[o] = tile_at[o];
+        advance(step_at, table->loops + KEPT_RANK, REDUCED_RANK, step);
+        EACH_OPERAND at[o] = step_at[o];
+        index_t first_tap = RAGGED ? remainder_of(step, table->loops + KEPT_RANK) * TAPS : 0;
+
+        float window[SPAN][LANES], other[TAPS][LANES];
+        EACH(i, SPAN) {
+            at[INDEX] = step_at[INDEX] + (i + LOWEST);
+            at[WINDOW] = step_at[WINDOW] + (i + LOWEST) * table->index_stride;
+            WIDENED_LANES(window[i], WINDOW, WIDEN_WINDOW, IS_INSIDE)
+        }
+        EACH(tap, TAPS) {
+            at[OTHER] = step_at[OTHER] + tap * table->tap_stride;
+            WIDENED_LANES(other[tap], OTHER, WIDEN_OTHER, !RAGGED || first_tap + tap < table->taps)
+        }
+        // A term past the end is skipped: as zero, it would turn an infinite element of the window into NaN.
+        EACH(tap, TAPS) if (!RAGGED || first_tap + tap < table->taps) EACH(output, OUTPUTS) EACH(lane, LANES) {
+            float element = window[output * OUTPUT_STEP + tap * TAP_STEP - LOWEST][lane];
+            sums[output][lane] = fma(element, other[tap][lane], sums[output][lane]);
+        }
+    }
+
+    index_t first_output = remainder_of(quotient(tile, table->loops), table->loops + 1) * OUTPUTS;
+    EACH(output, OUTPUTS) if (first_output + output < table->outputs) {
+        index_t at[OPERANDS];
+        EACH_OPERAND at[o] = tile_at[o] + output * table->line_strides[o];
+        float *sum = sums[output];
+        RESULT
+    }
+}

@@ -1,0 +1,62 @@
+"""The depthwise kernel in all three directions, against PyTorch. Small whole numbers make every sum exact."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.engine.descriptors import RELU
+from tests.engine.harness import memory, run
+from tests.engine.primitives.oracle import derive
+from tests.engine.primitives.test_convolution import reference
+
+from .cores import engine_with, has_cores, kernels
+from .test_products import whole
+
+pytestmark = [pytest.mark.opencl, pytest.mark.slow]
+
+# The dims of src, and the taps, stride, dilation and padding.
+CASES = {
+    "3x3, ragged": ([3, 12, 9, 11], (3, 3), 1, 1, 1),
+    "stride 2": ([2, 6, 13, 10], (2, 5), 2, 1, 2),
+    "7x7": ([5, 96, 14, 14], (7, 7), 1, 1, 3),
+    "dilated, odd channels": ([2, 5, 17, 19], (3, 3), 1, 3, 2),
+    "one axis, many taps": ([4, 8, 101], (31,), 1, 1, 15),
+    "three axes": ([2, 8, 5, 9, 12], (3, 3, 3), 2, 1, 1),
+    "no padding": ([70, 16, 23, 37], (3, 3), 2, 1, 0),
+}
+ON_ANY_DEVICE = ("3x3, ragged", "stride 2")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_direction(monkeypatch, case):
+    if case not in ON_ANY_DEVICE and not has_cores():
+        pytest.skip("too slow to compile without a GPU")
+    src, taps, stride, dilation, padding = CASES[case]
+    engine, rank = engine_with(monkeypatch, "portable"), len(taps)
+    layout = "a" + "cde"[:rank] + "b"
+    sizes = [
+        (size + 2 * padding - (own - 1) * dilation - 1) // stride + 1 for size, own in zip(src[2:], taps, strict=True)
+    ]
+    dst = [*src[:2], *sizes]
+    op = {
+        "kind": "convolution",
+        "strides": [stride] * rank,
+        "padding_l": [padding] * rank,
+        "dilation": [dilation] * rank,
+    }
+    inputs = {"src": whole(src, "bf16", layout), "weights": whole([src[1], 1, 1, *taps], "bf16", seed=1)}
+    diff_dst = whole(dst, "bf16", layout, seed=2)
+    arrays = {name: laid.values for name, laid in inputs.items()}
+    expected = derive(partial(reference, op | {"dst": memory(dst)}), arrays, diff_dst.values)
+    expected["dst"] = np.maximum(expected["dst"], 0)
+    specs = {name: laid.spec for name, laid in inputs.items()}
+    for result, fields, given in [
+        ("dst", {"post_ops": [RELU]}, inputs),
+        ("diff_src", {"prop": "backward_data", **specs}, {"weights": inputs["weights"], "diff_dst": diff_dst}),
+        ("diff_weights", {"prop": "backward_weights", **specs}, {"src": inputs["src"], "diff_dst": diff_dst}),
+    ]:
+        target = memory(expected[result].shape, "f32", None if result == "diff_weights" else layout)
+        outputs = run(engine, op | fields | {result: target}, **given)
+        np.testing.assert_array_equal(outputs[result], expected[result], result)
+        assert "tuned_depthwise" in kernels(outputs)
