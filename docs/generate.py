@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from tensorwire_engine.core.dtypes import DType
+from tensorwire_engine.core.dtypes import ALL_DTYPES, DType
 from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.core.memory import MemoryDesc, retyped
 from tensorwire_engine.primitives import KINDS, Descriptor
@@ -181,7 +181,7 @@ def _backward_props(contract: type[Descriptor]) -> list[str]:
 
 
 def _dtypes(dtypes: set[DType]) -> str:
-    return "any" if len(dtypes) == len(DType) else _code(dtype for dtype in DType if dtype in dtypes)
+    return "any" if dtypes == set(ALL_DTYPES) else _code(dtype for dtype in DType if dtype in dtypes)
 
 
 def _literal(value: object) -> str:

@@ -37,3 +37,11 @@ def pytest_terminal_summary(terminalreporter):
 def engine_name(request):
     """Runs a test on both engines. `opencl` is the GPU where there is one."""
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_state_home(tmp_path_factory):
+    """Keeps the sessions that `tensorwire serve` saves out of the user's own state directory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield

@@ -55,7 +55,7 @@ def test_every_link_leads_somewhere():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_example_gets_the_answer_shown(client, engine_name, generated, kind):
-    assert KINDS[kind]._example.get("outputs"), "the contract's example states no outputs"
+    assert KINDS[kind]._example.get("outputs") or kind == "check", "the contract's example states no outputs"
     example = generated[f"{kind}.md"].rpartition("## Example")[2]
     request, shown = map(json.loads, re.search(r"-d '(.*)'\n```.*```json\n(.*)```", example, re.DOTALL).groups())
     for got, wanted in zip(ok(client.compute(engine_name, **request))["outputs"], shown["outputs"], strict=True):

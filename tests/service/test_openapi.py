@@ -30,7 +30,8 @@ def test_each_kind_has_a_schema_and_examples_that_run(client, engine_name, docum
     assert schema["properties"].keys() == KINDS[kind].model_fields.keys()
     request = example(document, "/v1/compute", kind)
     outputs = ok(client.compute(engine_name, **request))["outputs"]
-    assert outputs and [output["name"] for output in outputs] == request["fetch"]
+    assert outputs or kind == "check"
+    assert [output["name"] for output in outputs] == request["fetch"]
     ok(client.post(f"/v1/primitives?engine={engine_name}", json=example(document, "/v1/primitives", kind)))
 
 

@@ -18,6 +18,7 @@ class DType(StrEnum):
     """A tensor's element type. NumPy's names, such as `float32`, are accepted too."""
 
     F32 = "f32"
+    F64 = "f64"
     F16 = "f16"
     BF16 = "bf16"
     F8_E4M3 = "f8_e4m3"
@@ -45,7 +46,7 @@ class DType(StrEnum):
 
     @property
     def is_floating(self) -> bool:
-        return self in FLOATS or self in FLOAT8S
+        return self not in WHOLE_NUMBERS
 
 
 FLOATS = (DType.F32, DType.BF16, DType.F16)
@@ -53,10 +54,11 @@ FLOAT8S = (DType.F8_E4M3, DType.F8_E5M2)
 INT8S = (DType.S8, DType.U8)
 INTEGERS = (*INT8S, DType.S32)
 WHOLE_NUMBERS = (*INTEGERS, DType.S64, DType.BOOL)
-ALL_DTYPES = tuple(DType)
+ALL_DTYPES = tuple(dtype for dtype in DType if dtype is not DType.F64)
 
 _NUMPY: dict[DType, np.dtype[Any]] = {
     DType.F32: np.dtype(np.float32),
+    DType.F64: np.dtype(np.float64),
     DType.F16: np.dtype(np.float16),
     DType.BF16: np.dtype(ml_dtypes.bfloat16),
     DType.F8_E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
@@ -71,9 +73,14 @@ _BY_NUMPY_NAME = {numpy.name: dtype for dtype, numpy in _NUMPY.items()}
 _NEAREST = {"float64": DType.F32, "int16": DType.S32, "uint16": DType.S32, "uint32": DType.S64, "uint64": DType.S64}
 
 
+def accumulator(*dtypes: DType) -> DType:
+    """The dtype in which tensors of these dtypes are computed, and in which their statistics are kept."""
+    return DType.F64 if DType.F64 in dtypes else DType.F32
+
+
 def nearest_dtype(source: np.dtype[Any]) -> DType:
     """The dtype in which an array is stored when its owner names none."""
-    if dtype := _BY_NUMPY_NAME.get(source.name) or _NEAREST.get(source.name):
+    if dtype := _NEAREST.get(source.name) or _BY_NUMPY_NAME.get(source.name):
         return dtype
     hint = "; .npy files cannot hold bf16 or f8: save them as float32, or as safetensors" if source.kind == "V" else ""
     raise InvalidArguments(f"an array of {brief(str(source))} does not hold real numbers of a known type{hint}")
@@ -86,7 +93,7 @@ def convert(values: Array, dtype: DType) -> Array:
         return values
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype.is_floating:
-            return values.astype(np.float32, copy=False).astype(target, copy=False)
+            return values.astype(accumulator(dtype).numpy, copy=False).astype(target, copy=False)
         if dtype is DType.BOOL:
             return np.asarray(values != 0)
         if values.dtype.kind == "b":

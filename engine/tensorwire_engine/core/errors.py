@@ -149,7 +149,13 @@ class InvalidArguments(TensorwireError, ValueError):
     code = "invalid_arguments"
 
 
-class IndexOutOfRange(TensorwireError):
+class CheckFailed(TensorwireError):
+    """A tensor's values break a rule that only the device can check, such as a divisor that must not be 0."""
+
+    code = "check_failed"
+
+
+class IndexOutOfRange(CheckFailed):
     """A tensor of indices, such as labels, holds one that points outside its axis."""
 
     code = "index_out_of_range"

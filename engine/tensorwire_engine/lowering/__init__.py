@@ -4,6 +4,7 @@ from ..compiler.builder import Implementation, Implementations
 from . import (
     attention,
     batch_normalization,
+    check,
     clip_by_global_norm,
     convolution,
     cross_entropy,
@@ -43,6 +44,7 @@ IMPLEMENTATIONS: Implementations = {
     "batch_normalization": [Implementation("sweep", batch_normalization.batch_normalization)],
     "binary": [Implementation("sweep", elementwise.binary)],
     "broadcast": [Implementation("sweep", moves.broadcast)],
+    "check": [Implementation("sweep", check.check)],
     "clip_by_global_norm": [Implementation("sweep", clip_by_global_norm.clip_by_global_norm)],
     "concat": [Implementation("sweep", moves.concat)],
     "convolution": _CONVOLUTIONS,

@@ -34,7 +34,8 @@ class _Job(NamedTuple):
     geometry: list[Window]
     sizes: Sequence[int]
     finish: Finish
-    zero_point: View | None
+    image_zero_point: View | None
+    weights_zero_point: View | None
     type: Type
     """Of the value that `finish` takes."""
 
@@ -86,8 +87,11 @@ def _convolve(op: Convolution | Deconvolution, plan: Plan, spread: Callable[[_Jo
     if not plan.forward:
         weights = _transposed(weights)
     groups, outputs, inputs, *kernel = weights.dims
-    zero_point = quantization(op, plan, "zero_points", "src")
-    shift = zero_point.data.split(1, groups, inputs) if zero_point else None
+    of_image, of_weights = (quantization(op, plan, "zero_points", name) for name in ("src", "weights"))
+    zero_points = (
+        of_image.data.split(1, groups, inputs) if of_image else None,
+        _grouped(of_weights.data, len(dims)) if of_weights else None,
+    )
     compute = _correlate if plan.forward == isinstance(op, Convolution) else spread
     type = product_type(op, plan)
 
@@ -102,7 +106,7 @@ def _convolve(op: Convolution | Deconvolution, plan: Plan, spread: Callable[[_Jo
     for piece in _pieces([plan.view(source), *ending(constant(0)).views], outputs):
         with plan.scope(), rearranged(plan, partial(stores, piece), type) as finish:
             image = plan.unblocked(piece.of(plan.view(source))).split(1, groups, inputs)
-            compute(_Job(plan, image, weights, op._windows(tuple(kernel)), dims[2:], finish, shift, type))
+            compute(_Job(plan, image, weights, op._windows(tuple(kernel)), dims[2:], finish, *zero_points, type))
 
 
 def _pieces(views: list[View], outputs: int) -> list[Piece]:
@@ -123,11 +127,13 @@ def _correlate(job: _Job) -> None:
     type = Type.REAL if job.image.dtype.is_floating else Type.WHOLE
     places = list(map(tap_place, job.geometry, job.sizes, spatial, taps))
     pixel = windows_of(job.image, [0, 1, channel, *places], type)
-    if job.zero_point:
-        pixel -= load(job.zero_point.placed([0, 1, channel]), type)
+    if job.image_zero_point:
+        pixel -= load(job.image_zero_point.placed([0, 1, channel]), type)
         for place, size in zip(places, job.image.dims[3:], strict=True):
             pixel = select((place >= 0) & (place < whole(size)), pixel, 0)
     weight = load(job.weights.placed([1, 2, channel, *taps]), type)
+    if job.weights_zero_point:
+        weight -= load(job.weights_zero_point.placed([1, 2, channel, *taps]), type)
     job.plan.sweep(job.finish(job.sum(pixel, weight), job.split), over=reduced)
 
 

@@ -29,12 +29,15 @@ def binary(op: Binary, plan: Plan) -> None:
     else:
         left, right = dequantized(op, plan, "src"), dequantized(op, plan, "src_1")
     condition = plan.load("src_2", Type.TRUTH) if plan.has("src_2") else None
-    plan.sweep(results(op, plan, formulas.binary(op.algorithm, left, right, condition)))
+    value = formulas.binary(op.algorithm, left, right, condition)
+    plan.sweep(results(op, plan, formulas.wrapped(value, plan.desc("dst").dtype) if op.wrap else value))
 
 
 def reorder(op: Reorder, plan: Plan) -> None:
     if has_attributes(op):
         plan.sweep(results(op, plan, dequantized(op, plan, "src")))
+    elif op.wrap:
+        plan.sweep([plan.store("dst", formulas.wrapped(plan.load("src", Type.WHOLE), plan.desc("dst").dtype))])
     else:
         plan.sweep([moved(plan.view("src"), plan.view("dst"))])
 

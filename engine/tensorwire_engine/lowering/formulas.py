@@ -37,6 +37,7 @@ from ..compiler.expression import (
     sqrt,
     tanh,
 )
+from ..core.dtypes import INTEGERS, DType
 from ..primitives.contract.algorithms import USE_DST, eltwise_parameters
 
 Formula = Callable[[Expr, Expr, Expr], Expr]
@@ -54,6 +55,14 @@ class _Function(NamedTuple):
 
 def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
     return minimum(maximum(x, low), high)
+
+
+def wrapped(x: Expr, dtype: DType) -> Expr:
+    """The number of this dtype that has the low bits of the whole number `x`."""
+    if dtype not in INTEGERS:
+        return x
+    bounds = np.iinfo(dtype.numpy)
+    return apply("and", x - bounds.min, bounds.max - bounds.min) + bounds.min
 
 
 def leaky(x: Expr, slope: Expr) -> Expr:
@@ -183,6 +192,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "div": operator.truediv,
     "floor_div": partial(apply, "floor_div"),
     "remainder": partial(apply, "remainder"),
+    "pow": power,
     "max": maximum,
     "min": minimum,
     "ge": operator.ge,

@@ -61,4 +61,4 @@ def _index_rule(node: Node, plan: Plan) -> IndexRule | None:
         return None
     home = node.reads[rule.argument].root.home
     argument = home.argument if home and not home.is_result and plan.has(home.argument) else ""
-    return IndexRule(argument, f"{node.origins[0]}: {rule.rule}")
+    return rule._replace(argument=argument, rule=f"{node.origins[0]}: {rule.rule}")

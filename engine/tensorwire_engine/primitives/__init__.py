@@ -11,6 +11,7 @@ from .kinds.attention import Attention
 from .kinds.batch_normalization import BatchNormalization
 from .kinds.binary import Binary
 from .kinds.broadcast import Broadcast
+from .kinds.check import Check
 from .kinds.clip_by_global_norm import ClipByGlobalNorm
 from .kinds.concat import Concat
 from .kinds.convolution import Convolution, Deconvolution, InnerProduct
@@ -52,6 +53,7 @@ __all__ = [
     "BatchNormalization",
     "Binary",
     "Broadcast",
+    "Check",
     "ClipByGlobalNorm",
     "Concat",
     "Convolution",

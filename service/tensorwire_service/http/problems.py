@@ -27,7 +27,7 @@ _STATUS: dict[type, int] = {
     errors.LimitExceeded: 413,
     errors.UnsupportedMediaType: 415,
     errors.InvalidArguments: 422,
-    errors.IndexOutOfRange: 422,
+    errors.CheckFailed: 422,
     errors.Unimplemented: 422,
     errors.Busy: 429,
     errors.TensorwireError: 500,

@@ -57,6 +57,7 @@ OTHER_VALUES = {
     **{flag: [True] for flag in _FLAGS},
     **{name: [0.25, 0.5] for name in ("alpha", "beta", "eps", "epsilon", "label_smoothing", "weight_decay")},
     "prop": ["forward_training"],
+    "wrap": [True],
     "math_mode": ["tf32", "bf16", "f16"],
     "post_ops": _POST_OPS,
     "scales": [{"src": {}}, {"dst": {}}, {"src": {"mask": 1}}],
@@ -83,6 +84,7 @@ CONTEXTS = [
     {"algorithm": "select", "src_2": tensor(1, 1, dtype="u8")},
     {"src": tensor(2, 6, dtype="s8"), "weights": tensor(6, 3, dtype="s8")},
     {"src": tensor(2, 6, dtype="s8")},
+    {"src": tensor(2, 6, dtype="s8"), "src_1": tensor(1, 6, dtype="s8")},
 ]
 
 

@@ -136,7 +136,7 @@ RULES = {
         ({"src": tensor(2, 2, 6), "weights": tensor(3, 6, 3)}, "batch axes"),
         ({"bias": tensor(3)}, "bias: matmul needs dims that broadcast to [2, 3]"),
         ({"src": tensor(2, 6, dtype="s8")}, "two integer operands or none"),
-        ({"src": tensor(2, 6, dtype="s32"), "weights": tensor(6, 3, dtype="s32")}, "got s32"),
+        ({"src": tensor(2, 6, dtype="bool"), "weights": tensor(6, 3, dtype="bool")}, "got bool"),
         ({"dst": {"dtype": "f8_e4m3"}}, "got f8_e4m3"),
         ({"scales": {"weights": {"mask": 1}}}, "takes mask 0 or 2, got 1"),
         ({"scales": {"dst": {"mask": 2}}}, "takes mask 0, got 2"),

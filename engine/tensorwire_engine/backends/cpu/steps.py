@@ -118,7 +118,7 @@ def _on_whole_numbers(function: str, *args: Step, lane: Lane | None = None) -> S
     if magnitude < math.inf and function in ("add", "sub", "mul", "quotient"):
         magnitude = math.prod(sizes) if function == "mul" else sum(sizes)
         magnitude = magnitude if magnitude <= _EXACT else math.inf
-    if magnitude == math.inf or function in ("philox", "floor_div", "remainder"):
+    if magnitude == math.inf or function in ("philox", "floor_div", "remainder", "pow", "and"):
         return _computed(function, *args[: -len(numbers)], *(_as(Lane.WHOLE, arg) for arg in numbers), lane=lane)
     step = (
         _computed("floor", _computed("div", *args)) if function == "quotient" else _computed(function, *args, lane=lane)

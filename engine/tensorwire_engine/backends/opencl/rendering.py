@@ -48,6 +48,7 @@ _WHOLE_OPERATIONS = {  # unsigned, because signed overflow is undefined
     "abs": "abs({})",
     "max": "max({}, {})",
     "min": "min({}, {})",
+    "pow": "pow_s64({}, {})",
     "floor_div": "floor_div_s64({}, {})",
     "remainder": "remainder_s64({}, {})",
 }

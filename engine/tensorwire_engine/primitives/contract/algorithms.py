@@ -16,7 +16,7 @@ EltwiseAlgorithm = Literal[
     "logistic_use_dst_for_bwd", "exp_use_dst_for_bwd", "clip_v2_use_dst_for_bwd",
 ]  # fmt: skip
 BinaryAlgorithm = Literal[
-    "add", "sub", "mul", "div", "floor_div", "remainder", "max", "min",
+    "add", "sub", "mul", "div", "floor_div", "remainder", "pow", "max", "min",
     "ge", "gt", "le", "lt", "eq", "ne", "and", "or", "xor", "select",
 ]  # fmt: skip
 

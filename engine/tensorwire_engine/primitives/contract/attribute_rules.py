@@ -29,6 +29,11 @@ def refuse_foreign_attributes(descriptor: Descriptor, forward: bool) -> None:
             raise InvalidArguments(f"{descriptor.kind} takes no {name}")
 
 
+def require_whole_to_wrap(descriptor: Descriptor, signature: Signature) -> None:
+    if has_attributes(descriptor) or any(desc.dtype.is_floating for desc in signature.tensors.values()):
+        raise InvalidArguments(f"wrap: {descriptor.kind} wraps only between whole numbers, and without attributes")
+
+
 def allow_masks(descriptor: Descriptor, attribute: str, allowed: dict[str, tuple[int, ...] | None]) -> None:
     """Limits `scales` or `zero_points` to these tensors and masks; None stands for any mask."""
     for name, entry in getattr(descriptor, attribute).items():

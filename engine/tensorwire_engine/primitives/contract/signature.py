@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ...core.dtypes import FLOATS, DType
-from ...core.errors import InvalidArguments, invalid
+from ...core.errors import CheckFailed, IndexOutOfRange, InvalidArguments, invalid
 from ...core.layout import Dims
 from ...core.memory import ANY, MemoryDesc, MemorySpec, complete, like
 from .descriptor import Descriptor
@@ -31,6 +31,17 @@ class IndexRule(NamedTuple):
 
     argument: str
     rule: str
+
+    def error(self) -> CheckFailed:
+        detail = f"{self.argument}: {self.rule}" if self.argument else self.rule
+        return IndexOutOfRange(detail, argument=self.argument or None)
+
+
+class Assertion(IndexRule):
+    """A rule that the client has worded, in a `check` op."""
+
+    def error(self) -> CheckFailed:
+        return CheckFailed(self.rule, argument=self.argument or None)
 
 
 class Undescribed(InvalidArguments):

@@ -3,10 +3,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...core.dtypes import WHOLE_NUMBERS, DType
-from ...core.errors import invalid
+from ...core.errors import InvalidArguments, invalid
 from ...core.memory import MemoryDesc, like
 from ..contract.algorithms import BinaryAlgorithm
-from ..contract.attribute_rules import CONDITIONS, allow_masks
+from ..contract.attribute_rules import CONDITIONS, allow_masks, require_whole_to_wrap
 from ..contract.attributes import EltwisePostOp
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
@@ -24,6 +24,7 @@ class Binary(Descriptor):
     | `add`, `sub`, `mul`, `div` | a ∘ b |
     | `floor_div` | ⌊a / b⌋, as Python's `//` |
     | `remainder` | a − b·⌊a / b⌋, with the sign of b, as Python's `%` |
+    | `pow` | a to the power b. Between whole numbers, a negative power is 0 unless a is ±1 |
     | `max`, `min` | as named; NaN if either is |
     | `ge`, `gt`, `le`, `lt`, `eq`, `ne` | 1 where a ∘ b holds, else 0; with NaN only `ne` holds |
     | `and`, `or`, `xor` | 1 or 0. They are logical, not bitwise: whatever is not 0 is true |
@@ -32,14 +33,16 @@ class Binary(Descriptor):
     `dst` has the broadcast dims and the dtype of `src`. It is like `src` where that has those dims, else row-major.
 
     Each tensor may also be `s8`, `u8`, `s32`, `s64` or `bool`. Where all are, and there are no attributes, the result
-    is computed in 64-bit integers, which wrap round, and saturates when it is stored; `floor_div` and `remainder` by 0
-    then give 0. Only `div` is always computed in f32: 7 / 2 is stored as 4.
+    is computed in 64-bit integers, which wrap around, and saturates when it is stored, unless `wrap` is set;
+    `floor_div` and `remainder` by 0 then give 0. Only `div` is always computed in f32: 7 / 2 is stored as 4.
 
     In the gradient of `max` and `min`, equal operands get half each, as in PyTorch.
     """
 
     kind: Literal["binary"] = "binary"
     algorithm: BinaryAlgorithm
+    wrap: bool = False
+    """A whole result that `dst` cannot hold keeps its low bits, as in PyTorch, instead of saturating."""
     src: Memory = None
     src_1: Memory = None
     src_2: Memory = None
@@ -72,6 +75,10 @@ class Binary(Descriptor):
         src, dims = inputs["src"], signature.broadcast({name: desc.dims for name, desc in inputs.items()})
         signature.result("dst", like(src) if src.dims == dims else MemoryDesc(dims, src.dtype), dtypes)
         allow_masks(self, "scales", {"src": (0,), "src_1": (0,)})
+        if self.wrap and self.algorithm == "div":
+            raise InvalidArguments("wrap: div is computed in floating point; floor_div wraps")
+        if self.wrap:
+            require_whole_to_wrap(self, signature)
         signature.reads(*inputs)
         signature.writes("dst")
 
@@ -96,6 +103,20 @@ class Binary(Descriptor):
                 terms = tape.compute(other, ("div", own), ("div", own), ("mul", gradient), negate, dst=dst)
             case "remainder", _:
                 terms = tape.compute(other, ("floor_div", own), ("mul", gradient), negate, dst=dst)
+            case "pow", "src":
+                is_varying = tape.compute(other, ("ne", 0), dst=DType.BOOL)
+                lowered = tape.compute(other, ("sub", 1))
+                terms = tape.compute(
+                    own, ("pow", lowered), ("mul", other), ("mul", gradient), ("select", 0, is_varying), dst=dst
+                )
+            case "pow", _:
+                has_base = tape.compute(other, ("ne", 0), dst=DType.BOOL)
+                is_varying = tape.compute(own, ("ge", 0), EltwisePostOp(algorithm="not"), dst=DType.BOOL)
+                is_varying = tape.compute(is_varying, ("or", has_base), dst=DType.BOOL)
+                logarithm = tape.compute(other, EltwisePostOp(algorithm="log"))
+                terms = tape.compute(
+                    other, ("pow", own), ("mul", logarithm), ("select", 0, is_varying), ("mul", gradient), dst=dst
+                )
             case "max" | "min", _:
                 loses: BinaryAlgorithm = "lt" if self.algorithm == "max" else "gt"
                 counts = tape.compute(own, (loses, other), EltwisePostOp(algorithm="not"), dst=DType.BOOL)

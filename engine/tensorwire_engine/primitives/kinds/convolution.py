@@ -113,8 +113,9 @@ class _Convolving(_Weighted):
             raise invalid("src", rule)
         default = like(src, [src.dims[0], groups * outputs, *sizes], None if src.dtype.is_floating else DType.F32)
         signature.result("dst", default, signature.dtypes(INTEGERS) if is_quantizable else FLOATS)
-        allow_masks(self, "scales", {"src": (0,), "weights": (0, 1 if len(weights.dims) == rank else 3), "dst": (0,)})
-        allow_masks(self, "zero_points", {"src": (0, 2), "dst": (0, 2)})
+        by_output = (0, 1 if len(weights.dims) == rank else 3)
+        allow_masks(self, "scales", {"src": (0,), "weights": by_output, "dst": (0,)})
+        allow_masks(self, "zero_points", {"src": (0, 2), "weights": by_output, "dst": (0, 2)})
         self._declare_arguments(signature, groups * outputs)
 
 
@@ -128,8 +129,8 @@ class Convolution(_Convolving):
     point or not. `weights` is `[OC, IC, K...]` or, with G groups, `[G, OC/G, IC/G, K...]`: group g owns the g-th run of
     channels on both sides. `dst` is `[N, OC, O...]`, laid out like `src`, and f32 where `src` is an integer.
 
-    Products of two 8-bit integers are summed exactly. The scales of `weights` may vary by output channel (mask 1, or 3
-    with groups), and the zero points of `src` and `dst` by channel (mask 2).
+    Products of two 8-bit integers are summed exactly. The scales and zero points of `weights` may vary by output
+    channel (mask 1, or 3 with groups), and the zero points of `src` and `dst` by channel (mask 2).
 
     The scratchpad has a bound that does not depend on the batch, up to tensors of 2^32 elements. Tensor cores
     want channels last: from another layout, they may first copy a factor of up to 1 GiB there.

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from ...core.dtypes import FLOAT8S, FLOATS, INT8S, INTEGERS, DType
+from ...core.dtypes import FLOAT8S, FLOATS, INTEGERS, DType
 from ...core.errors import invalid
 from ...core.memory import MemoryDesc
 from ..contract.attribute_rules import allow_masks
@@ -23,9 +23,9 @@ class Matmul(Descriptor):
     All have one rank, from 2 to 12. The batch axes of both operands broadcast. A transposed operand is a layout, such
     as `ba` or `acb`. `dst` is row-major, with the dtype of `src`; f32 where that is an integer or f8.
 
-    The operands may also be f8, or both be `s8` or `u8`, whose products are summed exactly; `dst` may be `s8`, `u8` or
-    `s32`. `scales` and `zero_points` are for `src`, `weights` and `dst`, with mask 0. The scales of `weights` may also
-    vary along its last axis.
+    The operands may also be f8, or both be integers, whose products are summed exactly in 64 bits; `dst` may be an
+    integer too. `scales` and `zero_points` are for `src`, `weights` and `dst`, with mask 0. The scales of `weights` may
+    also vary along its last axis.
     """
 
     kind: Literal["matmul"] = "matmul"
@@ -43,9 +43,10 @@ class Matmul(Descriptor):
     }
 
     def _declare(self, signature: Signature) -> None:
-        src = signature.source("src", signature.dtypes(INT8S, FLOAT8S), ranks=range(2, 13))
+        operands = signature.dtypes(INTEGERS, [DType.S64], FLOAT8S)
+        src = signature.source("src", operands, ranks=range(2, 13))
         rank = len(src.dims)
-        weights = signature.source("weights", signature.dtypes(INT8S, FLOAT8S), ranks=range(rank, rank + 1))
+        weights = signature.source("weights", operands, ranks=range(rank, rank + 1))
         if src.dtype.is_floating != weights.dtype.is_floating:
             raise invalid("weights", f"matmul needs two integer operands or none, got {src.dtype} and {weights.dtype}")
         if src.dims[-1] != weights.dims[-2]:
@@ -53,7 +54,7 @@ class Matmul(Descriptor):
             raise invalid("weights", rule)
         batch = signature.broadcast({"src": src.dims[:-2], "weights": weights.dims[:-2]}, "batch axes")
         default = MemoryDesc((*batch, src.dims[-2], weights.dims[-1]), src.dtype if src.dtype in FLOATS else DType.F32)
-        dst = signature.result("dst", default, signature.dtypes(INTEGERS))
+        dst = signature.result("dst", default, signature.dtypes(INTEGERS, [DType.S64]))
         signature.reads("src", "weights")
         if signature.has("bias"):
             signature.source("bias")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from ...core.dtypes import ALL_DTYPES
 from ...core.errors import InvalidArguments
 from ...core.memory import MemoryDesc
-from ..contract.attribute_rules import allow_masks
+from ..contract.attribute_rules import allow_masks, require_whole_to_wrap
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
 from ..contract.signature import Signature
@@ -31,6 +31,8 @@ class Reorder(Descriptor):
     """
 
     kind: Literal["reorder"] = "reorder"
+    wrap: bool = False
+    """A whole number that `dst` cannot hold keeps its low bits, as in PyTorch, instead of saturating."""
     src: Memory = None
     dst: Memory = None
 
@@ -48,6 +50,8 @@ class Reorder(Descriptor):
             raise InvalidArguments("post_ops: reorder takes one sum, and no other")
         for attribute in ("scales", "zero_points"):
             allow_masks(self, attribute, {"src": None, "dst": None})
+        if self.wrap:
+            require_whole_to_wrap(self, signature)
         signature.reads("src")
         signature.writes("dst")
 

@@ -159,6 +159,18 @@ def _pow(x: Value, y: Value) -> Value:
     return _unless_unusual(is_odd.select(size.through("copysign", x), size), is_usual, "pow", x, y)
 
 
+def _whole_pow(x: Value, y: Value) -> Value:
+    """By squaring, for as long as any lane has bits of its exponent left."""
+    result, square, bits = Variable(x.like(1)), Variable(x), Variable((y < 0).select(y & 1, y))
+    going = Variable(~bits.get().equals(0).all())
+    with x.code.when(going.get()), x.code.repeat_while(going):
+        result.set((bits.get() & 1).equals(0).select(result.get(), result.get() * square.get()))
+        square.set(square.get() * square.get())
+        bits.set(bits.get() >> 1)
+        going.set(~bits.get().equals(0).all())
+    return ((y < 0) & ~abs(x).equals(1)).select(0, result.get())
+
+
 def _philox(index: Value, seed: Value, offset: Value) -> Value:
     """The word of Philox4x32-10 that dropout draws for each index. Four neighbours share a counter."""
     code, word = index.code, Variable(index)
@@ -246,7 +258,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "erfc": _erfc,
     "sin": partial(_wave, "sin"),
     "cos": partial(_wave, "cos"),
-    "pow": _pow,
+    "pow": lambda x, y: _pow(x, y) if x.is_real else _whole_pow(x, y),
     "sqrt": lambda x: x.through("sqrt"),
     "rint": lambda x: x.through("rint"),
     "floor": lambda x: x.through("floor"),

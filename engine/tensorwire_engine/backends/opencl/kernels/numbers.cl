@@ -105,6 +105,14 @@ INLINE float floor_div_f32(float a, float b) {
     return b == 0 ? a / b : nearly == 0 ? copysign(0.0f, a / b) : whole + (nearly - whole > 0.5f);
 }
 
+// By squaring. A negative power is 0, unless the base is 1 or -1.
+INLINE long pow_s64(long base, long exponent) {
+    ulong result = exponent >= 0 || abs(base) == 1, square = base;
+    for (ulong bits = exponent < 0 ? exponent & 1 : exponent; bits; bits >>= 1, square *= square)
+        result *= bits & 1 ? square : 1;
+    return result;
+}
+
 // The words of Philox4x32-10 that dropout draws for four elements from `base`, a multiple of 4. Offset 0 is oneDNN's
 // older scheme, in which the four share one word.
 INLINE uint4 philox4(ulong base, ulong seed, ulong offset) {
