@@ -160,6 +160,8 @@ _ELTWISE = {
     "sqrt": _Function(lambda x, *_: sqrt(x), lambda x, *_: 0.5 / sqrt(x), lambda y, *_: 0.5 / y),
     "exp": _Function(lambda x, *_: exp(x), lambda x, *_: exp(x), lambda y, *_: y),
     "log": _Function(lambda x, *_: log(x), lambda x, *_: 1 / x),
+    "expm1": _Function(lambda x, *_: expm1(x), lambda x, *_: exp(x)),
+    "log1p": _Function(lambda x, *_: log1p(x), lambda x, *_: 1 / (1 + x)),
     "linear": _Function(lambda x, a, b: _times(a, x) + b, lambda _, a, b: a),
     "pow": _Function(lambda x, a, b: _times(a, _raised(x, b.data)), _pow_slope),
     "soft_relu": _Function(_soft_relu, lambda x, a, _: _logistic(a * x)),

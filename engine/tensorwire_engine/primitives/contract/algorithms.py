@@ -11,7 +11,7 @@ from .fields import f32
 EltwiseAlgorithm = Literal[
     "relu", "elu", "tanh", "logistic", "square", "abs", "sqrt", "exp", "log", "linear", "pow", "soft_relu", "swish",
     "mish", "gelu_erf", "gelu_tanh", "hardsigmoid", "hardswish", "clip", "clip_v2", "round",
-    "floor", "sin", "cos", "erf", "neg", "not",
+    "floor", "expm1", "log1p", "sin", "cos", "erf", "neg", "not",
     "relu_use_dst_for_bwd", "elu_use_dst_for_bwd", "tanh_use_dst_for_bwd", "sqrt_use_dst_for_bwd",
     "logistic_use_dst_for_bwd", "exp_use_dst_for_bwd", "clip_v2_use_dst_for_bwd",
 ]  # fmt: skip

@@ -34,6 +34,8 @@ class Eltwise(Descriptor):
     | `sqrt` | √x | 1 / (2√x) | |
     | `exp` | e^x | e^x | |
     | `log` | ln x | 1 / x | |
+    | `expm1` | e^x − 1 | e^x | keeps its digits near 0 |
+    | `log1p` | ln(1 + x) | 1 / (1 + x) | the same |
     | `sin` | sin x | cos x | |
     | `cos` | cos x | −sin x | |
     | `erf` | erf x | 2e^(−x²) / √π | |
