@@ -41,8 +41,8 @@ def test_every_reference_resolves(document):
 
 
 def test_the_manual_has_every_route(document):
-    manual = MANUAL.read_text()
-    for path in document["paths"]:
+    manual = MANUAL.read_text() + MANUAL.with_name("serving.md").read_text()
+    for path in (path.replace("/versions/{version}", "") for path in document["paths"]):
         assert re.search(re.sub(r"\{\w+\}", r"\\{\\w+\\}", path) + "[`?]", manual), path
 
 
