@@ -1,1 +1,6 @@
-"""Programs: many ops as one primitive. Their model, the functions that write them, and the passes that plan them."""
+"""Programs: many ops as one primitive. Their contract, the functions that write them, and the passes that plan them."""
+
+from .kinds import register
+from .model import Program
+
+register(Program)

@@ -12,7 +12,8 @@ from ..core.memory import MemoryDesc
 from ..primitives import Binary, Descriptor, Fill, Iota, Reorder, Slice
 from ..primitives.contract.operation import WORKSPACE, Operation
 from .binding import check_arguments, resolve_inline
-from .model import Program, ProgramOp
+from .definition import ProgramOp
+from .model import Program
 
 _SEEDS_AT_ONCE = 256
 _SEED_STEP = 2**32 + 1

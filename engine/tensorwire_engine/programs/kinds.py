@@ -1,12 +1,18 @@
-"""Every kind that a client may ask for: the primitives, and the program that is made of them."""
+"""Every kind that a client may ask for: the primitives, and `program`."""
 
 from __future__ import annotations
 
 from .. import primitives
 from ..primitives import Descriptor
-from .model import Program
 
-KINDS: dict[str, type[Descriptor]] = dict(sorted((primitives.KINDS | {"program": Program}).items()))
+KINDS: dict[str, type[Descriptor]] = dict(primitives.KINDS)
+"""In alphabetical order. A program parses its ops by this table, so `__init__.py` adds `program` afterwards."""
+
+
+def register(contract: type[Descriptor]) -> None:
+    entries = sorted({**KINDS, contract.model_fields["kind"].default: contract}.items())
+    KINDS.clear()
+    KINDS.update(entries)
 
 
 def parse_descriptor(fields: object) -> Descriptor:

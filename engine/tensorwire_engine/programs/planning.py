@@ -9,13 +9,14 @@ from typing import NamedTuple
 from ..core.memory import MemoryDesc
 from ..primitives.contract.operation import Operation, resolve
 from ..primitives.contract.scalars import Spelled
-from .model import Program, ProgramOp
+from .definition import ProgramOp
+from .model import Program
 from .passes import constants, layouts
 from .passes.batch_norm import absorb_relus, fold_into_weights
 from .passes.fusion import fuse, simplify
+from .passes.inlining import build_graph
 from .passes.memory import Arena, arrange
 from .passes.nodes import Home, Node, Value, Writer, needed, substituted
-from .passes.tracing import trace
 from .passes.training import training_of
 
 _TAKES_LITERAL = re.compile(r"post_op_\d+_src_1|dropout_probability")
@@ -60,7 +61,7 @@ def plan_program(program: Program) -> Planned:
 
 def _forward(program: Program) -> tuple[list[Node], dict[str, Value]]:
     training = training_of(program) if program.prop == "forward_training" else None
-    graph = training.forward if training else trace(program, training_of)
+    graph = training.forward if training else build_graph(program, training_of)
     writer = Writer()
     writer.nodes += graph.nodes
     _deliver(graph.results, program._inputs | program._outputs, writer)
@@ -76,7 +77,9 @@ def _backward(program: Program) -> tuple[list[Node], dict[str, Value]]:
     values |= {value: Value(value.desc, home) for value, home in training.saved.items()}
     writer = Writer()
     for name, seed in training.backward.inputs.items():
-        values[seed] = writer.converted(Value(program._seed(name.removeprefix("diff_")), Home(name)), seed.desc)
+        values[seed] = writer.converted(
+            Value(program._output_gradient(name.removeprefix("diff_")), Home(name)), seed.desc
+        )
     writer.nodes += (substituted(node, values) for node in (*training.repeated, *training.backward.nodes))
     gradients = {name: values[value] for name, value in training.backward.results.items()}
     _deliver(gradients, {f"diff_{name}": desc for name, desc in program._inputs.items()}, writer)

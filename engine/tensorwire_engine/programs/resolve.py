@@ -12,7 +12,7 @@ from ..primitives import Descriptor
 from ..primitives.contract.operation import WORKSPACE, Operation
 from ..primitives.contract.signature import Bindings, Undescribed
 from .binding import check_arguments, resolve_inline
-from .model import Program, ProgramOp
+from .definition import ProgramDefinition, ProgramOp
 
 
 class _Listed(NamedTuple):
@@ -24,7 +24,7 @@ class _Listed(NamedTuple):
     """A nested program's workspace, which is no memory but the values that its backward needs."""
 
 
-def resolved_fields(program: Program, bindings: Bindings) -> dict[str, object]:
+def resolved_fields(program: ProgramDefinition, bindings: Bindings) -> dict[str, object]:
     """Names are sorted, so that equal programs are planned alike however they are spelled."""
     inputs = {name: _input(program, name, spec, bindings.get(name)) for name, spec in _named(program.inputs)}
     values = {name: _Listed(desc) for name, desc in inputs.items()}
@@ -53,7 +53,7 @@ def resolved_fields(program: Program, bindings: Bindings) -> dict[str, object]:
     return fields | {"diff_outputs": _seeds(program, outputs, bindings) if program.prop == "backward" else {}}
 
 
-def _seeds(program: Program, outputs: Mapping[str, MemoryDesc], bindings: Bindings) -> dict[str, MemoryDesc]:
+def _seeds(program: ProgramDefinition, outputs: Mapping[str, MemoryDesc], bindings: Bindings) -> dict[str, MemoryDesc]:
     """The outputs' gradients that are not stored like them."""
     _check_among("diff_outputs", program.diff_outputs, _floating(outputs), "floating outputs")
     seeds = {}
@@ -72,7 +72,9 @@ def _named(tensors: Any) -> list[tuple[str, MemoryDesc | MemorySpec]]:
     return [(name, tensors[name] or MemorySpec()) for name in sorted(tensors)]
 
 
-def _input(program: Program, name: str, spec: MemoryDesc | MemorySpec, bound: MemoryDesc | None) -> MemoryDesc:
+def _input(
+    program: ProgramDefinition, name: str, spec: MemoryDesc | MemorySpec, bound: MemoryDesc | None
+) -> MemoryDesc:
     if isinstance(spec, MemoryDesc):
         return spec
     if spec.dims is not None and spec.format != ANY:
@@ -92,14 +94,14 @@ def _convolves(op: ProgramOp, name: str) -> bool:
     return op.args.get("src") == name and _fields(op.primitive).get("kind") in ("convolution", "deconvolution")
 
 
-def _list(program: Program, op: ProgramOp, values: dict[str, _Listed]) -> Operation:
+def _list(program: ProgramDefinition, op: ProgramOp, values: dict[str, _Listed]) -> Operation:
     """Resolves the op, and adds what it writes to `values`."""
     operation, fields = op.primitive, {}
     if not isinstance(operation, Operation) or _inherited(program, _fields(operation, shallow=True)):
         fields = _fields(operation)
         operation = resolve_inline(fields | _inherited(program, fields), op.args, values)
     check_arguments(operation, op.args, values, any_layout=True)
-    is_program = isinstance(operation.descriptor, Program)
+    is_program = isinstance(operation.descriptor, ProgramDefinition)
     for argument, name in op.args.items():
         desc, role = operation.arguments[argument]
         is_workspace = argument == WORKSPACE and operation.descriptor.prop != "forward_inference"
@@ -123,7 +125,7 @@ def _fields(primitive: Operation | Descriptor | dict[str, Any], shallow: bool = 
     return descriptor if isinstance(descriptor, dict) else vars(descriptor) if shallow else descriptor.to_json()
 
 
-def _inherited(program: Program, fields: Mapping[str, Any]) -> dict[str, Any]:
+def _inherited(program: ProgramDefinition, fields: Mapping[str, Any]) -> dict[str, Any]:
     """What a nested program takes over from the one around it."""
     changes: dict[str, Any] = {}
     if fields.get("kind") == "program":

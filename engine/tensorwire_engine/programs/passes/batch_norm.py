@@ -9,7 +9,7 @@ from ...core.memory import MemoryDesc, unblocked
 from ...primitives import Binary, Eltwise, Fill, Reshape
 from ...primitives.contract.algorithms import USE_DST, BinaryAlgorithm
 from ...primitives.contract.operation import WORKSPACE, resolve
-from .nodes import Node, Value, Writer, producers, uses
+from .nodes import Node, Value, Writer, has_f64, producers, uses
 
 _WEIGHTED = ("convolution", "deconvolution", "inner_product")
 
@@ -92,6 +92,8 @@ def _product_behind(norm: Node, chains: _Chains, constant: Collection[Value]) ->
     product = chains.behind(norm.reads["src"], *_WEIGHTED)
     if not product or WORKSPACE in norm.writes or product.op.weights.dtype not in FLOATS:
         return None
+    if has_f64(product.operation) or has_f64(norm.operation):  # the folding computes in f32
+        return None
     parameters = (value for node in (product, norm) for name, value in node.reads.items() if not name.startswith("src"))
     return product if all(value in constant for value in parameters) else None
 
@@ -114,7 +116,8 @@ def _fold(product: Node, norm: Node, chains: _Chains, writer: Writer) -> None:
     groups = len(weights.desc.dims) - len(product.op.src.dims)
     dims = [dim if axis <= groups else 1 for axis, dim in enumerate(weights.desc.dims)]
     cast = chains.producer.get(weights)
-    exact = cast.reads["src"] if cast and cast.is_plain("reorder") and not cast.rounds else weights
+    # The folded weights are rounded again, so they start from the digits that a cast to bf16 or f16 dropped.
+    exact = cast.reads["src"] if cast and cast.is_plain("reorder") and cast.op.src.dtype is DType.F32 else weights
     weights = binary(
         "mul", exact, writer.apply(Reshape(dst=MemoryDesc(dims)), src=factor), Value(unblocked(weights.desc))
     )

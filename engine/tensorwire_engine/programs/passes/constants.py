@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from .inlining import CONVOLUTIONS, channels_last_weights
 from .nodes import Home, Node, Value, Writer, producers
-from .tracing import CONVOLUTIONS, channels_last_weights
 from .views import is_view
 
 

@@ -11,7 +11,7 @@ from ...core.memory import MemoryDesc, unblocked
 from ...primitives import Binary, Descriptor, Eltwise, PReLU, Reshape
 from ...primitives.contract.attributes import BinaryPostOp, EltwisePostOp, PReLUPostOp, SumPostOp, masked_dims
 from ...primitives.contract.operation import resolve
-from .nodes import Node, Value, Writer
+from .nodes import Node, Value, Writer, has_f64
 
 _DROPOUT_INPUTS = ("dropout_probability", "dropout_seed", "dropout_offset")
 
@@ -30,9 +30,9 @@ def expand(node: Node, writer: Writer) -> None:
         raise InvalidArguments(f"{op.kind} has no gradient with zero points, or with a sum that reinterprets dst")
     writer.stand_for(node)
     reads = dict(node.reads)
-    fields: dict[str, object] = {"post_ops": (), "scales": {}, "dropout": False, "dst": _f32(dst.desc)}
+    fields: dict[str, object] = {"post_ops": (), "scales": {}, "dropout": False, "dst": _wide(dst.desc, node)}
     for name in sorted(op.scales.keys() - {"dst"}):
-        scaled = Value(_f32(reads[name].desc))
+        scaled = Value(_wide(reads[name].desc, node))
         reads[name] = writer.apply(Binary(algorithm="mul"), scaled, src=reads[name], src_1=_scale(node, name, writer))
         fields[name] = scaled.desc
     others = {name: value for name, value in node.writes.items() if name not in ("dst", "dropout_mask")}
@@ -57,7 +57,7 @@ def _steps(node: Node, writer: Writer) -> Iterator[_Step]:
                 old = node.reads["dst"]
                 for alpha, beta in ((1, -zero_point), (scale, 0)):
                     if (alpha, beta) != (1, 0):
-                        old = writer.apply(_linear(alpha, beta), Value(_f32(old.desc)), src=old)
+                        old = writer.apply(_linear(alpha, beta), Value(_wide(old.desc, node)), src=old)
                 yield Binary(algorithm="add"), {"src_1": old}
             case EltwisePostOp():
                 yield Eltwise(algorithm=post_op.algorithm, alpha=post_op.alpha, beta=post_op.beta), {}
@@ -81,5 +81,6 @@ def _linear(alpha: float, beta: float) -> Eltwise:
     return Eltwise(algorithm="linear", alpha=alpha, beta=beta)
 
 
-def _f32(desc: MemoryDesc) -> MemoryDesc:
-    return unblocked(desc, DType.F32)
+def _wide(desc: MemoryDesc, node: Node) -> MemoryDesc:
+    """In the dtype in which the node computes."""
+    return unblocked(desc, DType.F64 if has_f64(node.operation) else DType.F32)

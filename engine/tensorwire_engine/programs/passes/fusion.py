@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...core.dtypes import FLOATS, INT8S, DType
 from ...primitives.contract.algorithms import BinaryAlgorithm
 from ...primitives.contract.attributes import MAX_POST_OPS, BinaryPostOp, EltwisePostOp, PostOp
-from .nodes import Node, Value, Writer, needed, restated, uses
+from .nodes import Node, Value, Writer, has_f64, needed, restated, uses
 
 _EXACT_IN_F32 = (DType.F32, DType.BF16, DType.F16, *INT8S, DType.BOOL)
 _MIRRORED: dict[BinaryAlgorithm, BinaryAlgorithm] = {
@@ -105,6 +105,8 @@ def _joined(first: Node, second: Node, through: str) -> Node | None:
     operation = restated(first.operation, {result: dst.desc}, post_ops=post_ops)
     writes = first.writes | {result: dst}
     if not operation or any(operation.arguments[name].desc != value.desc for name, value in writes.items()):
+        return None
+    if not has_f64(first.operation) == has_f64(second.operation) == has_f64(operation):
         return None
     origins = tuple(dict.fromkeys((*first.origins, *second.origins)))
     return Node(operation, reads, writes, origins, rounds=second.rounds)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ...core.dtypes import DType
 from ...core.errors import InvalidArguments
 from ...core.memory import MemoryDesc, MemorySpec
 from ...primitives import Descriptor, Reorder
@@ -75,6 +76,24 @@ class Node:
         """Whether the argument's layout and dtype can change alone. A workspace is laid out after its `src`."""
         is_inout = argument in self.reads and argument in self.writes
         return not is_inout and not (argument == "src" and WORKSPACE in self.operation.arguments)
+
+
+class Graph(NamedTuple):
+    nodes: list[Node]
+    inputs: dict[str, Value]
+    results: dict[str, Value]
+    """The outputs, and the new values of the updated inputs."""
+
+
+class Training(NamedTuple):
+    forward: Graph
+    backward: Graph
+    """Its inputs are the outputs' gradients. Its nodes also read the forward's values."""
+    repeated: list[Node]
+    """The forward nodes that a backward on its own runs again, since that costs less than keeping their results."""
+    saved: dict[Value, Home]
+    workspace_bytes: int
+    inputs_read: tuple[str, ...]
 
 
 class Writer:
@@ -166,6 +185,11 @@ def _restated(
 @lru_cache(1024)
 def _reorder(source: MemoryDesc, target: MemoryDesc) -> Operation:
     return resolve(Reorder(src=source, dst=target))
+
+
+def has_f64(operation: Operation) -> bool:
+    """An op computes in f64 if any of its tensors is f64, and otherwise in f32."""
+    return any(desc.dtype is DType.F64 for desc, _ in operation.arguments.values())
 
 
 def substituted(node: Node, values: dict[Value, Value], **changes: Any) -> Node:

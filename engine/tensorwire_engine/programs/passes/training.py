@@ -2,48 +2,35 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache, reduce
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from functools import lru_cache
+from typing import get_args
 
 from ...core.errors import InvalidArguments
-from ...primitives import Binary, Fill
+from ...primitives import Fill
 from ...primitives.contract.algorithms import USE_DST, EltwiseAlgorithm
 from ...primitives.contract.operation import WORKSPACE, workspace_key
 from ...primitives.gradient import differentiate
+from ..definition import ProgramDefinition
+from .accumulation import SPARSE_KINDS, GradientSum
 from .batch_norm import absorb_relus
 from .expansion import expand, has_expandable_attributes
-from .nodes import Home, Node, Value, Writer, aligned, needed, producers, restated, uses
-from .tracing import Graph, trace
+from .inlining import build_graph
+from .nodes import Graph, Home, Node, Training, Value, Writer, aligned, needed, producers, restated, uses
 from .views import is_view
 
-if TYPE_CHECKING:
-    from ..model import Program
-
 _gradient_of = lru_cache(1024)(differentiate)
-
-
-class Training(NamedTuple):
-    forward: Graph
-    backward: Graph
-    """Its inputs are the outputs' gradients. Its nodes also read the forward's values."""
-    repeated: list[Node]
-    """The forward nodes that a backward on its own runs again, since that costs less than keeping their results."""
-    saved: dict[Value, Home]
-    workspace_bytes: int
-    inputs_read: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class _Keyed:
     key: str
-    program: Program = field(compare=False)
+    program: ProgramDefinition = field(compare=False)
 
 
-def training_of(program: Program) -> Training:
+def training_of(program: ProgramDefinition) -> Training:
     """The same for a forward program and its backward, in every process."""
     return _training_of(_Keyed(workspace_key(program), program))
 
@@ -51,7 +38,7 @@ def training_of(program: Program) -> Training:
 @lru_cache(16)
 def _training_of(keyed: _Keyed) -> Training:
     program = keyed.program
-    forward = _differentiable(trace(program, training_of), program)
+    forward = _differentiable(build_graph(program, training_of), program)
     backward = _backward(forward, program)
     made = {value for node in backward.nodes for value in node.writes.values()} | set(backward.inputs.values())
     read = [value for value in (*uses(backward.nodes), *backward.results.values()) if value not in made]
@@ -76,7 +63,7 @@ def _training_of(keyed: _Keyed) -> Training:
     return Training(forward, backward, again, saved, size, tuple(sorted(inputs_read)))
 
 
-def _differentiable(graph: Graph, program: Program) -> Graph:
+def _differentiable(graph: Graph, program: ProgramDefinition) -> Graph:
     """The same forward, in ops whose contracts have gradients."""
     on_the_way = _on_the_way(graph, program)
     writer = Writer()
@@ -118,7 +105,7 @@ def _active(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
     return active
 
 
-def _on_the_way(graph: Graph, program: Program) -> set[Node]:
+def _on_the_way(graph: Graph, program: ProgramDefinition) -> set[Node]:
     """The nodes that a gradient passes through."""
     active = _active(graph.nodes, (graph.inputs[name] for name in program.wrt))
     reached, passed = active.intersection(graph.results[name] for name in program._differentiated), set()
@@ -129,26 +116,29 @@ def _on_the_way(graph: Graph, program: Program) -> set[Node]:
     return passed
 
 
-def _backward(forward: Graph, program: Program) -> Graph:
+def _backward(forward: Graph, program: ProgramDefinition) -> Graph:
     writer = Writer()
     active = _active(forward.nodes, (forward.inputs[name] for name in program.wrt))
     seeds = {f"diff_{name}": Value(program._outputs[name]) for name in program._differentiated}
-    terms: dict[Value, list[Value]] = defaultdict(list)
+    sums: dict[Value, GradientSum] = {}
+
+    def sum_for(value: Value) -> GradientSum:
+        return sums.get(value) or sums.setdefault(value, GradientSum(value.desc, writer))
+
     for name in program._differentiated:
         if (output := forward.results[name]) in active:
-            terms[output].append(writer.converted(seeds[f"diff_{name}"], output.desc))
+            sum_for(output).add(writer.converted(seeds[f"diff_{name}"], output.desc))
     for node in reversed(forward.nodes):
         writer.origins = tuple(f"gradient of {origin}" for origin in node.origins)
-        arrived = {
-            name: _total(terms.pop(value), value, writer) for name, value in node.writes.items() if value in terms
-        }
-        if arrived:
+        arrived = {name: sums.pop(value).total() for name, value in node.writes.items() if value in sums}
+        if arrived and node.is_plain(*SPARSE_KINDS):
+            sum_for(node.reads.get("src") or node.reads["weights"]).add_sparse(node, arrived["dst"])
+        elif arrived:
             with _refused_by_name(node):
                 for name, term in _pass_through(node, arrived, active, writer):
-                    terms[node.reads[name]].append(term)
+                    sum_for(node.reads[name]).add(term)
     writer.origins = ()
-    inputs = forward.inputs
-    gradients = {f"diff_{name}": _total(terms[inputs[name]], inputs[name], writer) for name in program.wrt}
+    gradients = {f"diff_{name}": sum_for(forward.inputs[name]).total() for name in program.wrt}
     return Graph(needed(writer.nodes, gradients.values()), seeds, gradients)
 
 
@@ -174,13 +164,6 @@ def _pass_through(
         values.update((args[name], value) for name, value in writer.add(operation, reads).items())
     for name, result in gradient.results.items():
         yield name, find(result.name)
-
-
-def _total(terms: Sequence[Value], of: Value, writer: Writer) -> Value:
-    def add(left: Value, right: Value) -> Value:
-        return writer.apply(Binary(algorithm="add"), Value(of.desc), src=left, src_1=right)
-
-    return reduce(add, terms) if terms else writer.apply(Fill(dst=of.desc))
 
 
 @contextmanager

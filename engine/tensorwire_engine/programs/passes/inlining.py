@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from ...core.dtypes import DType
 from ...core.errors import InvalidArguments
 from ...core.layout import Tag, channels_last
 from ...core.memory import MemoryDesc, MemorySpec, retyped, unblocked
 from ...primitives.contract.operation import WORKSPACE, Operation
-from .nodes import Home, Node, Value, Writer, restated, substituted
-from .precision import narrowed
+from ..definition import ProgramDefinition, ProgramOp
+from .casts import share_views_and_casts, skip_widening_casts
+from .concats import defer_concats
+from .nodes import Graph, Home, Node, Training, Value, Writer, restated, substituted
+from .precision import MixedPrecision
 from .views import is_view, plainly_spelled, view_of
-
-if TYPE_CHECKING:
-    from ..model import Program, ProgramOp
-    from .training import Training
 
 CONVOLUTIONS = ("convolution", "deconvolution")
 
 
-class Graph(NamedTuple):
-    nodes: list[Node]
-    inputs: dict[str, Value]
-    results: dict[str, Value]
-    """The outputs, and the new values of the updated inputs."""
-
-
-def trace(program: Program, training_of: Callable[[Program], Training]) -> Graph:
-    return _Tracer(program, training_of).graph()
+def build_graph(program: ProgramDefinition, training_of: Callable[[ProgramDefinition], Training]) -> Graph:
+    """`training_of` differentiates a nested program whose backward is an op of this one."""
+    graph = _Inliner(program, training_of).graph()
+    return defer_concats(skip_widening_casts(share_views_and_casts(graph))) if program.fuse else graph
 
 
 def channels_last_weights(op: Any, dtype: DType) -> MemoryDesc:
@@ -39,8 +33,15 @@ def channels_last_weights(op: Any, dtype: DType) -> MemoryDesc:
     return MemoryDesc(op.weights.dims, dtype, Tag(order))
 
 
-class _Tracer:
-    def __init__(self, program: Program, training_of: Callable[[Program], Training]) -> None:
+def _converts(operation: Operation) -> bool:
+    """Whether the op moves elements into another dtype, as an explicit cast does."""
+    op: Any = operation.descriptor
+    moves = op.kind in ("reorder", "reshape", "slice", "broadcast", "concat")
+    return moves and any(desc.dtype != op.dst.dtype for desc, _ in operation.arguments.values())
+
+
+class _Inliner:
+    def __init__(self, program: ProgramDefinition, training_of: Callable[[ProgramDefinition], Training]) -> None:
         self._program = program
         self._training_of = training_of
         self._writer = Writer()
@@ -52,6 +53,13 @@ class _Tracer:
             for argument, name in op.args.items()
             if op.primitive.arguments[argument].role != "output"
         }.union(program._outputs, program.updates.values())
+        self._convolutions = {
+            op.args["weights"]: op.primitive.descriptor
+            for op in program._ops
+            if op.primitive.descriptor.kind in CONVOLUTIONS and "weights" in op.args
+        }
+        """By the name of their weights."""
+        self._precision = MixedPrecision(program._ops, DType(program.compute_dtype)) if program.compute_dtype else None
         self._workspaces: dict[str, tuple[Training, dict[Value, Value], dict[str, Value]]] = {}
 
     def graph(self) -> Graph:
@@ -62,33 +70,34 @@ class _Tracer:
             roles = {argument: operation.arguments[argument].role for argument in op.args}
             given = {argument: self._values.get(name) for argument, name in op.args.items()}
             reads = {argument: value for argument, value in given.items() if value and roles[argument] != "output"}
-            writes = self._unfold(op, reads) if operation.descriptor.kind == "program" else self._add(op, reads)
+            dtypes = self._dtypes(op, reads)
+            writes = self._unfold(op, reads) if operation.descriptor.kind == "program" else self._add(op, reads, dtypes)
             self._values.update((op.args[argument], value) for argument, value in writes.items() if argument in op.args)
         results = {name: self._values[name] for name in program._outputs}
         results |= {name: self._values[value] for name, value in program.updates.items()}
         return Graph(writer.nodes, self._inputs, results)
 
-    def _add(self, op: ProgramOp, reads: dict[str, Value]) -> dict[str, Value]:
-        operation: Operation = op.primitive
-        descriptor: Any = operation.descriptor
-        rounds = descriptor.kind in ("reorder", "reshape", "slice", "broadcast", "concat") and any(
-            value.dtype != descriptor.dst.dtype for value, _ in operation.arguments.values()
-        )
-        # An op that reads its workspace is written for the layouts as they were.
-        if descriptor.prop.startswith("forward") and op.args.get(WORKSPACE) not in self._read:
-            operation = self._adapted(operation, reads, rounds) or operation
-        return self._writer.add(operation, reads, rounds=rounds)
+    def _dtypes(self, op: ProgramOp, reads: Mapping[str, Value]) -> dict[str, DType]:
+        """The dtype of each argument: that in which an input arrives, unless mixed precision narrows it."""
+        arriving = {name: value.desc.dtype for name, value in reads.items()}
+        declared = {name: desc.dtype for name, (desc, role) in op.primitive.arguments.items() if role != "inout"}
+        dtypes = {name: arriving.get(name, dtype) for name, dtype in declared.items()}
+        if self._precision and (narrowed := self._precision.narrowed(op, arriving)) and not _converts(op.primitive):
+            dtypes |= dict.fromkeys(narrowed, self._precision.dtype)
+        return dtypes
 
-    def _adapted(self, operation: Operation, reads: Mapping[str, Value], rounds: bool) -> Operation | None:
-        """The op over its inputs as they arrive, with results that follow them."""
+    def _add(self, op: ProgramOp, reads: dict[str, Value], dtypes: Mapping[str, DType]) -> dict[str, Value]:
+        operation: Operation = op.primitive
+        # If a backward op reads its workspace, the op must keep the layouts that the backward op was written for.
+        if operation.descriptor.prop.startswith("forward") and op.args.get(WORKSPACE) not in self._read:
+            operation = self._adapted(op, reads, dtypes) or operation
+        return self._writer.add(operation, reads, rounds=_converts(op.primitive))
+
+    def _adapted(self, listed: ProgramOp, reads: Mapping[str, Value], dtypes: Mapping[str, DType]) -> Operation | None:
+        """The op with these dtypes, reading its inputs in the layouts that they have. None if its contract refuses."""
+        operation: Operation = listed.primitive
         op: Any = operation.descriptor
-        fuse, narrow = self._program.fuse, self._program.compute_dtype
-        dtypes = {name: desc.dtype for name, (desc, role) in operation.arguments.items() if role != "inout"}
-        dtypes |= {name: value.desc.dtype for name, value in reads.items() if name in dtypes}
-        if narrow and not rounds:
-            arriving = {name: value.desc.dtype for name, value in reads.items()}
-            dtypes |= dict.fromkeys(narrowed(operation, arriving, DType(narrow)), DType(narrow))
-        if not fuse:
+        if not self._program.fuse:
             return restated(operation, {name: retyped(operation.arguments[name].desc, dtypes[name]) for name in dtypes})
 
         tensors: dict[str, MemoryDesc | MemorySpec] = {}
@@ -107,17 +116,21 @@ class _Tracer:
         followed: Any = following.descriptor
         if op.kind in CONVOLUTIONS and "dst" in results:
             results["dst"] = MemoryDesc(op.dst.dims, dtypes["dst"], channels_last(len(op.dst.dims)))
+        elif op.kind == "reorder" and "dst" in results:
+            reader = self._convolutions.get(listed.args.get("dst", ""))
+            dtype = dtypes["dst"]
+            results["dst"] = channels_last_weights(reader, dtype) if reader else unblocked(followed.src, dtype)
         elif is_view(followed) and (seen := view_of(followed, followed.src)):
             results["dst"] = unblocked(seen.desc)
         return restated(following, {name: plainly_spelled(desc) for name, desc in results.items()})
 
     def _unfold(self, op: ProgramOp, reads: dict[str, Value]) -> dict[str, Value]:
-        nested: Program = op.primitive.descriptor
+        nested: ProgramDefinition = op.primitive.descriptor
         if nested.prop == "backward":
             return self._unfold_backward(op, reads)
         has_backward = nested.prop == "forward_training" and op.args.get(WORKSPACE) in self._read
         training = self._training_of(nested) if has_backward else None
-        graph = training.forward if training else trace(nested, self._training_of)
+        graph = training.forward if training else build_graph(nested, self._training_of)
         values = self._bound(graph.inputs, reads)
         self._copy(graph.nodes, values)
         if training:
