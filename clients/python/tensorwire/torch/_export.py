@@ -6,6 +6,7 @@ import os
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from tensorwire_engine.programs import functions
 
 from .._core.scope import AnyTensor
 from ._aliases import refuse_shared_memory
+from ._autocast import Casts, autocast
 from ._calls import Shell, take_apart
 from ._lowering import Lowering
 from ._patterns import rewrite
@@ -42,6 +44,8 @@ class Variant(NamedTuple):
     """Whether each module is in training mode."""
     trainable: tuple[bool, ...] | None
     """Whether each parameter requires a gradient, if one is to be taken."""
+    autocast: torch.dtype | None = None
+    """The dtype of the autocast region in which the function runs."""
 
 
 class _Flat(torch.nn.Module):
@@ -57,16 +61,26 @@ class _Flat(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         differentiates, reassignments = self._variant.trainable is not None, Reassignments(self)
         stand_ins = {self._ids[name]: tensor for name, tensor in state_of(self).items()}
+        narrow = self._variant.autocast
         try:
-            with Watcher(differentiates, stand_ins):
+            with autocast(narrow) if narrow else nullcontext() as casts, Watcher(differentiates, stand_ins):
                 result = self._variant.function(*self._variant.shell.filled(iter(tensors)))
         except GuardOnDataDependentSymNode as error:
             fault = "the model branches on the values of a tensor, but a program is the same for all values"
             raise Unimplemented(f"{fault}{_place(error)}") from None
         results: list[torch.Tensor] = []
         shell = take_apart(result, results, "outputs")
+        results = [self._widened(own, casts) for own in results] if casts else results
         self._note(shell, reached_by_gradient(result, self) if differentiates else [], reassignments.settle(results))
         return results
+
+    def _widened(self, result: Any, casts: Casts) -> Any:
+        """Mixed precision leaves the outputs of an f32 model in f32, unless the model itself casts them."""
+        narrow = self._variant.autocast
+        if not (isinstance(result, torch.Tensor) and result.dtype is narrow) or casts.is_own_cast(result):
+            return result
+        dtypes = {parameter.dtype for parameter in self.parameters()}
+        return result if narrow in dtypes and torch.float32 not in dtypes else result.float()
 
 
 class Export:
@@ -87,7 +101,7 @@ class Export:
 
         graph, signature = program.graph, program.graph_signature
         placeholders = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
-        self._inputs = [node for node, spec in placeholders.items() if spec.kind is InputKind.USER_INPUT]
+        self.inputs = [node for node, spec in placeholders.items() if spec.kind is InputKind.USER_INPUT]
         self._state: dict[Node, Any] = {
             node: spec.target
             for node, spec in placeholders.items()
@@ -99,11 +113,17 @@ class Export:
             if spec.kind is InputKind.CONSTANT_TENSOR
         }
         self._outputs = signature.output_specs
-        self._changed = {spec.target for spec in self._outputs if spec.target in self._state.values()}
-        results = zip(graph.output_node().args[0], self._outputs, strict=True)
-        self.dtypes = [_dtype(node) for node, spec in results if spec.kind is OutputKind.USER_OUTPUT]
-        self.guards = Guards([node.meta["val"] for node in self._inputs], shapes)
+        self.mutated_state = {spec.target for spec in self._outputs if spec.target in self._state.values()}
+        """The names of the buffers and parameters that a call changes."""
+        names = [spec.arg.name for spec in signature.input_specs if spec.kind is InputKind.USER_INPUT]
+        mutations = [spec for spec in self._outputs if spec.kind is OutputKind.USER_INPUT_MUTATION]
+        self.mutated_inputs = [names.index(spec.target) for spec in mutations]
+        """The positions of the inputs that a call changes in place."""
+        self.guards = Guards([node.meta["val"] for node in self.inputs], shapes)
         rewrite(graph)
+        outputs = zip(graph.output_node().args[0], self._outputs, strict=True)
+        self.results = [node for node, spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
+        self.dtypes = [_dtype(node) for node in self.results]
         self._lowering = Lowering(graph, known)
         for node, spec in placeholders.items():
             if spec.target in self._replaced and node in self._lowering.needed:
@@ -111,20 +131,33 @@ class Export:
                 raise Unimplemented(f"{fault}: keep such state in a buffer of fixed shape")
         read = (placeholders[node].target for node in known if node in self._lowering.needed)
         tensors = state_of(root) | {name: program.constants[name] for name in read}
-        refuse_shared_memory(tensors, [*self.reached, *self._changed])
+        refuse_shared_memory(tensors, [*self.reached, *self.mutated_state])
 
-    def write(self, constants: Constants, weights: Mapping[str, AnyTensor], inputs: Sequence[AnyTensor]) -> list[Any]:
-        """Adds the ops to the program that is being traced, updates the buffers, and gives the results."""
-        given = {node: Value(constants, tensor) for node, tensor in zip(self._inputs, inputs, strict=True)}
+    def write(
+        self,
+        constants: Constants,
+        weights: Mapping[str, AnyTensor],
+        inputs: Sequence[AnyTensor],
+        extra: Sequence[Node] = (),
+    ) -> list[Any]:
+        """Adds the graph's ops, and its updates of buffers, to the program that is being traced.
+
+        Returns the results, then the new values of `mutated_inputs`, then the `Value` of each node in `extra`.
+        """
+        given = {node: Value(constants, tensor) for node, tensor in zip(self.inputs, inputs, strict=True)}
         for node, name in self._state.items():
-            given[node] = Value(constants, functions.detach(weights[name]) if name in self._changed else weights[name])
-        results = []
-        for value, spec in zip(self._lowering.write(constants, given), self._outputs, strict=True):
+            given[node] = Value(
+                constants, functions.detach(weights[name]) if name in self.mutated_state else weights[name]
+            )
+        values, results, new_inputs = self._lowering.write(constants, given, extra), [], []
+        for value, spec in zip(values, self._outputs, strict=False):
             if spec.kind is OutputKind.USER_OUTPUT:
                 results.append(value.tensor if isinstance(value, Value) else value)
-            elif spec.target in self._changed:
+            elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+                new_inputs.append(value.tensor)
+            elif spec.target in self.mutated_state:
                 weights[spec.target].assign(value.tensor)
-        return results
+        return [*results, *new_inputs, *values[len(self._outputs) :]]
 
     def _exported_statically(self, root: torch.nn.ModuleDict, variant: Variant, shapes: Sequence[Dims]) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""Rewrites what models spell out in many operators as the one that it is."""
+"""Finds GELU, RMS norm and grouped-query attention where a model spells them out, and fuses each into one op."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ._autocast import is_autocast
 from ._sizes import are_equal
 
 aten = torch.ops.aten
@@ -18,10 +19,11 @@ _CUBIC = (_ADD, "x", (_MUL, (_POW, "x", 3), 0.044715))
 _GELU = (_MUL, (_MUL, "x", 0.5), (_ADD, (aten.tanh.default, (_MUL, _CUBIC, math.sqrt(2 / math.pi))), 1))
 _RMS_NORM = (_MUL, "x", (aten.rsqrt.default, (_ADD, (aten.mean.dim, (_POW, "x", 2), [-1], True), "eps")))
 _REPEATED_HEADS = (aten.view.default, (aten.expand.default, (aten.unsqueeze.default, "x", 2), "wide"), "dims")
+_BIAS_POSITIONS = {aten.linear.default: 2, aten.convolution.default: 2, aten.addmm.default: 0}
 
 
 def rewrite(graph: Graph) -> None:
-    """What is left unused stays in the graph."""
+    """Rewrites the graph in place. Nodes that are left unused stay in it."""
     for node in graph.nodes:
         node.target = aten.view.default if node.target is aten._unsafe_view.default else node.target
         is_whole = node.target is aten.slice.Tensor and node.args[2:] == (0, 2**63 - 1)
@@ -32,6 +34,8 @@ def rewrite(graph: Graph) -> None:
             _simplify_attention(node)
         elif node.target is _MUL:
             _fuse(node)
+        elif node.target in _BIAS_POSITIONS:
+            _keep_bias_wide(node, _BIAS_POSITIONS[node.target])
 
 
 def _fuse(node: Node) -> None:
@@ -44,7 +48,18 @@ def _fuse(node: Node) -> None:
             node.target, node.args = aten.rms_norm.default, (found["x"], list(width), weight, found["eps"])
 
 
+def _keep_bias_wide(node: Node, position: int) -> None:
+    """A product adds its bias in f32, so autocast's rounding of it would only cost a launch."""
+    if position < len(node.args):
+        node.update_arg(position, _before_autocast(node.args[position]))
+
+
+def _before_autocast(value: Any) -> Any:
+    return value.args[0] if is_autocast(value) else value
+
+
 def _simplify_attention(node: Node) -> None:
+    """Gives attention its grouped keys and values unrepeated, and its mask as a list of masks."""
     query, key, value, *rest = node.args
     shared_key, shared_value = _unrepeated(key), _unrepeated(value)
     if are_equal(_shape(shared_key)[:-2], _shape(shared_value)[:-2]):
@@ -53,6 +68,11 @@ def _simplify_attention(node: Node) -> None:
 
 
 def _unrepeated(heads: Any) -> Any:
+    if is_autocast(heads) and (shared := _unrepeated(heads.args[0])) is not heads.args[0]:
+        with heads.graph.inserting_before(heads):
+            cast = heads.graph.call_function(heads.target, (shared,), heads.kwargs)
+        cast.meta = heads.meta | {"val": shared.meta["val"].to(heads.kwargs["dtype"])}
+        return cast
     if (found := _match(_REPEATED_HEADS, heads)) and len(few := _shape(found["x"])) == len(many := _shape(heads)) == 4:
         return found["x"] if are_equal([few[0], *few[2:]], [many[0], *many[2:]]) else heads
     return heads
@@ -71,7 +91,10 @@ def _factors(mask: Any) -> list[Any]:
 
 
 def _match(pattern: Any, value: Any, found: dict[str, Any] | None = None) -> dict[str, Any] | None:
+    """Sees through autocast's casts to f32, since a fused op computes in f32 anyway."""
     found = found or {}
+    if is_autocast(value) and value.kwargs["dtype"] is torch.float32:
+        value = value.args[0]
     if isinstance(pattern, str):
         return found | {pattern: value} if found.get(pattern, value) is value else None
     if isinstance(pattern, float):

@@ -121,8 +121,8 @@ class Reassignments:
         for path, holder, name, old in self._before:
             if (new := holder.get(name)) is old:
                 continue
-            is_alike = isinstance(new, torch.Tensor) and new.dtype is old.dtype and are_equal(new.shape, old.shape)
-            if id(holder) in self._buffers and is_alike:
+            fits = isinstance(new, torch.Tensor) and _holds(old.dtype, new.dtype) and are_equal(new.shape, old.shape)
+            if id(holder) in self._buffers and fits:
                 updates.append((old, new.detach().clone()))
                 holder[name] = old
             else:
@@ -132,6 +132,11 @@ class Reassignments:
         for old, new in updates:
             old.copy_(new)
         return lost
+
+
+def _holds(buffer: torch.dtype, value: torch.dtype) -> bool:
+    """Under autocast, the new value of an f32 buffer may be narrower."""
+    return buffer is value or (buffer is torch.float32 and value in (torch.bfloat16, torch.float16))
 
 
 def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
