@@ -56,7 +56,7 @@ def cache(engine: Engine) -> Iterator[tuple[str, str]]:
 
 @contextmanager
 def server(*options: str) -> Iterator[tuple[str, int]]:
-    command = [sys.executable, "-m", "tensorwire", "serve", "--port", "0", *options]
+    command = [sys.executable, "-m", "tensorwire", "serve", "--port", "0", "--no-state-dir", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield re.findall(r"http://[\d.:]+", process.stdout.readline())[0], process.pid

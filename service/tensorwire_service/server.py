@@ -13,7 +13,7 @@ import socket
 import ssl
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from types import FrameType
 from typing import Self
 
@@ -26,6 +26,8 @@ from . import logs
 from .app import create_app
 from .http.protocol import Protocol
 from .service import Service
+from .sessions.default_state import DefaultStateDirectory
+from .sessions.state import StateDirectory
 from .settings import Settings
 from .threads import offload, threads_to_offload_to
 
@@ -42,43 +44,45 @@ _LOOPBACK = "127.0.0.1"
 _TICK_SECONDS = 0.25
 _DRAINING_PATIENCE_SECONDS = 2
 _EXIT_SECONDS = 1
-# A thread that wants the interpreter waits this long for each that has it, and the event loop wants it often.
+# A thread may hold the GIL this long while others wait. Python's 5 ms would delay the event loop, which needs it often.
 _SWITCH_SECONDS = 0.001
-# At Python's 700, the collector walks the objects of a long request again and again, and in the end the whole heap.
-_OBJECTS_A_COLLECTION = 50_000
+# At Python's threshold of 700, parsing a long request starts the garbage collector hundreds of times.
+_GC_THRESHOLD = 50_000
 
 _log = logging.getLogger("tensorwire")
 
 
 def serve(settings: Settings) -> None:
-    """Blocks until SIGINT or SIGTERM."""
-    with _listen(settings.host, settings.port) as listener, contextlib.suppress(KeyboardInterrupt):
+    """Serves until SIGTERM, SIGINT or SIGHUP, and then saves the sessions. Raises `Unavailable` if it loses one."""
+    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+        listener = stack.enter_context(_listen(settings.host, settings.port))
         logs.log_everything(settings.log_format)
-        service = Service(settings)
+        state = _given_state(settings)
+        if not (state or settings.no_state_dir):
+            state = DefaultStateDirectory(settings, *listener.getsockname()[:2])
+            stack.enter_context(state.in_use())
+        service = Service(settings, state)
         server = _Server(service, settings.drain_seconds, owns_process=True)
-        engines = service.engines.describe()
-        url, guard = _url(listener, settings), "with" if service.access.needs_token else "without"
-        lines = [f"tensorwire is listening on {url} ({guard} a token); see {url}/docs"]
-        lines += [
-            f"  {engine['id']:<10}{engine['name']}, {engine['memory_bytes'] / 2**30:.1f} GiB" for engine in engines
-        ]
-        if len(engines) == 1:
-            lines.append(f"There is no OpenCL device, so everything runs on the cpu engine. {HOW_TO_GET_OPENCL}")
+        lines = _greeting(service, _url(listener, settings), state)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        gc.set_threshold(_OBJECTS_A_COLLECTION)
+        gc.set_threshold(_GC_THRESHOLD)
         _allow_many_connections()
-        with server.capture_signals():  # from the moment that a supervisor may take it for started
+        # A supervisor may send a signal as soon as it has read the greeting.
+        with server.capture_signals(), _stopping_on_hangup(server):
             print(*(map(logs.as_json, lines) if settings.log_format == "json" else lines), sep="\n", flush=True)
             _run(server, listener)
+        if service.lost_sessions:
+            raise Unavailable(f"{service.lost_sessions} of the sessions could not be saved; the log says why")
 
 
 class EmbeddedServer:
     """A server on a thread of this process, on a free loopback port. It takes requests as soon as it is made.
 
-    Its token is random, unless `settings` has one or says `no_auth`.
+    Its token is random, unless `settings` has one or says `no_auth`. It saves sessions only if given a `state_dir`.
+    With `has_leases=False` no session expires, which suits a server whose only client is its own process.
     """
 
-    def __init__(self, settings: Settings | None = None) -> None:
+    def __init__(self, settings: Settings | None = None, *, has_leases: bool = True) -> None:
         settings = settings or Settings(
             host=_LOOPBACK,
             port=0,
@@ -93,8 +97,9 @@ class EmbeddedServer:
         if settings.verbose:
             logs.log_verbose_lines(settings.log_format)
         self.token = settings.token or (None if settings.no_auth else secrets.token_urlsafe(32))
-        self._service = Service(settings.model_copy(update={"token": self.token}))
-        self._server = _Server(self._service, settings.drain_seconds if settings.state_dir else 0, owns_process=False)
+        state = _given_state(settings)
+        self._service = Service(settings.model_copy(update={"token": self.token}), state, has_leases=has_leases)
+        self._server = _Server(self._service, settings.drain_seconds if state else 0, owns_process=False)
         listener = _listen(_LOOPBACK, 0)
         self.url = _url(listener, settings)
         self._thread = threading.Thread(target=_run, args=(self._server, listener), name="tensorwire", daemon=True)
@@ -115,7 +120,7 @@ class EmbeddedServer:
 
 class _Config(uvicorn.Config):
     def configure_logging(self) -> None:
-        """Logging belongs to the program around us."""
+        """Keeps uvicorn from changing the logging of the program that embeds the server."""
 
 
 class _Server(uvicorn.Server):
@@ -144,10 +149,11 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._chores = [asyncio.create_task(_repeat(chore)) for chore in (self._check_paces, self._service.tend)]
+        chores = (self._check_paces, self._service.tend_sessions, self._service.access.reload)
+        self._chores = [asyncio.create_task(_repeat(chore)) for chore in chores]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Listens until the sessions are saved: probes get their answers, and a successor on this port finds all."""
+        """Keeps the port until the sessions are saved, so that probes are answered and no successor starts early."""
         await self._service.drain(self._drain_seconds, lambda: self.force_exit)
         for chore in self._chores:
             chore.cancel()
@@ -182,6 +188,40 @@ async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
             _log.error("a chore failed\n%s", for_the_log(error))
 
 
+def _given_state(settings: Settings) -> StateDirectory | None:
+    """The `state_dir`, if one is set. It is tested now, and not when there are sessions to lose."""
+    if settings.no_state_dir or not settings.state_dir:
+        return None
+    state = StateDirectory(settings.state_dir, settings.park_seconds)
+    state.check_writable()
+    return state
+
+
+def _greeting(service: Service, url: str, state: StateDirectory | None) -> list[str]:
+    engines = service.engines.describe()
+    guard = "with" if service.access.needs_token else "without"
+    lines = [f"tensorwire is listening on {url} ({guard} a token); see {url}/docs"]
+    lines += [f"  {engine['id']:<10}{engine['name']}, {engine['memory_bytes'] / 2**30:.1f} GiB" for engine in engines]
+    if all(engine["kind"] != "opencl" for engine in engines):
+        lines.append(f"There is no OpenCL device, so everything runs on the cpu engine. {HOW_TO_GET_OPENCL}")
+    lines.append(f"The state_dir, for saved sessions, is {state.path}" if state else "No session is saved.")
+    return lines
+
+
+@contextlib.contextmanager
+def _stopping_on_hangup(server: _Server) -> Iterator[None]:
+    """Treats SIGHUP, from a dropped ssh connection, as SIGTERM. Under `nohup` the signal stays ignored."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if sys.platform != "win32" and is_main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, server.handle_exit)
+    yield
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # the terminal is gone, and Python would exit with 120 when its own last flush failed
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def _tls(settings: Settings) -> ssl.SSLContext | None:
     if not settings.tls_cert:
         return None
@@ -197,7 +237,7 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
 
 
 def _allow_many_connections() -> None:
-    """Many systems start a process with room for only 1,024 open files."""
+    """Raises the limit on open files, which is only 1,024 on many systems."""
     if sys.platform == "linux":
         import resource
 

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import ipaddress
-import math
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tensorwire_engine.compiler.limits import Limits
+from tensorwire_engine.core.errors import brief
 
 from .logs import Format
+from .quantities import parse_bytes, parse_count, parse_seconds
 
-
-def _bytes(size: object) -> object:
-    if not isinstance(size, str):
-        return size
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(size))
-    except ValidationError:
-        raise ValueError(f"needs a number of bytes or a size such as 8GiB, got {size!r}") from None
+_SMALLEST_TENSOR_BYTES = 512  # the pool's smallest block
 
 
 def clean_token(token: str | None) -> str | None:
@@ -32,23 +28,48 @@ def clean_token(token: str | None) -> str | None:
     return token or None
 
 
-def _rounded(number: object) -> object:
-    """Takes `1e15`."""
-    return int(float(number)) if isinstance(number, str) and math.isfinite(float(number)) else number
+def _holds_a_tensor(size: int) -> int:
+    if size < _SMALLEST_TENSOR_BYTES:
+        raise ValueError(f"{size} bytes hold no tensor: give the size a unit, as in {size}GiB")
+    return size
+
+
+def _host_names(names: object) -> object:
+    """Takes names with commas or spaces between them, or as a JSON list, each with or without a scheme and a port."""
+    if not isinstance(names, str):
+        return names
+    listed = re.sub(r"""^\[(\s*(?:["'].*)?)\]$""", r"\1", names)
+    return [host_of(entry.rpartition("://")[2].rstrip("/")) or entry for entry in re.findall(r"""[^\s,;"']+""", listed)]
+
+
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"\*|[\w.:-]+", name):
+        raise ValueError(f"needs whole host names, or * alone for any name, got {brief(name)}")
+    return name.lower()
+
+
+def _lowercase(word: object) -> object:
+    return word.lower() if isinstance(word, str) else word
 
 
 def _limit(name: str, description: str) -> Any:
+    """A setting whose default is that of the engine's `Limits`."""
     return Field(default=getattr(Limits, name), description=description)
 
 
-Bytes = Annotated[int, Field(gt=0), BeforeValidator(_bytes)]
-Count = Annotated[int, Field(gt=0)]
-Work = Annotated[Count, BeforeValidator(_rounded)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes)]
+MemoryBytes = Annotated[Bytes, AfterValidator(_holds_a_tensor)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_seconds)]
+SecondsOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(parse_seconds)]
+HostNames = Annotated[tuple[Annotated[str, AfterValidator(_host_name)], ...], NoDecode, BeforeValidator(_host_names)]
+# No shell has expanded the ~ of --state-dir=~/sessions, or of a variable in a unit file.
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
 
 class Settings(BaseSettings):
-    """Arguments come first, then the environment, then the defaults."""
+    """An argument overrides the environment, which overrides the default."""
 
     model_config = SettingsConfigDict(
         env_prefix="TENSORWIRE_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
@@ -59,29 +80,36 @@ class Settings(BaseSettings):
     token: Annotated[str | None, AfterValidator(clean_token)] = Field(
         default=None, repr=False, description="The bearer token that clients must send."
     )
-    token_file: Path | None = Field(default=None, description="A TOML file of named tokens and quotas. It reloads.")
+    token_file: UserPath | None = Field(
+        default=None, description="A TOML file of named tokens and quotas. Edits apply at once."
+    )
     no_auth: bool = Field(default=False, description="Allow listening beyond loopback without a token.")
-    allowed_hosts: str | None = Field(
-        default=None, description="Without a token: the names by which clients reach the server, with commas, or *."
+    allowed_hosts: HostNames = Field(
+        default=(), description="Without a token: the names by which clients reach the server, with commas, or *."
     )
-    tls_cert: Path | None = Field(default=None, description="A PEM certificate chain, with which to serve HTTPS.")
-    tls_key: Path | None = Field(default=None, description="Its PEM private key, unless that is in the same file.")
-    models: Path | None = Field(default=None, description="A folder of ONNX models to serve by the KServe protocol.")
-    state_dir: Path | None = Field(default=None, description="Where sessions outlast a restart and their lease.")
-    park_seconds: Seconds = Field(default=7 * 24 * 3600, description="How long a session is kept in the state_dir.")
-    drain_seconds: float = Field(
-        default=30, ge=0, allow_inf_nan=False, description="How long accepted work may go on after SIGTERM."
+    tls_cert: UserPath | None = Field(default=None, description="A PEM certificate chain, with which to serve HTTPS.")
+    tls_key: UserPath | None = Field(default=None, description="Its PEM private key, unless that is in the same file.")
+    models: UserPath | None = Field(
+        default=None, description="A folder of ONNX models to serve by the KServe protocol."
     )
+    state_dir: UserPath | None = Field(
+        default=None, description="Where sessions are saved. Default: a folder in the user's state directory."
+    )
+    no_state_dir: bool = Field(default=False, description="Save no session: each ends with its lease or the server.")
+    park_seconds: Seconds = Field(default=7 * 24 * 3600, description="How long an unused session is kept on disk.")
+    drain_seconds: SecondsOrZero = Field(default=30, description="How long accepted work may go on after SIGTERM.")
     stall_seconds: Seconds = Field(default=60, description="How long a request or its answer may stand still.")
     min_upload_rate: Bytes = Field(default=16 * 2**10, description="The bytes a second below which an upload stalls.")
-    log_format: Format = Field(default="text", description="How the log is written: text or json.")
+    log_format: Annotated[Format, BeforeValidator(_lowercase)] = Field(
+        default="text", description="How the log is written: text or json."
+    )
     access_log: bool | None = Field(default=None, description="Log each request: true or false. Default: with json.")
     verbose: bool = Field(default=False, description="Log the implementation and the time of each primitive that runs.")
     cpu_threads: Count | None = Field(default=None, description="Threads of the cpu engine. Default: the usable cores.")
-    memory_limit: Bytes | None = Field(
+    memory_limit: MemoryBytes | None = Field(
         default=None, description="The memory that each engine may use, such as 8GiB. Default: 90% of the device's."
     )
-    session_memory_limit: Bytes | None = Field(default=None, description="The memory that one session may use.")
+    session_memory_limit: MemoryBytes | None = Field(default=None, description="The memory that one session may use.")
     max_parked_bytes: Bytes = Field(default=128 * 2**30, description="The disk that one token's sessions may fill.")
     max_tensor_bytes: Bytes = _limit("max_tensor_bytes", "The largest tensor, padding included.")
     max_body_bytes: Bytes = Field(default=64 * 2**30, description="The largest request body.")
@@ -90,9 +118,11 @@ class Settings(BaseSettings):
     max_inputs: Count = Field(default=10_000, description="The most inputs in one request.")
     max_ops: Count = Field(default=10_000, description="The most ops in one request.")
     max_fetches: Count = Field(default=10_000, description="The most tensors that one request fetches.")
-    max_work: Work = _limit("max_work", "The most work in one request on an OpenCL engine, in multiply-adds.")
-    max_cpu_work: Work = _limit("max_cpu_work", "The same on the cpu engine.")
-    max_post_ops: Annotated[Count, Field(le=Limits.max_post_ops)] = _limit("max_post_ops", "The most on one op.")
+    max_work: Count = _limit("max_work", "The most work in one request on an OpenCL engine, in multiply-adds.")
+    max_cpu_work: Count = _limit("max_cpu_work", "The same on the cpu engine.")
+    max_post_ops: Annotated[Count, Field(le=Limits.max_post_ops)] = _limit(
+        "max_post_ops", "The most post-ops on one op."
+    )
     max_program_ops: Annotated[Count, Field(le=Limits.max_program_ops)] = _limit(
         "max_program_ops", "The most ops in a program, nested ones included."
     )
@@ -111,11 +141,21 @@ class Settings(BaseSettings):
     max_streams: Count = _limit("max_streams", "The most streams in one session.")
     max_running_requests: Count = _limit("max_running_requests", "The most of a session's requests that run at once.")
     max_queued_requests: Count = _limit("max_queued_requests", "The most requests queued on a stream.")
-    cache_capacity: Annotated[int, Field(ge=0)] = _limit("cache_capacity", "The primitives that each engine keeps.")
+    cache_capacity: CountOrZero = _limit("cache_capacity", "The primitives that each engine keeps.")
 
     @property
     def logs_requests(self) -> bool:
         return self.log_format == "json" if self.access_log is None else self.access_log
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _strip(cls, value: object, info: ValidationInfo) -> object:
+        """Drops spaces and the carriage return of a Windows file. A blank value, as from `"$UNSET"`, is the default."""
+        if not isinstance(value, str):
+            return value
+        if value.strip() or info.field_name == "host":  # to sockets, an empty host is every address
+            return value.strip()
+        return cls.model_fields[str(info.field_name)].default
 
     @model_validator(mode="after")
     def _check_exposure(self) -> Self:
@@ -131,6 +171,12 @@ class Settings(BaseSettings):
 
 def engine_limits(settings: Settings) -> Limits:
     return Limits(**{field.name: getattr(settings, field.name) for field in dataclasses.fields(Limits)})
+
+
+def host_of(authority: str) -> str:
+    """The name in `GPU:8470`, `[::1]:8470` or `gpu.`, in the form in which names are compared."""
+    name = authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]
+    return name.lower().rstrip(".")
 
 
 def is_loopback(host: str) -> bool:

@@ -1,17 +1,20 @@
 """Named tokens and their quotas, and a server that has no token."""
 
+import asyncio
 import logging
 from contextlib import ExitStack, nullcontext
 
 import numpy as np
 import pytest
 
-from tensorwire_engine.core.errors import Forbidden, InvalidArguments
+from tensorwire_engine.core.errors import Forbidden, InvalidArguments, Unauthorized
 from tensorwire_service.app import create_app
+from tensorwire_service.auth.access import Access
 from tensorwire_service.auth.browsers import BrowserGuard
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.service import Service
 from tensorwire_service.settings import Settings
+from tensorwire_service.threads import threads_to_offload_to
 
 from .helpers import NPY, RAW, Client, Session, data, eventually, linear, npy, ok, refused, tensor
 
@@ -139,11 +142,53 @@ def test_a_name_that_is_put_back_gets_its_whole_leases_back(token_file):
         assert ok(session("GET"))["ttl_seconds"] == 10**7
 
 
-@pytest.mark.parametrize("edit", [lambda file: file.write_text("alice = typed-secret"), lambda file: file.unlink()])
-def test_a_broken_edit_keeps_the_old_tokens_and_says_so(token_file, alice, caplog, edit):
-    edit(token_file)
-    eventually(lambda: "stay in force" in caplog.text)
-    assert works(alice) and str(token_file) in caplog.text and "-secret" not in caplog.text
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[alice]\ntoken = "alice-secret"\nmemory_limt = "3MiB"',
+        '[alice]\r\ntoken = "alice-secret\r\n',
+        "[alice\ntoken = alice-secret  # hers",
+        "alice: \u201calice-secret\u201d",
+        'alice = ["new-secret", "alice-secret"',
+        'alice = [\n  "alice-secret"\n  "new-secret"\n]',
+        '# bob = "bob-secret"\nalice = alice-secret',
+        '// bob = "bob-secret"\nalice = "alice-secret"',
+        '; bob = "bob-secret"\nalice = "alice-secret"',
+        'bob = "bob-secret-2"\nalice = "alice-secret',
+        'bob = "new-bob-secret"  # was "bob-secret"\nalice = "alice-secret',
+        'alice = "alice-secret"\n[bob]\ntoken = "new-secret"\nold_token = "bob-secret"',
+    ],
+)
+def test_a_broken_edit_still_revokes_what_it_removes(token_file, caplog, text):
+    async def read_twice():
+        with threads_to_offload_to():
+            await access.reload()
+            await access.reload()
+
+    access = Access(Settings(token_file=token_file))
+    token_file.write_bytes(text.encode())
+    asyncio.run(read_twice())
+    assert access.tenant({"authorization": "Bearer alice-secret"}).grant.max_sessions == 2
+    for token in ("bob-secret", "new-secret"):
+        with pytest.raises(Unauthorized):
+            access.tenant({"authorization": f"Bearer {token}"})
+    assert str(token_file) in caplog.text and "-secret" not in caplog.text
+
+
+@pytest.mark.parametrize("is_saving", [False, True])
+def test_a_deleted_file_revokes_its_tokens_and_loses_no_session(token_file, monkeypatch, is_saving):
+    monkeypatch.setattr("tensorwire_service.service._REVOKED_TTL_SECONDS", 0.01)
+    settings = Settings(token_file=token_file, token="own", state_dir=token_file.parent / "s" if is_saving else None)
+    with EmbeddedServer(settings) as server, Client(server.url, "bob-secret") as bob, Client(server.url, "own") as own:
+        session = bob.session()
+        session.put("x", [7])
+        token_file.unlink()
+        eventually(lambda: not works(bob))
+        later = own.session(ttl_seconds=0.3)  # by the time that it expires, a revoked lease has too
+        eventually(lambda: later.id not in server._service.leases)
+        token_file.write_text(TOKENS)
+        eventually(lambda: works(bob))
+        assert session.get("x") == [7]
 
 
 @pytest.mark.parametrize(
@@ -160,6 +205,11 @@ def test_a_broken_edit_keeps_the_old_tokens_and_says_so(token_file, alice, caplo
         (b'[a]\ntoken = "a-secret"\nb = "b-secret"', "above the first table"),
         (b'a.b = "a-secret"', "a dot needs quotes"),
         (b'[a]\ntoken = "a-secret"\nmemory_limit = "much"', "8GiB"),
+        (b'[a]\ntoken = "a-secret"\nmemory_limit = "80%"', "percentage"),
+        (b'[a]\ntoken = "a-secret"\nmemory_limit = 20', "a unit"),
+        (b'[a]\ntoken = "a-secret"\nmax_sessions = true', "whole number"),
+        (b'Memory-Limit = "20GiB"', "belongs in a table"),
+        (b'max_ops = "100"', "--max-ops"),
         ('a = "a-secret"'.encode("utf-16"), "UTF-8"),
     ],
 )

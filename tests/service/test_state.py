@@ -1,5 +1,6 @@
 """Sessions across a restart, parked sessions, and the files that hold them."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,6 +30,13 @@ SQUARE = {
     "outputs": ["y"],
     "wrt": ["x"],
 }
+
+
+def failing(number):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return fail
 
 
 @pytest.fixture
@@ -122,15 +131,92 @@ def test_a_file_of_the_first_format_still_opens(running, state_dir):
         check_filled(Session(client, summary["id"]), list(contents["primitives"]))
 
 
-def test_a_restored_file_is_retired_so_that_a_crash_rolls_nothing_back(running, saved, state_dir, tmp_path):
-    id, _ = saved
+@contextmanager
+def crashing(running, state_dir):
+    """A server whose directory is afterwards as it was at the end of the block, with nothing saved by the stop."""
     with running() as client:
-        ok(Session(client, id).execute(**ADD_ONE))
-        shutil.copytree(state_dir, tmp_path / "at the crash")
+        yield client
+        shutil.copytree(state_dir, state_dir.with_name("at the crash"))
     shutil.rmtree(state_dir)
-    (tmp_path / "at the crash").rename(state_dir)
+    state_dir.with_name("at the crash").rename(state_dir)
+
+
+def test_a_session_that_was_only_read_survives_a_crash(running, saved, state_dir):
+    with crashing(running, state_dir) as client:
+        session = Session(client, saved[0])
+        assert np.array_equal(session.get("x"), TWO_MIB)
+        assert data(session.execute(sequence=1, inputs=[tensor("y", [2])], fetch=["y"], free=["y"])) == [[2]]
+        refused(session.execute(fetch=["missing"]), 404, "tensor_not_found")
     with running() as client:
-        refused(Session(client, id)("GET"), 404, "session_not_found", "crash")
+        assert np.array_equal(Session(client, saved[0]).get("x"), TWO_MIB)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda session: session.execute(**ADD_ONE),
+        lambda session: session.execute(wait=False, **ADD_ONE),
+        lambda session: session.send("y", bytes(4), RAW, dims=1),
+        lambda session: session("DELETE", "/tensors/x"),
+        lambda session: session("PUT", "/streams/side"),
+        lambda session: session("POST", "/primitives", json=SQUARE),
+        lambda session: session("GET") and session("DELETE"),
+    ],
+)
+def test_a_crash_rolls_back_no_change_that_was_answered(running, saved, state_dir, change):
+    with crashing(running, state_dir) as client:
+        ok(change(Session(client, saved[0])))
+    with running() as client:
+        refused(Session(client, saved[0])("GET"), 404, "session_not_found", "crash")
+
+
+def test_a_stale_copy_that_cannot_be_deleted_is_emptied(running, saved, monkeypatch):
+    id, file = saved
+    with running() as client, monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", failing(errno.EACCES))
+        ok(Session(client, id).execute(**ADD_ONE))
+        assert file.read_bytes() == b""
+    with running() as client:
+        assert np.array_equal(Session(client, id).get("x"), TWO_MIB + 1)
+
+
+def test_two_servers_on_one_directory_never_both_have_a_session(running, saved):
+    with running() as second:
+        with running() as first:
+            ok(Session(first, saved[0])("GET"))
+            for method in ("GET", "DELETE"):
+                refused(Session(second, saved[0])(method), 503, "unavailable", "another server")
+            ok(Session(first, saved[0]).execute(**ADD_ONE))
+        assert np.array_equal(Session(second, saved[0]).get("x"), TWO_MIB + 1)
+
+
+@pytest.mark.parametrize(
+    ("target", "fault"),
+    [
+        ("pathlib.Path.open", failing(errno.EMFILE)),
+        ("zipfile._EndRecData", failing(errno.EIO)),  # zipfile reports this as "not a zip file"
+        ("zipfile.ZipExtFile.read", failing(errno.ESTALE)),
+        ("tensorwire_service.sessions.state.restore", lambda *_: 1 / 0),
+    ],
+)
+def test_a_passing_read_error_is_no_damage(running, saved, monkeypatch, target, fault):
+    id, file = saved
+    with running() as client:
+        session = Session(client, id)
+        with monkeypatch.context() as patch:
+            patch.setattr(target, fault)
+            answer = session("GET")
+        assert refused(answer, 503, "unavailable", "for now") and answer.headers["Retry-After"] and file.exists()
+        assert np.array_equal(session.get("x"), TWO_MIB)
+
+
+def test_the_half_file_of_a_crash_during_saving_is_ignored_and_later_deleted(running, saved, state_dir):
+    half = state_dir / "half.unfinished"
+    half.write_bytes(saved[1].read_bytes()[: 2**20])
+    os.utime(half, (0, 0))
+    with running() as client:
+        assert [each["id"] for each in ok(client.get("/v1/sessions"))["sessions"]] == [saved[0]]
+        eventually(lambda: not half.exists())
 
 
 @pytest.mark.parametrize("place", [0, 60, 2**20, -10, None])
@@ -171,6 +257,56 @@ def test_a_write_that_fails_leaves_no_file_and_is_explained_after_the_restart(ru
     assert [file.suffix for file in state_dir.iterdir()] == [".ended"]
     with running() as client:
         refused(Session(client, session.id)("GET"), 404, "session_not_found", "No space left")
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "words"),
+    [
+        ("tensorwire_engine.runtime.snapshot.Snapshot.pieces", failing(errno.ENOSPC), "No space left"),
+        ("shutil.disk_usage", lambda _: SimpleNamespace(total=2**40, free=2**30), "nearly full"),
+    ],
+)
+def test_a_session_that_cannot_be_parked_stays_open_until_it_can(running, monkeypatch, caplog, target, fault, words):
+    monkeypatch.setattr("tensorwire_service.sessions.parking._FIRST_RETRY_SECONDS", 0.01)
+    with running() as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(target, fault)
+            session = client.session(ttl_seconds=0.05)
+            session.put("x", [1])
+            eventually(lambda: words in caplog.text)
+            assert data(session.execute(fetch=["x"], **ADD_ONE)) == [[2]]
+        eventually(lambda: not client.used_bytes())
+        assert session.get("x") == [2]
+
+
+def test_a_session_that_can_never_be_parked_ends_after_park_seconds(running):
+    with running(max_parked_bytes=1, park_seconds=0.1) as client:
+        session = client.session(ttl_seconds=0.05)
+        session.put("x", [1])
+        eventually(lambda: not client.used_bytes())
+        refused(session("GET"), 404, "session_not_found", "park_seconds", "max_parked_bytes")
+
+
+def test_a_stop_tries_a_failed_write_again(running, monkeypatch):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise OSError(errno.EIO, "Input/output error")
+
+    with running() as client:
+        session = client.session()
+        session.put("x", [1])
+        monkeypatch.setattr(os, "fsync", fail_once)
+    with running() as client:
+        assert Session(client, session.id).get("x") == [1]
+
+
+def test_an_unchanged_session_survives_a_stop_on_a_full_disk(running, saved, monkeypatch):
+    with running() as client:
+        ok(Session(client, saved[0])("GET"))
+        monkeypatch.setattr("tensorwire_engine.runtime.snapshot.Snapshot.pieces", failing(errno.ENOSPC))
+    monkeypatch.undo()
+    with running() as client:
+        assert np.array_equal(Session(client, saved[0]).get("x"), TWO_MIB)
 
 
 def test_a_saved_session_is_still_its_tokens_alone(running, saved, tmp_path):
@@ -250,12 +386,12 @@ def test_parking_ends_at_its_time_and_says_so(running, saved):
         refused(Session(client, id)("GET"), 404, "session_not_found", "park_seconds")
 
 
-def test_a_token_parks_only_so_much(running, saved):
+def test_a_session_past_its_tokens_quota_stays_open(running, saved, state_dir, caplog):
     with running(max_parked_bytes="3MiB") as client:
         session = client.session(ttl_seconds=0.2)
         ok(session.send("x", TWO_MIB.tobytes(), RAW, dims=len(TWO_MIB)))
-        eventually(lambda: not client.used_bytes())
-        refused(session("GET"), 404, "session_not_found", "max_parked_bytes")
+        eventually(lambda: "max_parked_bytes" in caplog.text)
+        assert np.array_equal(session.get("x"), TWO_MIB) and list(state_dir.iterdir()) == [saved[1]]
         assert Session(client, saved[0]).names() == {"x"}
 
 

@@ -91,11 +91,12 @@ class Call:
 
 
 async def call_of(request: Request) -> Call:
-    """Also brings back the session that the path names, if it is parked."""
+    """Also restores the session that the path names if it is parked, and keeps it from being parked meanwhile."""
     call = await bare_call_of(request)
     if call.service.parking and (session_id := request.path_params.get("session_id")):
-        await call.service.parking.revive(session_id, call.tenant)
+        await call.service.parking.restore(session_id, call.tenant)
         call.service.check_serving()
+        call.lease(session_id)
     return call
 
 

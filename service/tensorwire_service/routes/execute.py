@@ -1,23 +1,19 @@
 """Requests: upload, execute and download in one round trip."""
 
-from collections.abc import Callable, Coroutine
-from typing import Any
-
 from fastapi import Request, Response
-from fastapi.routing import APIRoute
 
 from ..api import execution
 from ..api.call import ThisCall, call_of
 from ..api.openapi import BYTES, DEADLINE, JSON_LENGTH, REQUEST, SEQUENCE, takes
 from ..api.schemas import Outputs
 from ..http import media
-from . import EngineName, make_router
+from . import EngineName, Handler, Route, make_router
 
 
-class DirectRoute(APIRoute):
+class DirectRoute(Route):
     """Passes the path and the query on as they are. FastAPI's own injection is a sixth of a small execution's time."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+    def handler(self) -> Handler:
         async def handle(request: Request) -> Response:
             query = request.query_params if request.scope["query_string"] else {}
             response: Response = await self.endpoint(await call_of(request), **request.path_params, **query)

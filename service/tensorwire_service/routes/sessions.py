@@ -25,7 +25,7 @@ class SessionOptions(Model):
     engine: str | None = None
     """`auto` unless given."""
     ttl_seconds: Annotated[float, Field(gt=0, le=_A_YEAR), NotBoolean] | None = None
-    """How long the session may be idle before it is freed: an hour unless given."""
+    """How long the session may be idle before it is parked on disk: an hour unless given."""
 
 
 @router.post(
@@ -58,7 +58,7 @@ async def get_session(call: ThisCall, session_id: str) -> SessionInfo:
 
 @router.delete("/{session_id}", status_code=204)
 async def close_session(call: BareCall, session_id: str) -> None:
-    """Frees everything. Requests that were accepted still finish."""
+    """Frees the session's memory and deletes its saved copy. Requests that were accepted still finish."""
     parking = call.service.parking
     if not (parking and await parking.discard(session_id, call.tenant)):
         call.service.leases.end(call.lease(session_id))
@@ -98,4 +98,5 @@ def _describe_parked(summary: Summary) -> SessionInfo:
 
 
 def _plain(seconds: float) -> int | float:
+    """So that JSON shows 3600, not 3600.0."""
     return int(seconds) if seconds == int(seconds) else seconds

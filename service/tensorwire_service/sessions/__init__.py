@@ -1,1 +1,1 @@
-"""Keeps sessions: their leases, and their saved copies on disk."""
+"""The life of a session: open under a lease (`leases`), then parked on disk (`parking`, `state`, `default_state`)."""

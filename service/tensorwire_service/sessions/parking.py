@@ -1,4 +1,11 @@
-"""Moves sessions to the state directory and back. Only the event loop calls this."""
+"""Parks sessions: saves them to the state directory, frees their memory, and restores them when they are asked for.
+
+Only the event loop's thread uses this module. Two rules keep work from being lost or silently rolled back:
+
+- A session leaves memory only once its file is complete. If saving fails, the session stays open.
+- A restored session's file stays on disk until the session changes, and is deleted before any client hears of the
+  change. After a crash, a session is therefore either as its client last saw it, or reported as gone.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +14,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from tensorwire_engine.core.errors import (
     Busy,
@@ -27,141 +34,212 @@ from ..auth.access import Tenant
 from ..settings import Settings
 from ..threads import offload
 from .leases import Lease, Leases, check_owner
-from .state import StateDirectory, Summary
+from .state import LockedFile, StateDirectory, Summary
 
 _log = logging.getLogger("tensorwire")
 
-_MOVES_AT_ONCE = 8
-_LEAST_BYTES = 2**20  # so that a quota bounds the number of files too
+_TASKS_AT_ONCE = 8
+_MIN_BYTES = 2**20  # what a session counts as at least, so that a quota bounds the number of files too
 _TIDY_SECONDS = 600
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 600.0
 
-_Move = Coroutine[Any, Any, TensorwireError | None]
-"""A failure is its result, whose traceback would keep tensors alive."""
+_DiskWork = Coroutine[Any, Any, None]
+_Task = asyncio.Task[TensorwireError | None]
+"""Returns its failure. A raised one would have a traceback, which keeps tensors alive."""
+
+
+class _SavedCopy(NamedTuple):
+    """The file from which an open session was restored, and the session's fingerprint at that time."""
+
+    file: LockedFile
+    session: Session
+    fingerprint: object
+
+    @property
+    def is_stale(self) -> bool:
+        return _fingerprint(self.session) != self.fingerprint
+
+
+class _FailedSave(NamedTuple):
+    reason: str
+    pause_seconds: float
+    retry_at: float
 
 
 class Parking:
-    """A session makes one move at a time, and a request for it waits until that has ended."""
+    """Each session's disk work runs as one task at a time, and requests for the session wait for that task."""
 
     def __init__(
-        self, path: Path, settings: Settings, leases: Leases, engine: Callable[[str], Awaitable[Engine]]
+        self, directory: StateDirectory, settings: Settings, leases: Leases, engine: Callable[[str], Awaitable[Engine]]
     ) -> None:
+        self._directory = directory
         self._settings = settings
         self._leases = leases
         self._engine = engine
-        self._directory = StateDirectory(path, settings.park_seconds)
-        self._parked = {summary.id: summary for summary in self._directory.survey()}
-        self._moves: dict[str, asyncio.Task[TensorwireError | None]] = {}
-        self._room = asyncio.Semaphore(_MOVES_AT_ONCE)
-        self._next_tidying = 0.0
-
-    @property
-    def is_moving(self) -> bool:
-        return bool(self._moves)
+        self._parked = {summary.id: summary for summary in directory.survey()}
+        self._copies: dict[str, _SavedCopy] = {}
+        self._failures = WeakKeyDictionary[Lease, _FailedSave]()
+        self._tasks: dict[str, _Task] = {}
+        self._turns = asyncio.Semaphore(_TASKS_AT_ONCE)
+        self._tidy_at = 0.0
 
     def of(self, tenant: Tenant) -> list[Summary]:
         return [each for each in self._parked.values() if each.owner == tenant.name and each.id not in self._leases]
 
-    def park(self, lease: Lease, *, within_quota: bool = True) -> None:
-        """The session must be idle."""
-        lease.session.seal()
-        self._leases.remove(lease)
-        self._start(lease.id, self._save(lease, within_quota))
+    def is_working_on(self, id: str) -> bool:
+        return id in self._tasks
 
-    def abandon(self, id: str, why: TensorwireError) -> None:
-        """Leaves word of a session that has ended, for after the restart."""
-        self._start(id, offload(partial(self._directory.note_end, id, why.detail)))
+    async def wait_until_idle(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks.values())
 
-    async def revive(self, id: str, tenant: Tenant) -> None:
-        """Brings the session back, if it is parked."""
-        await self._once_still(id, lambda: self._restore(id, tenant))
+    def why_unsaved(self, lease: Lease) -> str | None:
+        """The reason why the last attempt to save this session failed, if there was one."""
+        return self._failures[lease].reason if lease in self._failures else None
+
+    def park(self, lease: Lease) -> None:
+        """Starts to save a session whose lease has run out, unless a failed attempt is too recent."""
+        if lease not in self._failures or time.monotonic() >= self._failures[lease].retry_at:
+            self._start(lease.id, self._save(lease, is_stopping=False))
+
+    def save_for_stop(self, lease: Lease) -> None:
+        """Starts to save an idle, sealed session. No quota applies, since the session cannot stay open instead."""
+        self._start(lease.id, self._save(lease, is_stopping=True))
+
+    def give_up(self, lease: Lease, why: TensorwireError) -> bool:
+        """Ends a session that cannot be saved. Returns whether it survives anyway, in the file it was restored from."""
+        copy = self._copies.get(lease.id)
+        survives = copy is not None and not copy.is_stale
+        if survives:
+            self._copies.pop(lease.id).file.unlock()
+        else:
+            self._start(lease.id, self._record_loss(lease.id, why.detail))
+        self._leases.end(lease, why)
+        return survives
+
+    async def restore(self, id: str, tenant: Tenant) -> None:
+        """Opens the session again, if it is parked. Called before each request on a session."""
+        await self.delete_stale_copy(id)  # if that failed after the last request, this one must not run
+        await self._if_parked(id, partial(self._restore, id, tenant))
+
+    async def delete_stale_copy(self, id: str) -> None:
+        """Called before each answer about a session is sent."""
+        if (copy := self._copies.get(id)) and copy.is_stale:
+            await _result(self._start(id, self._delete_copy(id)))
 
     async def discard(self, id: str, tenant: Tenant) -> bool:
-        """Closes the session without bringing it back, and says whether it was parked."""
-        return await self._once_still(id, lambda: self._close(id, tenant)) and self._leases.has_ended(id)
+        """Closes a parked session without restoring it. Returns False if it was not parked."""
+        return await self._if_parked(id, partial(self._discard, id, tenant)) and self._leases.has_ended(id)
 
     async def tend(self) -> None:
-        seconds = self._settings.park_seconds
+        """Deletes the sessions that have been parked for `park_seconds`, and now and then tidies the directory."""
         for id, summary in list(self._parked.items()):
-            if time.time() - summary.saved_at > seconds and id not in self._moves:
-                why = f"the session was parked, and then unused for the server's park_seconds, {seconds:g}"
-                self._start(id, self._expire(id, why))
-        if time.monotonic() >= self._next_tidying:
-            self._next_tidying = time.monotonic() + _TIDY_SECONDS
+            if time.time() - summary.saved_at > self._settings.park_seconds and id not in self._tasks:
+                self._start(id, self._expire(id))
+        if time.monotonic() >= self._tidy_at:
+            self._tidy_at = time.monotonic() + _TIDY_SECONDS
             await offload(self._directory.tidy)
+            for summary in await offload(self._directory.survey):  # some may have been unreadable at the last survey
+                if not (summary.id in self._leases or summary.id in self._tasks or self._leases.has_ended(summary.id)):
+                    self._parked.setdefault(summary.id, summary)
 
-    async def _once_still(self, id: str, move: Callable[[], _Move]) -> bool:
-        while earlier := self._moves.get(id):
+    async def _if_parked(self, id: str, work: Callable[[], _DiskWork]) -> bool:
+        """Waits for the session's tasks, then does the work unless the session is open or has ended."""
+        while earlier := self._tasks.get(id):
             await asyncio.shield(earlier)
         if id in self._leases or self._leases.has_ended(id):
             return False
-        if error := await asyncio.shield(self._start(id, move())):
-            raise error._copy()
+        await _result(self._start(id, work()))
         return True
 
-    def _start(self, id: str, move: _Move) -> asyncio.Task[TensorwireError | None]:
+    def _start(self, id: str, work: _DiskWork) -> _Task:
+        earlier = self._tasks.get(id)
+
         async def run() -> TensorwireError | None:
             try:
-                async with self._room:
-                    return await move
+                if earlier:
+                    await earlier
+                async with self._turns:
+                    await work
             except TensorwireError as error:
                 return error._copy()
             except Exception as error:
-                _log.error("a saved session could not be moved\n%s", for_the_log(error))
+                _log.error("the state_dir cannot be used\n%s", for_the_log(error))
                 return Unavailable(f"the server cannot use its state_dir: {_reason(error)}")
             finally:
-                del self._moves[id]
+                if self._tasks[id] is asyncio.current_task():
+                    del self._tasks[id]
+            return None
 
-        self._moves[id] = asyncio.create_task(run())
-        return self._moves[id]
+        self._tasks[id] = asyncio.create_task(run())
+        return self._tasks[id]
 
-    async def _save(self, lease: Lease, within_quota: bool) -> None:
+    async def _save(self, lease: Lease, is_stopping: bool) -> None:
         session = lease.session
         try:
             snapshot = await offload(partial(Snapshot, session))
-            size = max(snapshot.size_bytes, _LEAST_BYTES)
-            if within_quota:
+            size = max(snapshot.size_bytes, _MIN_BYTES)
+            if not is_stopping:
+                await offload(partial(self._directory.check_space, snapshot.size_bytes))
                 self._check_quota(lease.tenant, size)
             contents = len(session.tensors()), list(session.streams()), size
             summary = Summary(lease.id, lease.tenant.name, session.engine.id, lease.ttl_seconds, *contents, time.time())
-            self._parked[lease.id] = summary
+            self._parked[lease.id] = summary  # now, so that saves beside this one count it against the quota
             await offload(partial(self._directory.save, summary, snapshot))
         except Exception as error:
             self._parked.pop(lease.id, None)
-            _log.error("a session of %a could not be saved, and is lost: %s", lease.tenant.name, _reason(error))
-            occasion = "its lease ran out" if within_quota else "the server was stopped"
-            await self._note_end(lease.id, f"the session could not be saved when {occasion}: {_reason(error)}")
-        finally:
-            session.close()
+            self._note_failure(lease, _reason(error))
+            return
+        if copy := self._copies.pop(lease.id, None):
+            copy.file.unlock()
+        self._leases.remove(lease)
 
     def _check_quota(self, tenant: Tenant, size: int) -> None:
         limit = tenant.grant.max_parked_bytes or self._settings.max_parked_bytes
-        if sum(summary.size_bytes for summary in self.of(tenant)) + size > limit:
+        if sum(each.size_bytes for each in self._parked.values() if each.owner == tenant.name) + size > limit:
             raise LimitExceeded(f"its token's parked sessions would pass max_parked_bytes, {limit:,}")
 
+    def _note_failure(self, lease: Lease, reason: str) -> None:
+        last = self._failures.get(lease)
+        pause = min(2 * last.pause_seconds, _LONGEST_RETRY_SECONDS) if last else _FIRST_RETRY_SECONDS
+        self._failures[lease] = _FailedSave(reason, pause, time.monotonic() + pause)
+        _log.warning("a session of %a could not be saved, and stays open: %s", lease.tenant.name, reason)
+
     async def _restore(self, id: str, tenant: Tenant) -> None:
-        if not (summary := await self._find(id, tenant)):
-            return
         try:
-            with self._leases.keeping_room(tenant):
+            if summary := await self._find(id, tenant):
+                await self._load(summary, tenant)
+        except SessionNotFound:
+            self._parked.pop(id, None)
+            raise
+
+    async def _load(self, summary: Summary, tenant: Tenant) -> None:
+        try:
+            with self._leases.reserving(tenant):
                 engine = await self._engine(summary.engine)
                 session = Session(engine, tenant.budget(engine))
                 try:
-                    await offload(partial(self._directory.load, id, session))
+                    file = await offload(partial(self._directory.load, summary.id, session))
                 except BaseException:
                     session.close()
                     raise
         except SessionNotFound:
-            self._parked.pop(id, None)
             raise
-        except TensorwireError as error:  # as one that clients retry, so that they give up none of their queued work
+        except TensorwireError as error:  # clients retry both of these kinds, and so keep their queued work
             kind = Busy if isinstance(error, OutOfMemory | LimitExceeded | Busy) else Unavailable
             raise kind(f"the session is safe on disk, but cannot come back yet: {error.detail}") from None
-        self._parked.pop(id, None)
-        self._leases.add(Lease(id, session, tenant, summary.ttl_seconds))
+        self._parked.pop(summary.id, None)
+        self._copies[summary.id] = _SavedCopy(file, session, _fingerprint(session))
+        self._leases.add_restored(Lease(summary.id, session, tenant, summary.ttl_seconds))
 
-    async def _close(self, id: str, tenant: Tenant) -> None:
+    async def _delete_copy(self, id: str) -> None:
+        if copy := self._copies.get(id):  # an earlier task may have deleted it, or saved the session over it
+            await offload(copy.file.delete)
+            del self._copies[id]
+
+    async def _discard(self, id: str, tenant: Tenant) -> None:
         if await self._find(id, tenant):
-            await offload(partial(self._directory.retire, id))
+            await offload(partial(self._directory.delete, id))
             self._parked.pop(id, None)
             self._leases.note_end(id)
 
@@ -170,15 +248,33 @@ class Parking:
             check_owner(summary.owner, tenant)
         return summary
 
-    async def _expire(self, id: str, why: str) -> None:
+    async def _expire(self, id: str) -> None:
         expired = self._parked.pop(id)
-        if await offload(partial(self._directory.find, id)) == expired:  # else another replica has used it since
-            await offload(partial(self._directory.retire, id))
-            await self._note_end(id, why)
+        if await offload(partial(self._directory.find, id)) == expired:  # else another server has used it since
+            await offload(partial(self._directory.delete, id))
+            seconds = self._settings.park_seconds
+            why = f"the session was parked, and then unused for the server's park_seconds, {seconds:g}"
+            self._leases.note_end(id, SessionNotFound(why))
+            await self._record_loss(id, why)
 
-    async def _note_end(self, id: str, why: str) -> None:
-        self._leases.note_end(id, SessionNotFound(why))
+    async def _record_loss(self, id: str, why: str) -> None:
+        await self._delete_copy(id)
         await offload(partial(self._directory.note_end, id, why))
+
+
+def _fingerprint(session: Session) -> object:
+    """Equal while the session holds the same things. Each write to a tensor gives it a new serial.
+
+    Sequence numbers are left out: a request that changed nothing else can safely run again after a crash.
+    """
+    serials = {name: tensor.serial for name, tensor in session.values().items()}
+    return serials, {name: stream.has_failure for name, stream in session.streams().items()}, set(session.pinned())
+
+
+async def _result(task: _Task) -> None:
+    """A request that is cancelled while it waits does not cancel the task."""
+    if error := await asyncio.shield(task):
+        raise error._copy()
 
 
 def _reason(error: Exception) -> str:
