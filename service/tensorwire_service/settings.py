@@ -83,7 +83,7 @@ class Settings(BaseSettings):
     token_file: UserPath | None = Field(
         default=None, description="A TOML file of named tokens and quotas. Edits apply at once."
     )
-    no_auth: bool = Field(default=False, description="Allow listening beyond loopback without a token.")
+    no_auth: bool = Field(default=False, description="Let in other users and machines without a token.")
     allowed_hosts: HostNames = Field(
         default=(), description="Without a token: the names by which clients reach the server, with commas, or *."
     )

@@ -19,6 +19,7 @@ from tensorwire_engine.runtime.pool import Budget
 
 from ..settings import Bytes, Count, MemoryBytes, Settings, clean_token
 from ..threads import offload
+from .local_users import Address, can_identify_users, check_same_user
 
 _log = logging.getLogger("tensorwire")
 
@@ -97,6 +98,7 @@ class Access:
 
     def __init__(self, settings: Settings) -> None:
         self.needs_token = bool(settings.token or settings.token_file)
+        self._is_for_one_user = not (self.needs_token or settings.no_auth) and can_identify_users()
         self._settings = settings
         self._tenants = {_UNNAMED: Tenant(_UNNAMED, settings)}
         self._by_digest: dict[bytes, Tenant] = {}
@@ -115,6 +117,11 @@ class Access:
 
     def is_revoked(self, tenant: Tenant) -> bool:
         return self.needs_token and tenant not in self._granted
+
+    def check_local_user(self, client: Address | None, server: Address | None) -> None:
+        """Takes the two ends of a request's connection."""
+        if self._is_for_one_user:
+            check_same_user(client, server)
 
     def tenant(self, headers: Mapping[str, str]) -> Tenant:
         if not self.needs_token:
