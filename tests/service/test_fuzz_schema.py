@@ -35,6 +35,7 @@ def test_fuzz_every_route_with_schemathesis(client_of):
         send()
 
     operations = [result.ok() for result in schema.get_all_operations()]
+    operations = [operation for operation in operations if "/models/" not in operation.path]  # this server has none
     for operation in operations:
         session = client.session()
         session.put("x", [1])

@@ -15,6 +15,8 @@ from tensorwire_engine.wire.request import Input, Request
 
 from ..http import media
 from ..http.inputs import source_of
+from ..http.problems import KSERVE
+from ..kserve.inference import InferenceRequest
 from .call import DEADLINE_HEADER
 from .schemas import Problem
 
@@ -22,6 +24,9 @@ Json = dict[str, Any]
 
 _SCHEMAS = "#/components/schemas/"
 BYTES: Json = {"schema": {"type": "string", "format": "binary"}}
+_KSERVE_ERROR: Json = {
+    "schema": {"type": "object", "properties": {"error": {"type": "string"}, "code": {"type": "string"}}}
+}
 
 
 def named(schema: str) -> Json:
@@ -29,7 +34,7 @@ def named(schema: str) -> Json:
 
 
 def takes(content: Json, *, required: bool = True, headers: tuple[Json, ...] = ()) -> Json:
-    """A route's `openapi_extra`."""
+    """The `openapi_extra` of a route that takes this body and these headers."""
     return {"requestBody": {"required": required, "content": content}, "parameters": list(headers)}
 
 
@@ -51,7 +56,7 @@ DESCRIPTOR = {media.JSON: named("Descriptor")}
 
 def document(app: FastAPI) -> Json:
     spec = app.openapi()
-    taken: list[type[BaseModel]] = [Request, *KINDS.values()]
+    taken: list[type[BaseModel]] = [Request, InferenceRequest, *KINDS.values()]
     _, models = models_json_schema([(model, "validation") for model in taken], ref_template=_SCHEMAS + "{model}")
     schemas = spec["components"]["schemas"]
     schemas |= models["$defs"] | {"Problem": TypeAdapter(Problem).json_schema()}
@@ -76,11 +81,13 @@ def document(app: FastAPI) -> Json:
     for path, operations in spec["paths"].items():
         for operation in operations.values():
             operation["responses"].pop("422", None)
-            operation["responses"]["default"] = {
-                "description": "An error",
-                "content": {media.PROBLEM: named("Problem")},
-            }
-            if path.startswith("/v1"):
+            error = {media.PROBLEM: named("Problem")}
+            if path.startswith(KSERVE):
+                error = {media.JSON: _KSERVE_ERROR}
+                # One function serves a model's routes with and without a version, so FastAPI sees a query parameter.
+                operation["parameters"] = [own for own in operation.get("parameters", ()) if own["in"] != "query"]
+            operation["responses"]["default"] = {"description": "An error", "content": error}
+            if path.startswith(("/v1", KSERVE)):
                 operation["security"] = [{"token": []}, {}]
             body = operation.get("requestBody", {}).get("content", {}).get(media.JSON, {})
             if by_kind := examples.get(body.get("schema", {}).get("$ref", "").removeprefix(_SCHEMAS)):
@@ -89,7 +96,7 @@ def document(app: FastAPI) -> Json:
 
 
 def examples_of(kind: str) -> tuple[Json, Json]:
-    """A request that runs the kind, and the whole descriptor that it comes to."""
+    """An example request for the kind, and the complete descriptor that the server infers from it."""
     example = KINDS[kind]._example
     fields = {"kind": kind, **example["fields"]}
     inputs = [{"name": name, **entry} for name, entry in example["inputs"].items()]

@@ -1,9 +1,9 @@
-"""A model's settings, from the file beside it."""
+"""A served model's settings, from its TOML file. docs/serving.md describes each."""
 
 from __future__ import annotations
 
-import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,19 +14,6 @@ from tensorwire_engine.core.memory import Model
 
 from ..settings import Count
 
-TRITONS_FILE = "config.pbtxt"
-
-# As much of Triton's schema as is read.
-_TRITONS_SCHEMA = """
-name: "config.proto"
-message_type {
-  name: "Config"
-  field { name: "max_batch_size" number: 1 type: TYPE_INT32 }
-  field { name: "dynamic_batching" number: 2 type: TYPE_MESSAGE type_name: "Batching" }
-}
-message_type { name: "Batching" field { name: "max_queue_delay_microseconds" number: 1 type: TYPE_UINT64 } }
-"""
-
 
 class Batching(Model):
     max_batch_size: Count
@@ -35,7 +22,7 @@ class Batching(Model):
 
 class Padding(Model):
     axis: str
-    """The name that the model gives the size which is ragged."""
+    """The model's name for the size that differs between requests, such as `sequence_length`."""
     lengths: Annotated[list[Count], Field(min_length=1), AfterValidator(sorted)] | None = None
     values: dict[str, int | float] = Field(default_factory=dict)
 
@@ -50,28 +37,13 @@ class Config(Model):
     padding: Padding | None = None
 
 
-def read_config(path: Path | None) -> Config:
-    if path is None:
-        return Config()
+def read_config(path: Path, from_triton: Mapping[str, Any]) -> Config:
+    """The settings in `path`, if it exists, override those from `config.pbtxt`."""
     try:
-        text = path.read_bytes().decode("utf-8-sig")
-        return Config.model_validate(_from_triton(text) if path.name == TRITONS_FILE else tomllib.loads(text))
+        text = path.read_bytes().decode("utf-8-sig") if path.exists() or path.is_symlink() else ""
+        return Config.model_validate({**from_triton, **tomllib.loads(text)})
     except ValidationError as error:
-        raise InvalidArguments(f"{path}: {from_validation(error).detail}") from None
+        source = path if text else path.with_suffix(".pbtxt")
+        raise InvalidArguments(f"{source}: {from_validation(error).detail}") from None
     except ValueError as error:
         raise InvalidArguments(f"{path}: {error}") from None
-
-
-def _from_triton(text: str) -> dict[str, Any]:
-    from google.protobuf import descriptor_pb2, message_factory, text_format  # it comes with the extra `onnx`
-
-    schema = text_format.Parse(_TRITONS_SCHEMA, descriptor_pb2.FileDescriptorProto())
-    text = re.sub(r"(\w)\s*\[", r"\1: [", text)  # without its optional colon, an unknown list is not skipped
-    try:
-        config = text_format.Parse(text, message_factory.GetMessages([schema])["Config"](), allow_unknown_field=True)
-    except text_format.ParseError as error:
-        raise ValueError(error) from None
-    if not (config.max_batch_size and config.HasField("dynamic_batching")):
-        return {}
-    seconds = config.dynamic_batching.max_queue_delay_microseconds / 1e6
-    return {"batching": {"max_batch_size": config.max_batch_size, "max_delay_seconds": seconds}}

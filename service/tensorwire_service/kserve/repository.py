@@ -1,44 +1,50 @@
-"""The folder of models. Each is loaded when the server starts, or keeps the reason why it was not."""
+"""The folder of models. Each version is loaded when the server starts, or keeps the reason why it failed."""
 
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensorwire_engine import onnx
-from tensorwire_engine.core.dtypes import FLOAT8S
-from tensorwire_engine.core.errors import InvalidArguments, NotFound, TensorwireError, Unimplemented, brief, for_the_log
+from tensorwire_engine.core.errors import InvalidArguments, NotFound, TensorwireError, brief, for_the_log
+from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.engines import Engines
 from tensorwire_engine.runtime.engine import Engine
 
 from ..settings import Settings
 from .batching import Batcher
-from .config import TRITONS_FILE, Config, read_config
+from .config import Config, read_config
+from .inference import Inference
 from .runner import Runner
 from .shaping import Shaper
-
-if TYPE_CHECKING:
-    from ..routes.kserve_messages import Inference
+from .signature import Signature
+from .triton_config import TritonConfig
 
 _log = logging.getLogger("tensorwire")
 
-_FILE = "model.onnx"
+_VERSION = re.compile("0|[1-9][0-9]*")  # Triton skips a folder such as 02
+_PARSED_REQUESTS_KEPT = 1024
 
 
 class Served(NamedTuple):
+    """One version of a model, ready for requests."""
+
     name: str
     version: str
-    model: onnx.Model
+    signature: Signature
     config: Config
     engine: Engine
     batcher: Batcher
-    remembered: dict[bytes, Inference]
-    """What recent requests' JSON came to."""
+    parsed_requests: LRU[bytes, Inference]
+    """Recent requests, by their JSON."""
 
 
 class Broken(NamedTuple):
+    """One version of a model that failed to load."""
+
     name: str
     version: str
     reason: str
@@ -47,68 +53,96 @@ class Broken(NamedTuple):
 class Repository:
     def __init__(self, settings: Settings, engines: Engines) -> None:
         self._folder = settings.models
-        self._models: dict[str, Served | Broken] = {}
+        self._models: dict[str, list[Served | Broken]] = {}
+        """Each model's versions, in rising order."""
         if self._folder and not self._folder.is_dir():
             raise InvalidArguments(f"models: there is no folder {self._folder}")
         for path in sorted(self._folder.iterdir()) if self._folder else ():
             is_file = path.suffix.lower() == ".onnx" and not path.is_dir()
             if (is_file or path.is_dir()) and not path.name.startswith(".") and path.name != "lost+found":
                 name = path.stem if is_file else path.name
-                self._models[name] = model = self._load(name, path, engines)
-                if isinstance(model, Served):
-                    model.engine.is_verbose = settings.verbose
-                    _log.info("the model %a, version %s, is ready on %s", name, model.version, model.engine.id)
-                else:
-                    _log.error("the model %a cannot be served: %a", name, model.reason)
+                clash = Broken(name, "1", f"both a folder and {path.name} have this name")
+                self._models[name] = [clash] if name in self._models else _load_versions(name, path, engines)
+        for model in self:
+            if isinstance(model, Served):
+                model.engine.is_verbose = settings.verbose
+                _log.info("the model %a, version %s, is ready on %s", model.name, model.version, model.engine.id)
+            else:
+                _log.error("the model %a cannot be served in version %s: %a", *model)
         if self._folder and not self._models:
-            _log.warning("%s has no NAME.onnx and no NAME/1/%s", self._folder, _FILE)
+            _log.warning("%s has no NAME.onnx and no NAME/1/model.onnx", self._folder)
 
     def __iter__(self) -> Iterator[Served | Broken]:
-        return iter(self._models.values())
+        return (model for versions in self._models.values() for model in versions)
 
     def find(self, name: str, version: str | None) -> Served:
-        model = self._models.get(name)
-        if model is None:
+        """Without a version, the highest. If that is broken, no older one answers in its place."""
+        if name not in self._models:
             there = f"there are {brief(list(self._models))}" if self._folder else "the server has no --models"
             raise NotFound(f"there is no model {brief(name)}; {there}")
-        if version not in (None, model.version):
-            raise NotFound(f"the model {brief(name)} is served in version {model.version}, not {brief(version)}")
+        model = next((own for own in reversed(self._models[name]) if version in (None, own.version)), None)
+        if model is None:
+            served = ", ".join(own.version for own in self._models[name])
+            raise NotFound(f"the model {brief(name)} is served in version {served}, not {brief(version)}")
         if isinstance(model, Broken):
             raise InvalidArguments(f"the model {brief(name)} did not load: {model.reason}")
         return model
 
-    def _load(self, name: str, path: Path, engines: Engines) -> Served | Broken:
-        version = "1"
+    def ready_versions(self, name: str) -> list[Served]:
+        return [model for model in self._models[name] if isinstance(model, Served)]
+
+
+def _load_versions(name: str, path: Path, engines: Engines) -> list[Served | Broken]:
+    try:
+        triton = TritonConfig.read(path / "config.pbtxt")
+        config = read_config(path / "config.toml" if path.is_dir() else path.with_suffix(".toml"), triton.settings())
+        files = _model_files(path, triton)
+    except Exception as error:
+        return [Broken(name, "1", _reason(error, name, path))]
+    if triton.ignored_keys:
+        _log.info(
+            "the model %a ignores %s in config.pbtxt: they change no answer", name, ", ".join(triton.ignored_keys)
+        )
+    models: list[Served | Broken] = []
+    for version, file in files.items():
         try:
-            if name in self._models:
-                raise InvalidArguments(f"both a folder and {path.name} have this name")
-            version, file, configs = _layout(path)
-            config = read_config(next(filter(Path.exists, configs), None))
-            return _served(name, version, onnx.load(file, config.outputs), config, engines.get(config.engine))
-        except TensorwireError as error:
-            reason = error.detail
-        except OSError as error:
-            reason = f"{error.filename}: {error.strerror}"
+            models.append(_load(name, version, file, config, triton, engines))
         except Exception as error:
-            _log.error("the model %a failed to load\n%s", name, for_the_log(error))
-            reason = f"it failed with {type(error).__name__}; the server's log has more"
-        return Broken(name, version, reason.replace(str(path.parent / name), name))  # hides the server's paths
+            models.append(Broken(name, version, _reason(error, name, path)))
+    return models
 
 
-def _layout(path: Path) -> tuple[str, Path, list[Path]]:
-    """The version, the model's file, and where its settings may be."""
+def _model_files(path: Path, triton: TritonConfig) -> dict[str, Path]:
+    """The ONNX file of each version to serve. A model without version folders is version 1."""
     if not path.is_dir():
-        return "1", path, [path.with_suffix(".toml")]
-    versions = [own.name for own in path.iterdir() if own.name.isascii() and own.name.isdigit() and own.is_dir()]
-    version = max(versions, key=int, default="")
-    file = path / version / _FILE
-    return version or "1", file / _FILE if file.is_dir() else file, [path / "config.toml", path / TRITONS_FILE]
+        return {"1": path}
+    folders = {int(own.name): own for own in path.iterdir() if _VERSION.fullmatch(own.name) and own.is_dir()}
+    if not folders and not (path / triton.model_filename).exists():
+        raise InvalidArguments(f"{path} has no {triton.model_filename}, and no version folder such as 1 (not 01)")
+    folders = folders or {1: path}
+    files = {}
+    for version in triton.versions(folders):
+        file = folders.get(version, path / str(version)) / triton.model_filename
+        files[str(version)] = file / "model.onnx" if file.is_dir() else file  # a folder also holds external weights
+    return files
 
 
-def _served(name: str, version: str, model: onnx.Model, config: Config, engine: Engine) -> Served:
-    for port, (dtype, _) in (*model.inputs.items(), *model.outputs.items()):
-        if dtype in FLOAT8S:
-            raise Unimplemented(f"{brief(port)} is {dtype}, for which the protocol has no datatype")
+def _load(name: str, version: str, file: Path, config: Config, triton: TritonConfig, engines: Engines) -> Served:
+    model, engine = onnx.load(file, config.outputs), engines.get(config.engine)
+    max_batch_size = triton.max_batch_size and (config.batching or triton).max_batch_size
+    signature = Signature(model, triton.inputs, triton.outputs, max_batch_size)
     shaper, runner = Shaper(model, config), Runner(model, engine, config.compute_dtype)
     runner.load(shaper.all_dims() if config.warm_up else ())
-    return Served(name, version, model, config, engine, Batcher(runner, shaper, config), {})
+    return Served(name, version, signature, config, engine, Batcher(runner, shaper, config), LRU(_PARSED_REQUESTS_KEPT))
+
+
+def _reason(error: Exception, name: str, path: Path) -> str:
+    """Why a model failed to load, in words for its clients, who do not see the server's paths."""
+    if isinstance(error, TensorwireError):
+        reason = error.detail
+    elif isinstance(error, OSError):
+        reason = f"{error.filename}: {error.strerror}"
+    else:
+        _log.error("the model %a failed to load\n%s", name, for_the_log(error))
+        reason = f"it failed with {type(error).__name__}; the server's log has more"
+    return reason.replace(str(path.parent / name), name)

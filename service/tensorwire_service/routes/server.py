@@ -1,12 +1,16 @@
-"""What the server has, allows and does."""
+"""Routes about the server itself: engines, limits, health, metrics and documentation."""
 
 import asyncio
+from functools import cache
+from importlib import resources
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+
+from tensorwire_engine.core.errors import NotFound
 
 from ..api import openapi
 from ..api.call import SCOPE_KEY, ThisCall
@@ -15,6 +19,12 @@ from ..threads import offload
 from . import make_router
 
 router = make_router("server")
+
+_SWAGGER_ASSETS = {
+    "swagger-ui-bundle.js": "text/javascript",
+    "swagger-ui.css": "text/css",
+    "favicon-32x32.png": "image/png",
+}
 
 
 @router.get("/v1/engines", response_model=EngineList)
@@ -44,16 +54,18 @@ async def get_cache(call: ThisCall, engine: str | None = None) -> dict[str, int]
     return totals if engines else totals | {"capacity": service.settings.cache_capacity}
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 async def health(request: Request) -> Health:
-    """Fails once a device has died, which only a restart mends."""
+    """Fails once a device has died, which only a restart fixes."""
     request.scope[SCOPE_KEY].service.check_alive()
     return {"status": "ok"}
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz")
 async def readiness(request: Request) -> Health:
-    """Fails then too, and while the server is stopping."""
+    """Fails once a device has died, and while the server is stopping."""
     service = request.scope[SCOPE_KEY].service
     service.check_alive()
     service.check_serving()
@@ -62,7 +74,7 @@ async def readiness(request: Request) -> Health:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(call: ThisCall) -> Response:
-    """In Prometheus' text format."""
+    """The server's metrics, in Prometheus' text format."""
     return Response(call.service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -76,4 +88,24 @@ async def openapi_document(request: Request) -> Response:
 
 @router.get("/docs", include_in_schema=False)
 async def docs() -> Response:
-    return get_swagger_ui_html(openapi_url="openapi.json", title="tensorwire")
+    """Swagger UI. The server supplies all its files, by relative URLs, so it works offline and behind a path prefix."""
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="tensorwire",
+        swagger_js_url="docs/swagger-ui-bundle.js",
+        swagger_css_url="docs/swagger-ui.css",
+        swagger_favicon_url="docs/favicon-32x32.png",
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+
+
+@router.get("/docs/{name}", include_in_schema=False)
+async def docs_asset(name: str) -> Response:
+    if name not in _SWAGGER_ASSETS:
+        raise NotFound("there is no such route; /docs lists them")
+    return Response(await offload(lambda: _swagger_asset(name)), media_type=_SWAGGER_ASSETS[name])
+
+
+@cache
+def _swagger_asset(name: str) -> bytes:
+    return (resources.files("fastapi_swagger.resources") / name).read_bytes()

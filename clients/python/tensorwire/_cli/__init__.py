@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+from typing import Annotated
 
 import typer
 from pydantic import ValidationError
 
+from tensorwire_engine import __version__
 from tensorwire_engine.core.errors import TensorwireError, from_validation
 
 from .bench import bench
@@ -29,17 +31,32 @@ for command in (serve, engines, doctor, status, run, demo, bench, tune):
     app.command()(command)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"tensorwire {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     try:
         app(prog_name="tensorwire")
     except TensorwireError as error:
         _fail(error.detail)
-    except ValidationError as error:  # of a setting
+    except ValidationError as error:  # a server setting is invalid
         _fail(from_validation(error).detail)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError:
-        _fail("this machine's memory is spent")
+        _fail("this machine ran out of memory")
 
 
 def _fail(message: str) -> None:
