@@ -1,4 +1,4 @@
-"""Assembles the application."""
+"""Assembles the FastAPI application from the routes and the middleware."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The server's log, as text or as JSON. A line that a request caused has that request's id."""
+"""The server's log, as text or as JSON. Each line that a request causes carries that request's id."""
 
 from __future__ import annotations
 
@@ -15,26 +15,26 @@ REQUEST_ID_HEADER = "X-Request-Id"
 Format = Literal["text", "json"]
 
 _request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
-_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # without a dot, so no session's id is one
-_random = random.Random()  # the module's own belongs to the program around an embedded server
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # has no dot, so a session id never matches
+_random = random.Random()  # the global generator belongs to the program that embeds the server
 
 
 def begin_request(given_id: str) -> str:
-    """Gives the current task its id: the client's or a proxy's, if that is plain."""
+    """Sets the current task's request id: the client's or proxy's if it is safe to log, and otherwise a random one."""
     id = given_id if _PLAIN_ID.fullmatch(given_id) else _random.randbytes(8).hex()
     _request_id.set(id)
     return id
 
 
 def log_everything(format: Format) -> None:
-    """For a server that has its process to itself."""
+    """Configures the root logger, for a server that has its process to itself."""
     logging.basicConfig(handlers=[_handler(format)], force=True)
     logging.captureWarnings(True)
     logging.getLogger("tensorwire").setLevel(logging.INFO)
 
 
 def log_verbose_lines(format: Format) -> None:
-    """For an embedded server, whose other lines are left to the program around it."""
+    """Configures only the verbose logger, for an embedded server. The host program controls all other logging."""
     logger = logging.getLogger("tensorwire.verbose")
     logger.handlers, logger.propagate = [_handler(format)], False
     logger.setLevel(logging.INFO)

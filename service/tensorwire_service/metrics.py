@@ -19,7 +19,7 @@ _BOUNDS = [*map(floatToGoString, SECONDS), "+Inf"]
 
 
 class Metrics(Collector):
-    """Only the event loop touches them."""
+    """Not thread-safe: only the event loop uses it."""
 
     def __init__(self, engines: Callable[[], list[Engine]], leases: Leases) -> None:
         self._engines = engines
@@ -29,7 +29,7 @@ class Metrics(Collector):
         self._requests = Counter("tensorwire_requests", "Requests answered.", ["route", "status"], registry=registry)
         self._seconds = Histogram(
             "tensorwire_request_seconds",
-            "From a request to its last byte.",
+            "Time from a request to its last byte.",
             ["route"],
             registry=registry,
             buckets=SECONDS,
@@ -47,11 +47,11 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         gauge, counter, by_engine = GaugeMetricFamily, CounterMetricFamily, self._by_engine
-        yield counter("tensorwire_received_bytes", "In the bodies of requests.", self._received_bytes)
-        yield counter("tensorwire_sent_bytes", "In the bodies of answers.", self._sent_bytes)
+        yield counter("tensorwire_received_bytes", "Bytes in request bodies.", self._received_bytes)
+        yield counter("tensorwire_sent_bytes", "Bytes in response bodies.", self._sent_bytes)
         yield by_engine(gauge, "sessions", "Open sessions.", lambda engine: len(self._sessions_on(engine)))
-        yield by_engine(gauge, "queued_requests", "Accepted and not ended.", lambda engine: engine.activity.queued)
-        yield self._durations("queue_wait", "From a request's last byte to its start.", lambda it: it.activity.waits)
+        yield by_engine(gauge, "queued_requests", "Unfinished requests.", lambda engine: engine.activity.queued)
+        yield self._durations("queue_wait", "Time that requests wait to start.", lambda it: it.activity.waits)
         yield self._device_seconds()
         yield by_engine(gauge, "memory_used_bytes", "Memory in use.", lambda engine: engine.pool.used_bytes)
         yield by_engine(gauge, "memory_idle_bytes", "Memory kept for reuse.", lambda engine: engine.pool.idle_bytes)
@@ -61,7 +61,7 @@ class Metrics(Collector):
         yield by_engine(gauge, "cache_size", "Primitives in the cache.", _cache("size"))
         for event in ("hits", "misses", "evictions"):
             yield by_engine(counter, f"cache_{event}", f"The primitive cache's {event}.", _cache(event))
-        yield self._durations("build", "To plan and compile a primitive.", lambda engine: engine.activity.builds)
+        yield self._durations("build", "Time to compile a primitive.", lambda engine: engine.activity.builds)
 
     def _by_engine(
         self, family: type[GaugeMetricFamily | CounterMetricFamily], name: str, help: str, read: Callable[[Engine], int]
@@ -79,7 +79,7 @@ class Metrics(Collector):
         return metric
 
     def _device_seconds(self) -> Metric:
-        metric = CounterMetricFamily("tensorwire_device_seconds", "Running primitives.", labels=["engine", "kind"])
+        metric = CounterMetricFamily("tensorwire_device_seconds", "Time in primitives.", labels=["engine", "kind"])
         for engine in self._engines():
             for kind, seconds in engine.activity.device_seconds().items():
                 metric.add_metric([engine.id, kind], seconds)

@@ -1,4 +1,4 @@
-"""How the event loop leaves work to threads, and waits for theirs."""
+"""Moves blocking work from the event loop to threads, and awaits the futures of other threads."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _CLOCK_STEP, _LONGEST_TIMER = 0.001, 3600
 _of_server = threading.local()
 
 QUICK_BYTES = 32 * 2**10
-"""To parse or print this much JSON holds up the event loop for about a millisecond."""
+"""Parsing or printing this much JSON blocks the event loop for about a millisecond."""
 
 
 @contextmanager
 def threads_to_offload_to() -> Iterator[None]:
-    """For the event loop that runs on this thread."""
+    """Provides the thread pools of the event loop that runs on this thread."""
     _of_server.interpreters = FairWorkers(_MOST_INTERPRETERS, "tensorwire interpreter")
     with Workers(_MOST_THREADS, "tensorwire service") as _of_server.workers:
         yield
@@ -34,12 +34,15 @@ def threads_to_offload_to() -> Iterator[None]:
 
 
 async def offload(work: Callable[[], T], *, unless: bool = False) -> T:
-    """Runs `work` on a thread, unless it is so quick that the change of thread would cost more."""
+    """Runs `work` on a thread. With `unless`, runs it in place, for work that is quicker than a thread switch."""
     return work() if unless else await asyncio.wrap_future(_of_server.workers.submit(work))
 
 
 async def in_turn(owner: Hashable, work: Callable[[], T], *, unless: bool = False) -> T:
-    """`offload` for Python that a client can make long. More threads would only crowd out the event loop."""
+    """`offload` for Python work whose length a client controls. Owners take turns on a few threads.
+
+    Such work holds the GIL, so more threads would only starve the event loop.
+    """
     return work() if unless else await asyncio.wrap_future(_of_server.interpreters.submit(owner, work))
 
 
@@ -57,7 +60,7 @@ async def wait_until(deadline: float, future: Future[Any]) -> None:
 
 
 def _end_of(future: Future[Any]) -> asyncio.Future[None]:
-    """Others may wait for the same future, so to give up on this does not cancel it."""
+    """Resolves when `future` is done. Cancelling it leaves `future` alone, since others may be waiting too."""
     loop = asyncio.get_running_loop()
     end = loop.create_future()
 

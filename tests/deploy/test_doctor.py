@@ -6,7 +6,7 @@ import pytest
 
 import tensorwire as tw
 from tensorwire._cli import main
-from tensorwire._cli.driver_checks import obstacles, unwritable_cache
+from tensorwire._cli.driver_checks import diagnose, unwritable_cache
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
 
@@ -85,7 +85,7 @@ def machine(tmp_path, monkeypatch):
             write("etc/OpenCL/vendors/vendor.icd", tmp_path / library)
             if loads:
                 (tmp_path / library).symlink_to(sys.modules["numpy._core._multiarray_umath"].__file__)
-        return [" ".join(obstacle) for obstacle in obstacles(tmp_path)]
+        return [" ".join(finding) for finding in diagnose(tmp_path)]
 
     return machine
 
@@ -106,7 +106,7 @@ def machine(tmp_path, monkeypatch):
         ((INTEL, "xe", ["dri/renderD129"]), ["Install intel-opencl-icd"]),
     ],
 )
-def test_the_obstacles(machine, layout, expected):
+def test_the_findings(machine, layout, expected):
     for said, part in zip(machine(*layout), expected, strict=True):
         assert part in said
 

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import save_file
 
 from tensorwire._cli import main
+from tensorwire._cli.files import write_files
 from tensorwire_service.settings import Settings
 
 X = np.array([[-1.0, 2, 3], [4, -5, 6]])
@@ -194,3 +195,17 @@ def test_a_file_may_give_only_its_dims(run):
     assert run({"kind": "gather", "prop": "backward"}, *words) is None
     assert np.load("y.npy").tolist() == [[0, 0, 0], [2, 2, 2]]
     assert "no such argument" in run({"kind": "gather", "prop": "backward"}, "source=x.npy", *words)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "source", "cause"),
+    [("u8", "300", "cannot hold 300"), ("s64", "0.6", "cannot hold 0.6"), ("f32", "1e999", "too large for any dtype")],
+)
+def test_a_number_that_its_argument_cannot_hold_is_refused(run, dtype, source, cause):
+    assert cause in run({"kind": "reorder", "src": {"dims": [1], "dtype": dtype}}, f"src={source}")
+
+
+def test_an_archive_keeps_an_output_of_any_name(tmp_path):
+    write_files({tmp_path / "out.npz": {"file": X, "allow_pickle": -X}})
+    with np.load(tmp_path / "out.npz") as archive:
+        assert np.array_equal(archive["file"], X) and np.array_equal(archive["allow_pickle"], -X)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+from collections import Counter
 from itertools import chain
 from typing import Any
 
@@ -58,6 +59,15 @@ def estimated_bytes(dims: Dims) -> int:
     """The size of `data` for these dims. Even an empty tensor's may be huge: [2^40, 0] is that many empty lists."""
     lists = sum(math.prod(dims[:axis]) for axis in range(len(dims)))
     return math.prod(dims) * _BYTES_PER_VALUE + lists * _BYTES_PER_LIST
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` that refuses a repeated key, of which `json.loads` would silently keep the last."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {brief(key)} more than once")
+    return fields
 
 
 def _flatten(data: object) -> tuple[Dims, list[Any]]:
@@ -131,7 +141,7 @@ def _shortest(values: Array, dtype: DType) -> Array:
         return exact
     if dtype is DType.F32:
         numbers = values.astype(str).astype(np.float64)
-        return np.where(numbers.astype(np.float32) == values, numbers, exact)  # a reader rounds twice
+        return np.where(numbers.astype(np.float32) == values, numbers, exact)  # readers round via f64
     distinct, positions = np.unique(exact, return_inverse=True)
     numbers = distinct
     for digits in range(5, 0, -1):

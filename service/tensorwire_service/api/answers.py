@@ -1,4 +1,4 @@
-"""Fetched tensors as responses, in each of their forms."""
+"""Encodes fetched tensors as a response: JSON, JSON followed by bytes, a `.npy` file, or raw bytes."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def check_json_size(call: Call, descs: list[MemoryDesc]) -> list[MemoryDesc]:
+    """Refuses tensors that are too large for JSON, and counts the rest against the token. Returns `descs`."""
     size, limit = sum(estimated_bytes(desc.dims) for desc in descs), call.service.settings.max_json_bytes
     try:
         check_limit("the estimated size in bytes of the answer's JSON", size, limit, "max_json_bytes")
@@ -106,14 +107,14 @@ def bytes_answer(
     status: int = 200,
     headers: Mapping[str, str] | None = None,
 ) -> Response:
-    """`is_quick` says that a piece is had without waiting or computing."""
+    """Sends a small body whole and streams a large one. Unless `is_quick`, each piece is produced on a thread."""
     if is_quick and size <= _SENT_WHOLE_BYTES:
         return Response(b"".join(pieces), status, headers, media_type)
     return _Streamed(pieces, is_quick, status, {**(headers or {}), "Content-Length": str(size)}, media_type)
 
 
 class _Streamed(Response):
-    """Unlike Starlette's, lets go of its tensors the moment that it ends, also when the client has left."""
+    """A streaming response that, unlike Starlette's, frees its tensors as soon as it ends or the client leaves."""
 
     def __init__(
         self, pieces: Iterator[Piece], is_quick: bool, status: int, headers: Mapping[str, str], media_type: str
@@ -128,7 +129,7 @@ class _Streamed(Response):
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             while not departure.done() and (piece := await offload(self._next_piece, unless=self._is_quick)):
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
-                await asyncio.sleep(0)  # to a fast reader `send` never waits, and other requests would starve
+                await asyncio.sleep(0)  # lets other requests run: `send` never yields if the client reads fast
         finally:
             self._pieces = iter(())
             departure.cancel()

@@ -1,4 +1,4 @@
-"""What every request passes: it is admitted, errors become problems, and the outcome is counted."""
+"""The middleware around every route. It checks the token, turns errors into responses, and logs and counts them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .call import SCOPE_KEY, Call
 _log = logging.getLogger("tensorwire")
 
 DRAIN_SECONDS = 30
-_GUARDED = ("/v1", KSERVE)
+_TOKEN_PATHS = ("/v1", KSERVE)
 _PROBES = ("/healthz", "/readyz")
 _REQUEST_ID = REQUEST_ID_HEADER.lower()
 
@@ -42,40 +42,41 @@ class Gate:
         call = scope[SCOPE_KEY] = Call(self._service, scope, receive)
         if scope["path"].startswith(KSERVE):
             call.body = body_of(call.headers, receive, self._service.settings)
-        reply = _Reply(call, send)
+        response = _ResponseSender(call, send)
         try:
             with call.until_answered:
                 self._admit(call, scope["path"])
-                await self._app(scope, receive, reply.send)
+                await self._app(scope, receive, response.send)
         except Exception as exception:
-            error = _explain(exception)
-            reply.code = error.code
-            _let_go(exception)
-            if not reply.status:  # else the connection is cut, which is all that can still be said
-                await problem(error, path=scope["path"])(scope, receive, reply.send)
+            error = _as_client_error(exception)
+            response.code = error.code
+            _release_frames(exception)
+            if not response.status:  # once a response has begun, uvicorn can only cut the connection
+                await problem(error, path=scope["path"])(scope, receive, response.send)
         finally:
             del scope[SCOPE_KEY]
         route = getattr(scope.get("endpoint"), "__name__", "none")
         seconds = time.perf_counter() - start
-        self._service.metrics.record(route, reply.status, seconds, call.body.received_bytes, reply.sent_bytes)
-        if self._logs_requests and scope["path"].startswith(_GUARDED):
-            _log_request(call, reply, route, seconds)
+        self._service.metrics.record(route, response.status, seconds, call.body.received_bytes, response.sent_bytes)
+        if self._logs_requests and scope["path"].startswith(_TOKEN_PATHS):
+            _log_request(call, response, route, seconds)
 
     def _admit(self, call: Call, path: str) -> None:
         access = self._service.access
         if not access.needs_token and path not in _PROBES:
             self._browsers.check(call.headers)
-        if path.startswith(_GUARDED):
+        if path.startswith(_TOKEN_PATHS):
             tenant = access.tenant(call.headers)
             self._service.check_serving()
             call.tenant = call.until_answered.enter_context(tenant)
         call.body.check_headers()
 
 
-class _Reply:
-    """Sends an answer. If the body is still arriving, drains it afterwards for a while and closes the connection.
+class _ResponseSender:
+    """Wraps ASGI's `send`, to add the request id and to record the response's status and size.
 
-    Most clients read nothing until they have sent everything, and to close at once would cost them the answer.
+    If the request body is still arriving, it is drained for up to `DRAIN_SECONDS` before the connection is closed. Most
+    clients read nothing until they have sent everything, so closing at once would lose them the response.
     """
 
     def __init__(self, call: Call, send: Send) -> None:
@@ -101,22 +102,22 @@ class _Reply:
         await self._send(message)
 
 
-def _log_request(call: Call, reply: _Reply, route: str, seconds: float) -> None:
-    """Neither its path, which holds a session's id, nor an error's detail, which quotes the client."""
+def _log_request(call: Call, response: _ResponseSender, route: str, seconds: float) -> None:
+    """Leaves out the path, which contains a session id, and an error's detail, which quotes the client's text."""
     fields = {
         "route": route,
-        "status": reply.status,
-        "code": reply.code,
+        "status": response.status,
+        "code": response.code,
         "seconds": round(seconds, 6),
         "received_bytes": call.body.received_bytes,
-        "sent_bytes": reply.sent_bytes,
+        "sent_bytes": response.sent_bytes,
         "user": call.tenant.name if hasattr(call, "tenant") else None,
     }
     stated = {name: value for name, value in fields.items() if value not in (None, "")}
     _log.info(" ".join(f"{name}=%a" for name in stated), *stated.values(), extra={"fields": stated})
 
 
-def _explain(exception: Exception) -> TensorwireError:
+def _as_client_error(exception: Exception) -> TensorwireError:
     match exception:
         case TensorwireError():
             return exception._copy()
@@ -128,7 +129,7 @@ def _explain(exception: Exception) -> TensorwireError:
     return TensorwireError(f"the server failed with {type(exception).__name__}; its log has more")
 
 
-def _let_go(exception: BaseException | None) -> None:
+def _release_frames(exception: BaseException | None) -> None:
     """Frees the tensors that the frames of a failed request hold, without waiting for the garbage collector."""
     while exception:
         traceback.clear_frames(exception.__traceback__)

@@ -42,12 +42,12 @@ def _number_header(name: str, description: str) -> Json:
     return {"name": name, "in": "header", "description": description, "schema": {"type": "integer", "minimum": 0}}
 
 
-JSON_LENGTH = _number_header(JSON_LENGTH_HEADER, "In the binary form, the length of the JSON that the bytes follow.")
-SEQUENCE = _number_header(SEQUENCE_HEADER, "Rises within a stream. A number that was accepted never runs again.")
+JSON_LENGTH = _number_header(JSON_LENGTH_HEADER, "For a binary body: the length of the JSON at its start.")
+SEQUENCE = _number_header(SEQUENCE_HEADER, "Must increase within a stream. A repeated request does not run twice.")
 DEADLINE: Json = {
     "name": DEADLINE_HEADER,
     "in": "header",
-    "description": "The seconds within which the request must start, or else never does.",
+    "description": "The request is dropped unless it starts within this many seconds.",
     "schema": {"type": "number", "exclusiveMinimum": 0},
 }
 REQUEST = {media.JSON: named("Request"), media.BINARY: BYTES}

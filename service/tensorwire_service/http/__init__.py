@@ -1,1 +1,1 @@
-"""HTTP itself: request bodies, media types and error responses. Knows no session."""
+"""The HTTP layer below the routes: connections, request bodies, media types and error responses."""

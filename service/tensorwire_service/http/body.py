@@ -1,9 +1,8 @@
-"""A request's body, read as it arrives."""
+"""Reads a request body as it arrives, within the server's size limits."""
 
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -13,22 +12,26 @@ from starlette.types import Receive
 from tensorwire_engine.compiler.limits import check_limit
 from tensorwire_engine.core.errors import MalformedRequest, UnsupportedMediaType, brief
 from tensorwire_engine.runtime.transfers import SMALL_BYTES, Upload
+from tensorwire_engine.wire.json_values import unique_keys
 
 from ..settings import Settings
 from ..threads import offload
 
 _DEFAULT_DEPTH = Settings.model_fields["max_json_depth"].default
-_STEPS = bytes.maketrans(b'[{]}"', b"\1\1\xff\xff\0")
-_PLAIN = bytes(set(range(256)) - set(b'[{]}"'))
+# These reduce JSON to one byte for each bracket or quote: +1 opens, -1 closes and 0 is a quote.
+_DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\1\1\xff\xff\0")
+_OTHER_BYTES = bytes(set(range(256)) - set(b'[{]}"'))
 _MARKS_AT_ONCE = 2**18
 
 ReadInto = Callable[[memoryview], Awaitable[int]]
-"""Receives the body's next bytes, and says how many: 0 where they must come as a message."""
+"""Receives the body's next bytes into a buffer. Returns their count, or 0 if they must come as an ASGI message."""
 READ_INTO = "tensorwire.read_into"
-"""The key of a scope's `ReadInto`, which takes that scope first."""
+"""The ASGI scope's key for a `ReadInto`, whose first argument is that scope."""
 
 
 class Body:
+    """A request body, read once from start to end. `what` names the part being read, for error messages."""
+
     def __init__(
         self, headers: Mapping[str, str], receive: Receive, settings: Settings, read_into: ReadInto | None = None
     ) -> None:
@@ -47,7 +50,7 @@ class Body:
         self._check_size(self._length or 0)
 
     def expect(self, count: int, what: str) -> None:
-        """Refuses at once, where the headers allow, a body whose rest is not the `count` bytes that `what` needs."""
+        """Checks in advance that exactly `count` bytes remain. Of a chunked body, only the size limit is checked."""
         position = self.received_bytes - len(self._unread)
         if self._length is None:
             self._check_size(position + count)
@@ -69,7 +72,7 @@ class Body:
         return data
 
     def json_size(self, length: int | None) -> int:
-        """The most that `read_json` may read. Refuses at once what the headers show to be too much."""
+        """The most bytes that `read_json` may read. Refuses a JSON whose stated length is above the limit."""
         limit = self._settings.max_json_bytes
         stated = self._length if length is None else length
         check_limit("the size in bytes of the JSON", stated or 0, limit, "max_json_bytes")
@@ -85,6 +88,7 @@ class Body:
         return text
 
     async def fill(self, upload: Upload, what: str) -> None:
+        """Reads the next bytes into a tensor until it is full."""
         while upload.missing_bytes or upload.needs_flush:
             if upload.needs_flush:
                 await offload(upload.flush)
@@ -104,7 +108,7 @@ class Body:
             await self._next_message()
 
     async def _read_straight_into(self, upload: Upload) -> int:
-        """Spares a large tensor the copies and the turns of the event loop that messages take."""
+        """Receives from the socket into a large tensor, without the copies and wake-ups of ASGI messages."""
         if not self._read_into or self._unread or self._length is None or upload.missing_bytes < SMALL_BYTES:
             return 0
         count = await self._read_into(upload.room()[: self._length - self.received_bytes].data)
@@ -146,14 +150,16 @@ def parse_json(text: bytes, max_depth: int = _DEFAULT_DEPTH) -> Any:
     if text.count(b"[") + text.count(b"{") > max_depth:
         check_limit("the depth of the JSON", _depth(text, max_depth), max_depth, "max_json_depth")
     try:
-        return json.loads(text, object_pairs_hook=_object)
+        return json.loads(text, object_pairs_hook=unique_keys)
     except ValueError as error:
         raise MalformedRequest(f"the JSON cannot be read: {error}") from None
 
 
 def _depth(text: bytes, enough: int) -> int:
-    """How deep the brackets outside of strings nest, or a depth above `enough`."""
-    marks = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _PLAIN), np.int8)
+    """The nesting depth of the brackets outside strings. Stops early once it is above `enough`."""
+    marks = np.frombuffer(
+        text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_STEPS, _OTHER_BYTES), np.int8
+    )
     deepest = depth = 0
     in_string = False
     for start in range(0, len(marks), _MARKS_AT_ONCE):
@@ -164,14 +170,6 @@ def _depth(text: bytes, enough: int) -> int:
         if deepest > enough:
             break
     return deepest
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"an object has the key {brief(key)} more than once")
-    return fields
 
 
 def _cut_short(what: str) -> MalformedRequest:

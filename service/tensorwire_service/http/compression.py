@@ -1,4 +1,4 @@
-"""A body that its client has compressed."""
+"""Request bodies compressed with gzip or deflate, which KServe's clients may send."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorwire_engine.core.errors import MalformedRequest
 from ..settings import Settings
 from .body import Body
 
-_EITHER_HEADER = 32 + zlib.MAX_WBITS
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _PIECE_BYTES = 2**18
 
 
@@ -23,12 +23,12 @@ def body_of(headers: Mapping[str, str], receive: Receive, settings: Settings) ->
 
 
 class _CompressedBody(Body):
-    """It is inflated only as far as it is read, so every limit applies to what it stands for."""
+    """Inflates only as much as is read, and applies every size limit to the inflated bytes."""
 
     def __init__(self, headers: Mapping[str, str], receive: Receive, settings: Settings) -> None:
         super().__init__({**headers, "content-encoding": "identity"}, receive, settings)
         self._length = None
-        self._inflater = zlib.decompressobj(_EITHER_HEADER)
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
         self._inflated_bytes = 0
 
     def expect(self, count: int, what: str) -> None:
@@ -44,7 +44,7 @@ class _CompressedBody(Body):
             self._inflated_bytes += len(self._unread)
             self._check_size(self._inflated_bytes)
             if self._unread or inflater.eof:
-                await asyncio.sleep(0)  # one chunk may hold a thousand pieces
+                await asyncio.sleep(0)  # lets other requests run: one chunk may inflate to a thousand pieces
             elif self.is_arriving:
                 fresh = await self._next_chunk()
             else:

@@ -1,4 +1,4 @@
-"""Turns a request's inputs into filled uploads."""
+"""Validates a request's inputs, allocates their tensors and fills them from the body."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from .body import Body
 
 
 class Source(NamedTuple):
-    """An input that has been checked, but has no memory yet."""
+    """An input that has been validated but not yet allocated."""
 
     label: str
     desc: MemoryDesc
     values: Array | None
-    """None where its bytes are still to come in the body."""
+    """None if its bytes follow the JSON in the body."""
 
 
 def source_of(entry: Input, label: str, bytes_follow: bool) -> Source:
@@ -62,7 +62,7 @@ async def receive(body: Body, session: Session, sources: Sequence[Source]) -> li
 
 
 async def allocate(session: Session, desc: MemoryDesc) -> Upload:
-    """Where memory is short, waits for what the session's earlier requests will free."""
+    """If memory is short, waits for the session's running requests, which may free some, and tries again."""
     while running := session.any_running():
         try:
             return session.upload(desc)

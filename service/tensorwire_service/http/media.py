@@ -1,4 +1,4 @@
-"""Media types, and the headers that choose among them."""
+"""Media types, and content negotiation by `Content-Type` and `Accept`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _UNSTATED = ("", "application/x-www-form-urlencoded", "text/plain")
 
 
 def sent(headers: Mapping[str, str], *taken: str) -> str | None:
-    """The body's type, which must be among those `taken`; None if the client states none."""
+    """The body's media type, which must be one of `taken`. None if the client states none."""
     stated = headers.get("content-type", "").partition(";")[0].strip().lower()
     if stated in _UNSTATED:
         return None
@@ -29,7 +29,7 @@ def sent(headers: Mapping[str, str], *taken: str) -> str | None:
 
 
 def accepted(headers: Mapping[str, str], *offered: str) -> str:
-    """The type that the client likes best; the first `offered` if it does not mind."""
+    """The offered media type that `Accept` ranks highest. A tie goes to the first."""
     return _best(headers.get("accept") or "*/*", offered)
 
 
@@ -37,11 +37,11 @@ def accepted(headers: Mapping[str, str], *offered: str) -> str:
 def _best(accept: str, offered: tuple[str, ...]) -> str:
     qualities = dict(map(_quality, accept.lower().split(",")))
 
-    def liking(type: str) -> tuple[float, bool]:
+    def rank(type: str) -> tuple[float, bool]:
         return qualities.get(type, qualities.get("application/*", qualities.get("*/*", 0))), type in qualities
 
-    best = max(offered, key=liking)
-    if not liking(best)[0] > 0:
+    best = max(offered, key=rank)
+    if not rank(best)[0] > 0:
         raise UnsupportedMediaType(f"Accept: this route answers {', '.join(offered)}; got {brief(accept)}")
     return best
 

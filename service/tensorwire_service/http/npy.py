@@ -1,4 +1,4 @@
-"""NumPy's `.npy` files, a piece at a time."""
+"""Streams NumPy's `.npy` files into and out of tensors."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Header(NamedTuple):
     dtype: np.dtype[Any]
 
     def desc(self, dtype: DType | None) -> MemoryDesc:
-        """The file's own layout, in `dtype` or the one nearest to the file's."""
+        """A tensor with the file's dims and order, of `dtype` or else of the dtype nearest to the file's."""
         nearest = nearest_dtype(self.dtype)  # also refuses objects, which are never unpickled
         order = row_major(len(self.dims)).order
         return MemoryDesc(self.dims, dtype or nearest, Tag(order[::-1] if self.is_fortran else order))
@@ -57,7 +57,7 @@ async def read_header(body: Body) -> Header:
     parse = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
     try:
         header = Header(*parse(io.BytesIO(prefix + text)))
-    except Exception:  # whatever Python's own parser may raise
+    except Exception:  # NumPy parses it as a Python literal, which can fail in many ways
         raise MalformedRequest(f"{_HEADER} cannot be read: {brief(text.strip())}") from None
     if len(header.dims) > MAX_RANK:
         raise InvalidArguments(f"the .npy file has rank {len(header.dims)}, but a tensor has at most {MAX_RANK}")
@@ -89,12 +89,12 @@ def in_logical_order(descs: list[MemoryDesc]) -> list[MemoryDesc]:
 
 
 def is_widened(dtype: DType) -> bool:
-    """Whether `.npy` lacks the dtype, so that f32 stands in."""
+    """Whether `.npy` cannot hold the dtype, which is then written as f32."""
     return dtype in (DType.BF16, *FLOAT8S)
 
 
 def encode(download: Download) -> tuple[int, Iterator[Piece]]:
-    """The size and the pieces of a row-major tensor's file."""
+    """The size in bytes of a row-major tensor's `.npy` file, and its content in pieces."""
     dims, dtype = download.desc.dims, download.desc.dtype
     written = (DType.F32 if is_widened(dtype) else dtype).numpy
     header = io.BytesIO()

@@ -1,4 +1,4 @@
-"""Uvicorn's HTTP/1.1, adjusted."""
+"""Uvicorn's HTTP/1.1 protocol, extended. The base class is private, so pyproject.toml bounds uvicorn's version."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .body import READ_INTO
 from .problems import problem
 
 _LONGEST_HEAD = 2**16
-_READ_BYTES = 2**18  # so that they are still in the cache for the parser
+_READ_BYTES = 2**18  # small enough to be still in the CPU's cache when the parser reads them
 _NOT_HTTP = MalformedRequest("this is not valid HTTP/1.1: check the headers, and Content-Length first")
 _LONG_HEAD = MalformedRequest(f"the request line and the headers may have {_LONGEST_HEAD:,} bytes together")
 _TOO_SLOW = RequestTimeout(
@@ -27,20 +27,28 @@ _TOO_SLOW = RequestTimeout(
 
 
 class Protocol(HttpToolsProtocol):
-    """Bounds a request's head, cuts off a client that stalls, and ignores a wish to upgrade.
+    """Adds four things to uvicorn's protocol:
 
-    curl and Java wish for HTTP/2. The parser skips such a request's body, so it is parsed again without that header.
+    - A limit on the size of the request line and headers.
+    - Disconnecting a client that stalls (`check_pace`).
+    - Receiving a large body straight into its tensor (`_read_into`).
+    - Ignoring `Upgrade`, with which curl and Java ask for HTTP/2. The parser skips the body of such a request, so the
+      request is parsed again without that header.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.access_log = False  # paths hold session ids
+        self.access_log = False  # paths contain session ids, which are secret
         self._is_arriving, self._is_diverted = True, False
         self._head_bytes = self._fresh_bytes = self._unsent_bytes = 0
         self._sending_delay = self._reading_delay = 0.0
 
     def check_pace(self, seconds: float, patience: float, rate: int) -> None:
-        """Called every so many `seconds`, which spares each request a timer. Only waiting for the client counts."""
+        """Drops a client that has fallen `patience` seconds behind in sending, or has read nothing for that long.
+
+        The server calls this every `seconds`, so that requests need no timers. Time spent waiting for the client adds
+        to its delay, and every `rate` bytes that it sends take a second off. Time spent in the server does not count.
+        """
         fresh, self._fresh_bytes = self._fresh_bytes, 0
         self._sending_delay = max(self._sending_delay + seconds * self._awaits_client() - fresh / rate, 0)
         unsent, self._unsent_bytes = self._unsent_bytes, self.transport.get_write_buffer_size()
@@ -84,29 +92,29 @@ class Protocol(HttpToolsProtocol):
             super().on_message_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0  # trailers count as a head does
+        self._head_bytes = 0  # so that the limit on headers also applies to trailers
         if self._is_diverted:
             return None
         if len(body) <= HIGH_WATER_LIMIT or self.cycle.body or self.cycle.response_complete:
             return super().on_body(body)
-        self.cycle.body = body  # type: ignore[assignment]  # spares two copies, into a bytearray and out of it
+        self.cycle.body = body  # type: ignore[assignment]  # avoids copying into a bytearray and out of it
         self.flow.pause_reading()
         return self.cycle.message_event.set()
 
     async def _read_into(self, scope: object, room: memoryview) -> int:
-        """`room` is no longer than the rest of a body of known length."""
+        """The `ReadInto` of this connection. `room` must not extend past the end of the body."""
         cycle = self.cycle
         is_next = room and cycle.scope is scope and cycle.more_body and not cycle.body
         if not is_next or cycle.waiting_for_100_continue or self.transport.is_closing():
             return 0
-        intake = _Intake(self, room)
-        self._divert(intake)
+        receiver = _TensorReceiver(self, room)
+        self._divert(receiver)
         self.flow.resume_reading()
         try:
-            await intake.ended.wait()
+            await receiver.ended.wait()
         finally:
             self._divert(self)
-        return intake.count
+        return receiver.count
 
     def _divert(self, protocol: asyncio.BaseProtocol) -> None:
         self._is_diverted = protocol is not self
@@ -120,6 +128,7 @@ class Protocol(HttpToolsProtocol):
         return b"%s %s HTTP/%s\r\n%s\r\n" % (self.parser.get_method(), self.url, version, headers)
 
     def _awaits_client(self) -> bool:
+        """Whether the server is waiting for more of a request."""
         cycle = self.cycle
         is_next = cycle is None or cycle.response_complete
         is_due = is_next or (cycle.more_body and not cycle.waiting_for_100_continue)
@@ -133,12 +142,15 @@ class Protocol(HttpToolsProtocol):
             headers = _lines([*answer.raw_headers, (b"connection", b"close")])
             self.transport.write(b"%s\r\n%s\r\n%s" % (line, headers, answer.body))
         if cycle:
-            cycle.disconnected = True  # its own answer must not follow
+            cycle.disconnected = True  # stops the route's response from being written too
         self.transport.close()
 
 
-class _Intake(asyncio.BufferedProtocol):
-    """Stands in while the socket fills a tensor. The protocol still sees the bytes, to keep its place and its pace."""
+class _TensorReceiver(asyncio.BufferedProtocol):
+    """Replaces `Protocol` on the transport while the socket fills a tensor.
+
+    It still passes the bytes to `Protocol`, which must track the end of the request and the client's pace.
+    """
 
     def __init__(self, protocol: Protocol, room: memoryview) -> None:
         self.count = 0

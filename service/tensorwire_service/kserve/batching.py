@@ -1,4 +1,4 @@
-"""A model's queue. Only the event loop touches it."""
+"""Dynamic batching: one model's queue of requests. Not thread-safe: only the event loop uses it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tensorwire_engine.runtime.transfers import SMALL_BYTES
 from ..threads import offload
 from .config import Config
 from .runner import Arrays, Runner
-from .shaping import Part, Shaper, Size
+from .shaping import BatchShape, Part, Shaper
 
 _TIMER_STEP = 0.0005
 _QUICK_BYTES = 4 * SMALL_BYTES
@@ -27,6 +27,8 @@ _QUICK_BYTES = 4 * SMALL_BYTES
 
 @dataclass(eq=False)
 class _Entry:
+    """A queued request. `wanted` names its outputs."""
+
     part: Part
     wanted: Collection[str]
     deadline: float
@@ -39,11 +41,13 @@ class _Entry:
 
 
 class Batcher:
+    """Runs at most `concurrency` batches at once. Each holds a slot while it runs."""
+
     def __init__(self, runner: Runner, shaper: Shaper, config: Config) -> None:
         self._runner = runner
         self._shaper = shaper
         self._delay = config.batching.max_delay_seconds if config.batching else 0
-        self._turns = self._free_turns = config.concurrency
+        self._slots = self._free_slots = config.concurrency
         self._waiting: list[_Entry] = []
         self._unanswered = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -51,7 +55,7 @@ class Batcher:
         self.inferences = self.executions = 0
 
     async def infer(self, arrays: Arrays, wanted: Collection[str], deadline: float) -> dict[str, Array]:
-        """The request must have left the queue by its `deadline`."""
+        """Runs one request, perhaps in a batch. It fails unless it starts by `deadline`, on the monotonic clock."""
         if self._unanswered >= (limit := self._runner.engine.limits.max_queued_requests):
             raise Busy(
                 f"this model has {limit:,} requests queued; {option('max_queued_requests')} raises that", limit=limit
@@ -74,41 +78,41 @@ class Batcher:
         return {name: outcome[name] for name in wanted}
 
     def _dispatch(self) -> None:
-        """Starts the oldest request with those that fit beside it, once they fill a batch or it has waited enough."""
+        """Batches the oldest request with compatible ones, and starts the batch once it is full or its delay is up."""
         loop = asyncio.get_running_loop()
         if self._timer:
             self._timer.cancel()
-        while self._waiting and self._free_turns > 0:
+        while self._waiting and self._free_slots > 0:
             oldest, batch, room = self._waiting[0], [], self._shaper.most_rows
             for entry in self._waiting:
-                if entry.part.kind == oldest.part.kind and entry.part.rows <= room:
+                if entry.part.batch_key == oldest.part.batch_key and entry.part.rows <= room:
                     batch.append(entry)
                     if not (room := room - entry.part.rows):
                         break
-            if room and self._free_turns < self._turns:  # it would only share the device, so it may as well grow
+            if room and self._free_slots < self._slots:  # the device is busy, so let this batch grow
                 return
             if room and (seconds := oldest.arrived_at + self._delay - time.monotonic()) > _TIMER_STEP:
                 self._timer = loop.call_later(seconds, self._dispatch, context=Context())
                 return
             for entry in batch:
                 self._waiting.remove(entry)
-            self._free_turns -= 1
-            task = loop.create_task(self._take_turn(batch), context=Context())  # it is no one request's doing
+            self._free_slots -= 1
+            task = loop.create_task(self._run_in_slot(batch), context=Context())  # logged under no request id
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    async def _take_turn(self, batch: Sequence[_Entry]) -> None:
+    async def _run_in_slot(self, batch: Sequence[_Entry]) -> None:
         try:
             await self._serve(batch, self._shaper.size([entry.part for entry in batch]))
         finally:
-            self._pass_turn()
+            self._release_slot()
 
-    def _pass_turn(self) -> None:
-        self._free_turns += 1
+    def _release_slot(self) -> None:
+        self._free_slots += 1
         self._dispatch()
 
-    async def _serve(self, batch: Sequence[_Entry], size: Size) -> None:
-        """A batch that fails runs again a request at a time, and such a request without its padding."""
+    async def _serve(self, batch: Sequence[_Entry], size: BatchShape) -> None:
+        """If a batch fails, retries each request alone, and then without padding, so that only the faulty one fails."""
         try:
             await self._run(batch, size)
             return
@@ -117,22 +121,22 @@ class Batcher:
         if len(batch) > 1:
             for entry in batch:
                 await self._serve([entry], self._shaper.size([entry.part]))
-        elif size != (exact := Size(batch[0].part.rows, batch[0].part.length)):
+        elif size != (exact := BatchShape(batch[0].part.rows, batch[0].part.length)):
             await self._serve(batch, exact)
         else:
             batch[0].settle(error)
 
-    async def _run(self, batch: Sequence[_Entry], size: Size) -> None:
+    async def _run(self, batch: Sequence[_Entry], size: BatchShape) -> None:
         parts = [entry.part for entry in batch]
-        # One long request makes all its neighbours as long.
+        # Padding to the longest request may make the batch much larger than its parts.
         self._runner.check_room(joined_bytes := self._shaper.joined_bytes(parts[0], size))
         arrays = await offload(partial(self._shaper.joined, parts, size), unless=joined_bytes <= _QUICK_BYTES)
         if not (program := self._runner.at_hand(arrays)):
-            self._pass_turn()  # a build keeps no other request waiting
+            self._release_slot()  # other batches may run while this program is built
             try:
                 program = await self._runner.prepared(arrays)
             finally:
-                self._free_turns -= 1
+                self._free_slots -= 1
         for entry in batch:
             if time.monotonic() > entry.deadline:
                 entry.settle(too_late())

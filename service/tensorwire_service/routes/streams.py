@@ -1,4 +1,4 @@
-"""A session's streams."""
+"""Routes for a session's streams: queues whose requests run in order."""
 
 from fastapi import Response
 
@@ -24,13 +24,13 @@ async def create_stream(call: ThisCall, session_id: str, stream: str, response: 
 
 @router.get("")
 async def get_stream(call: ThisCall, session_id: str, stream: str) -> StreamInfo:
-    """The stream's scratchpad, queue and last sequence number."""
+    """The stream's scratchpad size, queue length and last sequence number."""
     return _describe(stream, call.session(session_id).stream(stream))
 
 
 @router.delete("", status_code=204)
 async def delete_stream(call: ThisCall, session_id: str, stream: str) -> None:
-    """Frees the scratchpad. Requests that were accepted still run."""
+    """Deletes the stream and frees its scratchpad. Requests that were already accepted still run."""
     call.session(session_id).delete_stream(stream)
 
 

@@ -12,7 +12,7 @@ import tensorwire as tw
 from tensorwire_engine.core.errors import EngineNotFound, TensorwireError
 
 from .._session.connect import Server, connect
-from .driver_checks import Obstacle, obstacles, unwritable_cache
+from .driver_checks import Finding, diagnose, unwritable_cache
 from .engines import engines_of
 from .options import Token, Url, console, server_at
 
@@ -28,7 +28,7 @@ def doctor(url: Url = None, token: Token = None, require_gpu: RequireGpu = False
         engines, failed = engines_of(server), []
         for engine in engines:
             _say(f"{engine['id']}: {engine['name']} ({engine['device_type']})")  # first, in case the driver hangs
-            if fault := _fault_of(server, engine["id"]):
+            if fault := _check_engine(server, engine["id"]):
                 failed.append(engine["id"])
             _say(f"  FAILED: {fault}" if fault else "  ok: a matmul and a softmax agree with float64")
 
@@ -38,8 +38,8 @@ def doctor(url: Url = None, token: Token = None, require_gpu: RequireGpu = False
         if url:
             _say("To learn why, run `tensorwire doctor` where the server runs.")
         elif sys.platform == "linux":
-            for obstacle in obstacles():
-                _explain(obstacle)
+            for finding in diagnose():
+                _explain(finding)
         else:
             _say("Install the GPU's driver from its maker: OpenCL comes with it.")
     if not url and (cache := unwritable_cache()):
@@ -51,7 +51,7 @@ def doctor(url: Url = None, token: Token = None, require_gpu: RequireGpu = False
         raise EngineNotFound("there is no GPU, and --require-gpu asks for one")
 
 
-def _fault_of(server: Server, engine: str) -> str | None:
+def _check_engine(server: Server, engine: str) -> str | None:
     random = np.random.default_rng(0)
     a, b = (random.uniform(-1, 1, dims).astype(np.float32) for dims in ((37, 53), (53, 29)))  # no tile divides these
     try:
@@ -68,8 +68,8 @@ def _fault_of(server: Server, engine: str) -> str | None:
     return f"a matmul and a softmax are wrong by {difference:.2g}. Do not use this engine; try another driver."
 
 
-def _explain(obstacle: Obstacle) -> None:
-    _say(f"- {obstacle.cause}\n  {obstacle.remedy}")
+def _explain(finding: Finding) -> None:
+    _say(f"- {finding.cause}\n  {finding.remedy}")
 
 
 def _say(text: str) -> None:

@@ -1,4 +1,4 @@
-"""What stands between a Linux machine's GPUs and OpenCL: the kernel's driver, the device files, the OpenCL driver."""
+"""Finds why OpenCL sees no GPU on Linux. Checks the kernel driver, the device files and the OpenCL driver."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Obstacle(NamedTuple):
+class Finding(NamedTuple):
     cause: str
     remedy: str
 
@@ -19,11 +19,11 @@ class Vendor(NamedTuple):
     kernel_drivers: tuple[str, ...]
     device_files: tuple[str, ...]
     libraries: tuple[str, ...]
-    """Parts of the names of its OpenCL drivers."""
+    """Substrings of the file names of its OpenCL drivers."""
     filters: tuple[str, ...]
-    """The variables that choose among its GPUs."""
-    to_get_devices: str
-    to_get_library: str
+    """The environment variables that can hide its GPUs."""
+    devices_remedy: str
+    library_remedy: str
 
 
 _VENDORS = {
@@ -60,38 +60,38 @@ _VENDORS = {
 _GPU_CLASSES = ("0x03", "0x12")  # PCI's display controllers and processing accelerators
 
 
-def obstacles(root: Path = Path("/")) -> Iterator[Obstacle]:
-    """For a machine where OpenCL shows no GPU. There is always one."""
+def diagnose(root: Path = Path("/")) -> Iterator[Finding]:
+    """The likely causes, on a machine where OpenCL shows no GPU. Yields at least one."""
     gpus = _gpus(root)
     if not gpus:
-        yield Obstacle(
+        yield Finding(
             "The PCI bus shows no GPU of NVIDIA's, AMD's or Intel's.",
             "A virtual machine needs one passed through to it. Without one, the cpu engine does everything.",
         )
     for vendor, kernel_drivers in gpus.items():
-        found = [*_in_kernel(vendor, kernel_drivers)] or [*_in_devices(vendor, root)]
-        found += [*_in_libraries(vendor, root), *_in_environment(vendor)]
+        found = [*_check_kernel_driver(vendor, kernel_drivers)] or [*_check_device_files(vendor, root)]
+        found += [*_check_opencl_driver(vendor, root), *_check_environment(vendor)]
         yield from found or [
-            Obstacle(
+            Finding(
                 f"{vendor.name}'s drivers and device files are in place, yet OpenCL lists no GPU.",
                 "The OpenCL driver may be too old for the GPU, or not match the kernel's. Upgrade it, and reboot.",
             )
         ]
 
 
-def unwritable_cache() -> Obstacle | None:
+def unwritable_cache() -> Finding | None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     nearest = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return None
-    return Obstacle(
+    return Finding(
         f"{cache} cannot be written, so kernels are compiled anew at each start, and some drivers show no device.",
         "Set HOME or XDG_CACHE_HOME to a writable directory.",
     )
 
 
 def _gpus(root: Path) -> dict[Vendor, set[str]]:
-    """Each vendor that has a GPU here, with the kernel's drivers that hold its GPUs."""
+    """Each vendor that has a GPU here, with the kernel drivers that are bound to its GPUs."""
     gpus: dict[Vendor, set[str]] = {}
     for device in sorted(root.glob("sys/bus/pci/devices/*")):
         vendor = _VENDORS.get((device / "vendor").read_text().strip())
@@ -104,54 +104,54 @@ def _gpus(root: Path) -> dict[Vendor, set[str]]:
     return gpus
 
 
-def _in_kernel(vendor: Vendor, drivers: set[str]) -> Iterator[Obstacle]:
+def _check_kernel_driver(vendor: Vendor, drivers: set[str]) -> Iterator[Finding]:
     if drivers.isdisjoint(vendor.kernel_drivers):
         holder = f"is held by the kernel's driver {', '.join(sorted(drivers))}" if drivers else "has no kernel driver"
-        yield Obstacle(
+        yield Finding(
             f"{vendor.name}'s GPU {holder}.",
             f"On the host, install the driver {' or '.join(vendor.kernel_drivers)}, and reboot.",
         )
 
 
-def _in_devices(vendor: Vendor, root: Path) -> Iterator[Obstacle]:
+def _check_device_files(vendor: Vendor, root: Path) -> Iterator[Finding]:
     files = {pattern: sorted((root / "dev").glob(pattern)) for pattern in vendor.device_files}
     if missing := [f"/dev/{pattern}" for pattern, found in files.items() if not found]:
-        yield Obstacle(f"{vendor.name}'s GPU is there, but not {', '.join(missing)}.", vendor.to_get_devices)
+        yield Finding(f"{vendor.name}'s GPU is there, but not {', '.join(missing)}.", vendor.devices_remedy)
     for found in filter(None, files.values()):
         if not any(os.access(file, os.R_OK | os.W_OK) for file in found):
             group = found[0].stat().st_gid
-            yield Obstacle(
+            yield Finding(
                 f"This user may not open {found[0]}.",
                 f"Join group {group}. Give a container `--group-add {group}`, or the chart `gpu.groups={{{group}}}`.",
             )
 
 
-def _in_libraries(vendor: Vendor, root: Path) -> Iterator[Obstacle]:
+def _check_opencl_driver(vendor: Vendor, root: Path) -> Iterator[Finding]:
     chosen = os.environ.get("OCL_ICD_VENDORS")
     place = Path(chosen) if chosen else root / "etc/OpenCL/vendors"
     files = [place] if place.suffix == ".icd" else sorted(place.glob("*.icd"))
     named = {file: _library_in(file) for file in files}
     own = {file: name for file, name in named.items() if any(part in name.lower() for part in vendor.libraries)}
     if not own:
-        yield Obstacle(
+        yield Finding(
             f"No .icd file in {place} names an OpenCL driver for {vendor.name}'s GPU.",
-            f"Unset OCL_ICD_VENDORS. {vendor.to_get_library}" if chosen else vendor.to_get_library,
+            f"Unset OCL_ICD_VENDORS. {vendor.library_remedy}" if chosen else vendor.library_remedy,
         )
     for file, name in own.items():
         try:
             ctypes.CDLL(name)
         except OSError as error:
-            yield Obstacle(f"{file} names a driver that does not load: {error}.", vendor.to_get_library)
+            yield Finding(f"{file} names a driver that does not load: {error}.", vendor.library_remedy)
         else:
             if "rusticl" in name.lower() and "RUSTICL_ENABLE" not in os.environ:
-                yield Obstacle("Mesa's driver lists only the GPUs that it is told to.", "Set RUSTICL_ENABLE=radeonsi.")
+                yield Finding("Mesa's driver lists only the GPUs that it is told to.", "Set RUSTICL_ENABLE=radeonsi.")
 
 
 def _library_in(icd_file: Path) -> str:
     return icd_file.read_text(errors="replace").strip() if os.access(icd_file, os.R_OK) else ""
 
 
-def _in_environment(vendor: Vendor) -> Iterator[Obstacle]:
+def _check_environment(vendor: Vendor) -> Iterator[Finding]:
     for name in vendor.filters:
         if name in os.environ:
-            yield Obstacle(f"{name}={os.environ[name]!r} hides the GPUs that it does not list.", f"Unset {name}.")
+            yield Finding(f"{name}={os.environ[name]!r} hides the GPUs that it does not list.", f"Unset {name}.")

@@ -29,7 +29,7 @@ def engines(url: Url = None, token: Token = None) -> None:
 
 
 def advise_on_drivers(server: Server) -> None:
-    """Where there is no OpenCL device, passes on the server's word on how to get one."""
+    """If the server has no OpenCL device, prints its advice on installing a driver."""
     if all(engine["kind"] != "opencl" for engine in engines_of(server)):
         try:
             connect(server.url, token=server.token, engine="opencl").close()

@@ -27,7 +27,7 @@ _UNKNOWN_TO_NUMPY = {dtype.numpy for dtype in (DType.BF16, *FLOAT8S)}
 
 
 class ArrayFile:
-    """Known by its content, whatever its suffix. A .npy file has one entry, with the empty name."""
+    """A file of arrays, whose format is detected from its content. A .npy file has one entry, with the empty name."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -91,7 +91,7 @@ def check_destination(path: Path) -> None:
 
 
 def write_files(files: Mapping[Path, Mapping[str, Array]]) -> None:
-    """No file is touched until all are written whole, each beside its destination."""
+    """Writes every file under a temporary name first, so that a failure replaces none of them."""
     with ExitStack() as cleanup:
         drafts = []
         for path, arrays in files.items():
@@ -115,6 +115,10 @@ def _write(file: BinaryIO, suffix: str, arrays: Mapping[str, Array]) -> None:
         name: array.astype(np.float32) if array.dtype in _UNKNOWN_TO_NUMPY else array for name, array in arrays.items()
     }
     if suffix == NPZ:
-        return np.savez(file, **widened)
+        with zipfile.ZipFile(file, "w") as archive:  # np.savez takes the names `file` and `allow_pickle` for options
+            for name, array in widened.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.save(entry, array)
+        return None
     (array,) = widened.values()
     return np.save(file, array)

@@ -16,10 +16,10 @@ from .files import ArrayFile
 
 
 class Inputs(Mapping[str, MemoryDesc | None]):
-    """The memory descriptor that each input shows. An entry that the primitive never asks for is never read."""
+    """Maps each input to its memory descriptor, or to None for a number. Archive entries are read only on demand."""
 
     def __init__(self, words: Sequence[str], known: Sequence[str] = ()) -> None:
-        """`known` are a model's inputs, whose names may hold any character. The only one needs no naming."""
+        """`known` lists a model's input names, which may hold any character. A single input need not be named."""
         self.named: dict[str, Array | float] = {}
         self.files: list[ArrayFile] = []
         self._archives: list[ArrayFile] = []

@@ -1,4 +1,4 @@
-"""What the commands that talk to a server share."""
+"""Options and helpers shared by the commands that talk to a server."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from .._session.connect import Server, find_server
 
 Url = Annotated[str | None, typer.Option("--url", help="A running server. Default: one inside this process.")]
 Token = Annotated[str | None, typer.Option("--token", help="That server's token. Default: TENSORWIRE_TOKEN.")]
-Engine = Annotated[str, typer.Option("--engine", help="cpu, gpu, opencl or opencl:N; auto is a GPU if there is one.")]
+Engine = Annotated[str, typer.Option("--engine", help="cpu, numpy, gpu, opencl[:N], or auto: a GPU if there is one.")]
 
-# Names of files and devices are text, whatever brackets and colons they hold.
+# Markup and emoji are off, so that brackets and colons in file and device names print as they are.
 console = Console(markup=False, emoji=False, highlight=False)
 
 

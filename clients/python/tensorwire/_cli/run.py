@@ -15,6 +15,7 @@ from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives import Descriptor
 from tensorwire_engine.primitives.contract.operation import Operation, resolve
 from tensorwire_engine.programs.kinds import parse_descriptor
+from tensorwire_engine.wire.json_values import unique_keys
 
 from .._core.primitive import Outputs
 from .._core.tensor import Tensor
@@ -25,7 +26,7 @@ from .inputs import Inputs, as_path, split_argument
 from .options import Engine, Token, Url
 
 Start = Callable[[Session], tuple[Inputs, Outputs | dict[str, Tensor]]]
-"""Queues the work, once the files that can be checked without a server have been."""
+"""Queues the work in a session. It is made before connecting, so that a bad file fails without starting a server."""
 
 DescriptorFile = Annotated[
     Path,
@@ -90,7 +91,7 @@ def _model(path: Path, words: Sequence[str]) -> Start:
 
 def _read_descriptor(path: Path) -> Descriptor:
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise InvalidArguments(f"{path}: the descriptor is not JSON: {error}") from None
     return parse_descriptor(fields)

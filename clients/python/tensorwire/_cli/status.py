@@ -20,7 +20,7 @@ from .options import Token, server_at
 
 ServerUrl = Annotated[str, typer.Option("--url", help="A running server, or the Helm chart's proxy.")]
 
-# The chart's proxy names in this header the path under which it offers each replica, by number.
+# The Helm chart's proxy sets this header to a path prefix. Replica N is reached under PREFIX/N.
 _REPLICAS_HEADER = "tensorwire-replicas"
 # A replica that waits for a node has no address, so the numbers can have gaps.
 _LONGEST_GAP = 16

@@ -48,7 +48,7 @@ def connect(url: str | None = None, **options: Unpack[Options]) -> Session[Sync]
 
     Args:
         token: The server's token; `TENSORWIRE_TOKEN` by default.
-        engine: `cpu`, `gpu`, `opencl` or `opencl:N`. The default is a GPU where there is one.
+        engine: `cpu`, `numpy`, `gpu`, `opencl` or `opencl:N`. The default is a GPU where there is one.
         session: The id of a session to rejoin.
         keep: Whether the session outlives `close`, until its lease ends. By default only a rejoined one does.
         ttl_seconds: The lease: how long the session lasts with no client connected.
