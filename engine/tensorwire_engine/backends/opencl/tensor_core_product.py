@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 
 from ...compiler.sort_scan import Book
@@ -13,7 +14,7 @@ from .product import ProductSkeleton
 from .rendering import Renderer
 from .skeleton import WORDS, Recipe
 from .tensor_cores import Cores
-from .tiles import Tile, fastest
+from .tiles import DEFAULT_TABLE, Tile, Timing, fastest
 from .tuning import Tuning
 
 _CHUNK_BYTES, _STAGE_BYTES = 16, 128
@@ -50,7 +51,8 @@ class CoreProduct(ProductSkeleton):
             factor.word_axis(self._words) is not None for factor in self.factors.values()
         )
         timings = self.tuning.tiles[self._cores.loop]
-        timings = {tile: timing for tile, timing in timings.items() if may_persist or not tile.is_persistent}
+        if not may_persist:
+            timings = _without_persistent(timings) or _without_persistent(DEFAULT_TABLE[self._cores.loop])
         return fastest(self.shape, timings, self.tuning.compute_units, fewest_parts, self.depth)
 
     @property
@@ -89,3 +91,7 @@ class CoreProduct(ProductSkeleton):
             "FETCH": "ITEMS" if axis is None else "CUT_WORDS" if factor.dims[axis] % self._words.elements else "WORDS",
             "FORMULA": f"from = (global const item_t *){address}; is_due = {is_inside};",
         }
+
+
+def _without_persistent(timings: Mapping[Tile, Timing]) -> dict[Tile, Timing]:
+    return {tile: timing for tile, timing in timings.items() if not tile.is_persistent}

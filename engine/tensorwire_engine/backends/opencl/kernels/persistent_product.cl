@@ -106,7 +106,8 @@ void persistent_product(BUFFERS, TABLE_ARGUMENT) {
                 uint first_row = piece / (RIGHT_SIDE / 64) * 64 + WARP_ROW, first_column = piece % (RIGHT_SIDE / 64) * 64;
                 if (first_row >= LEFT_sides || first_column >= RIGHT_sides) continue;
                 sync_warp();
-                EACH(own, SUMS / 32) if (own == piece) EACH(pair, 16) {
+                // Given `own == piece`, the compiler would index `sums` by `piece`, and so move them out of registers.
+                EACH(own, SUMS / 32) if (1u << piece & 1u << own) EACH(pair, 16) {
                     sum_t *two = sums + own * 32 + pair * 2;
                     local sum_t *to = SUM_AT(ROW_OF(pair * 2) - WARP_ROW, COLUMN_OF(pair * 2));
                     asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
