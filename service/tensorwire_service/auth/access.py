@@ -212,7 +212,8 @@ def _parse(content: bytes) -> dict[str, Grant]:
         raise ValueError("it is not UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         place = str(error).rpartition(" (")[2].rstrip(")")
-        raise ValueError(f'it is not TOML {place}. It needs lines like alice = "TOKEN", each name once') from None
+        rule = 'It needs lines like alice = "TOKEN", each name once, with straight quotes and ordinary spaces'
+        raise ValueError(f"it is not TOML {place}. {rule}") from None
     if _UNNAMED in tables:
         raise ValueError("a name is empty")
     return {name: _grant(name, table) for name, table in tables.items()}

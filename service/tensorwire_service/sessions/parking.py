@@ -188,7 +188,9 @@ class Parking:
             await offload(partial(self._directory.save, summary, snapshot))
         except Exception as error:
             self._parked.pop(lease.id, None)
-            self._note_failure(lease, _reason(error))
+            self._note_failure(lease, reason := _reason(error))
+            if not is_stopping:  # a stop tries again, and reports what it loses
+                _log.warning("a session of %a could not be saved, and stays open: %s", lease.tenant.name, reason)
             return
         if copy := self._copies.pop(lease.id, None):
             copy.file.unlock()
@@ -203,7 +205,6 @@ class Parking:
         last = self._failures.get(lease)
         pause = min(2 * last.pause_seconds, _LONGEST_RETRY_SECONDS) if last else _FIRST_RETRY_SECONDS
         self._failures[lease] = _FailedSave(reason, pause, time.monotonic() + pause)
-        _log.warning("a session of %a could not be saved, and stays open: %s", lease.tenant.name, reason)
 
     async def _restore(self, id: str, tenant: Tenant) -> None:
         try:
