@@ -1,4 +1,4 @@
-"""Nested dicts, lists and tuples, taken apart into their leaves and put together again."""
+"""Flattens nested dicts, lists and tuples into their leaves, and rebuilds them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 
 class Branch(NamedTuple):
+    """The structure of one container, without its leaves."""
+
     kind: type
     keys: tuple[Any, ...] | None
     children: tuple[Branch | None, ...]
@@ -17,11 +19,11 @@ class Branch(NamedTuple):
 def flatten(tree: Any) -> tuple[list[Any], Branch | None]:
     """The leaves, and a structure that can be hashed. A list of numbers is one leaf: an array."""
     leaves: list[Any] = []
-    return leaves, _take_apart(tree, leaves)
+    return leaves, _flatten(tree, leaves)
 
 
 def unflatten(leaves: Iterable[Any], structure: Branch | None) -> Any:
-    return _put_together(iter(leaves), structure)
+    return _unflatten(iter(leaves), structure)
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -43,6 +45,15 @@ def by_path(tree: Any) -> dict[str, Any]:
     return dict(zip(paths(structure), leaves, strict=True))
 
 
+def classes_and_keys(structure: Branch | None) -> Iterator[Any]:
+    """The objects that a structure itself holds: the class of each container, and the keys of each dict."""
+    if structure is not None:
+        yield structure.kind
+        yield from structure.keys or ()
+        for child in filter(None, structure.children):
+            yield from classes_and_keys(child)
+
+
 def is_list_of_numbers(value: object) -> bool:
     return (
         isinstance(value, list)
@@ -51,20 +62,20 @@ def is_list_of_numbers(value: object) -> bool:
     )
 
 
-def _take_apart(node: Any, leaves: list[Any]) -> Branch | None:
+def _flatten(node: Any, leaves: list[Any]) -> Branch | None:
     if not isinstance(node, (dict, list, tuple)) or is_list_of_numbers(node):
         leaves.append(node)
         return None
     if isinstance(node, dict):
-        return Branch(dict, tuple(node), tuple([_take_apart(child, leaves) for child in node.values()]))
-    return Branch(type(node), None, tuple([_take_apart(child, leaves) for child in node]))
+        return Branch(dict, tuple(node), tuple([_flatten(child, leaves) for child in node.values()]))
+    return Branch(type(node), None, tuple([_flatten(child, leaves) for child in node]))
 
 
-def _put_together(leaves: Iterator[Any], structure: Branch | None) -> Any:
+def _unflatten(leaves: Iterator[Any], structure: Branch | None) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, branches = structure
-    children = [_put_together(leaves, branch) for branch in branches]
+    children = [_unflatten(leaves, branch) for branch in branches]
     if keys is not None:
         return dict(zip(keys, children, strict=True))
     return getattr(kind, "_make", kind)(children)

@@ -1,32 +1,74 @@
-"""`session.compile`: a function that is traced once for each kind of call, and then runs as one op."""
+"""`session.compile`: runs a function as one program, and reuses its trace for as long as the guards hold."""
 
 from __future__ import annotations
 
 import functools
 import threading
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from tensorwire_engine.core.errors import InvalidArguments, brief
+from tensorwire_engine.core.lru import LRU
 
 from .._core.modes import Handle, Mode
-from .._requests.batch import Batch
+from .._io.trees import classes_and_keys
+from .._requests.batch import Batch, Reference
 from .._transport.effects import Steps
-from .recording import Arguments, Recording
+from .guards import is_same_value
+from .reads import ReadTracker
+from .recording import USE_ASSIGN, Arguments, Recording
 from .trace import Trace, as_program
 
 if TYPE_CHECKING:
     from .._session.session import Session
 
-_MOST_RECORDINGS = 256
+_MOST_TRACES = 256
 _TRACES_BEFORE_WARNING = 16
 
 
+class _GuardedTrace:
+    """A recording, the guards that say whether a later call may reuse it, and its program on the server."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Arguments, fields: Mapping[str, Any]) -> None:
+        self.program: Reference | None = None
+        """Set once it is built. The server keeps the program for as long as something holds this."""
+        self._statics = _static_parts(arguments)
+        tracker = ReadTracker(arguments.session._queue)
+        guards = self._guards = tracker.guards
+        tracker.add_root(function, "the function")
+        for value in self._statics:
+            tracker.add_root(value, "an argument")
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            try:
+                with tracker.watching():
+                    result = function(*args, **kwargs)
+            finally:
+                leak = guards.undo_leaks()
+            if leak:
+                raise InvalidArguments(f"the compiled function stores a traced tensor in {leak}, {USE_ASSIGN}")
+            return result
+
+        self.recording = Recording(watched, arguments, fields)
+        for value in self.recording.returned.leaves:  # every call gets these same objects, and may change them
+            tracker.add_root(value, "a result")
+        guards.finish(self.recording.captured)
+
+    def failure(self, arguments: Arguments) -> str | None:
+        """Why this call, which has the same key, needs a new trace. None if it does not."""
+        if not all(map(is_same_value, _static_parts(arguments), self._statics)):
+            return "an argument is another object"
+        return self.recording.mismatch(arguments) or self._guards.failure()
+
+
+def _static_parts(arguments: Arguments) -> list[Any]:
+    return [*arguments.statics.values(), *classes_and_keys(arguments.structure)]
+
+
 class Compiled(Handle[Mode]):
-    """What `Session.compile` gives. Call it as the function; in an async session, await that."""
+    """What `Session.compile` returns. Call it as you would the function. In an async session, await the call."""
 
     def __init__(self, session: Session[Mode], function: Callable[..., Any], fields: Mapping[str, Any]) -> None:
         if not callable(function):
@@ -37,8 +79,8 @@ class Compiled(Handle[Mode]):
         self._function = function
         self._fields = fields
         self._lock = threading.Lock()
-        self._recordings: OrderedDict[object, Recording] = OrderedDict()
-        self._calls = self._traces = 0
+        self._traces: LRU[Hashable, _GuardedTrace] = LRU(_MOST_TRACES)
+        self._call_count = self._trace_count = 0
         self._last: Batch | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,32 +97,30 @@ class Compiled(Handle[Mode]):
 
     def _call(self, arguments: Arguments) -> Steps[Any]:
         queue = self._queue
-        # A call waits for the next, so that a result which is read at once comes back with the same request.
+        # Each call stays queued until the next one, so that reading its result at once costs no second request.
         if self._last and not self._last.is_done:
             yield from queue.courier.deliver(self._last, wait=False)
             queue.courier.report_lane(self._last.lane)
         yield from queue.send_full_batches()
-        recording = self._recording(arguments)
-        built = yield from self._session._built_for(recording.operation)
-        result, self._last = recording.queue(built.reference, arguments)
+        trace, replaced = self._trace_for(arguments)
+        if trace.program is None:
+            trace.program = (yield from self._session._built_for(trace.recording.operation)).reference
+        del replaced  # held until now, so that an identical trace finds its program still built
+        result, self._last = trace.recording.queue(trace.program, arguments)
         return result
 
-    def _recording(self, arguments: Arguments) -> Recording:
+    def _trace_for(self, arguments: Arguments) -> tuple[_GuardedTrace, _GuardedTrace | None]:
+        """A trace that is valid for this call, and the stale one that it replaces, if any."""
         with self._lock:
-            self._calls += 1
-            recording = self._recordings.get(arguments.key)
-            if change := recording.change(arguments) if recording else "an argument's dims, dtype or value":
-                recording = self._recordings[arguments.key] = Recording(self._function, arguments, self._fields)
-                self._count_trace(change)
-            self._recordings.move_to_end(arguments.key)
-            if len(self._recordings) > _MOST_RECORDINGS:
-                self._recordings.popitem(last=False)
-        assert recording
-        return recording
-
-    def _count_trace(self, change: str) -> None:
-        self._traces += 1
-        if self._traces == _TRACES_BEFORE_WARNING and self._calls < 2 * self._traces:
-            fault = f"{self} was traced {self._traces} times in {self._calls} calls, now because {change} changed"
-            remedy = "Pass what changes as an argument: a tensor, an array, a float, or np.int64 for a whole number"
-            warnings.warn(f"{fault}. {remedy}", RuntimeWarning, stacklevel=6)
+            self._call_count += 1
+            cached = self._traces.get(arguments.key)
+            reason = cached.failure(arguments) if cached else "an argument's dims, dtype or value changed"
+            if cached and not reason:
+                return cached, None
+            trace = self._traces[arguments.key] = _GuardedTrace(self._function, arguments, self._fields)
+            self._trace_count += 1
+            if self._trace_count == _TRACES_BEFORE_WARNING and self._call_count < 2 * self._trace_count:
+                fault = f"{self} was traced {self._trace_count} times in {self._call_count} calls, now because {reason}"
+                remedy = "Pass what changes as an argument: a tensor, an array, a float, or np.int64 for a whole number"
+                warnings.warn(f"{fault}. {remedy}", RuntimeWarning, stacklevel=5)
+            return trace, cached

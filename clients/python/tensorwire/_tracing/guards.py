@@ -1,232 +1,218 @@
-"""What a function reads besides its arguments: closures, globals, and their attributes and items.
-
-A trace holds the values that these had. Checking them at each call keeps a program from running on stale ones.
-"""
+"""Guards: checks that what a traced function read still has the value that it had during the trace."""
 
 from __future__ import annotations
 
-import dis
-import functools
-import random
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType
-from typing import Any, NamedTuple
-
-import numpy as np
+import dataclasses
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, MutableSequence
+from types import MethodType
+from typing import Any
 
 from .._core.tensor import Tensor
-from .._io.arrays import as_array
 from .._io.trees import flatten
+from .._requests.batch import Slot
+from .purity import SCALARS, is_constant
+from .trace import Traced
 
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "tensorwire", "tensorwire_engine", "torch"}
-_LONGEST = 4096
-"""A longer container holds data, not a model."""
-_SCALARS = (int, float, str)
-_ABSENT = (LookupError, AttributeError, ValueError)
-"""What an item, a slot and a cell raise when they are empty."""
-_GONE = object()
-_WRAPPERS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    BuiltinMethodType: ("__self__",),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    classmethod: ("__func__",),
-    staticmethod: ("__func__",),
-}
+ABSENT: Any = object()
+"""The value of a variable, an attribute or an item that does not exist."""
+EVERY_NAME = "*"
+"""In a set of attribute names: the code may read any attribute."""
+
+Comparison = Callable[[Any, Any], bool]
+"""Says whether a new object (the first) can take the place of an old one without changing the trace."""
 
 
-class _Attributes:
-    """As items, for what has no dict."""
+class Guard:
+    """Remembers a value when it is made. `path` is how a message names that value, such as `model.layers[0].gain`."""
 
-    def __init__(self, owner: object) -> None:
-        self.owner = owner
-
-    def __getitem__(self, name: Any) -> Any:
-        return getattr(self.owner, name)
-
-    def __setitem__(self, name: str, value: object) -> None:
-        setattr(self.owner, name, value)
-
-
-class _Step(NamedTuple):
-    holder: Any
-    key: Any
-    path: str
-    is_read: bool
-    """The code names it, and all that leads to it."""
-
-
-class Link(NamedTuple):
-    holder: Any
-    key: Any
-    value: Any
     path: str
 
-    def now(self) -> Any:
-        try:
-            return self.holder[self.key]
-        except _ABSENT:
-            return _GONE
+    def holds(self, is_equivalent: Comparison) -> bool:
+        raise NotImplementedError
+
+    def undo_leak(self) -> str | None:
+        """Puts back a value that the function replaced with a traced tensor, and returns its path."""
+        return None
 
 
-class _Contents(NamedTuple):
-    """Of something that can change while it stays the same object."""
+class Binding(Guard):
+    """A variable or an attribute still refers to the same object."""
 
-    read: Callable[[], object]
-    before: object
-    path: str
+    def __init__(self, path: str, read: Callable[[], Any], write: Callable[[Any], object] | None = None) -> None:
+        self.path, self.value = path, read()
+        self._read, self._write = read, write
+
+    def holds(self, is_equivalent: Comparison) -> bool:
+        return (now := self._read()) is self.value or is_equivalent(now, self.value)
+
+    def undo_leak(self) -> str | None:
+        if not (self._write and _is_leak(self._read(), self.value)):
+            return None
+        self._write(self.value)
+        return self.path
 
 
-class Surroundings:
-    """The links to all that the code of `roots` names, and to each tensor that `is_wanted`."""
+class Items(Guard):
+    """A container still has the same objects in the same order. For a dict, `read` gives the keys, then the values."""
 
-    def __init__(self, roots: dict[str, Any], is_wanted: Callable[[Tensor[Any]], bool]) -> None:
-        self._is_wanted = is_wanted
-        self._names = {"__call__", "__wrapped__"}
-        known = 0
-        while known < len(self._names):  # each function that is found names further attributes
-            known = len(self._names)
-            self._links: list[Link] = []
-            self._arrays: list[tuple[Any, str]] = []
-            self._generators: list[tuple[Any, str]] = []
-            self._iterators: list[str] = []
-            self._containers: list[tuple[Any, str]] = []
-            self._seen: dict[tuple[int, bool], bool] = {}
-            for path, root in roots.items():
-                self._visit(root, path, is_read=True)
-        self._values = _contents(self._arrays, _values_of)
-        self._states = _contents(self._generators, _state_of)
-        self._lengths = _contents(self._containers, len)
+    def __init__(self, path: str, container: Any, read: Callable[[Any], tuple[Any, ...]]) -> None:
+        self.path, self.items = path, read(container)
+        self._container, self._read = container, read
 
-    def changed(self) -> Iterator[Link]:
-        for link in self._links:
-            if (now := link.now()) is not link.value and not _is_same_scalar(now, link.value):
-                yield link
-
-    def first_change(self) -> str | None:
-        """What makes a trace from that time stale."""
-        return self._first_change(self._values + self._lengths)
-
-    def first_effect(self) -> str | None:
-        """Asked just after a trace: what the function has done that its program would not repeat."""
-        if self._iterators and "next" in self._names:  # an iterator does not show its state
-            return self._iterators[0]
-        return self._first_change(self._values + self._states)
-
-    def _first_change(self, contents: list[_Contents]) -> str | None:
-        for link in self.changed():
-            return link.path
-        return next((path for read, before, path in contents if read() != before), None)
-
-    def _visit(self, value: Any, path: str, is_read: bool) -> bool:
-        """Says whether it leads to a wanted tensor."""
-        if isinstance(value, Tensor):
-            return self._is_wanted(value)
-        if value is None or isinstance(value, _SCALARS):
+    def holds(self, is_equivalent: Comparison) -> bool:
+        now = self._read(self._container)
+        if len(now) != len(self.items):
             return False
-        visit = id(value), is_read
-        if visit in self._seen:
-            return self._seen[visit]
-        leads = self._seen[visit] = False
-        if is_read and _can_be_refilled(value):
-            self._arrays.append((value, path))
-        elif is_read and isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            self._generators.append((value, path))
-        elif is_read and isinstance(value, Iterator):
-            self._iterators.append(path)
-        for holder, key, own_path, is_named in self._steps(value, path, is_read):
-            with suppress(*_ABSENT):
-                child = holder[key]
-                own_leads = self._visit(child, own_path, is_named)
-                if (own_leads or (is_named and not isinstance(child, Tensor))) and type(holder) is not tuple:
-                    self._links.append(Link(holder, key, child, own_path))
-                leads |= own_leads
-        if (leads or is_read) and isinstance(value, dict | list | deque | set):
-            self._containers.append((value, path))
-        self._seen[visit] = leads
-        return leads
+        return all(map(operator.is_, now, self.items)) or all(
+            new is old or is_equivalent(new, old) for new, old in zip(now, self.items, strict=True)
+        )
 
-    def _steps(self, value: Any, path: str, is_read: bool) -> list[_Step]:
-        if isinstance(value, dict | list | tuple | deque):
-            keys = list(value) if isinstance(value, dict) else range(len(value))
-            return [_Step(value, key, f"{path}[{key!r}]", is_read) for key in keys] if len(value) <= _LONGEST else []
-        if fields := _WRAPPERS.get(type(value)):
-            parts = tuple(getattr(value, field) for field in fields)
-            return [_Step(parts, place, path, is_read) for place in range(len(parts))]
-        if isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__")):
-            return list(self._steps_of_function(value)) if is_read else []
-        return list(self._steps_of_object(value, path, is_read))
+    def entries(self) -> Iterable[tuple[Any, Any]]:
+        """The key or index of each remembered value, and that value."""
+        return self._entries(self.items)
 
-    def _steps_of_function(self, function: FunctionType) -> Iterator[_Step]:
-        global_names, names = _names_in(function.__code__)
-        self._names |= names | (global_names & {"next", "getattr"})
-        for name in global_names:
-            yield _Step(function.__globals__, name, name, True)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            yield _Step(_Attributes(cell), "cell_contents", name, True)
-        for defaults in (function.__defaults__, function.__kwdefaults__):
-            yield _Step((defaults,), 0, f"a default of {function.__name__}", True)
+    def path_of(self, key: object) -> str:
+        return f"{self.path}[{repr(key) if type(key) in SCALARS else '...'}]"
 
-    def _steps_of_object(self, value: Any, path: str, is_read: bool) -> Iterator[_Step]:
-        kind = value if isinstance(value, type) else type(value)
-        classes = [own for own in kind.__mro__ if not _is_library(own.__module__)]
-        attributes = {} if isinstance(value, type) else getattr(value, "__dict__", {})
-        if is_read and "getattr" in self._names:  # it may ask for one that is not there yet
-            self._containers.append((attributes, path))
-        for name in list(attributes):
-            if (is_named := is_read and name in self._names) or classes:
-                yield _Step(attributes, name, f"{path}.{name}", is_named)
-        for own in classes:
-            for name, member in vars(own).items():
-                is_named = is_read and name in self._names
-                if isinstance(member, MemberDescriptorType):
-                    yield _Step(_Attributes(value), name, f"{path}.{name}", is_named)
-                elif is_named and name not in attributes:
-                    yield _Step(vars(own), name, f"{path}.{name}", True)
+    def undo_leak(self) -> str | None:
+        if self.holds(operator.is_) or not isinstance(self._container, MutableMapping | MutableSequence):
+            return None
+        now = dict(self._entries(self._read(self._container)))
+        leaks = [(key, old) for key, old in self.entries() if _is_leak(now.get(key), old)]
+        for key, old in leaks:
+            self._container[key] = old
+        return self.path_of(leaks[0][0]) if leaks else None
+
+    def _entries(self, items: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
+        if isinstance(self._container, dict):
+            return zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True)
+        return enumerate(items)
 
 
-def _contents(found: list[tuple[Any, str]], read: Callable[[Any], object]) -> list[_Contents]:
-    return [_Contents(functools.partial(read, value), read(value), path) for value, path in found]
+class AttributeNames(Guard):
+    """An object has neither gained nor lost a special method, or an attribute that is among the `used` names."""
+
+    def __init__(self, path: str, attributes: Mapping[str, Any], used: Collection[str]) -> None:
+        self.path = f"the set of attributes of {path}"
+        self._now, self._before, self._used = attributes.keys(), set(attributes), used
+
+    def holds(self, is_equivalent: Comparison) -> bool:
+        if self._now == self._before:
+            return True
+        names = self._now ^ self._before
+        return EVERY_NAME not in self._used and not any(name in self._used or is_special(name) for name in names)
 
 
-def _can_be_refilled(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return value.flags.writeable if isinstance(value, np.ndarray) else bool(torch and isinstance(value, torch.Tensor))
+class Contents(Guard):
+    """A summary of something that changes in place, such as an array's bytes, is still equal to what it was."""
+
+    def __init__(self, path: str, read: Callable[[], object]) -> None:
+        self.path, self._read, self._before = path, read, read()
+
+    def holds(self, is_equivalent: Comparison) -> bool:
+        return self._read() == self._before
 
 
-def _values_of(array: Any) -> object:
-    array = array if isinstance(array, np.ndarray) else as_array(array)
-    return array.shape, array.tobytes()
+class Guards:
+    """The guards of one trace. Together they prove that tracing again would give the same program."""
+
+    def __init__(self) -> None:
+        self._unprovable: str | None = None
+        """Why the guards prove nothing, if that is so."""
+        self._guards: dict[Guard, None] = {}
+        self._tensors: dict[int, Tensor[Any]] = {}
+        self._references: Counter[int] = Counter()
+        self._unused_tensors: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._guards)
+
+    def add(self, guard: Guard) -> None:
+        self._guards[guard] = None
+
+    def add_tensor(self, tensor: Tensor[Any], path: str) -> None:
+        """Its values are an input of the program, but its dims, dtype and layout are part of the trace."""
+        self._references[id(tensor)] += 1
+        if id(tensor) not in self._tensors:
+            self._tensors[id(tensor)] = tensor
+            self.add(Contents(f"the dims, dtype or layout of {path}", lambda: tensor.desc))
+
+    def give_up(self, reason: str) -> None:
+        """Makes every later call trace again. `reason` completes "the function was traced again because"."""
+        self._unprovable = self._unprovable or reason
+
+    def undo_leaks(self) -> str | None:
+        """Puts back each value that a traced tensor replaced: it may be the only handle to a weight. Names the first."""
+        leaks = [path for guard in self._guards if (path := guard.undo_leak())]
+        return leaks[0] if leaks else None
+
+    def finish(self, used: Collection[Slot]) -> None:
+        """Call this just after the trace, with the tensors that the program reads or updates."""
+        if path := self._first_change():
+            self.give_up(f"{path} changed")  # the function changed it, which its program would not do again
+        self._unused_tensors = {
+            key for key, tensor in self._tensors.items() if self._references[key] == 1 and tensor._slot not in used
+        }
+
+    def failure(self) -> str | None:
+        """Why the trace cannot be reused now, or None if it can."""
+        return self._unprovable or ((path := self._first_change()) and f"{path} changed")
+
+    def _first_change(self) -> str | None:
+        substitutes: set[int] = set()
+
+        def is_equivalent(new: Any, old: Any) -> bool:
+            if id(old) not in self._unused_tensors:
+                return is_same_value(new, old)
+            # The last loss may sit in one dict with the weights. The trace depends only on its descriptor, its name,
+            # and that it is none of the other tensors.
+            is_distinct = id(new) not in self._tensors and id(new) not in substitutes
+            substitutes.add(id(new))
+            is_alike = type(new) is Tensor and new._session is old._session and new.desc == old.desc
+            return is_distinct and is_alike and new.name == old.name
+
+        return next((guard.path for guard in self._guards if not guard.holds(is_equivalent)), None)
 
 
-def _state_of(generator: Any) -> object:
-    if isinstance(generator, random.Random):
-        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
-    state = generator.bit_generator.state if isinstance(generator, np.random.Generator) else generator.get_state()
-    return [np.asarray(part).tolist() for part in flatten(state)[0]]
+def is_same_value(new: Any, old: Any) -> bool:
+    """Stricter than `==`: 1 differs from 1.0, 0.0 from -0.0, and a mutable object from every other."""
+    kind = type(old)
+    if new is old or type(new) is not kind:
+        return new is old
+    if is_constant(old):
+        return bool(new == old) and (kind in (int, str, bytes) or repr(new) == repr(old))
+    if kind is frozenset:
+        return new == old and all(type(item) in (int, str) for item in (*new, *old))
+    if (old_parts := _immutable_parts(old)) is None:
+        return False
+    new_parts = _immutable_parts(new) or ()
+    return len(new_parts) == len(old_parts) and all(map(is_same_value, new_parts, old_parts))
 
 
-def _is_same_scalar(now: object, before: object) -> bool:
-    return type(now) is type(before) and isinstance(now, _SCALARS) and now == before
+def is_special(name: object) -> bool:
+    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
 
 
-def _is_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+def _immutable_parts(value: Any) -> tuple[Any, ...] | None:
+    kind = type(value)
+    attributes = getattr(value, "__dict__", {}) if issubclass(kind, tuple) or dataclasses.is_dataclass(kind) else {}
+    if issubclass(kind, tuple):
+        return None if attributes else tuple(tuple.__iter__(value))
+    if kind is MethodType:
+        return value.__func__, value.__self__
+    if kind is slice:
+        return value.start, value.stop, value.step
+    if dataclasses.is_dataclass(kind) and value.__dataclass_params__.frozen:
+        fields = (getattr(value, field.name, ABSENT) for field in dataclasses.fields(value))
+        return *fields, *attributes, *attributes.values()
+    return None
 
 
-@functools.lru_cache(1024)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that it reads, and its attributes."""
-    loads = [(load.opname, load.argval) for load in dis.get_instructions(code) if load.opname.startswith("LOAD_")]
-    global_names = {name for operation, name in loads if operation == "LOAD_GLOBAL"}
-    names = {name for operation, name in loads if operation.endswith(("_ATTR", "_METHOD"))}
-    if "getattr" in global_names:
-        names |= {constant for constant in code.co_consts if isinstance(constant, str)}
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            own_globals, own_names = _names_in(inner)
-            global_names, names = global_names | own_globals, names | own_names
-    return frozenset(global_names), frozenset(names)
+def _is_leak(new: Any, old: Any) -> bool:
+    return new is not old and old is not ABSENT and _has_traced(new) and not _has_traced(old)
+
+
+def _has_traced(value: Any) -> bool:
+    return any(type(leaf) is Traced for leaf in flatten(value)[0])

@@ -1,4 +1,4 @@
-"""One trace of a compiled function: when it still holds, and how a call binds its program."""
+"""One trace of a function, and how a call binds its arguments to the traced program."""
 
 from __future__ import annotations
 
@@ -15,17 +15,20 @@ from .._io.arrays import as_array, is_array
 from .._io.trees import by_path, flatten, unflatten
 from .._requests.batch import Batch, Reference, Slot
 from .eager import Eager
-from .guards import Surroundings
 from .trace import Trace, Traced
 
 if TYPE_CHECKING:
     from .._session.session import Session
 
-_USE_ASSIGN = "which later calls would not do. Return the new tensor, or overwrite the old one with assign, += or -="
+USE_ASSIGN = "which later calls would not do. Return the new tensor, or overwrite the old one with assign, += or -="
 
 
 class Arguments:
-    """Those of one call. Calls with equal keys share a program."""
+    """The arguments of one call, flattened. A leaf's index among them is its place.
+
+    Tensors (`slots`), and arrays and floats (`arrays`), become inputs of the program. Everything else (`statics`) is
+    passed to the function as it is. Calls with different `key`s need different traces.
+    """
 
     def __init__(self, session: Session[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.session = session
@@ -58,20 +61,22 @@ def _hashable(value: object) -> object:
 
 
 class _Outermost(Trace):
-    """Notes the tensors that the function finds by itself, and not among its arguments."""
+    """Notes in `captured` the tensors that the function gets from closures, globals and attributes."""
 
     def __init__(self, session: Session[Any]) -> None:
         super().__init__(Eager(session))
-        self.found: set[Slot] = set()
+        self.captured: set[Slot] = set()
 
     def stand_in(self, tensor: AnyTensor) -> Traced:
         own = super().stand_in(tensor)
         if own is not tensor:
-            self.found.add(tensor._slot)
+            self.captured.add(tensor._slot)
         return own
 
 
 class Recording:
+    """Traces `function` into `operation`, a program with the options `fields`. `queue` runs it for one call."""
+
     def __init__(self, function: Callable[..., Any], arguments: Arguments, fields: Mapping[str, Any]) -> None:
         trace = _Outermost(arguments.session)
         leaves = list(arguments.leaves)
@@ -79,25 +84,17 @@ class Recording:
             leaves[place] = trace.stand_in(leaves[place])
         for place, (_, desc) in arguments.arrays.items():
             leaves[place] = trace.input(desc)
-        trace.found.clear()
+        trace.captured.clear()
         self._names = {place: leaves[place]._symbol.name for place in (*arguments.slots, *arguments.arrays)}
 
         args, kwargs = unflatten(leaves, arguments.structure)
         given = {id(leaves[place]) for place in arguments.slots}
         tensors = {path: leaf for path, leaf in by_path((args, kwargs)).items() if id(leaf) in given}
-        self._roots = {"the function": function} | {f"argument {n}": own for n, own in arguments.statics.items()}
-        before = Surroundings(self._roots, lambda tensor: True)
-        try:
-            result = trace.call(lambda: function(*args, **kwargs))
-        finally:
-            leak = _undo_leaks(before)
-        if leak:
-            raise InvalidArguments(f"the compiled function stores a traced tensor in {leak}, {_USE_ASSIGN}")
-        self._effect = before.first_effect()
+        result = trace.call(lambda: function(*args, **kwargs))
         after = by_path((args, kwargs))
         if any(after.get(path) is not tensor for path, tensor in tensors.items()):
-            raise InvalidArguments(f"the compiled function replaces a tensor within its arguments, {_USE_ASSIGN}")
-        self._returned = trace.returned(result)
+            raise InvalidArguments(f"the compiled function replaces a tensor within its arguments, {USE_ASSIGN}")
+        self.returned = trace.returned(result)
 
         passed = set(self._names.values())
         self._feeds = {name: own for name, own in trace.sources.items() if isinstance(own, Feed)}
@@ -106,20 +103,23 @@ class Recording:
         }
         self._held_slots = {name: tensor._slot for name, tensor in self._held.items()}
         self._held_descs = [slot.desc for slot in self._held_slots.values()]
-        self._found = trace.found
-        self._found_among_arguments = self._among_found(arguments)
-        self._surroundings = Surroundings(self._roots, self._is_found)
+        self.captured = trace.captured
+        self._captured_arguments = self._captured_among(arguments)
         self.operation = trace.operation(constants=self._held, **fields)
 
-    def change(self, arguments: Arguments) -> str | None:
-        """What keeps this from serving a call with its key."""
-        if self._among_found(arguments) != self._found_among_arguments:
-            return "which arguments it also reaches by itself"
-        if [slot.desc for slot in self._held_slots.values()] != self._held_descs:
-            return "the dims, dtype or layout of a tensor that it uses"
-        return self._effect or self._surroundings.first_change()
+    def mismatch(self, arguments: Arguments) -> str | None:
+        """Why the program's inputs do not fit this call, although it has the same key. None if they do."""
+        if self._captured_among(arguments) != self._captured_arguments:
+            return "another of its arguments is also a tensor that it captures"
+        slots = [tensor._slot for tensor in self._held.values()]
+        if slots != list(self._held_slots.values()):
+            return "a newer optimizer took the names of its optimizer's state"
+        if [slot.desc for slot in slots] != self._held_descs:
+            return "the dims, dtype or layout of a tensor that it uses changed"
+        return None
 
     def queue(self, primitive: Reference, arguments: Arguments) -> tuple[Any, Batch]:
+        """Queues one run. Returns the function's result, with new tensors, and the batch that will compute them."""
         session, names = arguments.session, self._names
         queue, eager = session._queue, Eager(session)
         tensors = {names[place]: eager.constant(*given) for place, given in arguments.arrays.items()}
@@ -128,18 +128,7 @@ class Recording:
         slots = self._held_slots | {names[place]: slot for place, slot in arguments.slots.items()}
         slots |= {name: tensor._slot for name, tensor in tensors.items()}
         batch = queue.execute(queue.default_lane, primitive, self.operation, slots)
-        return self._returned.filled(tensors), batch
+        return self.returned.filled(tensors), batch
 
-    def _among_found(self, arguments: Arguments) -> dict[int, Slot]:
-        return {place: slot for place, slot in arguments.slots.items() if slot in self._found}
-
-    def _is_found(self, tensor: AnyTensor) -> bool:
-        return not isinstance(tensor, Traced) and tensor._slot in self._found
-
-
-def _undo_leaks(before: Surroundings) -> str | None:
-    """Puts back what a traced tensor has replaced, since that may be the only handle to a weight. Names the first."""
-    leaks = [link for link in before.changed() if any(isinstance(own, Traced) for own in flatten(link.now())[0])]
-    for link in leaks:
-        link.holder[link.key] = link.value
-    return leaks[0].path if leaks else None
+    def _captured_among(self, arguments: Arguments) -> dict[int, Slot]:
+        return {place: slot for place, slot in arguments.slots.items() if slot in self.captured}
