@@ -166,7 +166,7 @@ for kind, read in {
     "a deep copy": lambda held: copy.deepcopy(held).gain,
     "a generated __eq__": lambda held: 2 if held == Options(2) else 3,
     "a generated __repr__": lambda held: int(f"{held}"[-2]),
-    "str.format": lambda held: int("{0.gain}".format(held)),  # noqa: UP032
+    "str.format": lambda held: int("{0.gain}".format(held)),  # noqa: UP030, UP032
     "a class pattern": matched,
     "eval": lambda held: eval("held.gain"),
 }.items():
@@ -568,6 +568,14 @@ class TestNoRetrace:
         function = session.compile(read)
         assert [function(), function(), write() and None, function(), function()] == [2, 2, None, 3, 3]
         assert len(traces) == 2
+
+    def test_a_schedule_beside_reflection(self, session, traces):
+        args, w = argparse.Namespace(learning_rate=2), session.upload(1.0)
+        optimizer = tw.optim.SGD(w)
+        step = session.compile(lambda: optimizer.step(w * 0 + vars(args)["learning_rate"] + args.learning_rate))
+        for optimizer.learning_rate in (0.5, 0.25):
+            step()
+        assert len(traces) == 1 and w.item() == 1 - 4 * 0.75
 
     def test_under_a_profiler_and_under_a_debugger(self, session, traces):
         held = Options()

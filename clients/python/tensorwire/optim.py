@@ -14,7 +14,7 @@ from tensorwire_engine.primitives.contract.optimizer import Optimizer as _Contra
 from tensorwire_engine.primitives.contract.tensor_lists import MAX_TENSORS, suffixes
 from tensorwire_engine.programs import functions
 
-from ._core.modes import refuse_in_trace
+from ._core.modes import TRACE, refuse_in_trace
 from ._core.scope import ONE_FLOAT, ONE_WHOLE, AnyTensor, Feed, scope_of
 from ._core.tensor import Tensor
 from ._io.trees import by_path, flatten, unflatten
@@ -54,7 +54,9 @@ class Optimizer:
     @property
     def learning_rate(self) -> float:
         """Set it between steps. A compiled function reads it at each call, and builds nothing anew."""
-        return float(vars(self)["learning_rate"])  # under this name, where a trace that reads it sees it change
+        if trace := TRACE.get():
+            trace.settings_read.append(("the learning rate", lambda: self._learning_rate))
+        return self._learning_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
@@ -62,7 +64,7 @@ class Optimizer:
         if not (isinstance(rate, numbers.Real) and 0 <= rate < math.inf):
             hint = ": give a tensor to step, as learning_rate=" if isinstance(rate, Tensor) else ""
             raise InvalidArguments(f"learning_rate needs a number from 0, got {brief(rate)}{hint}")
-        vars(self)["learning_rate"] = float(rate)
+        self._learning_rate = float(rate)
 
     def step(self, gradients: Any, learning_rate: float | AnyTensor | None = None) -> None:
         """Updates the tensors by `gradients`, which have their structure, at this rate or else the optimizer's own."""

@@ -16,7 +16,7 @@ from .._core.modes import Handle, Mode
 from .._io.trees import classes_and_keys
 from .._requests.batch import Batch, Reference
 from .._transport.effects import Steps
-from .guards import is_same_value
+from .guards import Contents, is_same_value
 from .reads import ReadTracker
 from .recording import USE_ASSIGN, Arguments, Recording
 from .trace import Trace, as_program
@@ -54,6 +54,8 @@ class _GuardedTrace:
         self.recording = Recording(watched, arguments, fields)
         for value in self.recording.returned.leaves:  # every call gets these same objects, and may change them
             tracker.add_root(value, "a result")
+        for name, getter in self.recording.settings_read:
+            guards.add(Contents(name, getter))
         guards.finish(self.recording.captured)
 
     def failure(self, arguments: Arguments) -> str | None:

@@ -1,4 +1,4 @@
-"""Ops call by call. Each carries its descriptor, so that none waits for a round trip to be built."""
+"""Queues ops one at a time, outside any trace. Each op carries its descriptor, so building it needs no round trip."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Eager(Scope):
         check_arguments(op, {argument: argument for argument in slots}, slots)
         fill = op.descriptor
         if isinstance(fill, Fill) and set((desc := op.arguments["dst"].desc).dims) <= {1}:
-            # As an upload, a number that changes from call to call builds nothing.
+            # Upload the number, because a fill would be built anew for each value.
             return {"dst": self.constant(float(fill.value) if desc.dtype.is_floating else fill.value, desc)}
         outputs = {name: Tensor(self.session, self._queue.slot(desc)) for name, desc in op.outputs.items()}
         self.execute(op, slots | {argument: tensor._slot for argument, tensor in outputs.items()})

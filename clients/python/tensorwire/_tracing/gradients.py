@@ -1,4 +1,4 @@
-"""`value_and_grad`: a function as a program, and that program's backward."""
+"""`value_and_grad`: traces a function into a program, and runs that program forward and backward."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .trace import Trace
 
 
 def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
-    """Gives a function that returns the value of `function`, and its gradient by the first argument.
+    """Makes a function that returns the value of `function` and its gradient with respect to the first argument.
 
     That argument is a tensor, or dicts, lists and tuples of them, and the gradient has the same structure. `function`
     returns a loss of one element, or a tuple that starts with one.
@@ -45,12 +45,13 @@ def _differentiate(function: Callable[..., Any], params: Any, args: Any, kwargs:
         raise InvalidArguments(f"value_and_grad needs tensors in the first argument, got {brief(params)}")
     wrt, among = [tensor._symbol.name for tensor in own], set(own)
 
-    def constant(leaf: Any) -> Any:
+    def detached(leaf: Any) -> Any:
+        """A parameter that is also passed as another argument gets no gradient from that use."""
         return functions.detach(leaf) if isinstance(leaf, Tensor) and trace.stand_in(leaf) in among else leaf
 
     def body() -> Any:
-        is_shared = any(constant(leaf) is not leaf for leaf in flatten((args, kwargs))[0])
-        others, named = mapped(constant, (args, kwargs)) if is_shared else (args, kwargs)
+        is_shared = any(detached(leaf) is not leaf for leaf in flatten((args, kwargs))[0])
+        others, named = mapped(detached, (args, kwargs)) if is_shared else (args, kwargs)
         return function(unflatten(own, structure), *others, **named)
 
     result = trace.call(body)

@@ -144,7 +144,7 @@ class Guards:
         self._unprovable = self._unprovable or reason
 
     def undo_leaks(self) -> str | None:
-        """Puts back each value that a traced tensor replaced: it may be the only handle to a weight. Names the first."""
+        """Puts back each value that a traced tensor replaced, as it may be a weight's only handle. Names the first."""
         leaks = [path for guard in self._guards if (path := guard.undo_leak())]
         return leaks[0] if leaks else None
 

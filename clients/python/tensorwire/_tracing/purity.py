@@ -117,7 +117,7 @@ def is_constant(value: object) -> bool:
 
 
 def is_sdk(module: object) -> bool:
-    """Whether this names a module of the SDK. Those take what changes between calls as inputs of the program."""
+    """Whether this names a module of the SDK. Its code makes an input or a guard of whatever can change."""
     prefix = f"{module}."
     return prefix.startswith(_SDK) and not prefix.startswith(_SDK_WITH_OUTSIDE_STATE)
 

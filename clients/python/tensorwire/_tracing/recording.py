@@ -103,7 +103,7 @@ class Recording:
         }
         self._held_slots = {name: tensor._slot for name, tensor in self._held.items()}
         self._held_descs = [slot.desc for slot in self._held_slots.values()]
-        self.captured = trace.captured
+        self.captured, self.settings_read = trace.captured, trace.settings_read
         self._captured_arguments = self._captured_among(arguments)
         self.operation = trace.operation(constants=self._held, **fields)
 

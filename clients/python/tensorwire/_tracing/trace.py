@@ -21,7 +21,7 @@ from .._requests.batch import Slot
 
 
 class Traced(Tensor[Any]):
-    """What a function has in place of a tensor while it is traced: dims and a dtype, but no values."""
+    """Stands in for a tensor while a function is traced. It has dims and a dtype, but no values."""
 
     __slots__ = ("_symbol", "_trace")
 
@@ -60,7 +60,7 @@ class Returned(NamedTuple):
     leaves: list[Any]
     structure: Branch | None
     names: dict[int, str]
-    """The output for each place among the leaves."""
+    """The name of the program's output for each leaf that is a tensor, by the leaf's index."""
 
     def filled(self, outputs: Mapping[str, AnyTensor]) -> Any:
         leaves = list(self.leaves)
@@ -70,12 +70,19 @@ class Returned(NamedTuple):
 
 
 class Trace(Scope):
-    """Each tensor from outside, which is the `parent`'s, becomes an input when it is first used."""
+    """A program under construction. A tensor from outside becomes one of its inputs when an op first uses it.
+
+    `parent` is the scope that will run the program: the session's queue, or an enclosing trace.
+    """
 
     def __init__(self, parent: Scope) -> None:
         self.session = parent.session
         self.sources: dict[str, AnyTensor | Feed] = {}
-        """What gives each input."""
+        """For each input of the program, the tensor or the feed that supplies it."""
+        self.settings_read: list[tuple[str, Callable[[], object]]] = (
+            parent.settings_read if isinstance(parent, Trace) else []
+        )
+        """The name and the getter of each setting of the SDK, such as a learning rate, that the function has read."""
         self._parent = parent
         self._builder = Builder()
         self._stand_ins: dict[Slot | int, Traced] = {}
@@ -96,7 +103,7 @@ class Trace(Scope):
         return Traced(self, symbol)
 
     def stand_in(self, tensor: AnyTensor) -> Traced:
-        """One for each tensor, however the function reaches it, so that every use sees its updates."""
+        """The same stand-in however the function reaches `tensor`, so that every use sees its updates."""
         if isinstance(tensor, Traced) and tensor._trace is self:
             return tensor
         outer: AnyTensor = self._parent.stand_in(tensor) if isinstance(self._parent, Trace) else tensor
@@ -123,7 +130,7 @@ class Trace(Scope):
         return resolve(program.model_copy(update={"constants": tuple(sorted({*constants} - self._builder.updated))}))
 
     def arguments(self) -> dict[str, AnyTensor]:
-        """For one run in the parent."""
+        """The program's arguments, for one run in the parent scope."""
         return {name: self._parent.fed(own) if isinstance(own, Feed) else own for name, own in self.sources.items()}
 
     def run(self, op: Descriptor | Operation, args: Mapping[str, Any], detach: bool = False) -> dict[str, AnyTensor]:
@@ -166,7 +173,7 @@ class Trace(Scope):
 
 
 def as_program(scope: Scope, body: Callable[[], Any], **fields: Any) -> Any:
-    """Traces `body`, runs it as one op of `scope`, and gives what it returned."""
+    """Traces `body`, runs it as one op of `scope`, and returns its result."""
     trace = Trace(scope)
     returned = trace.returned(trace.call(body))
     return returned.filled(scope.run(trace.operation(**fields), trace.arguments()))
