@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -12,6 +13,8 @@ import pytest
 
 import tensorwire as tw
 from tensorwire._transport.address import Address
+from tensorwire._transport.effects import Pause
+from tensorwire._transport.retry import Endpoint
 
 VALUES = np.arange(2**19, dtype=np.float32)
 
@@ -173,3 +176,14 @@ def test_an_async_session_outlives_its_event_loop(server):
         await session.close()
 
     asyncio.run(used(asyncio.run(opened())))
+
+
+def test_time_spent_suspended_does_not_use_up_the_retries(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("tensorwire._transport.retry.time", SimpleNamespace(monotonic=lambda: clock.now))
+    steps = Endpoint(retry_seconds=10).ask("GET", "/v1/limits")
+    call = next(steps)
+    for _ in range(3):
+        assert isinstance(steps.throw(tw.Unavailable("the connection broke")), Pause)
+        clock.now += 3600
+        assert next(steps) == call

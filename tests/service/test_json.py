@@ -42,6 +42,7 @@ def test_as_editors_save_it_and_curl_sends_it(client, encoding, media_type):
         ([127, -128.0], {"dtype": "s8"}, [127, -128]),
         (["NaN", "Infinity", "-Infinity", 1e-45], {}, ["NaN", "Infinity", "-Infinity", 1e-45]),
         ([0.1, 2048, 1 / 3], {"dtype": "bf16"}, [0.1, 2048, 0.334]),
+        ([0.1, 1700000001.5, 1e300, 5e-324], {"dtype": "f64"}, [0.1, 1700000001.5, 1e300, 5e-324]),
         ([0.1, 65504], {"dtype": "float16"}, [0.1, 65504]),
         ([True, False, 1, 0.0], {"dtype": "bool"}, [True, False, True, False]),
         ([1, 2, 3, 4], {"dims": [2, 2], "format": "ba"}, [[1, 2], [3, 4]]),

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -30,8 +31,8 @@ def check_fits(values: Array, dtype: DType) -> None:
     """
     if _always_fits(values.dtype, dtype):
         return
-    for chunk in np.nditer(values, ("external_loop", "buffered", "zerosize_ok"), buffersize=_CHUNK_ELEMENTS):
-        chunk = np.asarray(chunk)
+    chunks = np.nditer(values, ("external_loop", "buffered", "zerosize_ok"), buffersize=_CHUNK_ELEMENTS)
+    for chunk in map(np.asarray, chunks):
         if (wrong := misfits(chunk, dtype)).any():
             raise InvalidArguments(cannot_hold(dtype, chunk[wrong][0].item()))
 
@@ -54,7 +55,8 @@ def misfits(values: Array, dtype: DType) -> Array:
 def cannot_hold(dtype: DType, value: object) -> str:
     """The reason for a refusal, with the range of `dtype`."""
     if dtype.is_floating:
-        holds = f"its largest finite value is {float(ml_dtypes.finfo(dtype.numpy).max):.6g}"
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+        holds = f"its largest finite value is {largest:.6g}"
     elif dtype is DType.BOOL:
         holds = "it holds true and false, or 1 and 0"
     else:
@@ -67,7 +69,7 @@ def _whole_range(dtype: DType) -> tuple[int, int]:
 
 
 @cache
-def _always_fits(source: np.dtype[np.generic], dtype: DType) -> bool:
+def _always_fits(source: np.dtype[Any], dtype: DType) -> bool:
     """Whether `dtype` holds every value of the type `source`, so that no value needs to be read."""
     if source.name in (dtype.numpy.name, "bool"):
         return True

@@ -45,7 +45,7 @@ class Gate:
         response = _ResponseSender(call, send)
         try:
             with call.until_answered:
-                self._admit(call, scope["path"])
+                self._admit(call, scope)
                 await self._app(scope, receive, response.send)
         except Exception as exception:
             error = _as_client_error(exception)
@@ -61,11 +61,12 @@ class Gate:
         if self._logs_requests and scope["path"].startswith(_TOKEN_PATHS):
             _log_request(call, response, route, seconds)
 
-    def _admit(self, call: Call, path: str) -> None:
-        access = self._service.access
+    def _admit(self, call: Call, scope: Scope) -> None:
+        access, path = self._service.access, scope["path"]
         if not access.needs_token and path not in _PROBES:
             self._browsers.check(call.headers)
         if path.startswith(_TOKEN_PATHS):
+            access.check_local_user(scope.get("client"), scope.get("server"))
             tenant = access.tenant(call.headers)
             self._service.check_serving()
             call.tenant = call.until_answered.enter_context(tenant)

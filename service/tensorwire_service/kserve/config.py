@@ -12,12 +12,12 @@ from pydantic import AfterValidator, Field, ValidationError
 from tensorwire_engine.core.errors import InvalidArguments, from_validation
 from tensorwire_engine.core.memory import Model
 
-from ..settings import Count
+from ..settings import Count, SecondsOrZero
 
 
 class Batching(Model):
     max_batch_size: Count
-    max_delay_seconds: float = Field(default=0.002, ge=0, le=60)
+    max_delay_seconds: Annotated[SecondsOrZero, Field(le=60)] = 0.002
 
 
 class Padding(Model):

@@ -21,7 +21,7 @@ def serve(**options: Any) -> None:
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     is_flag = field.annotation is bool
-    default = "" if is_flag or field.default is None else f" Default: {field.default}."
+    default = "" if is_flag or field.default in (None, ()) else f" Default: {field.default}."
     option = typer.Option(f"--{name.replace('_', '-')}", help=f"{field.description}{default}", metavar="VALUE")
     annotation = Annotated[bool | None, option] if is_flag else Annotated[str | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

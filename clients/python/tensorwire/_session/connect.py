@@ -51,7 +51,7 @@ def connect(url: str | None = None, **options: Unpack[Options]) -> Session[Sync]
         engine: `cpu`, `numpy`, `gpu`, `opencl` or `opencl:N`. The default is a GPU where there is one.
         session: The id of a session to rejoin.
         keep: Whether the session outlives `close`, until its lease ends. By default only a rejoined one does.
-        ttl_seconds: The lease: how long the session lasts with no client connected.
+        ttl_seconds: The lease: how long the session stays in memory with no client. An embedded session has none.
         retry_seconds: How long to go on trying when the server is busy or out of reach; 300 by default.
         deadline_seconds: How long a request may wait on the server before it starts. Each stream can have its own.
         ca_file: The PEM certificates to trust for `https`, in place of the usual; `TENSORWIRE_CA_FILE` by default.
@@ -103,7 +103,7 @@ def find_server(url: str | None, token: str | None) -> Server:
         return Server(url, os.environ.get("TENSORWIRE_TOKEN") if token is None else token, lambda: None)
     from tensorwire_service.server import EmbeddedServer
 
-    embedded = EmbeddedServer()
+    embedded = EmbeddedServer(has_leases=False)
     return Server(embedded.url, embedded.token, embedded.close)
 
 

@@ -51,7 +51,9 @@ class Endpoint:
                 is_wrong_address = isinstance(error, Unreachable) and self.answered_at is None
                 if is_wrong_address or time.monotonic() + seconds > deadline:
                     raise
+            wake_time = time.monotonic() + seconds
             yield Pause(seconds)
+            deadline += max(time.monotonic() - wake_time, 0)  # time spent suspended, as by Ctrl-Z, does not count
             pause, asked_pause = min(2 * pause, _LONGEST_PAUSE), 0.0
 
 
