@@ -30,12 +30,7 @@ _MOST_PROGRAMS = 256
 _MOST_VARIANTS = 64
 _MOST_EXPORTS = 64
 _FETCHED_AT_ONCE = 64
-_COMPUTE_DTYPES = {
-    None: {},
-    torch.float32: {},
-    torch.bfloat16: {"compute_dtype": "bf16"},
-    torch.float16: {"compute_dtype": "f16"},
-}
+_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 
 _EXPORTING = threading.RLock()
 """An export changes the modules' modes, and some of PyTorch's own state."""
@@ -54,7 +49,7 @@ class Resident:
             raise InvalidArguments(f"needs a session from tensorwire.connect, got {brief(session)}")
         if not isinstance(modules["model"], torch.nn.Module):
             raise InvalidArguments(f"the model must be a torch.nn.Module, got {brief(modules['model'])}")
-        if dtype not in _COMPUTE_DTYPES:
+        if dtype not in _DTYPES:
             raise InvalidArguments(f"dtype needs torch.float32, torch.bfloat16 or torch.float16; got {brief(dtype)}")
         self.session = session
         self.root = torch.nn.ModuleDict(modules)
@@ -66,7 +61,7 @@ class Resident:
                 raise InvalidArguments(f"{name} has no values yet: load the model's weights, or run it once")
             if tensor.dtype is torch.float64 and name in self.parameters:
                 raise Unimplemented(f"{name} is float64, but the widest floating dtype is f32: call model.float()")
-        self._fields = _COMPUTE_DTYPES[dtype]
+        self._autocast = None if dtype is torch.float32 else dtype
         self._narrow = dtype if any(own.dtype is torch.float32 for own in self.parameters.values()) else None
         self._shows_progress = shows_progress
         self._exports: OrderedDict[Variant, list[Export]] = OrderedDict()
@@ -97,7 +92,9 @@ class Resident:
         with _EXPORTING:
             modes = tuple(module.training and not evaluates for module in self._modules)
             trainable = tuple(own.requires_grad for own in self.parameters.values()) if differentiates else None
-            variant = Variant(function, call.shell, dtypes, tuple(map(len, call.shapes)), modes, trainable)
+            variant = Variant(
+                function, call.shell, dtypes, tuple(map(len, call.shapes)), modes, trainable, self._autocast
+            )
             exports = _recalled(self._exports, variant, list, _MOST_VARIANTS)
             if not (export := next((own for own in reversed(exports) if own.guards.hold_for(call.shapes)), None)):
                 with progress("exporting the model", self._shows_progress):
@@ -118,7 +115,7 @@ class Resident:
         def build() -> Program:
             self.weights  # noqa: B018 (they cannot go up during the trace)
             with progress("building the program", self._shows_progress):
-                recording = Recording(body, arguments, self._fields)
+                recording = Recording(body, arguments, {})
                 return Program(recording, run(session._built_for(recording.operation)).reference)
 
         with self._lock:
