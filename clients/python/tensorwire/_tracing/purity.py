@@ -122,6 +122,12 @@ def is_sdk(module: object) -> bool:
     return prefix.startswith(_SDK) and not prefix.startswith(_SDK_WITH_OUTSIDE_STATE)
 
 
+def is_trusted(function: types.FunctionType) -> bool:
+    """Whether its code needs no guards. Enum's only looks up members, which `IMPLICIT_ATTRIBUTES` covers."""
+    module = function.__globals__.get("__name__")
+    return is_sdk(module) or module == "enum"
+
+
 def untrusted_classes(cls: type) -> list[type]:
     """The classes in the method resolution order of `cls` whose members need guards."""
     sdk_bases = {base for own in cls.__mro__ if is_sdk(own.__module__) for base in own.__mro__}

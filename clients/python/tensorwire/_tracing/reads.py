@@ -279,7 +279,7 @@ class ReadTracker:
             self.guards.add(Binding(f"{path}.__dict__", partial(_own_attributes, value)))
             self._add_attributes(attributes, path, value)
 
-        if kind is FunctionType and not purity.is_sdk(value.__globals__.get("__name__")):
+        if kind is FunctionType and not purity.is_trusted(value):
             self._not_yet_run[id(value.__code__)].append(value)
         elif issubclass(kind, np.ndarray):
             if kind is not np.ndarray or value.dtype.hasobject:
