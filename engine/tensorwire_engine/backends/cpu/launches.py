@@ -1,15 +1,14 @@
-"""Binds programs to tensors. Sweeps that differ only in where their tensors lie, as a model's layers do, share one."""
+"""Turns sweeps into launches. Sweeps that differ only in their tensors' addresses share one compiled program."""
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
 from collections.abc import Hashable
 from ctypes import addressof, c_char
 
 from ...compiler.device import Buffers, Launch, Queue
 from ...compiler.sweep import Sweep
 from ...compiler.view import View
+from ...core.lru import LRU
 from .product import find_product, product_program
 from .program import Program
 from .steps import span
@@ -21,8 +20,7 @@ _PROGRAMS_KEPT = 512
 class Launches:
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
-        self._lock = threading.Lock()
-        self._programs: OrderedDict[Hashable, Program] = OrderedDict()
+        self._programs: LRU[Hashable, Program] = LRU(_PROGRAMS_KEPT)
 
     def of(self, sweep: Sweep) -> Launch:
         tensors = {str(index): view for index, view in enumerate(sweep.views) if view.buffer}
@@ -47,22 +45,16 @@ class Launches:
         return Launch(program.name, run)
 
     def _program(self, sweep: Sweep, anonymous: dict[View, View]) -> Program:
-        key = _key(sweep, anonymous)
-        with self._lock:
-            program = self._programs.pop(key, None)
-        if not program:
-            sweep = sweep.with_views(lambda view: anonymous.get(view, view))
-            product = find_product(sweep)
-            program = product_program(sweep, product, self._threads.count) if product else Program.of(sweep)
-        with self._lock:
-            self._programs[key] = program
-            if len(self._programs) > _PROGRAMS_KEPT:
-                self._programs.popitem(last=False)
-        return program
+        def compile() -> Program:
+            renamed = sweep.with_views(lambda view: anonymous.get(view, view))
+            product = find_product(renamed)
+            return product_program(renamed, product, self._threads.count) if product else Program.of(renamed)
+
+        return self._programs.get_or_make(_key(sweep, anonymous), compile)
 
 
 def _key(sweep: Sweep, anonymous: dict[View, View]) -> Hashable:
-    """Numbers are in it as text, where −0 is not 0 and NaN is itself."""
+    """The key holds numbers as text, so that −0 differs from 0 and NaN equals itself."""
     numbers = {node: number for number, node in enumerate(sweep.nodes)}
     formulas = tuple(
         (

@@ -1,22 +1,36 @@
-"""Compiled programs, by source. On disk they are kept by the driver or, where that keeps none, by pyopencl."""
+"""Compiles OpenCL kernels, and caches them in memory by source.
+
+NVIDIA's driver and PoCL keep compiled kernels on disk themselves. For other drivers, this module keeps the binaries.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import re
 import threading
 import warnings
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple, cast
 
 import numpy as np
 import pyopencl as cl
+from platformdirs import user_cache_path
+from pyopencl.characterize import has_src_build_cache
 
+from ...core.disk_cache import DiskCache
+from ...core.lru import LRU
 from ...core.machine import usable_cores
 from ...core.workers import Workers
 
+FOLDER = user_cache_path("tensorwire") / "opencl"
 _CAPACITY = 2048
+
+# pyopencl's own disk caches have no size limit, and a damaged, locked or read-only one fails or stalls a build. This is
+# what PYOPENCL_NO_CACHE sets, but that variable is read only when pyopencl is first imported.
+cl._PYOPENCL_NO_CACHE = True
 
 # NVIDIA's compiler has a remark on every kernel, even under -w.
 warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
@@ -39,46 +53,44 @@ class Source(NamedTuple):
     text: str
     resident: int
     value_bytes: int
-    """Of the last argument, if that is not a buffer."""
+    """The size of the last argument, if that is passed by value."""
 
 
 class Kernel(NamedTuple):
     compiled: cl.Kernel
     lock: threading.Lock
-    """Setting its arguments and launching it are one step."""
+    """Held from setting the arguments until the launch."""
 
 
 class Programs:
     def __init__(self, context: cl.Context) -> None:
         self._context = context
         self._lock = threading.Lock()
-        self._kernels: dict[Source, Future[Kernel]] = {}  # least recently used first
+        self._kernels: LRU[Source, Future[Kernel]] = LRU(_CAPACITY)
         self._compilers = Workers(usable_cores(), "compiler")
         (device,) = context.devices
         self._generation = nvidia_generation(device)
         self._options = ["-cl-std=CL1.2", "-w", f"-DNVIDIA_SM={self._generation}"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self._disk = None if has_src_build_cache(device) else DiskCache(FOLDER)
+        self._driver = (device.platform.name, device.platform.version, device.name, device.driver_version)
         self.compilations = 0
 
     def kernel(self, source: Source) -> Future[Kernel]:
-        """They compile side by side. One that failed is tried again, since the cause may have passed."""
+        """Kernels compile in parallel. One that failed is tried again, since the cause may have passed."""
         with self._lock:
-            kernel = self._kernels.pop(source, None)
+            kernel = self._kernels.get(source)
             if kernel is None or (kernel.done() and kernel.exception()):
                 self.compilations += 1
-                kernel = self._compilers.submit(self._compile, source)
-            self._kernels[source] = kernel
-            if len(self._kernels) > _CAPACITY:
-                del self._kernels[next(iter(self._kernels))]
+                kernel = self._kernels[source] = self._compilers.submit(self._compile, source)
             return kernel
 
     def close(self) -> None:
         self._compilers.shutdown()
 
     def _compile(self, source: Source) -> Kernel:
-        program = cl.Program(self._context, source.text)
-        program.build(self._options)
+        program = self._built(source.text)
         if source.resident and self._generation:
             (ptx,) = cast(list[bytes], program.get_info(cl.program_info.BINARIES))
             program = cl.Program(self._context, self._context.devices, [_reworked(ptx, source.resident)])
@@ -88,9 +100,19 @@ class Programs:
             kernel.set_arg_types([*[None] * (kernel.num_args - 1), np.dtype((np.void, source.value_bytes))])
         return Kernel(kernel, threading.Lock())
 
+    def _built(self, text: str) -> cl.Program:
+        name = hashlib.sha256(repr((self._driver, self._options, text)).encode()).hexdigest()
+        if self._disk and (binary := self._disk.read(name)):
+            with suppress(cl.Error):  # if the driver refuses its own binary, the source is compiled again
+                return cl.Program(self._context, self._context.devices, [binary]).build(self._options)
+        program = cl.Program(self._context, text).build(self._options)
+        if self._disk:
+            self._disk.write(name, cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0])
+        return program
+
 
 def _reworked(ptx: bytes, resident: int) -> bytes:
-    """With what NVIDIA's OpenCL C cannot say: how many work-groups to leave registers for, and Hopper's own target."""
+    """Adds to the PTX what OpenCL C cannot express: the least number of resident work-groups, and the sm_90a target."""
     ptx = re.sub(rb"^\.(reqntid|maxntid) .*", rb"\g<0>\n.minnctapersm %d" % resident, ptx, count=1, flags=re.MULTILINE)
     if b"//sm_90a " in ptx:
         ptx = re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(b"//sm_90a ", b"")

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import tempfile
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ import llvmlite.binding as llvm
 from platformdirs import user_cache_path
 
 from .... import __version__
+from ....core.disk_cache import DiskCache
 from .code import Code, Processor, Value
 
 FOLDER = user_cache_path("tensorwire") / "cpu"
@@ -28,7 +27,7 @@ class Library:
     def __init__(self, folder: Path, processor: Processor) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        self._folder = folder
+        self._disk = DiskCache(folder)
         self._processor = processor
         target = llvm.Target.from_triple(processor.triple)
         self._machine = target.create_target_machine(processor.name, processor.features, opt=3, jit=True)
@@ -36,7 +35,7 @@ class Library:
         self._addresses: dict[Hashable, int] = {}
 
     def address(self, write: Callable[..., Value], *variant: Hashable) -> int:
-        """Of the function that `write(code, *variant)` writes. A variant's `repr` names it on disk."""
+        """The address of the function that `write(code, *variant)` generates. The variant's `repr` is its cache key."""
         if (key := (write, variant)) not in self._addresses:
             with _lock:
                 self._addresses[key] = self._addresses.get(key) or self._loaded(write, variant)
@@ -45,9 +44,10 @@ class Library:
     def _loaded(self, write: Callable[..., Value], variant: tuple[Hashable, ...]) -> int:
         identity = f"{_VERSION} {self._processor} {write.__module__} {write.__name__} {variant}"
         name = f"{write.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-        if not (machine_code := _read(self._folder / name)):
+        if not (machine_code := self._disk.read(name)):
             code = Code(name, self._processor)
-            machine_code = _written(self._folder / name, self._compiled(code.finish(write(code, *variant))))
+            machine_code = self._compiled(code.finish(write(code, *variant)))
+            self._disk.write(name, machine_code)
         self._linker.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         self._linker.finalize_object()
         return int(self._linker.get_function_address(name))
@@ -63,25 +63,6 @@ class Library:
         return self._machine.emit_object(module)
 
 
-def _read(path: Path) -> bytes | None:
-    """A file starts with the hash of its code: one that a crash cut short must not be run."""
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    return None
-
-
-def _written(path: Path, machine_code: bytes) -> bytes:
-    """Where nothing can be written, each process compiles for itself."""
-    with suppress(OSError):
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(machine_code).digest() + machine_code)
-        Path(file.name).replace(path)
-    return machine_code
-
-
 def host() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
@@ -92,6 +73,6 @@ def _host_library() -> Library:
 
 
 def library() -> Library:
-    """The one that this process uses, and never frees: launches hold bare addresses of its code."""
+    """This process's library. It is never freed, since launches hold raw addresses of its code."""
     with _lock:
         return _host_library()
