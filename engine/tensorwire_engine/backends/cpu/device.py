@@ -76,4 +76,4 @@ class CpuDevice(Device):
         return self._launches.of(sweep)
 
     def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
-        return [compile_pass(job, self._threads)]
+        return [compile_pass(job, self._threads, book)]

@@ -1,33 +1,44 @@
-"""Sorts, scans and locates in NumPy."""
+"""Sorts, scans and locates in NumPy.
+
+The memory ledger does not see NumPy's temporaries, so none is larger than a few tiles, however long a row is. A sort
+that needs more room books it in the scratchpad.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
 from ...compiler.device import Buffers, Launch, Queue
-from ...compiler.sort_scan import Locate, Pass, Scan, Sort
+from ...compiler.sort_scan import Book, Locate, Pass, Scan, Sort
 from ...compiler.view import View
-from ...core.dtypes import Array
+from ...core.dtypes import Array, DType
+from ...core.memory import MemoryDesc
 from .threads import Threads
 from .tiling import TILE_ELEMENTS, Tiling, filled
 
-_SHORTEST_PIECE = 256  # NumPy pays for each line that it accumulates
-_NARROWEST_TILE = 128  # and for each row that it picks
+_SHORTEST_PIECE = 256  # NumPy has a fixed cost for each line that it accumulates
+_NARROWEST_TILE = 128  # and for each row that it indexes
 
 
-def compile_pass(job: Pass, threads: Threads) -> Launch:
-    """Tiles hold whole lines along axis 1, and so do not depend on each other."""
-    dims = job[0].dims
+def compile_pass(job: Pass, threads: Threads, book: Book) -> Launch:
+    """Each tile holds whole lines along axis 1, so tiles are independent and run in parallel."""
+    dims, views = job[0].dims, [view for view in job if view]
     work: Callable[..., None]
+    least = dims[1:]
     match job:
+        case Sort() if dims[1] <= TILE_ELEMENTS:
+            work = _sort
+        case Sort() if job.origins.dims[1] <= TILE_ELEMENTS:
+            work = _select_smallest
         case Sort():
-            work, least = _sort, dims[1:]
+            work = _sort_in_scratch
+            views += [book(MemoryDesc(dims, DType.S64)) for _ in range(2)]
         case Locate():
-            work, least = _locate, dims[1:]
+            work = _locate
         case Scan():
             work, least = _sum_runs if job.keys else _scan, (dims[1], min(dims[2], _NARROWEST_TILE))
     tiles = Tiling(dims, filled(dims, (1, *least), reversed(range(len(dims))), TILE_ELEMENTS))
@@ -37,7 +48,7 @@ def compile_pass(job: Pass, threads: Threads) -> Launch:
         work(*(array[(rows, slice(None), *columns)[: array.ndim]] for array in arrays))
 
     def run(_: Queue, buffers: Buffers) -> None:
-        threads.run(partial(run_tile, [_array(view, buffers) for view in job if view]), math.prod(tiles.counts))
+        threads.run(partial(run_tile, [_array(view, buffers) for view in views]), math.prod(tiles.counts))
 
     return Launch(type(job).__name__.lower(), run)
 
@@ -46,11 +57,18 @@ def _array(view: View, buffers: Buffers) -> Array:
     return np.ndarray(view.dims, view.dtype.numpy, buffers[view.buffer], view.offset * view.dtype.itemsize)
 
 
+def _pieces(array: Array) -> Iterator[slice]:
+    """Cuts axis 1 into pieces of about one tile."""
+    length, step = array.shape[1], max(TILE_ELEMENTS // array[:, 0].size, _SHORTEST_PIECE)
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
 def _sort(keys: Array, sorted_keys: Array, origins: Array) -> None:
+    """For rows of about one tile or less."""
     length, kept = keys.shape[1], origins.shape[1]
     least, bits = int(keys.min()), (length - 1).bit_length()
     if (int(keys.max()) - least) << bits < 2**63:
-        # With its place in the low bits no key has an equal, and NumPy's far faster unstable methods will do.
+        # With its index in the low bits every key is distinct, so NumPy's much faster unstable sorts will do.
         packed = (keys - least) << bits | np.arange(length)
         if kept < length:
             packed.partition(kept - 1)
@@ -60,24 +78,72 @@ def _sort(keys: Array, sorted_keys: Array, origins: Array) -> None:
     sorted_keys[:] = np.take_along_axis(keys, origins, 1)
 
 
+def _select_smallest(keys: Array, sorted_keys: Array, origins: Array) -> None:
+    """For few results from a long row: merges each piece of the row with the smallest keys so far."""
+    kept = origins.shape[1]
+    _sort(keys[:, :kept], sorted_keys, origins)
+    for start in range(kept, keys.shape[1], TILE_ELEMENTS):
+        candidates = np.concatenate([sorted_keys, keys[:, start : start + TILE_ELEMENTS]], axis=1)
+        chosen = np.empty_like(origins)
+        _sort(candidates, sorted_keys, chosen)
+        earlier = np.take_along_axis(origins, np.minimum(chosen, kept - 1), 1)
+        origins[:] = np.where(chosen < kept, earlier, chosen - kept + start)
+
+
+def _sort_in_scratch(keys: Array, sorted_keys: Array, origins: Array, *scratch: Array) -> None:
+    """For many results from one long row: a radix sort, lowest digit first, whose every pass sorts in place.
+
+    A digit is as wide as fits in 64 bits beside an index, so the keys of f32 values need only one pass.
+    """
+    (row,), pieces = keys, list(_pieces(keys))
+    order, packed = (array[0].view(np.uint64) for array in scratch)
+    least, index_bits = int(row.min()), (len(row) - 1).bit_length()
+    for piece in pieces:
+        order[piece] = np.arange(piece.start, piece.stop, dtype=np.uint64)
+    for shift in range(0, (int(row.max()) - least).bit_length(), 64 - index_bits):
+        for piece in pieces:
+            digits = (row[order[piece]] - least).view(np.uint64) >> shift
+            packed[piece] = digits << index_bits | np.arange(piece.start, piece.stop, dtype=np.uint64)
+        packed.sort()
+        for piece in pieces:
+            packed[piece] = order[packed[piece] & (1 << index_bits) - 1]
+        order, packed = packed, order
+    for piece in _pieces(origins):
+        origins[0, piece], sorted_keys[0, piece] = order[piece], row[order[piece]]
+
+
 def _scan(values: Array, sums: Array) -> None:
     wide = np.result_type(values, np.int64)  # f32 is summed in f64
-    step = max(TILE_ELEMENTS // values[:, 0].size, _SHORTEST_PIECE)
     carried = np.zeros_like(values[:, 0], wide)
-    for start in range(0, values.shape[1], step):
-        piece = values[:, start : start + step].astype(wide)
-        piece[:, 0] += carried
-        sums[:, start : start + step] = np.cumsum(piece, 1, out=piece)
-        carried = piece[:, -1]
+    for piece in _pieces(values):
+        running = values[:, piece].astype(wide)
+        running[:, 0] += carried
+        sums[:, piece] = np.cumsum(running, 1, out=running)
+        carried = running[:, -1]
 
 
 def _sum_runs(values: Array, sums: Array, keys: Array) -> None:
-    """Pairwise: in each round, every other sum of a run, counted from its end, takes in the one before it."""
-    sums[:] = values
-    lines = sums.reshape(-1, sums.shape[2])  # a view: tiles hold whole rows
-    ends = np.flatnonzero(_is_end(keys))
+    """Leaves the sum of each run of equal keys at its end. A run that spans pieces is carried across them in f64."""
+    rows = np.arange(len(keys))
+    carried = np.zeros_like(values[:, 0], np.result_type(values, np.int64))
+    for piece in _pieces(values):
+        own, is_end = values[:, piece].copy(), _is_end(keys[:, piece])
+        _sum_runs_pairwise(own, is_end)
+        first_end, last = is_end.argmax(1), own[:, -1].astype(carried.dtype)
+        if piece.start:
+            continues = keys[:, piece.start] == keys[:, piece.start - 1]
+            total = carried + own[rows, first_end]
+            own[rows[continues], first_end[continues]] = total[continues]
+            last = np.where((continues & (first_end == is_end.shape[1] - 1))[:, None], total, last)
+        sums[:, piece], carried = own, last
+
+
+def _sum_runs_pairwise(values: Array, is_end: Array) -> None:
+    """In place. In each round, every other partial sum of a run, counted from its end, adds the one before it."""
+    lines = values.reshape(-1, values.shape[2])
+    ends = np.flatnonzero(is_end)
     lengths = np.diff(ends, prepend=-1)
-    places = np.arange(keys.size)
+    places = np.arange(is_end.size)
     after = np.repeat(ends, lengths) - places
     before = np.repeat(lengths, lengths) - 1 - after
     gap = 1
@@ -87,8 +153,11 @@ def _sum_runs(values: Array, sums: Array, keys: Array) -> None:
 
 
 def _locate(keys: Array, ends: Array) -> None:
-    rows, places = np.nonzero(_is_end(keys) & (keys >= 0) & (keys < ends.shape[1]))
-    ends[rows, keys[rows, places]] = places
+    """A run that spans pieces is noted in each, and its true end last."""
+    for piece in _pieces(keys):
+        own = keys[:, piece]
+        rows, places = np.nonzero(_is_end(own) & (own >= 0) & (own < ends.shape[1]))
+        ends[rows, own[rows, places]] = places + piece.start
 
 
 def _is_end(keys: Array) -> Array:
