@@ -130,16 +130,13 @@ def test_a_build_ends_at_its_time(client_of):
     refused(build(client, rnn(30_000)), 413, "limit_exceeded", "--max-build-seconds")
 
 
-def test_large_primitives_make_room_for_each_other_but_not_at_the_cost_of_a_pin(client_of):
+def test_large_primitives_make_room_for_each_other(client_of):
     client = client_of(max_built_launches=150)
     first = ok(build(client, rnn(100)))["id"]
-    session = client.session()
-    ok(session("POST", "/primitives", json=rnn(101)))
+    ok(client.session()("POST", "/primitives", json=rnn(101)))
     refused(client.get(f"/v1/primitives/{first}"), 404, "primitive_not_found")
-    refused(build(client, rnn(100)), 507, "out_of_memory", "--max-built-launches")
-    ok(build(client, rnn(10)))
-    ok(session("DELETE"))
     ok(build(client, rnn(100)))
+    refused(build(client, rnn(151)), 507, "out_of_memory", "--max-built-launches")
 
 
 def test_a_program_that_is_refused_gives_its_uploads_back_at_once(cpu_session):

@@ -7,12 +7,11 @@ follows the time within a small factor, and is the same on every machine and und
 from __future__ import annotations
 
 import math
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.errors import LimitExceeded, OutOfMemory
+from ..core.errors import LimitExceeded
 from ..primitives.contract.operation import Operation
 from ..primitives.kinds.attention import Attention
 from ..primitives.kinds.recurrent import Recurrent
@@ -25,7 +24,6 @@ from .sweep import MatrixProduct, Sweep
 
 _STEP = 8  # of a formula, for one element
 _HOST_LAUNCH, _DEVICE_LAUNCH = 2**20, 2**26
-FEW_LAUNCHES = 64
 
 
 def check_work(what: str, work: int, limits: Limits, device: Device) -> None:
@@ -34,7 +32,7 @@ def check_work(what: str, work: int, limits: Limits, device: Device) -> None:
 
 
 def check_descriptor(operation: Operation, limits: Limits, device: Device) -> None:
-    """Refuses at once what a build would take long to find too large."""
+    """Checks the limits that need no build, so that an oversized descriptor is refused quickly."""
     descriptor, ops = operation.descriptor, [operation]
     if isinstance(descriptor, Program):
         check_limit("the depth of nested programs", descriptor._depth, limits.max_program_depth, "max_program_depth")
@@ -72,50 +70,22 @@ def _sweep_work(sweep: Sweep) -> int:
     return elements * steps
 
 
-class LaunchRoom:
-    """Bounds the launches of an engine's large primitives, built or being built: each takes the host's memory.
+class Meter:
+    """Wraps the device during one build. Counts its work and launches, and stops it as soon as it passes a limit.
 
-    The cache and a session's pins count primitives, but one large one weighs as much as thousands of others.
+    `reserve` is called with the number of launches so far, and raises if the host has no room for them.
     """
 
-    def __init__(self, limit: int, evict: Callable[[], bool]) -> None:
-        self._limit = limit
-        self._evict = evict
-        self._lock = threading.RLock()  # the garbage collector may free a primitive on a thread that holds it
-        self._taken = 0
-
-    def take(self, count: int) -> None:
-        while not self._try_to_take(count):
-            if not self._evict():
-                raise OutOfMemory(
-                    f"the large primitives that are in use or being built have {self._limit:,} launches, which is all "
-                    f"that the host keeps. Close sessions, or raise {option('max_built_launches')}",
-                    limit=self._limit,
-                )
-
-    def give_back(self, count: int) -> None:
-        with self._lock:
-            self._taken -= count
-
-    def _try_to_take(self, count: int) -> bool:
-        with self._lock:
-            has_room = self._taken + count <= self._limit
-            self._taken += count * has_room
-            return has_room
-
-
-class Meter:
-    """Stands in for the device during one build. Counts its work, and ends it as soon as it passes a limit."""
-
-    def __init__(self, device: Device, limits: Limits, room: LaunchRoom, check_running: Callable[[], None]) -> None:
+    def __init__(
+        self, device: Device, limits: Limits, reserve: Callable[[int], None], check_running: Callable[[], None]
+    ) -> None:
         self._device = device
         self._limits = limits
-        self._room = room
+        self._reserve = reserve
         self._check_running = check_running
         self._deadline = time.monotonic() + limits.max_build_seconds
         self._launches = 0
         self.work = 0
-        self.room_taken = 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
@@ -146,6 +116,4 @@ class Meter:
         self.work += work + launches * (_HOST_LAUNCH if self._device.is_host else _DEVICE_LAUNCH)
         check_work("this primitive so far", self.work, self._limits, self._device)
         self._launches += launches
-        if self._launches > FEW_LAUNCHES:
-            self._room.take(self._launches - self.room_taken)
-            self.room_taken = self._launches
+        self._reserve(self._launches)

@@ -1,4 +1,4 @@
-"""How much an engine may be asked for."""
+"""The limits that an engine enforces."""
 
 from __future__ import annotations
 
@@ -31,18 +31,18 @@ class Limits:
     max_program_ops: int = MAX_UNFOLDED_OPS
     max_program_depth: int = MAX_DEPTH
     max_recurrent_steps: int = 2**15
-    """Steps times layers in one primitive. Each is built apart."""
+    """Steps times layers in one primitive. Each step is lowered separately."""
     max_cpu_work: int = 2**46
     """Of one request on the cpu engine, as `cost.py` counts it."""
     max_work: int = 2**53
-    """The same on any other."""
+    """The same on any other engine."""
     max_builds: int = 8
     """Running at once."""
     max_queued_builds: int = 1024
     """For one session."""
     max_build_seconds: float = 600
     max_built_launches: int = 500_000
-    """In all of an engine's large primitives, whose launches take the host's memory."""
+    """In the large primitives that an engine keeps built. See `runtime/host_memory.py`."""
     cache_capacity: int = 1024
     """In primitives, for each engine."""
 

@@ -1,4 +1,4 @@
-"""Checks a request whole against a session, and finds its memory, without yet changing anything."""
+"""Validates a whole request against a session and allocates its memory, without changing the session."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .cache import Build
 from .constants import Constants
 from .engine import built
 from .job import Fetched, Step, Work
-from .pool import Block, block_size
+from .pool import Block, Pool, Use, block_size
 from .tensor import Tensor
 
 Adapter = Callable[[list[MemoryDesc]], list[MemoryDesc]]
@@ -28,8 +28,11 @@ _Bound = tuple[Build, dict[str, Tensor], dict[str, Tensor], dict[str, str], int 
 _READ_BUFFERS: WeakKeyDictionary[Operation, list[tuple[str, str]]] = WeakKeyDictionary()
 
 
-class Draft:
-    """`start_build` finds a primitive by its operation or its id."""
+class Admission:
+    """One attempt to accept a request. The constructor binds its ops to tensors, and `finish` allocates.
+
+    `start_build` finds a primitive by its operation or its id, or starts to build it.
+    """
 
     def __init__(
         self,
@@ -61,9 +64,9 @@ class Draft:
     def unfinished_build(self) -> Build | None:
         return next((build for build in {bound[0] for bound in self._bound} if not build.done()), None)
 
-    def finish(self, take: Callable[[int], Block], check_work: Callable[[int], None]) -> Work:
-        """Once every build is done. `take` allocates."""
-        constants = Constants()
+    def finish(self, pool: Pool, take: Callable[[int], Block], check_work: Callable[[int], None]) -> Work:
+        """Call it once every build is done. `take` allocates a block of `pool`."""
+        constants = Constants(Use.by(self._work))
         for build, reads, writes, names, op in self._bound:
             try:
                 step = Step(self._built(build), reads, writes, names, op)
@@ -76,7 +79,7 @@ class Draft:
             self._work.steps.append(step)
         check_work(sum(step.primitive.work for step in self._work.steps))
         self._allocate(take)
-        constants.keep()
+        constants.keep(pool)
         return self._work
 
     def _bind(self, index: int, op: Op) -> None:
@@ -122,7 +125,7 @@ class Draft:
         raise TensorNotFound(f"{place}: there is no tensor {brief(name)}")
 
     def _allocate(self, take: Callable[[int], Block]) -> None:
-        """A value that does not outlive the request passes its block on after its last use."""
+        """Gives each written tensor a block. A temporary's block is reused after its last use in the request."""
         steps = self._work.steps
         lasting = {tensor for name, tensor in self.written.items() if name not in self._freed}
         lasting.update(fetch.converted for fetch in self._work.fetches)
@@ -156,7 +159,7 @@ def _read_buffers(operation: Operation) -> list[tuple[str, str]]:
 
 
 def _tie_to_workspace(operation: Operation, reads: Mapping[str, Tensor], writes: Mapping[str, Tensor]) -> None:
-    """A gradient from other inputs than forward had would be wrong, and nothing would show it."""
+    """Checks that backward gets the same inputs as the forward that wrote its workspace, or the gradient is wrong."""
     serials = {argument: reads[argument].serial for argument in operation.unchanged}
     if WORKSPACE in writes:
         writes[WORKSPACE].made_from = serials

@@ -1,83 +1,104 @@
-"""The primitive cache."""
+"""An engine's built primitives, by id."""
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from functools import partial
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from ..compiler.builder import Primitive
 from ..core.errors import TensorwireError
+from ..core.lru import LRU
 from ..core.workers import FairWorkers
 
 Build = Future[Primitive | TensorwireError]
 """A failure is the future's result, not its exception: many callers share it, and none should own its traceback."""
 
+_clock = itertools.count()
+
+
+@dataclass(eq=False)
+class CacheEntry:
+    """The cache finds a primitive for as long as anything holds its entry: the cache's own LRU, or a pin."""
+
+    id: str
+    build: Build | None = None
+    """None after the build has failed, or after `PrimitiveCache.evict`."""
+    used_at: int = field(default_factory=_clock.__next__)
+
+    def use(self) -> Build | None:
+        self.used_at = next(_clock)
+        return self.build
+
 
 class PrimitiveCache:
-    """A bounded LRU by id. Simultaneous misses share one build, and a failed build is forgotten."""
+    """Keeps the most recently used primitives. Simultaneous misses share one build, and failures are not kept."""
 
     def __init__(self, capacity: int, builders: FairWorkers) -> None:
-        self._capacity = capacity
         self._builders = builders
         self._lock = threading.Lock()
-        self._built: OrderedDict[str, Build] = OrderedDict()
-        self._building: dict[str, Build] = {}
+        self._entries: WeakValueDictionary[str, CacheEntry] = WeakValueDictionary()
+        self._recent: LRU[str, CacheEntry] = LRU(capacity)
+        self._building: set[str] = set()
         self._hits = self._misses = self._evictions = 0
 
-    def find(self, id: str) -> Build | None:
-        """Only a finished build, so that its caller never waits."""
-        with self._lock:
-            return self._find(id) if id in self._built else None
-
     def __contains__(self, id: str) -> bool:
-        return id in self._built or id in self._building
+        return id in self._entries
+
+    def find(self, id: str) -> Build | None:
+        """Returns only a finished build, so that the caller never waits, and none that only a pin holds."""
+        with self._lock:
+            return entry.use() if (entry := self._recent.get(id)) else None
 
     def find_or_build(
-        self, id: str, build: Callable[[], Primitive | TensorwireError], owner: Hashable
-    ) -> tuple[Build, bool]:
-        """Never blocks. Also says whether it was a hit."""
+        self, id: str, build: Callable[[CacheEntry], Primitive | TensorwireError], owner: Hashable
+    ) -> tuple[CacheEntry, Build, bool]:
+        """Never blocks. The last result says whether it was a hit."""
         with self._lock:
-            if found := self._find(id):
+            if (entry := self._entries.get(id)) and (found := self._use(entry)):
                 self._hits += 1
-                return found, True
+                return entry, found, True
             self._misses += 1
-            self._building[id] = self._builders.submit(owner, partial(self._build, id, build))
-            return self._building[id], False
+            self._building.add(id)
+            new = self._entries[id] = CacheEntry(id)
+            started = new.build = self._builders.submit(owner, lambda: self._finish(new, build(new)))
+            return new, started, False
 
-    def evict_oldest(self, among: Callable[[Primitive], bool]) -> bool:
-        """Says whether there was one."""
+    def evict(self, entry: CacheEntry) -> None:
+        """Drops a primitive even if it is pinned. Requests that already hold it still run."""
         with self._lock:
-            for id, build in self._built.items():
-                if build.done() and isinstance(primitive := build.result(), Primitive) and among(primitive):
-                    del self._built[id]
-                    self._evictions += 1
-                    return True
-            return False
+            self._evictions += 1
+            self._forget(entry)
 
     def statistics(self) -> dict[str, int]:
         return {
-            "size": len(self._built),
-            "capacity": self._capacity,
+            "size": len(self._recent),
+            "capacity": self._recent.capacity,
             "hits": self._hits,
             "misses": self._misses,
-            "evictions": self._evictions,
+            "evictions": self._evictions + self._recent.evictions,
         }
 
-    def _find(self, id: str) -> Build | None:
-        if id in self._built:
-            self._built.move_to_end(id)
-        return self._built.get(id) or self._building.get(id)
+    def _use(self, entry: CacheEntry) -> Build | None:
+        if entry.id not in self._building:
+            self._recent[entry.id] = entry
+        return entry.use()
 
-    def _build(self, id: str, build: Callable[[], Primitive | TensorwireError]) -> Primitive | TensorwireError:
-        outcome = build()
+    def _finish(self, entry: CacheEntry, outcome: Primitive | TensorwireError) -> Primitive | TensorwireError:
         with self._lock:
-            future = self._building.pop(id)
-            if isinstance(outcome, Primitive):
-                self._built[id] = future
-            while len(self._built) > self._capacity:
-                self._built.popitem(last=False)
-                self._evictions += 1
+            if isinstance(outcome, TensorwireError):
+                self._forget(entry)
+            elif entry.build:  # it may have been evicted already
+                self._building.remove(entry.id)
+                self._use(entry)
         return outcome
+
+    def _forget(self, entry: CacheEntry) -> None:
+        if entry.build:
+            entry.build = None
+            del self._entries[entry.id]
+            self._building.discard(entry.id)
+            self._recent.pop(entry.id)

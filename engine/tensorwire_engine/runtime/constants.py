@@ -1,48 +1,68 @@
-"""Keeps what programs compute from their constants, on the first tensor that it derives from: both end together."""
+"""Prepared constants: what a program computes from its constant inputs alone, such as repacked weights.
+
+Each is cached on the first tensor that it is computed from, and is freed with that tensor. The pool may also reclaim it
+when memory runs short, and then the next request that needs it computes it again.
+"""
 
 from __future__ import annotations
 
+import weakref
+from functools import partial
+
+from ..core.lru import LRU
 from .job import Step
+from .pool import Pool, Use
 from .tensor import Tensor
 
-_MOST_KEPT = 16  # for one tensor; only what also depends on a changing shape comes near it
+_MOST_KEPT = 16  # on one tensor; only constants that also depend on a changing shape come near it
 
 
 class Constants:
-    """For one request."""
+    """Finds or schedules the prepared constants of one request."""
 
-    def __init__(self) -> None:
-        self._made: dict[tuple[Tensor, object], Tensor] = {}
+    def __init__(self, use: Use) -> None:
+        self._use = use
+        self._made: dict[tuple[Tensor, str], Tensor] = {}
 
     def prepare(self, step: Step) -> list[Step]:
-        """Adds the prepared constants to the step's reads, and returns the steps that compute those not at hand."""
+        """Adds the prepared constants to the step's reads, and returns the steps that compute those not cached."""
         steps, reads, made = [], step.reads, self._made
         for preparation in step.primitive.outline.preparations:
             sources, key, serials, owner = preparation.sources, preparation.key, {}, None
             for name, source in sources.items():
                 serials[name], owner = reads[source].serial, owner or reads[source]
             assert owner
-            tensor = (made and made.get((owner, key))) or _finished(owner, key)
-            if tensor is None or tensor.made_from != serials:
-                tensor = made[owner, key] = Tensor(preparation.primitive.operation.arguments["dst"].desc)
-                tensor.made_from = serials
-                own_reads = {name: reads[source] for name, source in sources.items()}
-                steps.append(Step(preparation.primitive, own_reads, {"dst": tensor}, {}, step.op, prepares=True))
+            if (tensor := made.get((owner, key)) if made else None) is None or tensor.made_from != serials:
+                tensor = _finished(owner, key)
+                if tensor and tensor.made_from == serials:
+                    tensor.block.last_use = self._use
+                else:
+                    tensor = made[owner, key] = Tensor(preparation.primitive.operation.arguments["dst"].desc)
+                    tensor.made_from = serials
+                    own_reads = {name: reads[source] for name, source in sources.items()}
+                    steps.append(Step(preparation.primitive, own_reads, {"dst": tensor}, {}, step.op, prepares=True))
             reads[preparation.buffer] = tensor
         return steps
 
-    def keep(self) -> None:
-        """Once their memory is found."""
+    def keep(self, pool: Pool) -> None:
+        """Caches the new constants, once their memory has been allocated."""
         for (owner, key), tensor in self._made.items():
-            kept = owner.prepared = owner.prepared or {}
-            earlier = kept.pop(key, None)
-            is_under_way = earlier and earlier.written and not earlier.written.is_set()
-            kept[key] = earlier if earlier and is_under_way and earlier.made_from == tensor.made_from else tensor
-            if len(kept) > _MOST_KEPT:
-                del kept[next(iter(kept))]
+            if owner.prepared is None:
+                owner.prepared = LRU(_MOST_KEPT)
+            earlier = owner.prepared.get(key)
+            if earlier and earlier.made_from == tensor.made_from and earlier.written and not earlier.written.is_set():
+                continue  # another request is computing the same, and will finish first
+            owner.prepared[key] = tensor
+            tensor.block.last_use = self._use
+            pool.allow_reclaim(tensor.block, partial(_drop, weakref.ref(owner.prepared), key))
 
 
-def _finished(owner: Tensor, key: object) -> Tensor | None:
-    """One that is still being computed will not do: if its request failed, this one would too."""
-    tensor = owner.prepared.get(key) if owner.prepared else None
+def _finished(owner: Tensor, key: str) -> Tensor | None:
+    """One that is still being computed is not used: if its request failed, this one would too."""
+    tensor = None if owner.prepared is None else owner.prepared.get(key)
     return tensor if tensor and tensor.written and tensor.written.is_set() and not tensor.cause else None
+
+
+def _drop(cache: weakref.ref[LRU[str, Tensor]], key: str) -> None:
+    if (prepared := cache()) is not None:
+        prepared.pop(key)

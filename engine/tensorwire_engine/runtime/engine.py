@@ -5,14 +5,13 @@ from __future__ import annotations
 import logging
 import time
 import traceback
-import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
 from ..compiler.builder import Implementations, Primitive, build
-from ..compiler.cost import LaunchRoom, Meter, check_descriptor
+from ..compiler.cost import Meter, check_descriptor
 from ..compiler.device import Device
 from ..compiler.limits import Limits, check_limit, option
 from ..core.errors import (
@@ -28,13 +27,16 @@ from ..core.errors import (
 from ..core.memory import MemoryDesc
 from ..core.workers import FairWorkers, Workers
 from ..primitives.contract.operation import Operation
+from ..programs.binding import resolve_json
 from .activity import Activity
-from .cache import Build, PrimitiveCache
-from .pool import Pool
+from .cache import Build, CacheEntry, PrimitiveCache
+from .host_memory import HostShare, LaunchBudget, Reservation
+from .pins import Pin
+from .pool import Budget, Pool
 
 _log = logging.getLogger("tensorwire")
 
-# A stream holds a thread only while it has work, but may wait there for another stream: none may be left without.
+# A stream holds a thread only while it has work, but may block on it for another stream. Too few would deadlock.
 _STREAM_THREADS = 2**16
 
 
@@ -46,6 +48,7 @@ class Engine:
         self.pool = Pool(device, limits.memory_limit or device.memory_bytes * 9 // 10, self._diagnose)
         self._builders = FairWorkers(limits.max_builds, f"{id} build")
         self.cache = PrimitiveCache(limits.cache_capacity, self._builders)
+        self.launch_budget = LaunchBudget(limits.max_built_launches, self.cache.evict)
         self.workers = Workers(_STREAM_THREADS, f"{id} stream")
         self.activity = Activity()
         self.is_verbose = False
@@ -54,11 +57,10 @@ class Engine:
         self.lost: DeviceLost | None = None
         """Set for good once the device has died."""
         self._implementations = implementations
-        self._large: weakref.WeakSet[Primitive] = weakref.WeakSet()
-        self._room = LaunchRoom(limits.max_built_launches, partial(self.cache.evict_oldest, self._large.__contains__))
+        self._no_token = Budget(None, "")
 
     def stop(self) -> None:
-        """Fails the work that has not started, and waits for that which has: no driver may be in use at exit."""
+        """Fails the work that has not started and waits for the rest, so that no driver call is running at exit."""
         self.is_stopped = True
         self.workers.shutdown()
         self._builders.shutdown()
@@ -70,9 +72,21 @@ class Engine:
         if self.is_stopped:
             raise Unavailable("the server is stopping")
 
-    def build(self, operation: Operation, owner: Hashable = None) -> tuple[Build, bool]:
-        """Finds the primitive or starts to build it, and says whether it was a hit. Never blocks. Owners take turns."""
-        return self.cache.find_or_build(operation.id_on(self.id), lambda: self._build(operation), owner)
+    def build(self, operation: Operation, owner: Hashable = None, token: Budget | None = None) -> tuple[Build, bool]:
+        """Finds the primitive or starts to build it, and says whether it was a hit. Never blocks.
+
+        The builds of different owners take turns. A new primitive's launches are charged to `token`.
+        """
+        return self._find_or_build(operation.id_on(self.id), lambda: operation, owner, token)[1:]
+
+    def build_pinned(
+        self, pin: Pin, owner: Hashable, token: Budget, operation: Operation | None = None
+    ) -> tuple[Build, bool]:
+        """Like `build`, and makes the pin hold the result. `operation` saves resolving the pin's descriptor."""
+        pin.entry, started, is_hit = self._find_or_build(
+            pin.id, lambda: operation or resolve_json(pin.descriptor()), owner, token
+        )
+        return started, is_hit
 
     def check_room_to_build(self, operation: Operation, owner: Hashable) -> None:
         limit = self.limits.max_queued_builds
@@ -97,7 +111,7 @@ class Engine:
             raise LimitExceeded(f"{argument}: {detail}" if argument else detail, argument=argument, limit=largest)
 
     def explain(self, error: Exception) -> TensorwireError:
-        """Any exception as an error for the client, without a traceback."""
+        """Turns any exception into an error for the client, without a traceback. Logs an unexpected one."""
         if isinstance(error, TensorwireError):
             return error._copy()
         _log.error("%s failed\n%s", self.id, for_the_log(error))
@@ -111,23 +125,32 @@ class Engine:
             _log.critical("%s is lost, and /healthz fails until the server is restarted", self.id)
         return diagnosis
 
-    def _build(self, operation: Operation) -> Primitive | TensorwireError:
-        start = time.perf_counter()
-        meter = Meter(self.device, self.limits, self._room, self.check_running)
+    def _find_or_build(
+        self, id: str, resolve: Callable[[], Operation], owner: Hashable, token: Budget | None
+    ) -> tuple[CacheEntry, Build, bool]:
+        def build_for_token(entry: CacheEntry) -> Primitive | TensorwireError:
+            return self._build(resolve, self.launch_budget.share_of(token or self._no_token), entry)
+
+        return self.cache.find_or_build(id, build_for_token, owner)
+
+    def _build(
+        self, resolve: Callable[[], Operation], share: HostShare, entry: CacheEntry
+    ) -> Primitive | TensorwireError:
+        start, reservation = time.perf_counter(), Reservation(share)
+        meter = Meter(self.device, self.limits, partial(self.launch_budget.grow, reservation), self.check_running)
         try:
             self.check_running()
+            operation = resolve()
             for name, argument in operation.arguments.items():
                 self.check_size(argument.desc, name)
             check_descriptor(operation, self.limits, self.device)
             primitive = replace(build(operation, cast(Device, meter), self._implementations), work=meter.work)
         except Exception as error:
-            self._room.give_back(meter.room_taken)
+            self.launch_budget.release(reservation)
             return self.explain(error)
         finally:
             self.activity.builds.add(time.perf_counter() - start)
-        if meter.room_taken:
-            self._large.add(primitive)
-            weakref.finalize(primitive, self._room.give_back, meter.room_taken)
+        self.launch_budget.commit(reservation, primitive, entry)
         return primitive
 
 

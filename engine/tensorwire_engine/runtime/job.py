@@ -16,7 +16,7 @@ import numpy as np
 from ..compiler.builder import STATUS, Primitive, previous
 from ..compiler.device import Queue
 from ..compiler.scratch import SCRATCHPAD
-from ..core.errors import Cancelled, DeadlineExceeded, IndexOutOfRange, TensorInvalid, TensorwireError, brief
+from ..core.errors import Cancelled, CheckFailed, DeadlineExceeded, TensorInvalid, TensorwireError, brief
 from ..core.memory import MemoryDesc
 from .engine import Engine
 from .pool import Block
@@ -79,14 +79,14 @@ class Work:
     scratchpad: Block | None = None
 
 
-class Terms(NamedTuple):
+class JobOptions(NamedTuple):
     is_awaited: bool
     turns: threading.Semaphore
-    """Its session's. One is held while the ops run."""
+    """Limits how many of the session's requests run at once. Held while the ops run."""
     sequence: int | None
     arrived_at: float
     deadline: float
-    """By which it must start. Both are on the monotonic clock."""
+    """The time by which it must start. Both times are on the monotonic clock."""
 
 
 def too_late() -> DeadlineExceeded:
@@ -94,24 +94,24 @@ def too_late() -> DeadlineExceeded:
 
 
 class Job:
-    def __init__(self, engine: Engine, work: Work, terms: Terms) -> None:
-        self.is_awaited, self._turns, self.sequence, self._arrived_at, self._deadline = terms
+    def __init__(self, engine: Engine, work: Work, options: JobOptions) -> None:
+        self.is_awaited, self._turns, self.sequence, self._arrived_at, self._deadline = options
         self.answer: Future[Answer] = Future()
         self.ended: Future[None] = Future()
-        """Later than the answer if it was withdrawn: it keeps its place, and is undone in its turn."""
+        """Later than the answer for a withdrawn job, which keeps its place in the stream and is undone in its turn."""
         self._lock = threading.Lock()
         self._has_started = False
         self._withdrawal: TensorwireError | None = None
         self._engine = engine
         self._work = work
         self._written = threading.Event()
-        self._sound_steps = 0
+        self._valid_steps = 0
         made = (*work.uploads, *(tensor for step in work.steps for tensor in step.writes.values()))
         for tensor in made:
             tensor.written = self._written
         self.size_bytes = sum(block.size for block in {tensor.block for tensor in made})
         """The memory that was taken for it on acceptance."""
-        self._context = copy_context()  # by which the log knows the request
+        self._context = copy_context()  # carries the request's id to the log
         engine.activity.count_queued(1)
 
     def withdraw(self, error: TensorwireError) -> bool:
@@ -124,7 +124,7 @@ class Job:
         return True
 
     def conclude(self, answer: Answer) -> None:
-        """Announces what `run` returned."""
+        """Publishes the answer that `run` returned."""
         with self._lock:
             self._has_started = True
         self.ended.set_result(None)  # first, so that whoever has the answer finds the session idle
@@ -169,7 +169,7 @@ class Job:
                     argument = buffer.split()[0]
                     raise _invalid(step.names[argument], tensor, argument)._in_op(step.op)
 
-        # A turn is taken only now: to hold one while waiting for another stream could leave that without.
+        # Taken only now: holding a turn while waiting for another stream's tensor could deadlock.
         with self._turns if work.steps else nullcontext():
             self._check_wanted(is_starting=True)
             if work.steps:
@@ -233,14 +233,12 @@ class Job:
             queue.read(step.writes[STATUS].block.memory, 0, status.view(np.uint8))
             if status.any():
                 assert step.op is not None
-                self._sound_steps = index
-                argument, rule = step.primitive.index_rules[np.flatnonzero(status)[0]]
-                detail = f"{argument}: {rule}" if argument else rule
-                raise IndexOutOfRange(detail, argument=argument or None)._in_op(step.op)
+                self._valid_steps = index
+                raise step.primitive.index_rules[np.flatnonzero(status)[0]].error()._in_op(step.op)
         unchecked.clear()
 
     def _downloads(self, fetches: list[Fetched], queue: Queue) -> Iterator[Download]:
-        """Small ones come to the host now, up to a bound: no budget counts these copies."""
+        """Copies small outputs to the host now, up to a fixed total, since no budget counts these copies."""
         room = _COPIED_BYTES
         for fetch in fetches:
             download, size = Download.of(fetch.name, fetch.desc, fetch.converted, self._engine), fetch.desc.size_bytes
@@ -257,14 +255,14 @@ class Job:
             if tensor.unsent is not None:
                 tensor.cause = cause
         # After a fault of the device, a block that two steps shared may hold the later one's bytes.
-        is_orderly = isinstance(error, IndexOutOfRange | TensorInvalid)
+        is_orderly = isinstance(error, CheckFailed | TensorInvalid)
         for index, step in enumerate(work.steps):
             for argument, tensor in step.writes.items():
                 before = step.reads.get(previous(argument))
                 if before is not None:
                     self._await(before)
                 tensor.cause = cause if before is None else before.cause
-                if before is not None and (index >= self._sound_steps or not is_orderly):
+                if before is not None and (index >= self._valid_steps or not is_orderly):
                     tensor.block = before.block
 
 

@@ -1,15 +1,18 @@
 """Device memory, pooled and counted.
 
-The count is our own because drivers allocate lazily, and would report exhaustion at some later launch.
+The pool counts bytes itself because drivers allocate lazily, and would report exhaustion at some later launch.
 """
 
 from __future__ import annotations
 
+import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..compiler.device import Device, Memory
 from ..compiler.limits import option
@@ -17,6 +20,7 @@ from ..core.errors import OutOfMemory, TensorwireError
 
 _SMALLEST_BLOCK = 512
 _IDLE_ALLOWANCE = 256 * 2**20
+_clock = itertools.count()
 
 
 @dataclass(eq=False)
@@ -38,16 +42,30 @@ class Budget:
 
 @dataclass(eq=False)
 class Account:
-    """One session's share. A block that it frees is reused for it alone."""
+    """The budgets that one session's blocks count against. A block that it frees is reused only by that session."""
 
     budgets: tuple[Budget, ...] = ()
     closed: bool = False
 
 
+class Use(NamedTuple):
+    """A request's use of a cached block, which is not reclaimed until that request has ended."""
+
+    order: int
+    request: weakref.ref[object]
+
+    @classmethod
+    def by(cls, request: object) -> Use:
+        return cls(next(_clock), weakref.ref(request))
+
+
 class Block:
     """Goes back to its pool when the last tensor, request or download that holds it lets go."""
 
-    __slots__ = ("_account", "_pool", "is_fresh", "memory", "size")
+    __slots__ = ("__weakref__", "_account", "_pool", "is_fresh", "last_use", "memory", "size")
+
+    last_use: Use
+    """Set only on a block that may be reclaimed."""
 
     def __init__(self, pool: Pool, account: Account, memory: Memory, size: int, is_fresh: bool) -> None:
         self._pool = pool
@@ -55,7 +73,7 @@ class Block:
         self.memory = memory
         self.size = size
         self.is_fresh = is_fresh
-        """Still as the driver handed it over, perhaps with another session's bytes."""
+        """Not yet cleared since the driver allocated it, so it may hold another session's bytes."""
 
     def __del__(self) -> None:
         self._pool._take_back(self, self._account)
@@ -75,6 +93,7 @@ class Pool:
         self._budget = Budget(limit, option("memory_limit"))
         self._lock = threading.RLock()  # the garbage collector may free a block on a thread that holds it
         self._idle: dict[tuple[Account, int], list[tuple[Memory, bool]]] = {}  # least recently used first
+        self._reclaimable: weakref.WeakKeyDictionary[Block, Callable[[], None]] = weakref.WeakKeyDictionary()
         self._peak = 0
         self.limit = limit
         self.idle_bytes = 0
@@ -88,8 +107,9 @@ class Pool:
         if size > (largest := self._device.largest_allocation):
             raise OutOfMemory(f"{size:,} bytes are needed, but the device allocates {largest:,} at once", limit=largest)
         size = min(block_size(size), largest)
+        self.check_room(size, account)
         with self._lock:
-            self.check_room(size, account)
+            self._check_fits(size, account)
             if (used := self._budget.used_bytes + size) > self._peak:
                 self._peak = used
             memory, is_fresh = self._pop((account, size)) or self._allocate(size)
@@ -100,8 +120,9 @@ class Pool:
     def reserved(self, size: int, budget: Budget) -> Iterator[None]:
         """Counts bytes that are held elsewhere, and allocates nothing."""
         account = Account((budget,))
+        self.check_room(size, account)
         with self._lock:
-            self.check_room(size, account)
+            self._check_fits(size, account)
             self._book(size, account)
         try:
             yield
@@ -110,9 +131,17 @@ class Pool:
                 self._book(-size, account)
 
     def check_room(self, size: int, account: Account) -> None:
+        """Raises `OutOfMemory` unless `size` more bytes fit. Reclaims cached blocks if that makes them fit."""
         for budget in (*account.budgets, self._budget):
-            if budget.limit is not None and budget.used_bytes + size > budget.limit:
-                raise budget.refusal(size)
+            if budget.limit is not None and (missing := budget.used_bytes + size - budget.limit) > 0:
+                self._reclaim(missing, budget)
+                if budget.used_bytes + size > budget.limit:
+                    raise budget.refusal(size)
+
+    def allow_reclaim(self, block: Block, drop: Callable[[], None]) -> None:
+        """Marks a block as a cache: a prepared constant, or a scratchpad. `drop` makes its holder let go of it."""
+        with self._lock:
+            self._reclaimable[block] = drop
 
     def close(self, account: Account) -> None:
         with self._lock:
@@ -120,6 +149,27 @@ class Pool:
             for key in list(self._idle):
                 while key[0] is account and self._pop(key):
                     pass
+
+    def _check_fits(self, size: int, account: Account) -> None:
+        for budget in (*account.budgets, self._budget):
+            if budget.limit is not None and budget.used_bytes + size > budget.limit:
+                raise budget.refusal(size)
+
+    def _reclaim(self, missing: int, budget: Budget) -> None:
+        """Drops the budget's idle cached blocks, least recently used first. Drops none if all would be too little."""
+        with self._lock:
+            idle = [
+                (block.last_use.order, block.size, drop)
+                for block, drop in self._reclaimable.items()
+                if block.last_use.request() is None and (budget is self._budget or budget in block._account.budgets)
+            ]
+        if sum(size for _, size, _ in idle) < missing:
+            return
+        goal = budget.used_bytes - missing
+        for _, _, drop in sorted(idle, key=lambda entry: entry[0]):
+            if budget.used_bytes <= goal:
+                break
+            drop()  # outside the lock: it takes its holder's lock, under which blocks are freed too
 
     def _book(self, size: int, account: Account) -> None:
         self._budget.used_bytes += size

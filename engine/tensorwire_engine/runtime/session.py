@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ..compiler.builder import Primitive
 from ..compiler.cost import check_work
 from ..compiler.limits import check_limit, option
 from ..core.errors import (
@@ -27,12 +28,13 @@ from ..core.errors import (
 from ..core.memory import MemoryDesc
 from ..primitives.contract.operation import Operation
 from ..wire.request import Request, check_name
-from .admission import Adapter, Draft
+from .admission import Adapter, Admission
 from .cache import Build
 from .engine import Engine
-from .job import Answer, Job, Terms, Work, too_late
-from .pool import Account, Block, Budget
-from .stream import Standing, Stream, answered, cancelled
+from .job import Answer, Job, JobOptions, Work, too_late
+from .pins import Pin, PinTable
+from .pool import Account, Block, Budget, Use
+from .stream import Stream, StreamState, answered, cancelled
 from .tensor import Tensor
 from .transfers import Upload
 
@@ -51,7 +53,7 @@ class Submission:
     sequence: int | None = None
     adapt: Adapter | None = None
     deadline: float = math.inf
-    """By which it must start, on the monotonic clock."""
+    """The time by which it must start, on the monotonic clock."""
     arrived_at: float = field(default_factory=time.monotonic)
     job: Job | None = None
     answer: Future[Answer] | None = None
@@ -61,7 +63,7 @@ class Submission:
     has_missed: bool = False
 
     def unfinished_build(self) -> Build | None:
-        """The one that was queued last, so that a request with thousands comes back only a few times."""
+        """Returns the one that was queued last, so that a request with thousands is checked again only a few times."""
         return next((build for build in reversed(self.builds.values()) if not build.done()), None)
 
 
@@ -69,21 +71,22 @@ class Session:
     """Safe for any number of threads. Only `run` and `free` wait."""
 
     def __init__(self, engine: Engine, shared: Budget | None = None) -> None:
-        """`shared` bounds this session's memory together with that of others."""
+        """`shared` is the memory budget of the session's token, which is also charged for its builds and pins."""
         self.engine = engine
         self._lock = threading.Lock()
         self._budget = Budget(engine.limits.session_memory_limit, option("session_memory_limit"))
         self._account = Account((self._budget, shared) if shared else (self._budget,))
+        self._token = shared or self._budget
         self._tensors: dict[str, Tensor] = {}
         self._streams = {DEFAULT_STREAM: Stream(engine)}
         self._deleted: list[Future[None]] = []
-        """The ends of deleted streams' work. Until then each holds a thread and a queue, and so counts as a stream."""
-        self._pinned: dict[str, Build] = {}
+        """When each deleted stream's work ends. Until then it holds a thread and a queue, and so counts as a stream."""
+        self._pins = PinTable(engine.limits.max_primitives, engine.launch_budget.share_of(self._token))
         self._running: set[Future[None]] = set()
         self._turns = threading.Semaphore(engine.limits.max_running_requests)
         self._waiting: set[Future[None]] = set()
         self._is_sealed = False
-        # To check a request may take seconds, so it is not done under the lock: others are told to come back.
+        # Checking a request may take seconds, so it runs outside the lock. Other callers get a future to wait for.
         self._is_checking = False
         self._checked: Future[None] | None = None
         self.finished_at = time.monotonic()
@@ -123,8 +126,8 @@ class Session:
             return None
 
     def free(self, name: str) -> None:
-        while obstacle := self.try_free(name):
-            obstacle.result()
+        while blocker := self.try_free(name):
+            blocker.result()
 
     def streams(self) -> dict[str, Stream]:
         return dict(self._streams)
@@ -135,7 +138,7 @@ class Session:
         raise StreamNotFound(f"there is no stream {brief(name)}")
 
     def create_stream(self, name: str) -> Stream:
-        """Finds it, if it exists."""
+        """Returns the existing stream, if there is one."""
         with self._lock:
             self._check_open()
             if check_name(name) not in self._streams:
@@ -148,7 +151,7 @@ class Session:
             return self._streams[name]
 
     def delete_stream(self, name: str) -> None:
-        """What it has accepted still runs."""
+        """Requests that the stream has accepted still run."""
         if name == DEFAULT_STREAM:
             raise InvalidArguments("the default stream cannot be deleted")
         with self._lock:
@@ -157,24 +160,27 @@ class Session:
                 self._deleted.append(end)
             del self._streams[name]
 
-    def build(self, operation: Operation) -> tuple[Build, bool]:
-        """As the engine does, in this session's turn."""
-        return self.engine.build(operation, self._account)
+    def build_pinned(self, pin: Pin, operation: Operation | None = None) -> tuple[Build, bool]:
+        """`Engine.build_pinned`, in this session's turn and at its token's expense."""
+        return self.engine.build_pinned(pin, self._account, self._token, operation)
 
     def check_room_to_build(self, operation: Operation) -> None:
         self.engine.check_room_to_build(operation, self._account)
 
-    def pinned(self) -> dict[str, Build]:
-        return dict(self._pinned)
+    def pinned(self) -> dict[str, Pin]:
+        return self._pins.all()
 
-    def pin(self, id: str, build: Build) -> None:
-        """Keeps a built primitive's id good in this session, whatever the cache evicts."""
+    def pin(self, pin: Pin, *, evict: bool = False) -> None:
+        """Keeps the id valid in this session. If it has too many, `evict` unpins the least recently used."""
         with self._lock:
             self._check_open()
-            count = len(self._pinned) + (id not in self._pinned)
-            limit = self.engine.limits.max_primitives
-            check_limit("the number of the session's primitives", count, limit, "max_primitives")
-            self._pinned[id] = build
+            self._pins.add(pin, evict=evict)
+
+    def unpin(self, id: str) -> None:
+        """Requests that have been accepted hold their primitives, and still run."""
+        with self._lock:
+            self._check_open()
+            self._pins.remove(id)
 
     def check_room(self, size: int) -> None:
         self.engine.pool.check_room(size, self._account)
@@ -195,7 +201,7 @@ class Session:
         return next((ended for ended in list(self._running) if not ended.done()), None)
 
     def cancel(self, stream: str, up_to: int | None = None) -> int:
-        """As the stream's own does."""
+        """Withdraws the stream's requests that have not started, and counts them."""
         with self._lock:
             self._check_open()
             count = self.stream(stream).cancel(up_to)
@@ -212,8 +218,8 @@ class Session:
             submission.answer = stream.replay(submission.sequence)
             self._is_checking = True
         try:
-            if submission.answer is None and (obstacle := self._accept(submission, stream)):
-                return self._until(obstacle)
+            if submission.answer is None and (blocker := self._accept(submission, stream)):
+                return self._until(blocker)
             submission.uploads.clear()
             return None
         finally:
@@ -225,8 +231,8 @@ class Session:
     def run(self, request: Request, uploads: Sequence[Upload] = (), stream: str | None = DEFAULT_STREAM) -> Answer:
         """Accepts a request and waits for its answer."""
         submission = Submission(request, list(uploads), stream)
-        while obstacle := self.try_accept(submission):
-            obstacle.result()
+        while blocker := self.try_accept(submission):
+            blocker.result()
         assert submission.answer
         return submission.answer.result().checked()
 
@@ -236,18 +242,20 @@ class Session:
             self._is_sealed = True
         self._wake_all()
 
-    def resume(self, tensors: Mapping[str, Tensor], streams: Mapping[str, Standing], pins: Mapping[str, Build]) -> None:
-        """Takes over what a saved session had."""
+    def resume(self, tensors: Mapping[str, Tensor], streams: Mapping[str, StreamState], pins: Iterable[Pin]) -> None:
+        """Fills a new session from a saved one."""
         with self._lock:
             self._tensors.update(tensors)
-            self._streams.update((name, Stream(self.engine, standing)) for name, standing in streams.items())
-            self._pinned.update(pins)
+            self._streams.update((name, Stream(self.engine, state)) for name, state in streams.items())
+            for pin in pins:
+                self._pins.restore(pin)
 
     def close(self) -> None:
         """Frees everything, as soon as the requests and downloads that are under way let go of it."""
         with self._lock:
             self.engine.pool.close(self._account)
-            self._tensors, self._streams, self._pinned = {}, {}, {}  # a check under way still reads the old ones
+            self._tensors, self._streams = {}, {}  # a check under way still reads the old ones
+            self._pins.clear()
         self._wake_all()
 
     def _check_open(self) -> None:
@@ -261,11 +269,11 @@ class Session:
         self._checked = self._checked or Future()
         return self._checked
 
-    def _until(self, obstacle: Future[Any]) -> Future[None]:
-        """Done when the obstacle is, or when something has happened that may make the wait pointless."""
+    def _until(self, blocker: Future[Any]) -> Future[None]:
+        """A future that is done when the blocker is, or earlier if the session is cancelled, sealed or closed."""
         wait: Future[None] = Future()
         self._waiting.add(wait)
-        obstacle.add_done_callback(lambda _: self._wake(wait))
+        blocker.add_done_callback(lambda _: self._wake(wait))
         return wait
 
     def _wake(self, wait: Future[None]) -> None:
@@ -280,31 +288,42 @@ class Session:
     def _accept(self, submission: Submission, stream: Stream) -> Future[Any] | None:
         request = submission.request
         _check_wanted(submission, stream)
-        # A request that will be waited for learns first how those before it that were not have ended.
+        # An awaited request reports the failure of any earlier `"wait": false` request, so those must end first.
         if request.wait and (earlier := stream.last_pending(unawaited_only=True)):
             return earlier
         if stream.has_failure and self._report_failure(submission, stream):
             return None
+        self._find_pinned(submission)
         if unfinished := submission.unfinished_build():
             return unfinished
         stream.check_room()
         if earlier := stream.backlog():
             return earlier
 
-        uploads = [upload.tensor for upload in submission.uploads]
-        draft = Draft(request, uploads, self._tensors, partial(self._start_build, submission), submission.adapt)
-        self._check_count(draft.written, request.free)
-        if draft.unfinished_build():
-            return submission.unfinished_build() or answered(Answer())
         running = self.any_running()
         try:
-            work = draft.finish(self._take, self._check_work)
-            self._find_scratchpad(work, stream)
+            return self._admit(submission, stream)
         except OutOfMemory:
             if running:
                 return running
             raise
-        self._commit(submission, stream, draft.written, work)
+        except Busy:
+            # A build found too many of the token's launches in use. Waiting helps unless they are this request's own.
+            self._drop_failed_builds(submission)
+            if running:
+                return running
+            raise
+
+    def _admit(self, submission: Submission, stream: Stream) -> Future[Any] | None:
+        request, uploads = submission.request, [upload.tensor for upload in submission.uploads]
+        admission = Admission(request, uploads, self._tensors, partial(self._start_build, submission), submission.adapt)
+        self._check_count(admission.written, request.free)
+        if admission.unfinished_build():
+            return submission.unfinished_build() or answered(Answer())
+        work = admission.finish(self.engine.pool, self._take, self._check_work)
+        if size := max((step.primitive.scratchpad_bytes for step in work.steps), default=0):
+            work.scratchpad = stream.scratchpad_for(size, Use.by(work), self._take)
+        self._commit(submission, stream, admission.written, work)
         return None
 
     def _report_failure(self, submission: Submission, stream: Stream) -> bool:
@@ -333,8 +352,10 @@ class Session:
             submission.answer = stream.replay(submission.sequence)  # it may have been cancelled during its check
             if submission.answer:
                 return
-            terms = Terms(request.wait, self._turns, submission.sequence, submission.arrived_at, submission.deadline)
-            job = submission.job = Job(self.engine, work, terms)
+            options = JobOptions(
+                request.wait, self._turns, submission.sequence, submission.arrived_at, submission.deadline
+            )
+            job = submission.job = Job(self.engine, work, options)
             self._tensors.update(written)
             for name in request.free:
                 self._tensors.pop(name, None)
@@ -348,29 +369,41 @@ class Session:
         self.finished_at = time.monotonic()
         self._running.discard(ended)
 
+    def _find_pinned(self, submission: Submission) -> None:
+        """Starts to rebuild those of the request's pinned primitives that were evicted."""
+        for op in submission.request.ops:
+            if isinstance(id := op.primitive, str) and id not in submission.builds and (pin := self._pins.get(id)):
+                submission.builds[id] = pin.build() or self.build_pinned(pin)[0]
+
     def _start_build(self, submission: Submission, wanted: Operation | str) -> Build:
         key = wanted if isinstance(wanted, str) else wanted.key
         if key not in submission.builds:
             if isinstance(wanted, str):
-                submission.builds[key] = self._pinned.get(wanted) or self.engine.find(wanted)
+                submission.builds[key] = self.engine.find(wanted)
             else:
                 if not submission.has_missed:  # once it has begun to queue builds, it may queue all that it needs
                     self.check_room_to_build(wanted)
-                submission.builds[key], is_hit = self.build(wanted)
+                submission.builds[key], is_hit = self.engine.build(wanted, self._account, self._token)
                 submission.has_missed |= not is_hit
         return submission.builds[key]
+
+    def _drop_failed_builds(self, submission: Submission) -> None:
+        """Lets the next attempt start them again, unless the request could never fit."""
+        budget, launches = self.engine.launch_budget, 0
+        for key, build in list(submission.builds.items()):
+            if not build.done():
+                continue
+            if isinstance(outcome := build.result(), Primitive):
+                launches += budget.launches_of(outcome)
+            else:
+                del submission.builds[key]
+        budget.check_fits("the request's primitives together have", launches)
 
     def _check_work(self, work: int) -> None:
         check_work("the request", work, self.engine.limits, self.engine.device)
 
     def _take(self, size: int) -> Block:
         return self.engine.pool.take(size, self._account)
-
-    def _find_scratchpad(self, work: Work, stream: Stream) -> None:
-        if needed := max((step.primitive.scratchpad_bytes for step in work.steps), default=0):
-            block = stream.scratchpad
-            work.scratchpad = block if block and block.size >= needed else self._take(needed)
-            stream.grow_scratchpad(work.scratchpad, needed)
 
 
 def _check_wanted(submission: Submission, stream: Stream) -> None:

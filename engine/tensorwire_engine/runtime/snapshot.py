@@ -1,4 +1,4 @@
-"""An idle session as JSON and bytes, and back. Stored snapshots must open in every later release."""
+"""Saves an idle session as JSON and bytes, and restores it. Stored snapshots must open in every later release."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ import numpy as np
 
 from ..core.errors import TensorwireError, error_class
 from ..core.memory import MemoryDesc
-from ..programs.binding import resolve_json
-from .engine import built
 from .job import Answer
+from .pins import Pin
 from .pool import block_size
 from .session import Session
-from .stream import Standing, answered
+from .stream import StreamState, answered
 from .tensor import Tensor
 from .timing import Timing
 from .transfers import Download, Piece
@@ -26,15 +25,15 @@ _PIECE_BYTES = 2**22
 
 
 class Snapshot:
-    """Of a sealed session with no work pending. `fields` describes it, and `pieces` gives its values' bytes."""
+    """Takes a sealed session with no work pending. `fields` is its JSON, and `pieces` yields its tensors' bytes."""
 
     def __init__(self, session: Session) -> None:
         self._engine = session.engine
-        self._numbers: dict[Tensor, int] = {}  # a held answer mostly shares its values with names
+        self._numbers: dict[Tensor, int] = {}  # stores a tensor once, though a name and a held answer both have it
         self.fields: Json = {
             "tensors": {name: self._number(tensor) for name, tensor in session.values().items()},
-            "streams": {name: self._stream(stream.standing()) for name, stream in session.streams().items()},
-            "primitives": {id: built(build).operation.descriptor.to_json() for id, build in session.pinned().items()},
+            "streams": {name: self._stream(stream.state()) for name, stream in session.streams().items()},
+            "primitives": {id: pin.descriptor() for id, pin in session.pinned().items()},
         }
         self._by_serial = {tensor.serial: number for tensor, number in self._numbers.items()}
         self.fields["values"] = [self._value(tensor) for tensor in self._numbers]
@@ -49,7 +48,7 @@ class Snapshot:
         return self._numbers.setdefault(tensor, len(self._numbers))
 
     def _value(self, tensor: Tensor) -> Json:
-        """A serial means nothing to another process: it becomes its value's number, or null if that is gone."""
+        """Serials are valid only in this process, so each is saved as its tensor's index, or null if that is gone."""
         made_from = {name: self._by_serial.get(serial) for name, serial in (tensor.made_from or {}).items()}
         return {
             "desc": tensor.desc.to_json(),
@@ -58,9 +57,9 @@ class Snapshot:
             "cause": _error_fields(tensor.cause),
         }
 
-    def _stream(self, standing: Standing) -> Json:
-        held = standing.held and self._answer(standing.held.result())
-        return {"sequence": standing.sequence, "held": held, "unreported": _error_fields(standing.unreported)}
+    def _stream(self, state: StreamState) -> Json:
+        held = state.held and self._answer(state.held.result())
+        return {"sequence": state.sequence, "held": held, "unreported": _error_fields(state.unreported)}
 
     def _answer(self, answer: Answer) -> Json:
         outputs = [
@@ -74,18 +73,16 @@ def restore(session: Session, fields: Json, values: IO[bytes]) -> None:
     """Fills a new session. Blocks."""
     descs = [MemoryDesc(**value["desc"]) for value in fields["values"]]
     session.check_room(sum(block_size(desc.size_bytes) for desc in descs))
-    builds = {id: session.build(resolve_json(saved))[0] for id, saved in fields["primitives"].items()}
+    pins = [Pin(id, descriptor) for id, descriptor in fields["primitives"].items()]  # each is built at its first use
     tensors = [_tensor(session, desc, value, values) for desc, value in zip(descs, fields["values"], strict=True)]
     for tensor, value in zip(tensors, fields["values"], strict=True):
         if made_from := value["made_from"]:
             tensor.made_from = {name: -1 if at is None else tensors[at].serial for name, at in made_from.items()}
-    for build in builds.values():
-        built(build)
-    standings = {
-        name: Standing(stream["sequence"], _held(session, stream["held"], tensors), _error(stream["unreported"]))
+    states = {
+        name: StreamState(stream["sequence"], _held(session, stream["held"], tensors), _error(stream["unreported"]))
         for name, stream in fields["streams"].items()
     }
-    session.resume({name: tensors[number] for name, number in fields["tensors"].items()}, standings, builds)
+    session.resume({name: tensors[number] for name, number in fields["tensors"].items()}, states, pins)
 
 
 def _tensor(session: Session, desc: MemoryDesc, fields: Json, values: IO[bytes]) -> Tensor:

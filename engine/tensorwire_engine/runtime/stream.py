@@ -5,21 +5,24 @@ from __future__ import annotations
 import math
 import threading
 import time
+import weakref
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 from ..compiler.limits import option
 from ..core.errors import AlreadyExecuted, Busy, Cancelled, TensorwireError
 from .engine import Engine
 from .job import Answer, Job
-from .pool import Block
+from .pool import Block, Use
 
 _BACKLOG_SHARE = 8
 
 
-class Standing(NamedTuple):
-    """What an idle stream still owes its client."""
+class StreamState(NamedTuple):
+    """What must be saved of an idle stream: its last sequence number, that request's answer, and any failure."""
 
     sequence: int | None = None
     held: Future[Answer] | None = None
@@ -37,14 +40,14 @@ def cancelled() -> Cancelled:
 
 
 class Stream:
-    def __init__(self, engine: Engine, standing: Standing | None = None) -> None:
+    def __init__(self, engine: Engine, state: StreamState | None = None) -> None:
         self._engine = engine
         self._lock = threading.Lock()
         self._jobs: deque[Job] = deque()
         self._queued_bytes = 0
-        self._sequence, self._held, self._unreported = standing or Standing()
+        self._sequence, self._held, self._unreported = state or StreamState()
         self.cancelled_at = -math.inf
-        """What had arrived by then, and was still waiting to be accepted, is refused."""
+        """A request that arrived before this time and is not yet accepted is refused."""
         self.scratchpad: Block | None = None
         self.scratchpad_bytes = 0
         self.scratchpad_allocations = 0
@@ -62,8 +65,8 @@ class Stream:
     def has_failure(self) -> bool:
         return self._unreported is not None
 
-    def standing(self) -> Standing:
-        return Standing(self._sequence, self._held, self._unreported)
+    def state(self) -> StreamState:
+        return StreamState(self._sequence, self._held, self._unreported)
 
     def last_pending(self, *, unawaited_only: bool = False) -> Future[None] | None:
         with self._lock:
@@ -109,14 +112,28 @@ class Stream:
             )
 
     def backlog(self) -> Future[None] | None:
-        """What a new request must wait for. Queued ones hold their memory, so a fast client would take it all."""
+        """What a new request must wait for, so that a fast client's queued requests do not take all the memory."""
         with self._lock:
             is_heavy = len(self._jobs) > 1 and self._queued_bytes > self._engine.pool.limit // _BACKLOG_SHARE
             return self._jobs[0].ended if is_heavy else None
 
-    def grow_scratchpad(self, block: Block, size: int) -> None:
-        self.scratchpad_allocations += block is not self.scratchpad
-        self.scratchpad, self.scratchpad_bytes = block, max(size, self.scratchpad_bytes)
+    def scratchpad_for(self, size: int, use: Use, take: Callable[[int], Block]) -> Block:
+        """The stream's scratchpad, replaced by a larger one if need be. The pool may reclaim it while it is idle."""
+        block = self.scratchpad
+        if block is None or block.size < size:
+            del block  # or the pool could not reclaim it to make room for the new one
+            block = self.scratchpad = take(size)
+            block.last_use = use
+            self.scratchpad_allocations += 1
+            self._engine.pool.allow_reclaim(block, partial(Stream._drop_scratchpad, weakref.ref(self)))
+        block.last_use = use
+        self.scratchpad_bytes = max(size, self.scratchpad_bytes)
+        return block
+
+    @staticmethod
+    def _drop_scratchpad(reference: weakref.ref[Stream]) -> None:
+        if stream := reference():
+            stream.scratchpad, stream.scratchpad_bytes = None, 0
 
     def enqueue(self, job: Job) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ import threading
 
 from ..core.dtypes import Array
 from ..core.errors import TensorwireError
+from ..core.lru import LRU
 from ..core.memory import MemoryDesc
 from .pool import Block
 
@@ -14,7 +15,7 @@ _serials = itertools.count()
 
 
 class Tensor:
-    """Written once, and never changed: to write a name again is to bind it to another of these.
+    """Written once and never changed. Writing to a name again binds the name to a new `Tensor`.
 
     So nothing can race with a reader. A slow download, another stream and an op "in place" all keep the value that
     they were given.
@@ -29,9 +30,9 @@ class Tensor:
         self.workspace_key = workspace_key
         self.serial = next(_serials)
         self.made_from: dict[str, int] | None = None
-        """On a program's workspace or prepared constant: the serial of each input that it belongs with."""
-        self.prepared: dict[object, Tensor] | None = None
-        """What programs have computed from it as a constant, oldest first."""
+        """On a program's workspace or prepared constant: the serial of each input that it was computed from."""
+        self.prepared: LRU[str, Tensor] | None = None
+        """The prepared constants that programs have computed from it."""
         self.written: threading.Event | None = None
         """Set once the request that makes this value has ended."""
         self.cause: TensorwireError | None = None

@@ -53,8 +53,8 @@ async def execute(call: Call, session: Session, stream: str | None) -> Response:
 async def run(session: Session, submission: Submission) -> Answer:
     """Has the request accepted, and waits for its answer."""
     is_quick = _is_quick(submission.request)
-    while obstacle := await in_turn(session, partial(session.try_accept, submission), unless=is_quick):
-        await wait_until(submission.deadline, obstacle)
+    while blocker := await in_turn(session, partial(session.try_accept, submission), unless=is_quick):
+        await wait_until(submission.deadline, blocker)
     assert submission.answer
     if submission.job and submission.deadline < math.inf:
         await wait_until(submission.deadline, submission.answer)

@@ -64,6 +64,7 @@ class PrimitiveInfo(TypedDict):
     cache_hit: bool
     scratchpad_bytes: int
     work: int
+    built_launches: NotRequired[int]
     args: dict[str, ArgumentInfo]
 
 

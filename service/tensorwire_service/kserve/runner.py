@@ -1,26 +1,29 @@
-"""A model on an engine: its weights, and a program for each of the dims that it has met lately."""
+"""Runs a model on an engine: holds its weights, and a program for each recent set of input dims."""
 
 from __future__ import annotations
 
 import asyncio
 import re
+import time
 import weakref
-from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorwire_engine.core.dtypes import Array
-from tensorwire_engine.core.errors import IndexOutOfRange, InvalidArguments, TensorwireError
+from tensorwire_engine.core.errors import Busy, CheckFailed, InvalidArguments, TensorwireError
 from tensorwire_engine.core.layout import Dims
+from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.core.packing import unpack
 from tensorwire_engine.onnx import ComputeDType, Lowered, Model
 from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.runtime.cache import Build
 from tensorwire_engine.runtime.engine import Engine, built
+from tensorwire_engine.runtime.pins import Pin
 from tensorwire_engine.runtime.session import Session, Submission
 from tensorwire_engine.runtime.transfers import SMALL_BYTES, Upload
 from tensorwire_engine.wire.request import Fetch, Input, Op, Request
@@ -32,26 +35,37 @@ Arrays = Mapping[str, Array]
 
 _PROGRAMS_KEPT = 128
 _QUICK_ARGUMENTS = 256
+_RETRY_SECONDS = 0.02
+"""After a build was refused because the model's other builds and requests hold too many launches."""
 _PLACE_IN_THE_PROGRAM = re.compile(r"ops\[\d+\]\S* ")
 
 
 @dataclass(eq=False)
-class Prepared:
+class _Program:
+    """The model lowered for one set of dims. The engine may evict its built primitive; the pin then rebuilds it."""
+
     lowered: Lowered
-    build: Build
+    pin: Pin
     op: Op
 
 
+class Prepared(NamedTuple):
+    """A program that is ready to run. Hold it only for one request, since it keeps the primitive from being freed."""
+
+    program: _Program
+    build: Build
+
+
 class Runner:
-    """It is made on any thread. From then on, only the event loop calls it."""
+    """Created and loaded on any thread. After that, only the event loop calls it."""
 
     def __init__(self, model: Model, engine: Engine, compute_dtype: ComputeDType) -> None:
         self.engine = engine
         self._model = model
         self._compute_dtype = compute_dtype
         self._session = Session(engine)
-        self._programs: OrderedDict[Hashable, Prepared | TensorwireError] = OrderedDict()
-        self._alive: weakref.WeakSet[Prepared] = weakref.WeakSet()  # those that were evicted while they ran too
+        self._programs: LRU[Hashable, _Program | TensorwireError] = LRU(_PROGRAMS_KEPT)
+        self._alive: weakref.WeakSet[_Program] = weakref.WeakSet()  # includes evicted ones that are still running
         self._importing = asyncio.Lock()
 
     def load(self, shapes: Iterable[Mapping[str, Dims]]) -> None:
@@ -60,7 +74,9 @@ class Runner:
             self._upload(self._model.weights)
             programs = {self._model.key(dims, {}): self._prepare(dims, {}) for dims in shapes}
             for key, program in programs.items():
-                built(program.build)
+                while isinstance((build := self._build(program)).result(), Busy):
+                    time.sleep(_RETRY_SECONDS)
+                built(build)
                 self._programs[key] = program
         except TensorwireError:
             self._session.close()
@@ -71,31 +87,32 @@ class Runner:
 
     def at_hand(self, arrays: Arrays) -> Prepared | None:
         """The program for these inputs, if it is built."""
-        program = self._programs.get(key := self._key(arrays))
-        if not isinstance(program, Prepared) or not program.build.done():
+        program = self._programs.get(self._key(arrays))
+        if not isinstance(program, _Program) or not (build := program.pin.build()) or not build.done():
             return None
-        self._programs.move_to_end(key)
-        return None if isinstance(program.build.result(), TensorwireError) else program
+        return None if isinstance(build.result(), TensorwireError) else Prepared(program, build)
 
     async def prepared(self, arrays: Arrays) -> Prepared:
+        """The program for these inputs, lowered and built if need be."""
         key = self._key(arrays)
         async with self._importing:
-            if key not in self._programs:
+            if (program := self._programs.get(key)) is None:
                 try:
-                    self._programs[key] = await in_turn(self, partial(self._prepare, _dims(arrays), arrays))
-                except InvalidArguments as error:  # these dims would never do
-                    self._programs[key] = error._copy()
-            program = self._programs[key]
-            while len(self._programs) > _PROGRAMS_KEPT:
-                self._programs.popitem(last=False)
+                    program = await in_turn(self, partial(self._prepare, _dims(arrays), arrays))
+                except InvalidArguments as error:  # these dims can never work, so the refusal is cached
+                    program = error._copy()
+                self._programs[key] = program
         if isinstance(program, TensorwireError):
             raise program._copy()
-        if isinstance(outcome := await result_of(program.build), TensorwireError):
-            self._programs.pop(key, None)
+        while isinstance(outcome := await result_of(build := self._build(program)), Busy):
+            await asyncio.sleep(_RETRY_SECONDS)
+        if isinstance(outcome, TensorwireError):
+            self._programs.pop(key)
             raise outcome._copy()
-        return program
+        return Prepared(program, build)
 
-    async def run(self, program: Prepared, arrays: Arrays, wanted: Collection[str]) -> dict[str, Array]:
+    async def run(self, prepared: Prepared, arrays: Arrays, wanted: Collection[str]) -> dict[str, Array]:
+        program, build = prepared
         session, (_, inputs, _, outputs, _) = self._session, program.lowered
         request = Request.model_construct(
             inputs=tuple(Input.model_construct(name=argument) for argument in inputs),
@@ -103,19 +120,19 @@ class Runner:
             fetch=tuple(Fetch.model_construct(name=argument) for argument, name in outputs.items() if name in wanted),
             free=(*inputs, *outputs),
         )
-        submission = Submission(request, stream=None, builds={str(program.op.primitive): program.build})
+        submission = Submission(request, stream=None, builds={program.pin.id: build})
         for name in inputs.values():
             submission.uploads.append(await allocate(session, _desc(arrays[name])))
             await offload(
                 partial(_fill, submission.uploads[-1], arrays[name]), unless=arrays[name].nbytes <= SMALL_BYTES
             )
         is_quick = len(program.op.args) <= _QUICK_ARGUMENTS
-        while obstacle := await in_turn(session, partial(session.try_accept, submission), unless=is_quick):
-            await result_of(obstacle)
+        while blocker := await in_turn(session, partial(session.try_accept, submission), unless=is_quick):
+            await result_of(blocker)
         assert submission.answer
         answer = await result_of(submission.answer)
-        if isinstance(answer.error, IndexOutOfRange):
-            raise IndexOutOfRange(_PLACE_IN_THE_PROGRAM.sub("", answer.error.detail))
+        if isinstance(answer.error, CheckFailed):
+            raise type(answer.error)(_PLACE_IN_THE_PROGRAM.sub("", answer.error.detail))
         results = {}
         for output in answer.checked().outputs:
             raw = await offload(output.read, unless=output.host is not None and output.desc.size_bytes <= SMALL_BYTES)
@@ -125,7 +142,11 @@ class Runner:
     def _key(self, arrays: Arrays) -> Hashable:
         return self._model.key(_dims(arrays), arrays)
 
-    def _prepare(self, dims: Mapping[str, Dims], arrays: Arrays) -> Prepared:
+    def _build(self, program: _Program) -> Build:
+        return program.pin.build() or self._session.build_pinned(program.pin)[0]
+
+    def _prepare(self, dims: Mapping[str, Dims], arrays: Arrays) -> _Program:
+        """Lowers the model, uploads the constants for these dims, and starts the build."""
         lowered = self._model.lower(dims, arrays, self._compute_dtype)
         operation = resolve(lowered.program)
         self._session.check_room_to_build(operation)
@@ -134,10 +155,10 @@ class Runner:
         for name in self._session.values().keys() - needed - lowered.constants.keys():
             self._session.free(name)
         self._upload({name: array for name, array in lowered.constants.items() if name not in self._session})
-        op = Op.model_construct(
-            primitive=operation.id_on(self.engine.id), args={name: name for name in operation.arguments}
-        )
-        program = Prepared(lowered, self._session.build(operation)[0], op)
+        pin = Pin(operation.id_on(self.engine.id), lowered.program.to_json())
+        self._session.build_pinned(pin, operation)
+        op = Op.model_construct(primitive=pin.id, args={name: name for name in operation.arguments})
+        program = _Program(lowered, pin, op)
         self._alive.add(program)
         return program
 

@@ -1,7 +1,10 @@
-"""Builds primitives, and looks them up."""
+"""Builds, pins and looks up primitives."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Header
 
 from tensorwire_engine.compiler.builder import Primitive
 from tensorwire_engine.core.errors import PrimitiveNotFound, brief
@@ -9,6 +12,7 @@ from tensorwire_engine.primitives.contract.operation import Operation
 from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime.cache import Build
 from tensorwire_engine.runtime.engine import Engine, built
+from tensorwire_engine.runtime.pins import Pin
 
 from ..api.call import Call, ThisCall
 from ..api.execution import is_program
@@ -19,29 +23,40 @@ from . import EngineName, make_router
 
 router = make_router("primitives")
 
+T = TypeVar("T")
+Evict = Annotated[
+    bool, Header(alias="Tensorwire-Evict", description="If the session is full, unpin its least recently used.")
+]
+
 
 @router.post("/v1/primitives", response_model=PrimitiveInfo, openapi_extra=takes(DESCRIPTOR))
 async def create_primitive(call: ThisCall, engine: EngineName = "auto") -> dict[str, Any]:
     """Builds a descriptor's primitive, or finds it in the cache."""
     chosen = await call.service.engine(engine)
-    operation = await _operation(call)
+    operation = await _from_descriptor(call, _resolve)
     chosen.check_room_to_build(operation, call.tenant)
-    build, cache_hit = chosen.build(operation, call.tenant)
+    build, cache_hit = chosen.build(operation, call.tenant, call.tenant.budget(chosen))
     await result_of(build)
     return _describe(chosen, build, cache_hit)
 
 
 @router.post("/v1/sessions/{session_id}/primitives", response_model=PrimitiveInfo, openapi_extra=takes(DESCRIPTOR))
-async def create_session_primitive(call: ThisCall, session_id: str) -> dict[str, Any]:
-    """The same on the session's engine. The id stays good in this session, whatever the cache evicts."""
+async def create_session_primitive(call: ThisCall, session_id: str, evict: Evict = False) -> dict[str, Any]:
+    """Builds on the session's engine, and pins the id: it stays valid in this session, whatever the cache evicts."""
     session = call.session(session_id)
-    operation = await _operation(call)
+    operation, pin = await _from_descriptor(call, partial(_resolve_with_pin, session.engine))
     session.check_room_to_build(operation)
-    build, cache_hit = session.build(operation)
+    build, cache_hit = session.build_pinned(pin, operation)
     await result_of(build)
     description = _describe(session.engine, build, cache_hit)
-    session.pin(description["id"], build)
+    session.pin(pin, evict=evict)
     return description
+
+
+@router.delete("/v1/sessions/{session_id}/primitives/{primitive_id}", status_code=204)
+async def unpin_primitive(call: ThisCall, session_id: str, primitive_id: str) -> None:
+    """Unpins the id. Requests that were accepted still run."""
+    call.session(session_id).unpin(primitive_id)
 
 
 @router.get("/v1/primitives/{primitive_id}", response_model=DescribedPrimitive)
@@ -54,15 +69,23 @@ async def get_primitive(call: ThisCall, primitive_id: str) -> dict[str, Any]:
     raise PrimitiveNotFound(f"no engine has the primitive {brief(primitive_id)}: it may have been evicted")
 
 
-async def _operation(call: Call) -> Operation:
-    found = await call.only_json(lambda fields: partial(_resolve, fields) if is_program(fields) else _resolve(fields))
-    return found if isinstance(found, Operation) else await in_turn(call.tenant, found)
+async def _from_descriptor(call: Call, resolve: Callable[[object], T]) -> T:
+    """Applies `resolve` to the body. For a program that runs off the event loop, since it may take long."""
+    found: T | partial[T] = await call.only_json(
+        lambda fields: partial(resolve, fields) if is_program(fields) else resolve(fields)
+    )
+    return await in_turn(call.tenant, found) if isinstance(found, partial) else found
 
 
 def _resolve(fields: object) -> Operation:
     operation = resolve_json(fields)
-    _ = operation.key  # remembered, and as slow for a large program
+    _ = operation.key  # computed here and cached, since it is as slow as resolving for a large program
     return operation
+
+
+def _resolve_with_pin(engine: Engine, fields: object) -> tuple[Operation, Pin]:
+    operation = _resolve(fields)
+    return operation, Pin(operation.id_on(engine.id), fields)
 
 
 def _details(primitive: Primitive) -> dict[str, Any]:
@@ -86,6 +109,7 @@ def _details(primitive: Primitive) -> dict[str, Any]:
 
 def _describe(engine: Engine, build: Build, cache_hit: bool) -> dict[str, Any]:
     primitive = built(build)
+    launches = engine.launch_budget.launches_of(primitive)
     return {
         "id": primitive.operation.id_on(engine.id),
         "engine": engine.id,
@@ -93,6 +117,7 @@ def _describe(engine: Engine, build: Build, cache_hit: bool) -> dict[str, Any]:
         "cache_hit": cache_hit,
         "scratchpad_bytes": primitive.scratchpad_bytes,
         "work": primitive.work,
+        **({"built_launches": launches} if launches else {}),
         "args": {
             name: {**desc.to_json(), "size_bytes": desc.size_bytes, "role": role}
             for name, (desc, role) in primitive.operation.arguments.items()

@@ -101,8 +101,8 @@ async def get_tensor(
 async def delete_tensor(call: ThisCall, session_id: str, name: str) -> None:
     """Drops the name. Requests that were accepted still read the value."""
     session = call.session(session_id)
-    while obstacle := session.try_free(name):
-        await result_of(obstacle)
+    while blocker := session.try_free(name):
+        await result_of(blocker)
 
 
 async def _form_sent(call: Call, asked: Input) -> str:

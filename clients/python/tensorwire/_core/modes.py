@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 
 from tensorwire_engine.core.errors import InvalidArguments
 
+from .._requests.queue import Queue
 from .._transport.effects import Result, Steps
 
 if TYPE_CHECKING:
     import typing_extensions
 
-    from .._requests.queue import Queue
-    from .._tracing.trace import Trace
 
-TRACE: ContextVar[Trace | None] = ContextVar("tensorwire trace", default=None)
-"""The innermost, while a function is being traced."""
+TRACE: ContextVar[Any] = ContextVar("tensorwire trace", default=None)
+"""The innermost `_tracing.trace.Trace` while a function is being traced, and otherwise None."""
 
 
 class Sync:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from numpy.typing import DTypeLike
 
@@ -17,16 +17,14 @@ from tensorwire_engine.programs.functions import Axes, Scalar
 
 from .._io.arrays import is_array
 from .._io.trees import flatten, mapped
-
-if TYPE_CHECKING:
-    from .scope import Scope
+from .session import Dispatcher
 
 Own = TypeVar("Own", bound="Operators")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def unshared(function: Function) -> Function:
-    """Copies an argument that `function` gives back as it is. Else `+=` would change both, but only for some shapes."""
+    """Copies any result that is one of the arguments. Otherwise `+=` would change both, but only for some shapes."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -88,7 +86,7 @@ class Operators:
         raise NotImplementedError
 
     @property
-    def _scope(self) -> Scope:
+    def _scope(self) -> Dispatcher[Any]:
         raise NotImplementedError
 
     @property

@@ -1,8 +1,10 @@
+"""`Primitive`: a handle to an operation that is built on the server."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
+from typing import Any, Generic, Literal
 
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import InvalidArguments, brief, invalid
@@ -10,27 +12,19 @@ from tensorwire_engine.primitives import Descriptor
 from tensorwire_engine.primitives.contract.operation import WORKSPACE, Operation
 from tensorwire_engine.primitives.contract.signature import Argument
 from tensorwire_engine.primitives.contract.tensor_lists import suffixes
-from tensorwire_engine.programs.binding import check_arguments
+from tensorwire_engine.programs.binding import check_arguments, resolve_json
 
 from .._io.arrays import as_argument
 from .._io.chunks import PIECE_BYTES
-from .._requests.batch import Reference, Slot
+from .._requests.batch import Slot
+from .._requests.pins import Built
 from .._transport.effects import Steps
 from .modes import Handle, Mode, io, refuse_in_trace
-from .stream import Stream
+from .session import SessionCore
+from .stream import Stream, state_of
 from .tensor import Tensor
 
-if TYPE_CHECKING:
-    from .._session.session import Session
-
 _DROPOUT_COUNTERS = ("dropout_seed", "dropout_offset")
-
-
-class Built(NamedTuple):
-    id: str
-    implementation: str
-    scratchpad_bytes: int
-    reference: Reference
 
 
 class Outputs(Generic[Mode]):
@@ -60,8 +54,8 @@ class Outputs(Generic[Mode]):
 class Primitive(Handle[Mode]):
     """An operation built on the session's engine. Call it with its arguments as keywords."""
 
-    def __init__(self, session: Session[Mode], asked: Descriptor, operation: Operation, built: Built) -> None:
-        self.id, self.implementation, self.scratchpad_bytes, _ = built
+    def __init__(self, session: SessionCore[Mode], asked: Descriptor, operation: Operation, built: Built) -> None:
+        self.id, self.implementation, self.scratchpad_bytes = built.id, built.implementation, built.scratchpad_bytes
         self.args: Mapping[str, Argument] = MappingProxyType(operation.arguments)
         """The `desc` and the `role` (input, output or inout) of each argument."""
         self._session = session
@@ -82,7 +76,7 @@ class Primitive(Handle[Mode]):
         chosen = prop or (props[0] if len(props) == 1 else "backward")
         gradients = {name: field for name, field in self._asked if name.startswith("diff_")}
         fields = descriptor.model_copy(update={**gradients, "prop": chosen})
-        return (yield from self._session._build(fields))
+        return (yield from build(self._session, fields))
 
     def __call__(self, stream: Stream[Mode] | None = None, /, **arguments: Any) -> Outputs[Mode]:
         """Checks the arguments and queues one execution.
@@ -93,7 +87,7 @@ class Primitive(Handle[Mode]):
         """
         session, queue = self._session, self._queue
         refuse_in_trace(self, "calling a built primitive", "give its descriptor to tw.ops.run")
-        lane = session._lane_of(stream)
+        lane = state_of(stream, session)
         if queue.has_full_batches and queue.driver.blocks:
             queue.driver.run(queue.send_full_batches())
         if self._is_plain and (slots := self._exact_slots(arguments)):
@@ -130,7 +124,7 @@ class Primitive(Handle[Mode]):
         return f"<Primitive {descriptor.kind} {descriptor.prop} by {self.implementation}>"
 
     def _exact_slots(self, arguments: Mapping[str, Any]) -> dict[str, Slot] | None:
-        """For the usual call, which gives just the inputs as fitting tensors, and needs no further check."""
+        """The fast path: if the call gives exactly the inputs, as tensors with the right descs, returns their slots."""
         slots = {}
         for argument, desc in self._operation.inputs.items():
             tensor = arguments.get(argument)
@@ -175,8 +169,14 @@ class Primitive(Handle[Mode]):
         return tensors, arrays
 
 
+def build(session: SessionCore[Mode], descriptor: Descriptor) -> Steps[Primitive[Mode]]:
+    """`resolve_json` caches small operations, which keeps them pinned: building one again costs no request."""
+    operation = resolve_json(descriptor.to_json())
+    return Primitive(session, descriptor, operation, (yield from session._built_for(operation)))
+
+
 def _spread(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Numbers the entries of each list that holds a tensor. Any other list is an array."""
+    """Expands a list of tensors for `X` into `X`, `X_1`, `X_2`... Any other list is an array."""
     spread = dict(arguments)
     for argument, value in arguments.items():
         if isinstance(value, list | tuple) and Tensor in set(map(type, value)):

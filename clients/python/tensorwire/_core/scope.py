@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tensorwire_engine.core.dtypes import DType, nearest_dtype
 from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.primitives import Descriptor
-from tensorwire_engine.primitives.contract.operation import Operation
 from tensorwire_engine.programs.functions import Scalar
 
 from .._io.arrays import as_array
 from .._io.trees import flatten
 from .modes import TRACE
+from .session import Dispatcher, SessionCore
 from .tensor import Tensor
-
-if TYPE_CHECKING:
-    from .._session.session import Session
 
 AnyTensor = Tensor[Any]
 
@@ -35,28 +31,14 @@ class Feed(NamedTuple):
     value: Callable[[], Any]
 
 
-class Scope(ABC):
-    session: Session[Any]
+class Scope(Dispatcher[AnyTensor]):
+    """`Eager` and `Trace` are its two implementations."""
+
+    session: SessionCore[Any]
 
     @abstractmethod
-    def run(self, op: Descriptor | Operation, args: Mapping[str, Any], detach: bool = False) -> dict[str, AnyTensor]:
-        """Gives the outputs and the `inout` arguments."""
-
-    @abstractmethod
-    def constant(self, values: Any, desc: MemoryDesc) -> AnyTensor: ...
-
-    @abstractmethod
-    def fed(self, feed: Feed) -> AnyTensor: ...
-
-    @abstractmethod
-    def dropout_arguments(self, probability: float | AnyTensor) -> dict[str, AnyTensor]: ...
-
-    @abstractmethod
-    def assign(self, target: Any, value: Any) -> None: ...
-
-    @abstractmethod
-    def together(self, body: Callable[[], Any]) -> Any:
-        """Calls `body`, whose ops are then within one program."""
+    def fed(self, feed: Feed) -> AnyTensor:
+        """A tensor that takes the feed's current value at each run."""
 
     def tensor(self, value: Any) -> AnyTensor:
         if isinstance(value, Tensor):
@@ -65,7 +47,6 @@ class Scope(ABC):
         return self.constant(array, MemoryDesc(array.shape, nearest_dtype(array.dtype)))
 
     def operand(self, value: Any) -> AnyTensor | Scalar:
-        """A number stays one, since it then takes the dtype of the tensor beside it."""
         value = value.item() if isinstance(value, np.generic) else value
         return value if isinstance(value, Scalar) else self.tensor(value)
 
@@ -78,11 +59,11 @@ class Scope(ABC):
 
 
 def scope_of(name: str, arguments: Any) -> Scope:
-    """That of the tensors among the arguments of a call to `name`."""
+    """The scope for a call to the function `name`: that of the first tensor among its arguments."""
     for leaf in flatten(arguments)[0]:
         if isinstance(leaf, Tensor):
-            return leaf._scope
+            return cast(Scope, leaf._scope)
     if trace := TRACE.get():
-        return trace
+        return cast(Scope, trace)
     rule = f"{name} needs at least one tensor, alone or in dicts, lists and tuples, to know the session"
     raise InvalidArguments(f"{rule}: make one with session.upload")

@@ -1,19 +1,21 @@
+"""`Stream`: a handle to one of a session's in-order queues."""
+
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
-from .._requests.batch import checked_deadline
+from tensorwire_engine.core.errors import InvalidArguments, brief
+
+from .._requests.batch import StreamState, checked_deadline
 from .._transport.effects import Steps
 from .modes import Handle, Mode, io
-
-if TYPE_CHECKING:
-    from .._session.session import Session
+from .session import SessionCore
 
 
 class Stream(Handle[Mode]):
     """An in-order queue. Work on different streams may overlap, and gives the same results as on one."""
 
-    def __init__(self, session: Session[Mode], name: str) -> None:
+    def __init__(self, session: SessionCore[Mode], name: str) -> None:
         self.name = name
         self._session = session
         self._queue = session._queue
@@ -48,3 +50,13 @@ class Stream(Handle[Mode]):
 
     def __repr__(self) -> str:
         return f"<Stream {self.name!r}>"
+
+
+def state_of(stream: Stream[Any] | None, session: SessionCore[Any]) -> StreamState:
+    """Checks that `stream` belongs to the session. None stands for the default stream."""
+    if stream is None:
+        return session._queue.default_lane
+    if not isinstance(stream, Stream) or stream._session is not session:
+        hint = "; arguments go by keyword, as in src=x" if not isinstance(stream, Stream) else ""
+        raise InvalidArguments(f"{brief(stream)} is no stream of this session{hint}")
+    return stream._lane

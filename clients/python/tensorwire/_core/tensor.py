@@ -1,8 +1,10 @@
+"""`Tensor`: a handle to memory on the server."""
+
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,26 +13,17 @@ from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.memory import MemoryDesc
 
 from .._io.trees import mapped
-from .._requests.batch import Slot
-from .._requests.queue import UNNAMED, Queue
+from .._requests.queue import UNNAMED
 from .._transport.effects import Steps
-from .modes import Handle, Mode, io, refuse_in_trace
+from .modes import Mode, io, refuse_in_trace
 from .operators import Operators
-
-if TYPE_CHECKING:
-    from .._session.session import Session
-    from .scope import Scope
+from .session import Dispatcher, TensorHandle
 
 
-class Tensor(Operators, Handle[Mode]):
+class Tensor(Operators, TensorHandle[Mode]):
     """Memory on the server. One without a name is freed when Python drops it."""
 
-    __slots__ = ("__weakref__", "_queue", "_session", "_slot")
-
-    def __init__(self, session: Session[Mode], slot: Slot) -> None:
-        self._session = session
-        self._queue: Queue = session._queue
-        self._slot = slot
+    __slots__ = ()
 
     @property
     def desc(self) -> MemoryDesc:
@@ -91,7 +84,7 @@ class Tensor(Operators, Handle[Mode]):
         return f"<Tensor {self.desc}>" if self.name is None else f"<Tensor {self.name!r} {self.desc}>"
 
     @property
-    def _scope(self) -> Scope:
+    def _scope(self) -> Dispatcher[Any]:
         return self._session._scope
 
     def _check_readable(self) -> None:

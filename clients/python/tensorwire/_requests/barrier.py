@@ -1,20 +1,20 @@
-"""Gives a call that is no batch its place in the order of a session's work."""
+"""Orders an HTTP call that is not a batch, such as a checkpoint's, with the rest of a session's work."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from .._transport.effects import Holding, Result, Steps
-from .batch import Batch, Lane
+from .batch import Batch, StreamState
 from .queue import Queue
 
 
 def fenced(queue: Queue, begin: Callable[[], Steps[Result]]) -> Steps[Result]:
     """Runs the steps of `begin()` after all that is queued, on every stream, and before all that is queued later.
 
-    `begin` itself is called at that boundary. Later batches follow a gate: an empty batch, whose lane is held.
+    `begin` itself is called at that boundary. Later batches follow a gate: an empty batch whose lock is held.
     """
-    gate = Batch(Lane(queue.path, queue.driver.new_lock()), [], is_sealed=True)
+    gate = Batch(StreamState(queue.path, queue.driver.new_lock()), [], is_sealed=True)
 
     def behind_the_gate() -> Steps[Result]:
         try:

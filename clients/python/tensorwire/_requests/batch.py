@@ -1,4 +1,4 @@
-"""A request in the making, and the client's record of the tensors that it touches."""
+"""A batch (one `execute` request, as it is put together), and the client's record of the tensors that it touches."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import InvalidArguments, TensorwireError, brief
 from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.primitives import Descriptor
 from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER, MEDIA_TYPE, SEQUENCE_HEADER
 
 from .._io.chunks import PIECE_BYTES, pieces_of
@@ -21,28 +22,28 @@ _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass(eq=False, slots=True)
-class Fate:
-    """Shared by the values that stand or fall together."""
+class Outcome:
+    """Whether a group of tensor values is valid. The values that one batch uploads share one, as do its results."""
 
     error: TensorwireError | None = None
 
 
-SOUND = Fate()
-"""Of the values that no request of this client can spoil."""
+VALID = Outcome()
+"""The outcome of values that were on the server already, which no request of this client can invalidate."""
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Slot:
-    """A name on the server, as the queued requests will leave it."""
+    """A tensor's name on the server, with the state that it will have once the queued batches have run."""
 
     name: str
     desc: MemoryDesc
     workspace_key: str | None = None
-    fate: Fate = SOUND
+    fate: Outcome = VALID
     exists: bool = False
     """Whether the server has it now."""
     writer: Batch | None = None
-    users: dict[Lane, Batch] = field(default_factory=dict)
+    users: dict[StreamState, Batch] = field(default_factory=dict)
     """On each stream, the last batch that reads or writes it."""
 
     def is_needed_after(self, batch: Batch | None) -> bool:
@@ -53,21 +54,21 @@ class Slot:
 
 
 @dataclass(eq=False)
-class Lane:
-    """The client's side of a stream."""
+class StreamState:
+    """The client's record of a stream: its last batch, its sequence number, and any failure to report."""
 
     path: str
     lock: Any
     """Held while a request is on its way, so that only one is unanswered."""
     sequence: int = 0
-    """The last number used."""
+    """The last sequence number used."""
     last: Batch | None = None
     failure: TensorwireError | None = None
-    """The first that no caller has been told of."""
+    """The first failure that has not been raised to a caller."""
     deadline_seconds: float | None = None
 
     def catch_up(self, stream: Mapping[str, Any]) -> None:
-        """Learns from the server's account of the stream how far other clients have taken it."""
+        """Advances past the sequence numbers that other clients have used, given the server's view of the stream."""
         self.sequence = max(self.sequence, stream["sequence"] or 0)
 
 
@@ -81,47 +82,57 @@ class Upload(NamedTuple):
     slot: Slot
     desc: MemoryDesc
     source: bytes | Array
-    """The bytes as laid out, or a large array that its owner lends until it is sent."""
+    """The bytes as laid out, or the caller's own large array, which is borrowed until it has been sent."""
 
 
-class Reference(NamedTuple):
-    """How an op names its primitive: by id, or by descriptor if the session could not pin it."""
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+class Reference:
+    """How an op names its primitive: by a pinned id, or by its descriptor, which saves an eager op a round trip."""
 
     value: str | dict[str, Any]
     json_bytes: int
     work: int = 0
     """As the server counts it against its limit for one request."""
+    launches: int = 0
+    """As the server counts them against `max_built_launches`."""
+    descriptor: Descriptor | None = None
+    """For a pinned id: what to build again, if the session loses the pin."""
 
 
 @dataclass(eq=False)
 class Batch:
-    lane: Lane
+    """Uploads, ops, fetches and frees that go to one stream as one request."""
+
+    lane: StreamState
     after: list[Batch]
-    """What the server must have accepted first."""
+    """The batches that the server must have accepted first."""
     uploads: list[Upload] = field(default_factory=list)
     ops: list[dict[str, Any]] = field(default_factory=list)
-    """As they are sent."""
+    """As JSON."""
+    pins: set[Reference] = field(default_factory=set)
+    """The pinned primitives that its ops name. Holding them keeps them pinned."""
     operands: list[Slot] = field(default_factory=list)
-    """Held, or a name whose handles were dropped would get a new slot, which knows nothing of this use."""
+    """Held so that a name whose handles were dropped keeps its slot. A new slot would not know of this use."""
     results: list[Slot] = field(default_factory=list)
     fetches: list[Slot] = field(default_factory=list)
     frees: list[Slot] = field(default_factory=list)
     dropped: list[Slot] = field(default_factory=list)
-    """Garbage that is freed on the way."""
-    needs: set[Fate] = field(default_factory=set)
-    """Of the values that it reads."""
-    uploaded: Fate = field(default_factory=Fate)
-    computed: Fate = field(default_factory=Fate)
+    """Tensors that Python has dropped, which this request frees too."""
+    needs: set[Outcome] = field(default_factory=set)
+    """The outcomes of the values that it reads."""
+    uploaded: Outcome = field(default_factory=Outcome)
+    computed: Outcome = field(default_factory=Outcome)
     arrays: list[Array] = field(default_factory=list)
-    """Takes the fetched values. The caller holds on to this list."""
+    """Receives the fetched values. The caller holds on to this list."""
     json_bytes: int = 0
     """An upper bound."""
     tensor_bytes: int = 0
     work: int = 0
+    launches: int = 0
     call: Call | None = None
-    """Set while its answer is due: only these very bytes may be sent again."""
+    """Set until its answer arrives. A retry must send exactly these bytes."""
     attempts: int = 0
-    """How often that call has set out."""
+    """How many times that call has been sent."""
     failure: TensorwireError | None = None
     is_sealed: bool = False
     """It takes no more work."""
@@ -134,6 +145,7 @@ class Batch:
 
     def drop_computation(self) -> None:
         self.ops, self.operands, self.results, self.fetches, self.needs = [], [], [], [], set()
+        self.pins = set()
 
     def encode(self, sequence: int, wait: bool, profile: bool = False) -> Call:
         fields: dict[str, Any] = {
@@ -176,7 +188,7 @@ class Batch:
         return Call("POST", f"{self.lane.path}/execute", headers, pieces)
 
     def release(self) -> None:
-        """Slots remember their batches, which must not keep the whole history alive."""
+        """Marks it done and drops its contents. Slots refer to batches, and must not keep all history alive."""
         self.is_done = True
         self.drop_computation()
         self.after, self.uploads, self.frees, self.dropped, self.arrays, self.call = [], [], [], [], [], None

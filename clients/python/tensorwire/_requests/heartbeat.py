@@ -1,4 +1,4 @@
-"""The thread that looks after a session while its owner is busy elsewhere, and ends it when the owner is gone."""
+"""A session's background thread: it renews the lease, frees dropped tensors, and closes the session at the end."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from .._transport.retry import Endpoint
 from .queue import Queue
 
 _TICK_SECONDS = 1.0
-_FAREWELL_SECONDS = 5.0
+_CLOSE_SECONDS = 5.0
 
 
-class Keeper:
-    """A thread under asyncio too: a loop that is held up by long work must not lose its session."""
+class Heartbeat:
+    """It is a thread under asyncio too, so that an event loop blocked by long work does not lose its session."""
 
     def __init__(self, queue: Queue, ttl_seconds: float, keep: bool, stop_server: Callable[[], None]) -> None:
         self._queue = queue
@@ -30,27 +30,30 @@ class Keeper:
         self._stop_server = stop_server
         self._endpoint = Endpoint(retry_seconds=0.5)
         self._dismissals: SimpleQueue[None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="tensorwire keeper", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tensorwire heartbeat", daemon=True)
         self._thread.start()
         atexit.register(self.finish)
 
     def dismiss(self) -> None:
-        """Safe in a finalizer, as `SimpleQueue.put` is."""
+        """Tells the thread to close the session and end. It is safe in a finalizer, as `SimpleQueue.put` is."""
         self._dismissals.put(None)
 
     def finish(self) -> None:
-        """Gives a remote server a few seconds. An embedded one is waited for, since it may be inside a driver."""
+        """Dismisses the thread and waits: a few seconds for a remote server, and until an embedded one has stopped.
+
+        An embedded server may be inside a driver call, during which the process must not exit.
+        """
         self.dismiss()
-        self._thread.join(_FAREWELL_SECONDS)
+        self._thread.join(_CLOSE_SECONDS)
         self._stop_server()
 
     def _run(self) -> None:
         driver = SyncDriver(self._queue.driver.address)
         try:
             while not self._is_dismissed():
-                with suppress(TensorwireError):  # the owner's next call will meet the same fault, and report it
-                    driver.run(self._tend())
-            with suppress(TensorwireError):  # the lease frees whatever this cannot
+                with suppress(TensorwireError):  # the user's next call will meet the same fault, and raise it
+                    driver.run(self._beat())
+            with suppress(TensorwireError):  # if this fails, the session's lease runs out instead
                 driver.run(self._leave())
         finally:
             driver.run(disconnect())
@@ -64,18 +67,19 @@ class Keeper:
             return False
         return True
 
-    def _tend(self) -> Steps[None]:
-        if _seconds_since(self._queue.endpoint) >= _TICK_SECONDS:  # else the owner's requests take the garbage along
+    def _beat(self) -> Steps[None]:
+        if _seconds_since(self._queue.endpoint) >= _TICK_SECONDS:  # else the user's own requests carry the frees
             yield from self._queue.courier.sweep(self._endpoint)
         if min(_seconds_since(self._queue.endpoint), _seconds_since(self._endpoint)) >= self._renewal_seconds:
             yield from self._endpoint.ask("GET", self._queue.path)
 
     def _leave(self) -> Steps[None]:
+        """Deletes the session, or, if it is to be kept, only this client's unnamed tensors."""
         path = self._queue.path
         if not self._keep:
             yield from self._endpoint.ask("DELETE", path)
             return
-        if self._queue.driver.blocks and not self._queue.driver.is_closed:  # the owner left without closing
+        if self._queue.driver.blocks and not self._queue.driver.is_closed:  # the user never called `close`
             yield from self._queue.flush(list(self._queue.lanes.values()))
         listing = yield from self._endpoint.ask("GET", f"{path}/tensors")
         for tensor in listing["tensors"]:

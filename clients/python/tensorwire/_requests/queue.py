@@ -8,9 +8,10 @@ import secrets
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
+from tensorwire_engine.core.conversion import check_fits
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import Cancelled, InvalidArguments, LimitExceeded, TensorNotFound, brief
 from tensorwire_engine.core.memory import MemoryDesc
@@ -18,16 +19,15 @@ from tensorwire_engine.primitives.contract.operation import WORKSPACE, Operation
 from tensorwire_engine.wire.request import check_name
 
 from .._io.chunks import PIECE_BYTES, pieces_of
+from .._transport.drivers import Driver
 from .._transport.effects import Call, Steps
-from .batch import SOUND, Batch, Fate, Lane, Reference, Slot, Upload, checked_deadline
-from .sender import Courier
-
-if TYPE_CHECKING:
-    from .._transport.drivers import Driver
-    from .._transport.retry import Endpoint
+from .._transport.retry import Endpoint
+from .batch import VALID, Batch, Outcome, Reference, Slot, StreamState, Upload, checked_deadline
+from .pins import Pins
+from .sender import Sender
 
 UNNAMED = "_tw."
-"""How the names that the SDK makes up begin."""
+"""The prefix of the names that the SDK generates for unnamed tensors."""
 DEFAULT_STREAM = "default"
 
 _MOST_TENSOR_BYTES = 32 * 2**20
@@ -37,7 +37,7 @@ _ENVELOPE_BYTES = 100
 
 
 class Queue:
-    """Safe for any number of threads."""
+    """A session's work that has not been answered yet. Thread-safe."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Queue:
         self.endpoint = endpoint
         self.path = path
         self.prefix = f"{UNNAMED}{secrets.token_urlsafe(6)}."
-        self.lanes: dict[str, Lane] = {}
+        self.lanes: dict[str, StreamState] = {}
         self.default_lane = self.lane(DEFAULT_STREAM)
         self._lock = threading.Lock()
         self._named: WeakValueDictionary[str, Slot] = WeakValueDictionary()
@@ -62,16 +62,22 @@ class Queue:
         self._most_ops: int = limits["max_ops"]
         self._most_inputs: int = limits["max_inputs"]
         self._most_fetches: int = limits["max_fetches"]
-        self._most_work: float = limits.get("max_cpu_work" if engine == "cpu" else "max_work", math.inf)
+        self._most_work: float = limits.get("max_cpu_work" if engine in ("cpu", "numpy") else "max_work", math.inf)
+        self._most_pins: int = limits["max_primitives"]
+        # All of a request's primitives must be built at once. Half leaves room for the request before it.
+        self._most_launches: int = limits["max_built_launches"] // 2
         self._largest_tensor: int = limits["max_tensor_bytes"]
-        # Halves, to leave room for the names of garbage, and for each other.
+        # JSON and tensors each get half of a body, and half of the JSON is kept for the names of dropped tensors.
         json_room = min(limits["max_json_bytes"], limits["max_body_bytes"] // 2, 2 * _MOST_JSON_BYTES) // 2
         self._most_json_bytes = json_room - _ENVELOPE_BYTES
         self._most_tensor_bytes = min(limits["max_body_bytes"] // 2, _MOST_TENSOR_BYTES)
-        self.courier = Courier(endpoint, path, self._lock, json_room)
+        self.pins = Pins(endpoint, path)
+        self.courier = Sender(endpoint, path, self.pins, self._lock, json_room)
 
-    def lane(self, name: str) -> Lane:
-        fresh = Lane(f"{self.path}/streams/{name}", self.driver.new_lock(), deadline_seconds=self._deadline_seconds)
+    def lane(self, name: str) -> StreamState:
+        fresh = StreamState(
+            f"{self.path}/streams/{name}", self.driver.new_lock(), deadline_seconds=self._deadline_seconds
+        )
         return self.lanes.setdefault(name, fresh)
 
     def slot(self, desc: MemoryDesc, name: str | None = None) -> Slot:
@@ -88,13 +94,14 @@ class Queue:
         slot = self.slot(desc, name)
         with self._lock:
             if slot.writer is None or slot.writer.is_done:
-                slot.desc, slot.workspace_key, slot.fate, slot.exists = desc, None, SOUND, True
+                slot.desc, slot.workspace_key, slot.fate, slot.exists = desc, None, VALID, True
         return slot
 
-    def upload(self, lane: Lane, slot: Slot, desc: MemoryDesc, values: Array) -> Steps[None]:
-        """Either way, `values` is the caller's again at the end."""
+    def upload(self, lane: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> Steps[None]:
+        """Queues a copy of a small array, or sends a large one now. Either way the caller may then reuse `values`."""
         if desc.size_bytes <= PIECE_BYTES:
             return self.upload_copy(lane, slot, desc, values)
+        self._check_upload(desc, values)
         batch = self._add_upload(lane, Upload(slot, desc, values), alone=True)
         try:
             yield from self.courier.deliver(batch)
@@ -103,18 +110,20 @@ class Queue:
             raise
         self.courier.report(batch)
 
-    def upload_copy(self, lane: Lane, slot: Slot, desc: MemoryDesc, values: Array) -> None:
-        self._check_size(desc)
+    def upload_copy(self, lane: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> None:
+        self._check_upload(desc, values)
         self._add_upload(lane, Upload(slot, desc, b"".join(pieces_of(values, desc))))
 
-    def execute(self, lane: Lane, primitive: Reference, operation: Operation, slots: Mapping[str, Slot]) -> Batch:
-        """`slots` has every argument."""
+    def execute(
+        self, lane: StreamState, primitive: Reference, operation: Operation, slots: Mapping[str, Slot]
+    ) -> Batch:
+        """Queues one op, and returns its batch. `slots` has a slot for every argument."""
         names = {argument: slots[argument].name for argument in operation.arguments}
         reads, writes = [*map(slots.__getitem__, operation.inputs)], [*map(slots.__getitem__, operation.written)]
         text_bytes = len("".join(names)) + len("".join(names.values())) + 6 * len(names)
         json_bytes = _ENVELOPE_BYTES + primitive.json_bytes + text_bytes
         with self._lock:
-            batch = self._batch(lane, reads, writes, json_bytes, work=primitive.work)
+            batch = self._batch(lane, reads, writes, json_bytes, primitive=primitive)
             batch.ops.append({"primitive": primitive.value, "args": names})
             batch.operands += reads
             batch.results += writes
@@ -124,7 +133,7 @@ class Queue:
                 slot.workspace_key = operation.workspace_key if argument == WORKSPACE else None
         return batch
 
-    def fetch(self, slots: Sequence[Slot], chosen: Lane | None = None) -> Steps[list[Array]]:
+    def fetch(self, slots: Sequence[Slot], chosen: StreamState | None = None) -> Steps[list[Array]]:
         arrays: list[Array] = []
         names_that_fit = self._most_json_bytes // (max(len(slot.name) for slot in slots) + 3)
         names_a_batch = max(1, min(names_that_fit, self._most_fetches))
@@ -143,17 +152,17 @@ class Queue:
         with self._lock:
             batch = self._batch(slot.writer.lane if slot.writer else self.default_lane, (), [slot], 0, alone=True)
             batch.frees.append(slot)
-            slot.fate = Fate(TensorNotFound(f"tensor {brief(slot.name)} was freed"))
+            slot.fate = Outcome(TensorNotFound(f"tensor {brief(slot.name)} was freed"))
         yield from self._finish(batch)
 
-    def flush(self, lanes: Collection[Lane]) -> Steps[None]:
+    def flush(self, lanes: Collection[StreamState]) -> Steps[None]:
         """Sends what is queued, and does not wait for it to run."""
         for lane in lanes:
             if batch := lane.last:
                 yield from self.courier.deliver(batch, wait=False)
             self.courier.report_lane(lane)
 
-    def wait(self, lanes: Collection[Lane]) -> Steps[None]:
+    def wait(self, lanes: Collection[StreamState]) -> Steps[None]:
         if len(lanes) > 1:
             yield from self.flush(lanes)
         for lane in lanes:
@@ -162,8 +171,8 @@ class Queue:
                 batch.is_sealed = batch.is_awaited = True
             yield from self._finish(batch)
 
-    def cancel(self, lanes: Collection[Lane]) -> Steps[None]:
-        """Gives up the ops that have not started, here and on the server, and waits for those that have."""
+    def cancel(self, lanes: Collection[StreamState]) -> Steps[None]:
+        """Cancels the ops that have not started, here and on the server, and waits for those that have."""
         for lane in lanes:
             yield from self.courier.cancel(lane)
         for lane in lanes:
@@ -172,8 +181,8 @@ class Queue:
             with suppress(Cancelled):
                 yield from self.wait([lane])
 
-    def seal(self, lane: Lane) -> None:
-        """Later work goes in another request, and so does not fail with what is queued now, nor that with it."""
+    def seal(self, lane: StreamState) -> None:
+        """Ends the stream's current batch, so that later work and the work queued so far cannot fail each other."""
         with self._lock:
             if lane.last:
                 lane.last.is_sealed = True
@@ -204,9 +213,8 @@ class Queue:
         yield from self.courier.deliver(batch)
         self.courier.report(batch)
 
-    def _add_upload(self, lane: Lane, upload: Upload, *, alone: bool = False) -> Batch:
+    def _add_upload(self, lane: StreamState, upload: Upload, *, alone: bool = False) -> Batch:
         slot, desc, _ = upload
-        self._check_size(desc)
         json_bytes = _ENVELOPE_BYTES + len(slot.name) + 20 * len(desc.dims) + len(desc.format or "")
         with self._lock:
             if user := slot.users.get(lane):  # a request uploads first, which would overtake that use
@@ -216,35 +224,36 @@ class Queue:
             slot.desc, slot.workspace_key, slot.fate = desc, None, batch.uploaded
         return batch
 
-    def _check_size(self, desc: MemoryDesc) -> None:
+    def _check_upload(self, desc: MemoryDesc, values: Array) -> None:
         if desc.size_bytes > (limit := self._largest_tensor):
             remedy = "the server's --max-tensor-bytes or TENSORWIRE_MAX_TENSOR_BYTES raises it"
             detail = f"the size in bytes of {desc} is {desc.size_bytes:,}, above the limit of {limit:,}; {remedy}"
             raise LimitExceeded(detail, limit=limit)
+        check_fits(values, desc.dtype)
 
     def _batch(
         self,
-        lane: Lane,
+        lane: StreamState,
         reads: Collection[Slot],
         writes: Collection[Slot],
         json_bytes: int,
         tensor_bytes: int = 0,
         *,
-        work: int = 0,
+        primitive: Reference | None = None,
         alone: bool = False,
     ) -> Batch:
-        """The batch to which work on these slots can be added, with that work's room and order booked."""
+        """Finds or starts the batch for work on these slots, and records the work's size and dependencies in it."""
         self.driver.check_open()
-        fates = {slot.fate: None for slot in reads}
-        for fate in fates:
-            if fate.error:
-                raise fate.error._copy()
-        elsewhere = _due_elsewhere(lane, reads, writes) if len(self.lanes) > 1 else ()
+        outcomes = {slot.fate: None for slot in reads}
+        for outcome in outcomes:
+            if outcome.error:
+                raise outcome.error._copy()
+        elsewhere = _dependencies_on_other_streams(lane, reads, writes) if len(self.lanes) > 1 else ()
         for other in elsewhere:  # a batch that others wait for takes no more work, so no two wait for each other
             other.is_sealed = True
 
         batch = lane.last
-        if batch and not batch.is_sealed and not self._has_room(batch, json_bytes, tensor_bytes, work):
+        if batch and not batch.is_sealed and not self._has_room(batch, json_bytes, tensor_bytes, primitive):
             batch.is_sealed = True
             self._full.append(batch)
         if batch is None or batch.is_sealed or alone:
@@ -254,24 +263,36 @@ class Queue:
         batch.after += elsewhere
         batch.json_bytes += json_bytes
         batch.tensor_bytes += tensor_bytes
-        batch.work += work
-        batch.needs.update(fates)
+        if primitive:
+            batch.work += primitive.work
+            if primitive.descriptor and primitive not in batch.pins:
+                batch.pins.add(primitive)
+                batch.launches += primitive.launches
+        batch.needs.update(outcomes)
         for slot in reads:
             slot.users[lane] = batch
         for slot in writes:
             slot.writer = slot.users[lane] = batch
         return batch
 
-    def _has_room(self, batch: Batch, json_bytes: int, tensor_bytes: int, work: int) -> bool:
+    def _has_room(self, batch: Batch, json_bytes: int, tensor_bytes: int, primitive: Reference | None) -> bool:
+        if primitive and primitive.work and batch.work + primitive.work > self._most_work:
+            return False
+        is_new_pin = primitive and primitive.descriptor and batch.pins and primitive not in batch.pins
+        if primitive and is_new_pin:
+            launches = batch.launches + primitive.launches
+            if len(batch.pins) >= self._most_pins or (primitive.launches and launches > self._most_launches):
+                return False
         return (
             len(batch.ops) < self._most_ops
             and len(batch.uploads) < self._most_inputs
             and batch.json_bytes + json_bytes <= self._most_json_bytes
             and batch.tensor_bytes + tensor_bytes <= self._most_tensor_bytes
-            and (not work or batch.work + work <= self._most_work)
         )
 
 
-def _due_elsewhere(lane: Lane, reads: Collection[Slot], writes: Collection[Slot]) -> Sequence[Batch]:
+def _dependencies_on_other_streams(
+    lane: StreamState, reads: Collection[Slot], writes: Collection[Slot]
+) -> Sequence[Batch]:
     earlier = {slot.writer for slot in reads}.union(*(slot.users.values() for slot in writes))
     return [other for other in earlier if other and other.lane is not lane and not other.is_done]

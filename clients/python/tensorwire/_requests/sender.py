@@ -1,4 +1,4 @@
-"""Sends batches in order and at most once, and settles what their answers mean."""
+"""Sends batches in order, so that each runs at most once, and applies their answers to the client's state."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tensorwire_engine.core.errors import (
     Cancelled,
     DeadlineExceeded,
     OutOfMemory,
+    PrimitiveNotFound,
     TensorInvalid,
     TensorNotFound,
     TensorwireError,
@@ -23,30 +24,35 @@ from tensorwire_engine.wire.framing import SEQUENCE_HEADER
 
 from .._transport.effects import Call, Holding, Steps
 from .._transport.retry import Endpoint
-from .batch import Batch, Lane, Slot
+from .batch import Batch, Slot, StreamState
+from .pins import Pins
 
 _SEQUENCE_STEP = 2**24
+_MOST_ATTEMPTS_TO_PIN = 16
 
 
-class Courier:
+class Sender:
     """An interruption leaves a batch queued with its sequence number, for the next delivery to finish."""
 
-    def __init__(self, endpoint: Endpoint, path: str, lock: threading.Lock, garbage_json_bytes: int) -> None:
+    def __init__(
+        self, endpoint: Endpoint, path: str, pins: Pins, lock: threading.Lock, garbage_json_bytes: int
+    ) -> None:
         self.garbage: deque[Slot] = deque()
-        """Finalizers append here, on any thread and at any moment, so they take no lock."""
+        """Dropped tensors. Finalizers append here, on any thread and at any moment, so they take no lock."""
         self.profiles: dict[object, list[dict[str, Any]]] = {}
         """While there are any, requests ask for timings, and each of these lists gets them."""
         self._strays: deque[str] = deque()
         """Names to free that the server may not have."""
         self._endpoint = endpoint
         self._path = path
+        self._pins = pins
         self._lock = lock
         self._garbage_json_bytes = garbage_json_bytes
         # Two clients on one stream must never send one number, or the second would get the answer of the first.
         self._own_remainder = secrets.randbelow(_SEQUENCE_STEP)
 
     def deliver(self, batch: Batch, *, wait: bool = True) -> Steps[None]:
-        """Sends the batch after all that it follows. Raises only if the server gives no answer."""
+        """Sends the batch, after the batches that it depends on. Raises only if the server gives no answer."""
         due = [batch]
         while due:
             with self._lock:
@@ -63,14 +69,14 @@ class Courier:
         if error := batch.failure:
             raise error._copy()
 
-    def report_lane(self, lane: Lane) -> None:
+    def report_lane(self, lane: StreamState) -> None:
         with self._lock:
             failure, lane.failure = lane.failure, None
         if failure:
             raise failure._copy()
 
     def withdraw_upload(self, batch: Batch, *, is_named: bool) -> None:
-        """Gives a lent array back before its upload has an answer. The batch stays, empty, to keep the order."""
+        """Stops using a borrowed array whose upload has no answer yet. The batch stays, empty, to keep the order."""
         with self._lock:
             if not batch.is_done:
                 unwanted = batch.dropped + [upload.slot for upload in batch.uploads if not is_named]
@@ -78,8 +84,8 @@ class Courier:
                 batch.uploads, batch.dropped, batch.call = [], [], None
                 batch.uploaded.error = TensorInvalid("the upload of this tensor was interrupted")
 
-    def cancel(self, lane: Lane) -> Steps[None]:
-        """Empties the batches that have not left, but for their uploads. The server decides on one that has."""
+    def cancel(self, lane: StreamState) -> Steps[None]:
+        """Drops the ops and fetches of unsent batches, and asks the server to cancel those that were sent."""
         error = Cancelled("the stream was cancelled before this work was sent")
         with self._lock:
             batch = lane.last
@@ -93,7 +99,8 @@ class Courier:
         yield from self._endpoint.exchange(Call("POST", f"{lane.path}/cancel", up_to))
 
     def sweep(self, endpoint: Endpoint) -> Steps[bool]:
-        """Frees garbage now, beside the streams, and says whether there was any."""
+        """Frees dropped tensors and pins now, outside any stream. Says whether there were any tensors."""
+        yield from self._pins.unpin_dropped(endpoint)
         with self._lock:
             self._strays.extend(slot.name for slot in self._take_garbage(None))
         has_freed = False
@@ -130,8 +137,8 @@ class Courier:
     def _prepare(self, batch: Batch, wait: bool) -> Call | None:
         with self._lock:
             if batch.call is None and not batch.is_done:
-                # A name whose new value was refused may still hold an old one, which no op may take for the new.
-                if error := next((fate.error for fate in batch.needs if fate.error), None):
+                # A name whose new value was refused may still hold an old one, which no op may read in its place.
+                if error := next((outcome.error for outcome in batch.needs if outcome.error), None):
                     self._drop_computation(batch, error)
                 if not batch.is_done:
                     lane = batch.lane
@@ -142,7 +149,7 @@ class Courier:
             return None if batch.is_done else batch.call
 
     def _can_try_again(self, batch: Batch, error: TensorwireError) -> Steps[bool]:
-        """Whether the cause of a refusal could be removed."""
+        """Tries to remove the cause of a refusal, and says whether to send the batch again."""
         if isinstance(error, AlreadyExecuted) and batch.attempts == 1:
             self._unsend(batch)
             batch.lane.catch_up((yield from self._endpoint.ask("GET", batch.lane.path)))
@@ -150,6 +157,14 @@ class Courier:
         if isinstance(error, OutOfMemory) and not error.accepted:  # a request frees only after it has allocated
             self._unsend(batch)
             return (yield from self.sweep(self._endpoint))
+        if isinstance(error, PrimitiveNotFound) and batch.pins and batch.attempts < _MOST_ATTEMPTS_TO_PIN:
+            try:
+                yield from self._pins.restore(list(batch.pins))
+            except (Busy, Unavailable):
+                raise
+            except TensorwireError:
+                return False
+            return True  # under the same sequence number, since an earlier attempt may still be on its way
         return False
 
     def _unsend(self, batch: Batch) -> None:
@@ -167,12 +182,12 @@ class Courier:
                 batch.computed.error = None if is_only_a_fetch else error
                 return self._settle(batch)
             dropped, batch.dropped, batch.call = batch.dropped, [], None
-            if isinstance(error, TensorNotFound | AlreadyExecuted):  # if some is gone, it would spoil every request
+            if isinstance(error, TensorNotFound | AlreadyExecuted):  # freeing a missing one would fail each request
                 self._strays.extend(slot.name for slot in dropped if slot.exists)
                 dropped = [slot for slot in dropped if not slot.exists]
             self.garbage.extend(dropped)
-            is_lent = any(not isinstance(upload.source, bytes) for upload in batch.uploads)
-            if is_first_failure and not is_lent and not isinstance(error, AlreadyExecuted):
+            is_borrowed = any(not isinstance(upload.source, bytes) for upload in batch.uploads)
+            if is_first_failure and not is_borrowed and not isinstance(error, AlreadyExecuted):
                 return self._drop_computation(batch, error)
             batch.uploaded.error = batch.computed.error = error
             return batch.release()

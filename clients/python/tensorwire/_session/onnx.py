@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorwire_engine import onnx
 from tensorwire_engine.core.dtypes import Array, convert
 from tensorwire_engine.core.errors import InvalidArguments, brief
+from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.onnx import ComputeDType, Model, Port
+from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.programs.model import Program
 
 from .._core.modes import Handle, Mode, io
 from .._core.primitive import Primitive
+from .._core.session import SessionCore
 from .._core.tensor import Tensor
 from .._io.arrays import as_argument, as_array
 from .._transport.effects import Blocking, Steps
-
-if TYPE_CHECKING:
-    from .session import Session
 
 _PROGRAMS_KEPT = 256
 
@@ -38,7 +36,7 @@ class _Built(NamedTuple):
 
 
 def load(
-    session: Session[Mode],
+    session: SessionCore[Mode],
     path: str | os.PathLike[str],
     *,
     outputs: Sequence[str] | None = None,
@@ -47,14 +45,14 @@ def load(
     Program(compute_dtype=compute_dtype)  # refuses a wrong one now
     imported = yield Blocking(partial(onnx.load, path, [outputs] if isinstance(outputs, str) else outputs))
     model = OnnxModel(session, imported, compute_dtype)
-    model._weights = yield from model._resident(imported.weights)
+    model._weights = yield from model._uploaded_once(imported.weights)
     return model
 
 
 class OnnxModel(Handle[Mode]):
     """A model whose weights are on the server, until Python drops it. `session.load_onnx` makes one."""
 
-    def __init__(self, session: Session[Mode], model: Model, compute_dtype: ComputeDType) -> None:
+    def __init__(self, session: SessionCore[Mode], model: Model, compute_dtype: ComputeDType) -> None:
         self.inputs: Mapping[str, Port] = MappingProxyType(model.inputs)
         """The `dtype` and the `dims` of each, in the model's order."""
         self.outputs: Mapping[str, Port] = MappingProxyType(model.outputs)
@@ -64,8 +62,7 @@ class OnnxModel(Handle[Mode]):
         self._compute_dtype = compute_dtype
         self._weights: dict[str, Tensor[Mode]] = {}
         self._uploaded: weakref.WeakValueDictionary[str, Tensor[Mode]] = weakref.WeakValueDictionary()
-        self._built: OrderedDict[Hashable, _Built] = OrderedDict()
-        self._lock = threading.Lock()
+        self._built: LRU[Hashable, _Built] = LRU(_PROGRAMS_KEPT)
 
     @io
     def __call__(self, /, *ordered: Any, **named: Any) -> Steps[dict[str, Tensor[Mode]]]:
@@ -77,13 +74,8 @@ class OnnxModel(Handle[Mode]):
         given = {name: self._checked(name, value) for name, value in given.items()}
         dims = {name: tuple(value.shape) for name, value in given.items()}
         key = self._model.key(dims, given)
-        with self._lock:
-            built = self._built.pop(key, None)
-        built = built or (yield from self._build(dims, given))
-        with self._lock:
-            self._built[key] = built
-            if len(self._built) > _PROGRAMS_KEPT:
-                self._built.popitem(last=False)
+        if (built := self._built.get(key)) is None:
+            built = self._built[key] = yield from self._build(dims, given)
         arguments = {}
         for argument, name in built.inputs.items():
             arguments[argument] = (
@@ -118,10 +110,14 @@ class OnnxModel(Handle[Mode]):
 
     def _build(self, dims: Mapping[str, tuple[int, ...]], arrays: Mapping[str, Array]) -> Steps[_Built]:
         lowered = yield Blocking(partial(self._model.lower, dims, arrays, self._compute_dtype))
-        constants = yield from self._resident(lowered.constants)
-        return _Built((yield from self._session._build(lowered.program)), lowered.inputs, constants, lowered.outputs)
+        constants = yield from self._uploaded_once(lowered.constants)
+        operation = resolve(lowered.program)
+        primitive = Primitive(
+            self._session, lowered.program, operation, (yield from self._session._built_for(operation))
+        )
+        return _Built(primitive, lowered.inputs, constants, lowered.outputs)
 
-    def _resident(self, arrays: Mapping[str, Array]) -> Steps[dict[str, Tensor[Mode]]]:
+    def _uploaded_once(self, arrays: Mapping[str, Array]) -> Steps[dict[str, Tensor[Mode]]]:
         tensors = {}
         for name, array in arrays.items():
             tensor = self._uploaded.get(name)

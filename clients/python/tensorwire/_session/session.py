@@ -1,33 +1,32 @@
+"""`Session`: the SDK's entry point to a session on a server."""
+
 from __future__ import annotations
 
-import json
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from numpy.typing import DTypeLike
 
 from tensorwire_engine.core.dtypes import Array, DType, nearest_dtype
-from tensorwire_engine.core.errors import InvalidArguments, LimitExceeded, TensorNotFound, TensorwireError, brief
+from tensorwire_engine.core.errors import InvalidArguments, TensorNotFound, TensorwireError, brief
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives import Descriptor
-from tensorwire_engine.primitives.contract.operation import Operation
-from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.programs.kinds import parse_descriptor
 from tensorwire_engine.programs.model import Program
 from tensorwire_engine.wire.request import check_name
 
-from .._core.modes import TRACE, Async, Handle, Mode, Sync, io, refuse_in_trace
-from .._core.primitive import Built, Primitive
-from .._core.randomness import Randomness
+from .._core.modes import TRACE, Async, Mode, Sync, io, refuse_in_trace
+from .._core.primitive import Primitive, build
 from .._core.scope import Scope
-from .._core.stream import Stream
+from .._core.session import SessionCore
+from .._core.stream import Stream, state_of
 from .._core.tensor import Tensor
 from .._io.arrays import as_array
-from .._requests.batch import Lane, Reference
-from .._requests.heartbeat import Keeper
+from .._requests.heartbeat import Heartbeat
 from .._requests.queue import UNNAMED, Queue
 from .._tracing.compiled import Compiled
 from .._tracing.eager import Eager
@@ -40,20 +39,18 @@ if TYPE_CHECKING:
     from .onnx import OnnxModel
 
 
-class Session(Handle[Mode]):
+class Session(SessionCore[Mode]):
     """Tensors and streams on one engine of a server. `connect` makes one; any number of threads may share it."""
 
     def __init__(self, queue: Queue, opened: Mapping[str, Any], keep: bool, stop_server: Callable[[], None]) -> None:
+        super().__init__(queue)
         self.id: str = opened["id"]
         self.engine: str = opened["engine"]
-        self._queue = queue
         self._keep = keep
-        self._built: dict[str, Built] = {}
-        self._randomness = Randomness()
-        self._loaded: set[str] = set()
-        """The names that checkpoints have written, which no new optimizer may zero unasked."""
-        self._keeper = Keeper(queue, opened["ttl_seconds"], keep, stop_server)
-        weakref.finalize(self, self._keeper.dismiss)
+        self._before_close: list[Callable[[], None]] = []
+        """Blocking callbacks that still need the server, such as one that downloads trained weights."""
+        self._heartbeat = Heartbeat(queue, opened["ttl_seconds"], keep, stop_server)
+        weakref.finalize(self, self._heartbeat.dismiss)
 
     @io
     def upload(
@@ -70,7 +67,7 @@ class Session(Handle[Mode]):
         It is stored as `dtype`, or else the nearest one to its own, and in the layout `format`, or else row-major.
         With a `name`, it replaces any tensor of that name, and lasts until it is freed.
         """
-        lane = self._lane_of(stream)
+        lane = state_of(stream, self)
         stored = None if dtype is None else DType(dtype)  # type: ignore[arg-type]
         array = as_array(values, stored)
         desc = MemoryDesc(array.shape, stored or nearest_dtype(array.dtype), format)
@@ -86,7 +83,7 @@ class Session(Handle[Mode]):
         On an idle `stream`, it waits for these values alone, and not for the work that was queued after them.
         """
         slots = [self._own(tensor)._slot for tensor in tensors]
-        lane = None if stream is None else self._lane_of(stream)
+        lane = None if stream is None else state_of(stream, self)
         return (yield from self._queue.fetch(slots, lane)) if slots else []
 
     @io
@@ -94,7 +91,7 @@ class Session(Handle[Mode]):
         """Builds a primitive on the session's engine. Each descriptor costs one request, the first time."""
         if not isinstance(descriptor, Descriptor):
             descriptor = parse_descriptor(descriptor)
-        return (yield from self._build(descriptor))
+        return (yield from build(self, descriptor))
 
     @overload
     def compile(
@@ -220,26 +217,6 @@ class Session(Handle[Mode]):
             raise InvalidArguments("a traced function can use the tensors of one session only")
         return trace or Eager(self)
 
-    def _build(self, descriptor: Descriptor) -> Steps[Primitive[Mode]]:
-        operation = resolve_json(descriptor.to_json())
-        return Primitive(self, descriptor, operation, (yield from self._built_for(operation)))
-
-    def _built_for(self, operation: Operation) -> Steps[Built]:
-        if operation.key not in self._built:
-            self._built[operation.key] = yield from self._build_on_server(operation.descriptor.to_json())
-        return self._built[operation.key]
-
-    def _build_on_server(self, fields: dict[str, Any]) -> Steps[Built]:
-        ask = self._queue.endpoint.ask
-        try:  # this route pins the id, so no eviction can take it from the session
-            answer = yield from ask("POST", f"{self._queue.path}/primitives", fields)
-            value = answer["id"]
-        except LimitExceeded:  # if the limit is not that of pins, this raises it again
-            answer = yield from ask("POST", f"/v1/primitives?engine={self.engine}", fields)
-            value = fields
-        reference = Reference(value, len(json.dumps(value)), answer["work"])
-        return Built(answer["id"], answer["implementation"], answer["scratchpad_bytes"], reference)
-
     def _named_tensors(self) -> Steps[dict[str, Tensor[Mode]]]:
         yield from self._queue.flush(list(self._queue.lanes.values()))
         listing = yield from self._queue.endpoint.ask("GET", f"{self._queue.path}/tensors")
@@ -254,6 +231,11 @@ class Session(Handle[Mode]):
         if queue.driver.is_closed or queue.driver.is_inherited:
             return
         try:
+            self._run_before_close()
+        except BaseException:
+            yield from self._let_go()
+            raise
+        try:
             if self._keep and finish_work:
                 yield from queue.wait([lane for lane in queue.lanes.values() if lane.last])
         except TensorwireError:
@@ -261,19 +243,12 @@ class Session(Handle[Mode]):
             raise
         yield from self._let_go()
 
+    def _run_before_close(self) -> None:
+        """Runs every callback, the newest first, even if one raises."""
+        with ExitStack() as callbacks:
+            while self._before_close:
+                callbacks.callback(self._before_close.pop(0))
+
     def _let_go(self) -> Steps[None]:
         yield from disconnect()
-        yield Blocking(self._keeper.finish)
-
-    def _own(self, tensor: Tensor[Mode]) -> Tensor[Mode]:
-        if not isinstance(tensor, Tensor) or tensor._session is not self:
-            raise InvalidArguments(f"{brief(tensor)} is no tensor of this session")
-        return tensor
-
-    def _lane_of(self, stream: Stream[Mode] | None) -> Lane:
-        if stream is None:
-            return self._queue.default_lane
-        if not isinstance(stream, Stream) or stream._session is not self:
-            hint = "; arguments go by keyword, as in src=x" if not isinstance(stream, Stream) else ""
-            raise InvalidArguments(f"{brief(stream)} is no stream of this session{hint}")
-        return stream._lane
+        yield Blocking(self._heartbeat.finish)
