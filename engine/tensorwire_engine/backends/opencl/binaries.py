@@ -104,8 +104,11 @@ class Programs:
         name = hashlib.sha256(repr((self._driver, self._options, text)).encode()).hexdigest()
         if self._disk and (binary := self._disk.read(name)):
             with suppress(cl.Error):  # if the driver refuses its own binary, the source is compiled again
-                return cl.Program(self._context, self._context.devices, [binary]).build(self._options)
-        program = cl.Program(self._context, text).build(self._options)
+                program = cl.Program(self._context, self._context.devices, [binary])
+                program.build(self._options)
+                return program
+        program = cl.Program(self._context, text)
+        program.build(self._options)
         if self._disk:
             self._disk.write(name, cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0])
         return program
