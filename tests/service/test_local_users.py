@@ -11,6 +11,8 @@ from tensorwire_engine.core.errors import Forbidden
 from tensorwire_service.auth.access import Access
 from tensorwire_service.settings import Settings
 
+from .helpers import Client, ok, refused, served
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who owns a socket")
 
 ANOTHER_USER = 54321
@@ -50,3 +52,11 @@ def test_another_user_is_refused_unless_there_is_a_token_or_no_auth(strangers_ad
         Access(Settings()).check_local_user(*strangers_addresses)
     Access(Settings(no_auth=True)).check_local_user(*strangers_addresses)
     Access(Settings(token="secret")).check_local_user(*strangers_addresses)
+
+
+@pytest.mark.slow
+def test_another_user_can_probe_a_running_server_but_not_list_its_sessions():
+    strangers = f"import tensorwire_service.auth.local_users as it; it._socket_owner = lambda *_: {ANOTHER_USER}"
+    with served("--port", 0, prelude=strangers) as process, Client(process.url) as client:
+        refused(client.get("/v1/sessions"), 403, "forbidden", "the user who started it")
+        ok(client.get("/healthz"))

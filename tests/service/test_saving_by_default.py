@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-from tensorwire_service.server import EmbeddedServer
+import tensorwire as tw
 from tensorwire_service.sessions.default_state import DefaultStateDirectory
+from tensorwire_service.sessions.leases import Lease, Leases
 from tensorwire_service.sessions.state import Summary
 from tensorwire_service.settings import Settings
 
@@ -82,12 +83,15 @@ def test_time_that_the_server_spends_suspended_ends_no_lease(home):
         assert process.wait(60) == 0 and not home.exists()
 
 
-def test_a_server_without_leases_keeps_an_idle_session():
-    with EmbeddedServer(has_leases=False) as server, Client(server.url, server.token) as client:
-        session = client.session(ttl_seconds=0.01)
-        (lease,) = server._service.leases
-        eventually(lambda: lease.seconds_left() < 0)
-        ok(session("GET"))
+def test_an_embedded_session_has_no_lease(monkeypatch):
+    monkeypatch.setattr(Lease, "seconds_left", lambda _: -1)
+    ticks, tick = [], Leases.tick
+    monkeypatch.setattr(Leases, "tick", lambda leases: ticks.append((tick(leases), leases)))
+    with tw.connect(engine="cpu") as session:
+        tensor = session.upload([7.0])
+        session.wait()
+        eventually(lambda: sum(session.id in leases for _, leases in ticks) > 1)
+        assert tensor.numpy() == 7
 
 
 def test_servers_on_other_ports_or_hosts_do_not_see_each_others_sessions(monkeypatch):
