@@ -82,3 +82,18 @@ def test_a_pin_that_another_client_removed_is_restored_and_the_work_runs_once(ow
         (total * 5).numpy()  # takes the cache's one place
         add()
         assert total.item() == 2 and pinned(own_server) == {id}
+
+
+RAMP = """(float[batch, n] x) => (float[batch, n] y) {
+    dims = Shape(x)  n = Gather(dims, one)  ramp = Range(zero, n, one)  angles = Cast <to = 1> (ramp)
+    table = Mod <fmod = 1> (angles, seven)  y = Add(x, table)
+}"""
+RAMP_WEIGHTS = {"zero": np.int64(0), "one": np.int64(1), "seven": np.float32(7)}
+
+
+def test_the_constants_of_old_shapes_give_way(limited, tmp_path):
+    saved(tmp_path / "m.onnx", RAMP, **RAMP_WEIGHTS)
+    model = limited(memory_limit=40_000).load_onnx(tmp_path / "m.onnx")
+    for size in range(1000, 1016):
+        assert np.array_equal(model(np.zeros((1, size), np.float32))["y"].numpy()[0], np.arange(size) % 7)
+    assert model._built.evictions

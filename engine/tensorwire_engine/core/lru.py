@@ -34,9 +34,7 @@ class LRU(Generic[Key, Value]):
         with self._lock:
             self._entries[key] = value
             self._entries.move_to_end(key)
-            if len(self._entries) > self.capacity:
-                self._entries.popitem(last=False)
-                self.evictions += 1
+            self.shrink_to(self.capacity)
 
     def get(self, key: Key) -> Value | None:
         with self._lock:
@@ -53,6 +51,13 @@ class LRU(Generic[Key, Value]):
     def pop(self, key: Key) -> Value | None:
         with self._lock:
             return self._entries.pop(key, None)
+
+    def shrink_to(self, count: int) -> None:
+        """Evicts all but the `count` most recently used."""
+        with self._lock:
+            while len(self._entries) > count:
+                self._entries.popitem(last=False)
+                self.evictions += 1
 
     def clear(self) -> None:
         with self._lock:

@@ -6,15 +6,15 @@ import asyncio
 import re
 import time
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tensorwire_engine.core.dtypes import Array
-from tensorwire_engine.core.errors import Busy, CheckFailed, InvalidArguments, TensorwireError
+from tensorwire_engine.core.errors import Busy, CheckFailed, InvalidArguments, OutOfMemory, TensorwireError
 from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
@@ -31,6 +31,7 @@ from tensorwire_engine.wire.request import Fetch, Input, Op, Request
 from ..http.inputs import allocate
 from ..threads import in_turn, offload, result_of
 
+T = TypeVar("T")
 Arrays = Mapping[str, Array]
 
 _PROGRAMS_KEPT = 128
@@ -94,6 +95,24 @@ class Runner:
 
     async def prepared(self, arrays: Arrays) -> Prepared:
         """The program for these inputs, lowered and built if need be."""
+        return await self._making_room(partial(self._prepared, arrays))
+
+    async def run(self, prepared: Prepared, arrays: Arrays, wanted: Collection[str]) -> dict[str, Array]:
+        return await self._making_room(partial(self._run, prepared, arrays, wanted))
+
+    async def _making_room(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """If memory runs out, frees the constants of the programs for other dims, and tries once more."""
+        try:
+            return await attempt()
+        except OutOfMemory:
+            if len(self._programs) <= 1:
+                raise
+        async with self._importing:
+            self._programs.shrink_to(1)
+            await in_turn(self, self._free_unused_constants)
+        return await attempt()
+
+    async def _prepared(self, arrays: Arrays) -> Prepared:
         key = self._key(arrays)
         async with self._importing:
             if (program := self._programs.get(key)) is None:
@@ -111,7 +130,7 @@ class Runner:
             raise outcome._copy()
         return Prepared(program, build)
 
-    async def run(self, prepared: Prepared, arrays: Arrays, wanted: Collection[str]) -> dict[str, Array]:
+    async def _run(self, prepared: Prepared, arrays: Arrays, wanted: Collection[str]) -> dict[str, Array]:
         program, build = prepared
         session, (_, inputs, _, outputs, _) = self._session, program.lowered
         request = Request.model_construct(
@@ -150,10 +169,7 @@ class Runner:
         lowered = self._model.lower(dims, arrays, self._compute_dtype)
         operation = resolve(lowered.program)
         self._session.check_room_to_build(operation)
-        needed = {*self._model.weights, *(name for program in self._alive for name in program.lowered.constants)}
-        # A request frees its inputs and outputs as it is accepted, so the session names nothing but constants.
-        for name in self._session.values().keys() - needed - lowered.constants.keys():
-            self._session.free(name)
+        self._free_unused_constants(keep=lowered.constants)
         self._upload({name: array for name, array in lowered.constants.items() if name not in self._session})
         pin = Pin(operation.id_on(self.engine.id), lowered.program.to_json())
         self._session.build_pinned(pin, operation)
@@ -161,6 +177,12 @@ class Runner:
         program = _Program(lowered, pin, op)
         self._alive.add(program)
         return program
+
+    def _free_unused_constants(self, keep: Iterable[str] = ()) -> None:
+        used = {*keep, *self._model.weights, *(name for program in self._alive for name in program.lowered.constants)}
+        # A request frees its inputs and outputs as it is accepted, so the session names nothing but constants.
+        for name in self._session.values().keys() - used:
+            self._session.free(name)
 
     def _upload(self, arrays: Arrays) -> None:
         uploads = [self._session.upload(_desc(array)) for array in arrays.values()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -35,10 +34,6 @@ class Scope(Dispatcher[AnyTensor]):
     """`Eager` and `Trace` are its two implementations."""
 
     session: SessionCore[Any]
-
-    @abstractmethod
-    def fed(self, feed: Feed) -> AnyTensor:
-        """A tensor that takes the feed's current value at each run."""
 
     def tensor(self, value: Any) -> AnyTensor:
         if isinstance(value, Tensor):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from tensorwire_engine.core.errors import InvalidArguments, brief
+from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives import Descriptor
 from tensorwire_engine.primitives.contract.operation import Operation
@@ -18,6 +19,7 @@ from .._requests.queue import Queue
 from .._transport.effects import Steps
 from .modes import Handle, Mode
 from .randomness import Randomness
+from .state_names import StateNames
 
 T = TypeVar("T")
 Owned = TypeVar("Owned", bound="TensorHandle[Any]")
@@ -33,6 +35,14 @@ class Dispatcher(ABC, Generic[T]):
     @abstractmethod
     def constant(self, values: Any, desc: MemoryDesc) -> T:
         """A tensor with these values."""
+
+    @abstractmethod
+    def fed(self, feed: Any) -> T:
+        """A tensor that takes the current value of a `scope.Feed` at each run."""
+
+    @abstractmethod
+    def tensor(self, value: Any) -> T:
+        """Makes a tensor of an array or a number."""
 
     @abstractmethod
     def operand(self, value: Any) -> T | Scalar:
@@ -58,8 +68,8 @@ class SessionCore(Handle[Mode], ABC):
         self._queue = queue
         self._built = queue.pins.built
         self._randomness = Randomness()
-        self._loaded: set[str] = set()
-        """The names that checkpoints have written, which a new optimizer must not zero unless told to."""
+        self._state_names = StateNames()
+        self._loaded = self._state_names.loaded
 
     @property
     @abstractmethod
@@ -69,6 +79,12 @@ class SessionCore(Handle[Mode], ABC):
     def _built_for(self, operation: Operation) -> Steps[Built]:
         """Builds on the server, unless that was done. The id stays pinned while the operation or the result is held."""
         return self._queue.pins.build(operation)
+
+    def _program_cache(self, capacity: int) -> LRU[Any, Any]:
+        """A cache of programs by shape. It drops its older entries, and so their constants, if memory runs out."""
+        cache: LRU[Any, Any] = LRU(capacity)
+        self._queue.courier.watch(cache)
+        return cache
 
     def _own(self, tensor: Owned) -> Owned:
         """Returns `tensor`, after checking that it is a tensor of this session."""

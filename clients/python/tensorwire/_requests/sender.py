@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 from tensorwire_engine.core.errors import (
     AlreadyExecuted,
@@ -20,6 +21,7 @@ from tensorwire_engine.core.errors import (
     TensorwireError,
     Unavailable,
 )
+from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.wire.framing import SEQUENCE_HEADER
 
 from .._transport.effects import Call, Holding, Steps
@@ -41,6 +43,8 @@ class Sender:
         """Dropped tensors. Finalizers append here, on any thread and at any moment, so they take no lock."""
         self.profiles: dict[object, list[dict[str, Any]]] = {}
         """While there are any, requests ask for timings, and each of these lists gets them."""
+        self._program_caches: WeakSet[LRU[Any, Any]] = WeakSet()
+        """The programs in these hold constants on the server, so the caches shrink when the server is out of memory."""
         self._strays: deque[str] = deque()
         """Names to free that the server may not have."""
         self._endpoint = endpoint
@@ -50,6 +54,10 @@ class Sender:
         self._garbage_json_bytes = garbage_json_bytes
         # Two clients on one stream must never send one number, or the second would get the answer of the first.
         self._own_remainder = secrets.randbelow(_SEQUENCE_STEP)
+
+    def watch(self, program_cache: LRU[Any, Any]) -> None:
+        with self._lock:
+            self._program_caches.add(program_cache)
 
     def deliver(self, batch: Batch, *, wait: bool = True) -> Steps[None]:
         """Sends the batch, after the batches that it depends on. Raises only if the server gives no answer."""
@@ -156,6 +164,12 @@ class Sender:
             return True
         if isinstance(error, OutOfMemory) and not error.accepted:  # a request frees only after it has allocated
             self._unsend(batch)
+            if (yield from self.sweep(self._endpoint)):
+                return True
+            with self._lock:
+                caches = list(self._program_caches)
+            for cache in caches:
+                cache.shrink_to(1)
             return (yield from self.sweep(self._endpoint))
         if isinstance(error, PrimitiveNotFound) and batch.pins and batch.attempts < _MOST_ATTEMPTS_TO_PIN:
             try:

@@ -62,7 +62,7 @@ class OnnxModel(Handle[Mode]):
         self._compute_dtype = compute_dtype
         self._weights: dict[str, Tensor[Mode]] = {}
         self._uploaded: weakref.WeakValueDictionary[str, Tensor[Mode]] = weakref.WeakValueDictionary()
-        self._built: LRU[Hashable, _Built] = LRU(_PROGRAMS_KEPT)
+        self._built: LRU[Hashable, _Built] = session._program_cache(_PROGRAMS_KEPT)
 
     @io
     def __call__(self, /, *ordered: Any, **named: Any) -> Steps[dict[str, Tensor[Mode]]]:

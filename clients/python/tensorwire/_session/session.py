@@ -105,7 +105,8 @@ class Session(SessionCore[Mode]):
         """Makes one program of a function's ops, so that each call is one op. It also serves as a decorator.
 
         Tensors, arrays and floats among the arguments are the program's inputs. The function is traced again for new
-        dims or dtypes, for another value of any other argument, and when something that it reads has changed.
+        dims or dtypes, for another value of any other argument, and unless guards prove that nothing else which it
+        reads has changed.
         """
         if function is None:
             return partial(self.compile, compute_dtype=compute_dtype, fuse=fuse)
@@ -143,7 +144,8 @@ class Session(SessionCore[Mode]):
     def load(self, path: str | os.PathLike[str]) -> Steps[_checkpoint.Checkpoint[Mode]]:
         """Loads all of a safetensors file, or nothing. Gives a dict of its tensors, which also has its `metadata`.
 
-        Each replaces any tensor of its name, for every handle to it. A file from `save` also restores dropout.
+        Each replaces any tensor of its name, for every handle to it. A file from `save` also restores dropout,
+        and is checked against its checksums.
         """
         return (yield from _checkpoint.load(self, path))
 
@@ -220,6 +222,7 @@ class Session(SessionCore[Mode]):
     def _named_tensors(self) -> Steps[dict[str, Tensor[Mode]]]:
         yield from self._queue.flush(list(self._queue.lanes.values()))
         listing = yield from self._queue.endpoint.ask("GET", f"{self._queue.path}/tensors")
+        self._state_names.listed = {entry["name"]: described(entry) for entry in listing["tensors"]}
         return {
             entry["name"]: Tensor(self, self._queue.found(entry["name"], described(entry)))
             for entry in listing["tensors"]
