@@ -15,9 +15,9 @@ __all__ = ["ComputeDType", "Lowered", "Model", "Port", "blaming", "load"]
 
 
 def load(path: str | os.PathLike[str], outputs: Sequence[str] | None = None) -> Model:
-    """Reads as much of the model as these `outputs` need, or refuses it with all that stands in the way."""
+    """Reads the part of the model that these `outputs` need, or refuses it and lists everything unsupported."""
     if not find_spec("onnx"):
-        raise Unimplemented("ONNX models need the extra `onnx`: pip install 'tensorwire[onnx]'")
+        raise Unimplemented('ONNX models need the extra `onnx`: run pip install ".[onnx]" in your clone of tensorwire')
     from .reading import read
 
     return read(Path(path), outputs)

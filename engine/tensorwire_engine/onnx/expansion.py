@@ -1,4 +1,4 @@
-"""Has the `onnx` package restate a model: in opset 11 or later, without functions, and with every value's type."""
+"""Uses the `onnx` package to inline a model's functions, and to infer the type of every value."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from onnx import defs, inliner, shape_inference, version_converter
 from ..core.errors import Unimplemented
 from .operators import OPERATORS
 
-OLDEST_OPSET = 11
+OLDEST_OPSET = 6
+"""Older models are converted to this. From here on, the converter would change what some operators mean."""
 _DEEPEST_FUNCTIONS = 8
 
 
@@ -36,7 +37,7 @@ def schema_of(node: onnx.NodeProto, versions: dict[str, int]) -> defs.OpSchema |
 
 
 def expanded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """`model` has no weights, since each step copies it."""
+    """Pass the model without its large weights, since each step copies it."""
     opset = opsets(model).get("", OLDEST_OPSET)
     if opset > defs.onnx_opset_version():
         raise Unimplemented(f"the model has opset {opset}, which onnx {onnx.__version__} does not know: upgrade that")

@@ -11,14 +11,24 @@ import numpy as np
 
 from ..core.dtypes import Array, convert
 from ..core.layout import Dims
+from ..primitives.contract.algorithms import eltwise_parameters
 from ..primitives.contract.operation import Operation
 
 MOST_FOLDED = 4096
 """Elements in a result. A larger one is left to the device, which also computes it only once."""
 
+
+def _power(base: Array, exponent: Array) -> Any:
+    """NumPy refuses negative powers of integers. They are 0, unless the base is ±1."""
+    if np.result_type(base, exponent).kind == "f":
+        return base**exponent
+    return np.where(exponent < 0, (abs(base) == 1) * base ** (exponent % 2), base ** np.maximum(exponent, 0))
+
+
 _BINARY: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "floor_div": np.floor_divide,
-    "remainder": np.remainder, "max": np.maximum, "min": np.minimum, "eq": np.equal, "ne": np.not_equal,
+    "remainder": np.remainder, "pow": _power,
+    "max": np.maximum, "min": np.minimum, "eq": np.equal, "ne": np.not_equal,
     "ge": np.greater_equal, "gt": np.greater, "le": np.less_equal, "lt": np.less, "and": np.logical_and,
     "or": np.logical_or, "xor": np.logical_xor, "select": lambda a, b, condition: np.where(condition, a, b),
 }  # fmt: skip
@@ -35,7 +45,10 @@ def folded(operation: Operation, dims: Dims, arrays: Mapping[str, Array]) -> Arr
         return None
     with np.errstate(all="ignore"):
         result = _computed(operation.descriptor, dims, [arrays[name] for name in operation.arguments if name in arrays])
-    return None if result is None else convert(np.broadcast_to(result, dims), operation.arguments["dst"].desc.dtype)
+    if result is None:
+        return None
+    result, dtype = np.broadcast_to(result, dims), operation.arguments["dst"].desc.dtype
+    return result.astype(dtype.numpy) if getattr(operation.descriptor, "wrap", False) else convert(result, dtype)
 
 
 def _computed(op: Any, dims: Dims, operands: list[Array]) -> Any:
@@ -62,9 +75,10 @@ def _computed(op: Any, dims: Dims, operands: list[Array]) -> Any:
         case "eltwise", [x] if op.algorithm in _ELTWISE:
             return _ELTWISE[op.algorithm](_widened(x))
         case "eltwise", [x] if op.algorithm == "pow":
-            return op.alpha * _widened(x) ** op.beta
+            factor, exponent = eltwise_parameters(op.algorithm, op.alpha, op.beta)
+            return factor * np.float_power(_widened(x), exponent)
         case "eltwise", [x] if op.algorithm == "clip_v2":
-            return np.clip(_widened(x), op.alpha, op.beta)
+            return np.clip(_widened(x), *eltwise_parameters(op.algorithm, op.alpha, op.beta))
         case "reduction", [x] if op.algorithm in _REDUCTIONS and x.size <= MOST_FOLDED:
             axes = tuple(axis for axis, size in enumerate(dims) if size == 1)
             return _REDUCTIONS[op.algorithm](_widened(x), axes, keepdims=True)

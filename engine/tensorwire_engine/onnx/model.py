@@ -1,4 +1,4 @@
-"""A model, and the program that it comes to for inputs of given dims."""
+"""An imported model, which is lowered to one program for each set of input dims."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from ..core.layout import Dims
 from ..core.memory import MemoryDesc
 from ..programs.model import Program
 from .folding import MOST_FOLDED
-from .operators import OPERATORS
+from .operators import OPERATORS, operator_for
 from .patterns import fused
 from .structure import Graph, Node, Port
-from .values import Origin, Value, Writer, known
+from .values import Origin, Value, Writer, collecting_checks, known
 
 ComputeDType = Literal["bf16", "f16"] | None
 
@@ -31,10 +31,10 @@ class Lowered(NamedTuple):
     inputs: dict[str, str]
     """The model's inputs, less those that it does not read."""
     constants: dict[str, Array]
-    """Among one model's programs, equal names have equal values."""
+    """A name stands for the same array in all of a model's programs, so they can share one upload."""
     outputs: dict[str, str]
     output_dims: dict[str, Dims]
-    """By the model's names."""
+    """Keyed by the model's output names."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class Model:
             raise InvalidArguments(f"the model also needs {', '.join(map(brief, missing))}")
 
     def key(self, dims: Mapping[str, Dims], arrays: Mapping[str, Array]) -> Hashable:
-        """Equal for inputs that have one program. `arrays` need hold only those that are `deciding`."""
+        """Equal for inputs that share a program. `arrays` need hold only those that are `deciding`."""
         for name in self.deciding:
             if arrays[name].size > MOST_FOLDED:
                 raise InvalidArguments(f"{brief(name)} decides dims, so it may have at most {MOST_FOLDED:,} elements")
         return tuple(dims[name] for name in self.inputs), tuple(arrays[name].tobytes() for name in self.deciding)
 
     def try_out(self) -> None:
-        """Imports it for made-up sizes, so that what only an import shows need not wait for the first call."""
+        """Lowers the model for trial sizes, so that most errors show when it is loaded and not at the first call."""
         dims = {name: port.dims for name, port in self.inputs.items() if port.dims is not None}
         if len(dims) < len(self.inputs) or self.deciding:
             return
@@ -80,9 +80,10 @@ class Model:
                 values[name] = known(arrays[name].copy(), port.dtype)
             else:
                 values[name], inputs[f"x{place}"] = Value(MemoryDesc(dims[name], port.dtype), name=f"x{place}"), name
-        results, writer = _evaluate(self.graph, values), Writer()
+        with collecting_checks() as checks:
+            results, writer = _evaluate(self.graph, values), Writer()
         outputs = {f"y{place}": name for place, name in enumerate(self.outputs)}
-        symbols = dict(zip(outputs, writer.write(results), strict=True))
+        symbols = dict(zip(outputs, writer.write(results, checks), strict=True))
         return Lowered(
             writer.builder.program(symbols, compute_dtype=compute_dtype),
             {argument: name for argument, name in inputs.items() if argument in writer.builder.inputs},
@@ -94,7 +95,7 @@ class Model:
 
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
-    """Names the input in the errors within."""
+    """Puts the input's name in front of any error that is raised inside."""
     try:
         yield
     except TensorwireError as error:
@@ -116,13 +117,20 @@ def _evaluate(graph: Graph, around: MutableMapping[str, Any]) -> list[Value]:
 
 def _results(node: Node, values: MutableMapping[str, Any]) -> Sequence[Any]:
     inputs = [values[name] if name else None for name in node.inputs]
-    first, *rest = OPERATORS[node.op_type](node, inputs)
+    operator = operator_for(node.op_type, node.version)
+    assert operator, "the model was checked when it was read"
+    first, *rest = operator(node, inputs)
     if isinstance(first, Graph):
         return _evaluate(first, values)
-    if isinstance(first, Value) and first.call and not first.origin:
+    if isinstance(first, Value) and first.call and not first.origin and _has_current_meaning(node):
         first.origin = Origin(node.op_type, inputs, node.attributes)
         first = fused(first)
     return [first, *rest]
+
+
+def _has_current_meaning(node: Node) -> bool:
+    """The patterns would misread a node that broadcasts as opset 6 did."""
+    return "axis" not in node.attributes or operator_for(node.op_type, node.version) is OPERATORS.get(node.op_type)
 
 
 def _place(node: Node) -> str:

@@ -10,13 +10,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..core.dtypes import FLOATS, DType
+import ml_dtypes
+import numpy as np
+
+from ..core.dtypes import DType
 from ..programs import functions as F
 from .operators.layers import features, is_per_feature
 from .values import Origin, Value
 
 Found = dict[str, Value]
 
+_FUSED = (DType.F32, DType.BF16, DType.F16)  # in f64, a constant that is only close to a pattern's would show
 _COMMUTING = ("Add", "Mul")
 _CLOSE = {DType.F16: 2**-10, DType.BF16: 2**-7}
 _ABSORBING = -1e30  # in f32, to add a score to this gives what putting it in the score's place does
@@ -47,8 +51,8 @@ _SOFTMAXES: dict[Any, Any] = {
 
 
 def fused(value: Value) -> Value:
-    """The same value by a fused primitive, if there is one for it."""
-    if value.dtype in FLOATS and value.origin and value.origin.op_type in ("Add", "Sub", "Mul", "Div", "MatMul"):
+    """Returns the value as computed by one fused primitive if a pattern matches, and else as it is."""
+    if value.dtype in _FUSED and value.origin and value.origin.op_type in ("Add", "Sub", "Mul", "Div", "MatMul"):
         for candidates in (_activations, _norms, _affine_norms, _softmaxes, _attentions):
             for candidate in candidates(value):
                 if (candidate.dims, candidate.dtype) == (value.dims, value.dtype):
@@ -100,7 +104,7 @@ def _norms(value: Value) -> Iterator[Value]:
 
 
 def _first_reduced_axis(mean: Value, x: Value) -> int | None:
-    """Where the mean is over all axes of `x` from one on, and keeps them."""
+    """The axis from which on `mean` reduces all axes of `x`, keeping them with size 1. None if there is none."""
     axes = reversed(range(len(x.dims)))
     return next((axis for axis in axes if mean.dims == x.dims[:axis] + (1,) * (len(x.dims) - axis)), None)
 
@@ -155,12 +159,43 @@ def _attentions(result: Value) -> Iterator[Value]:
         if origin and origin.op_type == "Softmax" and rank > 2 and origin.attributes["axis"] in (-1, rank - 1):
             for query, keys, scale, mask in _scores(origin.inputs[0], steps=4):
                 if query.dims[:-2] == keys.dims[:-2] == value.dims[:-2] == weights.dims[:-2] and 0 not in weights.dims:
+                    is_nan_zeroed = (
+                        not is_blind and result.origin and result.origin.inputs[0].uncast is not weights.uncast
+                    )
+                    mask = mask if is_nan_zeroed or not mask else _with_nan_rows(mask)
                     y = F.attention(query, F.swapaxes(keys, -1, -2), value, mask, scale=scale)
                     yield F.where(is_blind, 0.0, y) if is_blind else y
 
 
+def _with_nan_rows(mask: Value) -> Value:
+    """A softmax over nothing but −∞ is NaN, but the attention primitive gives zeros for such a row."""
+    if _leaves_a_key(mask):
+        return mask
+    if not mask.with_nan_rows:
+        rows = F.with_rank(mask, 1)
+        mask.with_nan_rows = F.where(F.equal(F.max(rows, -1, keepdims=True), -math.inf), math.nan, rows)
+    return mask.with_nan_rows
+
+
+def _leaves_a_key(mask: Value) -> bool:
+    """Whether each row is sure to hold a number above −∞. False may also mean that this is unknown."""
+    if mask.known is not None:
+        return bool((np.atleast_1d(mask.known) != -math.inf).any(-1).all())
+    return _lower_bound(mask, steps=4) >= float(ml_dtypes.finfo(mask.dtype.numpy).min)
+
+
+def _lower_bound(value: Value, steps: int) -> float:
+    if value.known is not None:
+        return float(value.known.min(initial=0))
+    algorithm = value.call and getattr(value.call.operation.descriptor, "algorithm", None)
+    if not value.call or not steps or algorithm not in ("select", "add"):
+        return -math.inf
+    bounds = [_lower_bound(value.call.args[name], steps - 1) for name in ("src", "src_1")]
+    return min(bounds) if algorithm == "select" else sum(bounds)
+
+
 def _scores(value: Value, steps: int) -> Iterator[_Scores]:
-    """Looks back through this many scalings and maskings."""
+    """Finds the query-key product behind `value`, through at most `steps` scalings and maskings."""
     for found in _matches(("MatMul", "query", "keys"), value, {}):
         (query, first), (keys, second) = _unscaled(found["query"]), _unscaled(found["keys"])
         yield _Scores(query, keys, first * second)

@@ -12,12 +12,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from ..core.dtypes import Array, DType
+from ..core.dtypes import FLOATS, Array, DType, convert
 from ..core.errors import InvalidArguments, TensorwireError, brief
 from .expansion import expanded, graphs, opsets, schema_of
 from .folding import MOST_FOLDED
 from .model import Model
-from .operators import OPERATORS
+from .operators import operator_for
 from .structure import ELEMENT_TYPES, Graph, Node, Port
 from .support import check_support
 from .values import Value, known
@@ -33,6 +33,8 @@ _MALFORMED = (
 _POINTER = b"version https://git-lfs"
 _LITERALS = {"value_float": np.float32, "value_int": np.int64}
 _DTYPES = {dtype.numpy for dtype in DType}
+_COUNTING_OUTPUTS = ("Split", "BatchNormalization")
+"""Even their unused outputs matter: they give the number of parts, or mean training mode."""
 
 
 def read(path: Path, outputs: Sequence[str] | None) -> Model:
@@ -73,7 +75,7 @@ class _Reader:
         return model
 
     def _take_initializers(self, graph: onnx.GraphProto) -> dict[str, Array]:
-        """The large and the external ones, which become inputs that only show their type."""
+        """Takes the large and the external initializers out of the graph, and leaves inputs of their types."""
         arrays, declared = {}, {info.name for info in graph.input}
         for place, tensor in reversed(list(enumerate(graph.initializer))):
             if math.prod(tensor.dims) > MOST_FOLDED or tensor.data_location == TensorProto.EXTERNAL:
@@ -92,7 +94,7 @@ class _Reader:
         return Port(ELEMENT_TYPES.get(tensor.elem_type, DType.F32), dims)
 
     def _graph(self, proto: onnx.GraphProto, outputs: Sequence[str], taken: Mapping[str, Array]) -> Graph:
-        """Without what its outputs do not need."""
+        """Converts a graph, and drops the nodes and constants that `outputs` do not need."""
         arrays = {**taken, **{tensor.name: self._array(tensor) for tensor in proto.initializer}}
         arrays |= {sparse.values.name: self._dense(sparse) for sparse in proto.sparse_initializer}
         computing = []
@@ -116,8 +118,9 @@ class _Reader:
                 return self._array(value) if attribute.name == "value" else self._dense(value)
             return np.array(value, _LITERALS.get(attribute.name.removesuffix("s")))
         if node.op_type == "Cast" and node.input[0] in arrays and arrays[node.input[0]].dtype == np.float64:
-            # Exporters write Python's numbers as doubles.
-            return arrays[node.input[0]].astype(helper.tensor_dtype_to_np_dtype(helper.get_node_attr_value(node, "to")))
+            # Exporters write Python's numbers as doubles, which must not make the model need a device with f64.
+            to = helper.get_node_attr_value(node, "to")
+            return convert(arrays[node.input[0]], ELEMENT_TYPES[to]) if ELEMENT_TYPES.get(to) in FLOATS else None
         return None
 
     def _value(self, name: str, array: Array) -> Value:
@@ -132,7 +135,9 @@ class _Reader:
 
     def _node(self, proto: onnx.NodeProto, needed: set[str]) -> Node:
         op_type = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
-        schema, operator = schema_of(proto, self._opsets), OPERATORS.get(op_type)
+        schema = schema_of(proto, self._opsets)
+        version = schema.since_version if schema else 0
+        operator = operator_for(op_type, version)
         attributes = {attribute.name: self._attribute(proto, attribute) for attribute in proto.attribute}
         for name, declared in schema.attributes.items() if schema else ():
             if operator and declared.default_value.type:
@@ -144,9 +149,9 @@ class _Reader:
         inputs, outputs = list(proto.input), list(proto.output)
         while inputs and not inputs[-1]:
             inputs.pop()
-        while op_type != "Split" and outputs[-1] not in needed:  # a Split has as many parts as outputs
+        while outputs[-1] not in needed and not (outputs[-1] and op_type in _COUNTING_OUTPUTS):
             outputs.pop()
-        return Node(op_type, proto.name, inputs, outputs, attributes, schema.since_version if schema else 0)
+        return Node(op_type, proto.name, inputs, outputs, attributes, version)
 
     def _attribute(self, node: onnx.NodeProto, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
@@ -167,7 +172,7 @@ class _Reader:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         file, offset = self._beside(fields.get("location", "")), int(fields.get("offset", 0))
         dtype, dims = helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
-        if dtype not in _DTYPES and dtype != np.float64:
+        if dtype not in _DTYPES:
             return np.empty(0, dtype)  # to be refused by its type
         size = math.prod(dims) * dtype.itemsize
         if int(fields.get("length", size)) != size or not 0 <= offset <= file.stat().st_size - size:
@@ -175,7 +180,7 @@ class _Reader:
         return np.fromfile(file, dtype, math.prod(dims), offset=offset).reshape(dims)
 
     def _beside(self, location: str) -> Path:
-        """A model that is itself a link, as in Hugging Face's cache, may have its data linked to where it lies."""
+        """Finds a file of external data: in the model's folder or, if the model is a link, in its target's folder."""
         relative, folders = Path(location), (self._path.parent.resolve(), self._path.resolve().parent)
         file = (self._path.parent / relative).resolve()
         if relative.is_absolute() or ".." in relative.parts or not any(map(file.is_relative_to, folders)):

@@ -1,4 +1,4 @@
-"""Says, before any dims are known, all that keeps a graph from running."""
+"""Finds everything in a graph that is not supported, before any dims are known."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from ..core.errors import Unimplemented, brief
-from .operators import OPERATORS
+from .operators import operator_for
 from .structure import Graph, Node, Port
 
 NEWEST_OPSET = 29
@@ -14,14 +14,17 @@ _READ_FOR_THEIR_DIMS = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 
 
 def check_support(graph: Graph, inputs: Mapping[str, Port], foreign: Mapping[str, str]) -> list[str]:
-    """Gives the inputs whose elements decide dims. `foreign` names the type of each value that we cannot hold."""
+    """Refuses an unsupported graph. Otherwise returns the inputs whose elements decide dims.
+
+    `foreign` gives the type of each value that has no dtype here.
+    """
     large = {name for name, port in inputs.items() if len(port.dims or ()) > 1}
     sources = {name: {name} for name in inputs}
     deciding: set[str] = set()
     obstacles: Counter[str] = Counter()
     for node in graph.all_nodes():
         obstacles.update(f"{node.op_type} {why}".strip() for why in set(_obstacles(node, foreign)))
-        if operator := OPERATORS.get(node.op_type):
+        if operator := operator_for(node.op_type, node.version):
             needed = {source for name in operator.deciding_inputs(node) for source in sources.get(name, ())}
             deciding |= needed
             if data := sorted(needed & large):
@@ -38,12 +41,12 @@ def check_support(graph: Graph, inputs: Mapping[str, Port], foreign: Mapping[str
 
 
 def _obstacles(node: Node, foreign: Mapping[str, str]) -> Iterator[str]:
-    if node.op_type not in OPERATORS or not node.version:
+    if not node.version or not (operator := operator_for(node.op_type, node.version)):
         yield ""
     elif node.version > NEWEST_OPSET:
         yield f"of opset {node.version}"
     else:
-        yield from OPERATORS[node.op_type].obstacles(node)
+        yield from operator.obstacles(node)
         yield from (f"on {foreign[name]}" for name in (*node.inputs, *node.outputs) if name in foreign)
 
 

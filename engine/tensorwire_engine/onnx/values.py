@@ -1,11 +1,17 @@
-"""The operands of an import. An op on them is folded if it can be, and else noted: it is written only if it is used."""
+"""The values of a model that is being lowered.
+
+An op on constants is folded at once. Any other op is recorded in its results, and `Writer` later writes only the ops
+that the model's outputs need. So a pattern can replace a value without leaving its old ops in the program.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,9 +19,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.dtypes import Array, DType, convert
+from ..core.errors import InvalidArguments
 from ..core.layout import Dims
 from ..core.memory import MemoryDesc
-from ..primitives import Descriptor, Fill
+from ..primitives import Check, Descriptor, Fill
 from ..primitives.contract.operation import Operation
 from ..programs import functions as F
 from ..programs.binding import resolve_json
@@ -27,7 +34,7 @@ _ON_ROWS = ("matmul", "inner_product", "layer_normalization", *_ELEMENTWISE)
 
 
 class Origin(NamedTuple):
-    """What a value is in ONNX's terms, for the patterns that look back."""
+    """The ONNX node that made a value. Patterns match against it."""
 
     op_type: str
     inputs: Sequence[Any]
@@ -39,6 +46,19 @@ class _Call:
     operation: Operation
     args: Mapping[str, Value]
     serial: int = field(default_factory=itertools.count().__next__)
+
+
+_CHECKS: ContextVar[list[_Call]] = ContextVar("checks")
+
+
+@contextmanager
+def collecting_checks() -> Iterator[list[_Call]]:
+    """Collects the `check` ops, which have no result by which `Writer` could find them."""
+    token = _CHECKS.set([])
+    try:
+        yield _CHECKS.get()
+    finally:
+        _CHECKS.reset(token)
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -53,6 +73,8 @@ class Value:
     origin: Origin | None = None
     cast_of: Value | None = None
     """Set on a cast from f32 to f32, which patterns see through."""
+    with_nan_rows: Value | None = None
+    """For an attention mask: its version with NaN in each row that hides every key. All layers share it."""
 
     @property
     def uncast(self) -> Value:
@@ -73,6 +95,12 @@ class Value:
 
     def _run(self, descriptor: Descriptor, args: Mapping[str, Value], detach: bool = False) -> Mapping[str, Value]:
         operation = resolve_json(descriptor.to_json(), {argument: value.desc for argument, value in args.items()})
+        if isinstance(descriptor, Check):
+            if args["src"].known is None:
+                _CHECKS.get().append(_Call(operation, args))
+            elif not args["src"].known.all():
+                raise InvalidArguments(descriptor.message)
+            return {}
         dims = operation.arguments[next(iter(operation.outputs))].desc.dims
         arrays = {argument: value.known for argument, value in args.items() if value.known is not None}
         if len(arrays) == len(args) and (array := folded(operation, dims, arrays)) is not None:
@@ -103,7 +131,7 @@ def known(values: ArrayLike, dtype: DType | None = None) -> Value:
 
 
 def _as_rows(args: Mapping[str, Value], dims: Dims) -> dict[str, Value] | None:
-    """The operands as matrices, if one of them was a product's: nothing fuses across the reshape after that."""
+    """The operands as matrices, if one is a reshaped matrix product. The reshape would otherwise block fusion."""
     if not any(value.dims == dims and value._is_reshaped_rows() for value in args.values()):
         return None
     if not all(value.dims[:-1] == dims[:-1] or math.prod(value.dims[:-1]) == 1 for value in args.values()):
@@ -119,8 +147,9 @@ class Writer:
         self.constants: dict[str, Array] = {}
         self._results: dict[_Call, dict[str, Symbol]] = {}
 
-    def write(self, values: Sequence[Value]) -> list[Symbol]:
-        for call in sorted(_calls(values), key=lambda call: call.serial):
+    def write(self, values: Sequence[Value], checks: Sequence[_Call]) -> list[Symbol]:
+        checked = [check.args["src"] for check in checks]
+        for call in sorted({*checks, *_calls([*values, *checked])}, key=lambda call: call.serial):
             takes_numbers = call.operation.descriptor.kind == "binary"
             args = {argument: self._symbol(value, takes_numbers) for argument, value in call.args.items()}
             self._results[call] = self.builder.call(call.operation, detach=False, **args)
@@ -147,6 +176,6 @@ def _calls(values: Iterable[Value]) -> set[_Call]:
 
 
 def _name_by_content(value: Value) -> str:
-    """So that a model's programs share it."""
+    """A name that is the same in each of a model's programs, so that they share the constant."""
     assert value.known is not None
     return "c" + hashlib.sha256(f"{value.dims}{value.dtype}".encode() + value.known.tobytes()).hexdigest()[:32]

@@ -115,17 +115,17 @@ def test_an_input_may_decide_dims_and_branches(session, path):
 
 
 def test_all_that_is_unsupported_is_listed_at_once(session, path):
-    text = """(float[n, 4] x, double[n] precise, int64[n, 4] mask) => (float[] y, float[] z, double[] d, int64[] r) {
+    text = """(float[n, 4] x, int16[n] short, int64[n, 4] mask) => (float[] y, float[] z, int16[] d, int64[] r) {
         y = Relu(x)  a = Acos(x)  b = Acos(a)  c = acme.Magic(b)  z = ScatterElements <reduction = "mul"> (c, mask, x)
-        d = Neg(precise)  total = ReduceSum <keepdims = 0> (mask)  r = Range(total, total, total)  unused = Asin(x)
+        d = Neg(short)  total = ReduceSum <keepdims = 0> (mask)  r = Range(total, total, total)  unused = Asin(x)
     }"""
     with pytest.raises(tw.Unimplemented) as refusal:
         session.load_onnx(saved(path, text))
     assert refusal.value.detail.partition("supported: ")[2].split("; ") == [
-        "'d', which is double",
-        "'precise', which is double",
+        "'d', which is int16",
+        "'short', which is int16",
         "Acos (2 nodes)",
-        "Neg on double",
+        "Neg on int16",
         "Range whose result's dims depend on the elements of 'mask'",
         "ScatterElements with reduction = 'mul'",
         "acme.Magic",

@@ -5,30 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from .models import assert_like_reference, normal, saved
-
-TYPES = {"float32": "float", "int64": "int64", "int32": "int32", "int8": "int8", "uint8": "uint8"}
-
-
-@pytest.fixture
-def check(session, tmp_path):
-    """Each line of `body` writes one output, unless its name starts with `_`."""
-
-    def check(*body, opset=18, results="float", weights=None, **inputs):
-        names = [name.strip() for line in body for name in line.split("=")[0].split(",")]
-        declared = ", ".join(
-            f"{TYPES[x.dtype.name]}{list(x.shape) if x.ndim else ''} {own}" for own, x in inputs.items()
-        )
-        outputs = ", ".join(f"{results}[] {name}" for name in names if not name.startswith("_"))
-        constants = {name: np.asarray(value) for name, value in (weights or {}).items()}
-        path = saved(tmp_path / "m.onnx", f"({declared}) => ({outputs}) {{ {' '.join(body)} }}", opset, **constants)
-        assert_like_reference(session.load_onnx(path), path, inputs)
-
-    return check
+from .models import normal, saved
 
 
 def test_slices_clamp_as_onnx_has_it(check):
-    bounds = [-(2**63), -9, -5, -1, 0, 2, 5, 2**62]
+    bounds = [-(2**63), -9, -5, -1, 0, 2, 5, 2**62, 2**63 - 1]
     weights = {f"n{place}": [number] for place, number in enumerate(bounds)} | {"s1": [1], "s2": [-1], "s3": [-3]}
     triples = itertools.product(range(len(bounds)), range(len(bounds)), (1, 2, 3))
     check(*(f"y{a}{b}{c} = Slice(x, n{a}, n{b}, n4, s{c})" for a, b, c in triples), weights=weights, x=normal(5))
@@ -124,10 +105,6 @@ def test_integer_products_with_zero_points(check):
 
 def test_softmax_spanned_the_later_axes_before_opset_13(check):
     check("y = Softmax(x)", "z = LogSoftmax <axis = -2> (x)", opset=11, x=normal(2, 3, 4))
-
-
-def test_an_older_opset_is_converted(check):
-    check("y = Slice <starts = [1], ends = [3]> (x)", "z = Clip <min = 0.0> (x)", opset=9, x=normal(4, 2))
 
 
 def test_sequences(check):

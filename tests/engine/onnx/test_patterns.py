@@ -95,4 +95,5 @@ def test_an_encoder_runs_on_any_batch_and_length(any_session, tmp_path):
         assert_like_reference(model, path, inputs)
     assert_close(model(inputs)["hidden"].numpy()[0].astype(np.float64), encoder.reference(ids[0]))
     found = kinds(path, inputs)
-    assert [found.count(kind) for kind in ("attention", "layer_normalization", "gelu_erf", "reduction")] == [2, 5, 2, 0]
+    # The layers share one reduction, which finds the rows that the mask hides wholly.
+    assert [found.count(kind) for kind in ("attention", "layer_normalization", "gelu_erf", "reduction")] == [2, 5, 2, 1]

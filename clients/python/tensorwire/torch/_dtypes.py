@@ -1,4 +1,4 @@
-"""Between PyTorch's dtypes and ours."""
+"""Converts between PyTorch's dtypes and tensorwire's."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.numpy.name
 
 @cache
 def stored_as(dtype: torch.dtype) -> DType:
-    """float64 becomes f32."""
+    """16-bit and unsigned 32-bit integers are stored in a wider dtype, and uint64 as s64."""
     if dtype.is_complex:
         raise Unimplemented(f"with {dtype}: there are no complex numbers")
     return nearest_dtype(np.dtype(str(dtype).removeprefix("torch.")))
 
 
 def to_torch(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    """Through whole numbers, since PyTorch does not know NumPy's bf16 and f8."""
+    """Passes the bits as integers, since PyTorch does not know NumPy's bf16 and f8."""
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
     return bits.view(TORCH_DTYPES[DType(array.dtype)]).to(dtype)  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from tensorwire_engine.programs import functions
 
 from ._dtypes import stored_as
-from ._rules import RULES
+from ._rules import ON_NUMBERS, RULES, is_assertion
 from ._values import Constant, Constants, Value
 
 aten = torch.ops.aten
@@ -30,20 +30,19 @@ _OF_DIMS: dict[Any, Callable[..., Any]] = {
 """Operators that read no element of their first argument."""
 _UNSET = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
 _DRAWS = {aten.rand.default: aten.rand_like.default, aten.randn.default: aten.randn_like.default}
+_STORED_WIDER = (torch.int16, torch.uint16, torch.uint32)
 _PRODUCTS = {"addmm", "bmm", "convolution", "dot", "linear", "matmul", "mm", "mv"}
 _SMOOTH = {"_log_softmax", "_softmax", "elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "silu", "softplus"}
 
 
 class Lowering:
-    """The nodes that a graph's results need. `known` has the values of the placeholders that never change."""
+    """The nodes that a graph's results and assertions need. `known` has the values of the constant placeholders."""
 
     def __init__(self, graph: Graph, known: Mapping[Node, Any]) -> None:
         self._known = known
         self._results: list[Any] = graph.output_node().args[0]  # type: ignore[assignment]
-        self.needed = needed = {graph.output_node()}
-        for node in reversed(graph.nodes):
-            needed.update(node.all_input_nodes if node in needed else ())
-        self._nodes = [node for node in graph.nodes if node in needed and node.op == "call_function"]
+        self.needed = _ancestors(graph, {graph.output_node(), *filter(is_assertion, graph.nodes)})
+        self._nodes = [node for node in graph.nodes if node in self.needed and node.op == "call_function"]
         self._folded = set(known)
         for node in self._nodes:
             if node.target in _OF_DIMS or (_can_fold(node) and self._folded.issuperset(node.all_input_nodes)):
@@ -53,10 +52,16 @@ class Lowering:
             _refuse_whole_numbers(node)
 
     def _refuse_unsupported(self) -> None:
-        computed = (node for node in self._nodes if node not in self._folded and _has_tensors(node))
+        """A number that is read from a tensor may reach an assertion, but no other operator and no result."""
         handled = {*RULES, *_DRAWS, operator.getitem}
-        missing = Counter(_named(node) for node in computed if node.target not in handled)
-        missing.update(_named(node) for node in self._nodes if _reads_a_number(node) and node not in self._folded)
+        computed = [node for node in self._nodes if node not in self._folded]
+        takes_numbers = {node for node in computed if node.target in ON_NUMBERS or is_assertion(node)}
+        missing = Counter(
+            _named(node)
+            for node in computed
+            if node.target not in handled
+            and not (node.target in ON_NUMBERS and takes_numbers.issuperset(self.needed.intersection(node.users)))
+        )
         if missing:
             listed = ", ".join(name + f" ({count} times)" * (count > 1) for name, count in sorted(missing.items()))
             raise Unimplemented(f"the model uses operators that tensorwire lacks: {listed}")
@@ -78,18 +83,37 @@ class Lowering:
             try:
                 if node in self._folded or node.target is operator.getitem:
                     values[node] = _fold(node, values)
+                elif node.target in ON_NUMBERS:
+                    values[node] = ON_NUMBERS[node.target](*map_arg(node.args, operand))
                 elif node.target in _DRAWS:
-                    like = lift(torch.zeros(()).expand(map_arg(_arguments(node), operand)[0]))
-                    values[node] = _conformed(RULES[_DRAWS[node.target]](like), node.meta["val"])
+                    dims = map_arg(_arguments(node), operand)[0]
+                    like = lift(torch.zeros((), dtype=node.meta["val"].dtype).expand(dims))
+                    values[node] = _conformed(RULES[_DRAWS[node.target]](like, None), node.meta["val"])
                 else:
-                    values[node] = _conformed(RULES[node.target](*map_arg(_arguments(node), operand)), node.meta["val"])
+                    values[node] = _applied(node, map_arg(_arguments(node), operand))
             except (Unimplemented, InvalidArguments) as error:
                 raise type(error)(f"{_named(node)}{_place(node)}: {error.detail}") from None
         return list(map_arg([*self._results, *extra], operand))
 
 
+def _ancestors(graph: Graph, nodes: set[Node]) -> set[Node]:
+    """These nodes, and all that they depend on."""
+    for node in reversed(graph.nodes):
+        nodes.update(node.all_input_nodes if node in nodes else ())
+    return nodes
+
+
+def _applied(node: Node, args: Sequence[Any]) -> Any:
+    """The result of the node's rule."""
+    expected = node.meta.get("val")
+    if getattr(expected, "dtype", None) is torch.float64 and torch.Tag.pointwise in node.target.tags:  # type: ignore[union-attr]
+        # Where float64 is the default dtype, integers give it, and must not pass through f32 on the way.
+        args = [functions.convert(own, stored_as(torch.float64)) if isinstance(own, Value) else own for own in args]
+    return _conformed(RULES[node.target](*args), expected)
+
+
 def _refuse_whole_numbers(node: Node) -> None:
-    """PyTorch raises as it runs these, but traces them with a result that is cut to whole numbers."""
+    """Eager PyTorch raises on these operators with integer inputs, but an export accepts them."""
     name = _named(node).removeprefix("aten.")
     operands = (own.meta["val"] for own in node.all_input_nodes if _has_tensors(own))
     needs_floats = name in _SMOOTH or (name in _PRODUCTS and any(own.is_floating_point() for own in operands))
@@ -98,7 +122,7 @@ def _refuse_whole_numbers(node: Node) -> None:
 
 
 def _can_fold(node: Node) -> bool:
-    """A draw must be made at each call, and a folded tensor need not have the strides that it was traced with."""
+    """Random numbers are drawn at each call. `as_strided` needs the strides of the trace, which folding may change."""
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return not is_random and "as_strided" not in _named(node)
 
@@ -113,8 +137,11 @@ def _fold(node: Node, values: Mapping[Node, Any]) -> Any:
     if node.target in _UNSET:
         return torch.zeros((), dtype=node.meta["val"].dtype).expand(args[0])
     target: Any = aten.reshape.default if node.target is aten.view.default else node.target  # strides may differ here
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        result = target(*args, **{name: "cpu" if name == "device" else own for name, own in kwargs.items()})
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            result = target(*args, **{name: "cpu" if name == "device" else own for name, own in kwargs.items()})
+    except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
+        raise InvalidArguments(str(error).partition("\n")[0]) from None
     if result is None and target is operator.getitem:
         raise Unimplemented(f"result {args[1]} of {_named(node.all_input_nodes[0])} is not supported")
     return result
@@ -126,21 +153,26 @@ def _arguments(node: Node) -> list[Any]:
 
 
 def _conformed(result: Any, expected: Any) -> Any:
-    """In the dtypes that PyTorch gives."""
+    """Converts a rule's results to the dtypes that PyTorch gives."""
     if isinstance(result, tuple | list):
         return [_conformed(*pair) for pair in zip(result, expected, strict=True)]
-    return result and functions.convert(result, stored_as(expected.dtype))
+    if result is None:
+        return None
+    dtype = stored_as(expected.dtype)
+    if result.dtype.is_floating and not dtype.is_floating:
+        raise Unimplemented(f"of {expected.dtype}: it is computed only in floating point")
+    result = functions.wrapped(result, dtype)
+    if expected.dtype is torch.uint64:
+        functions.require(functions.greater_equal(result, 0), "a uint64 of 2^63 or more does not fit s64")
+    elif expected.dtype in _STORED_WIDER:
+        bounds = torch.iinfo(expected.dtype)
+        above_lowest = functions.remainder(functions.subtract(result, bounds.min), bounds.max - bounds.min + 1)
+        result = functions.add(above_lowest, bounds.min)
+    return result
 
 
 def _has_tensors(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
-
-
-def _reads_a_number(node: Node) -> bool:
-    """As `item` does, or the size of `nonzero`."""
-    return (
-        not _has_tensors(node) and any(map(_has_tensors, node.all_input_nodes)) and node.target is not operator.getitem
-    )
 
 
 def _named(node: Node) -> str:

@@ -1,7 +1,7 @@
-"""What an exported graph's tensors are while it is being written as ops.
+"""The values that stand for an exported graph's tensors while it is written as ops.
 
-Reshapes and broadcasts are put off. So the ops between two linear layers work on the same rows, where the planner can
-fuse them, and a mask stays as small as it began.
+Reshapes and broadcasts are deferred until an op needs their result. The elementwise ops between two linear layers
+therefore run on the layers' own matrices, where the planner can fuse them, and a broadcast mask is never expanded.
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
 
-from tensorwire_engine.core.dtypes import Array, DType, convert, nearest_dtype
+from tensorwire_engine.core.dtypes import Array, DType, convert
+from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives import Descriptor, Fill
 from tensorwire_engine.programs import functions
@@ -23,6 +25,7 @@ from tensorwire_engine.programs import functions
 from .._core.scope import AnyTensor
 from .._io.arrays import as_array
 from .._tracing.eager import Eager
+from ._dtypes import stored_as
 from ._sizes import Dims
 
 if TYPE_CHECKING:
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Constants:
-    """Folded tensors on the server. Programs share equal ones, which go when the last of those does."""
+    """The uploaded constants. Programs share equal ones, and a constant is freed with the last program that uses it."""
 
     def __init__(self, session: Session[Any]) -> None:
         self.session = session
@@ -40,12 +43,12 @@ class Constants:
         key = desc, hashlib.sha256(array.tobytes()).digest()
         if (tensor := self._uploaded.get(key)) is None:
             tensor = self._uploaded[key] = Eager(self.session).constant(array, desc)
-            self.session._queue.seal(self.session._queue.default_lane)  # or a refused call would take it along
+            self.session._queue.seal(self.session._queue.default_lane)  # so that a refused call does not cancel it
         return tensor
 
 
 class Value:
-    """A tensor that is reshaped to `core`, and then broadcast to `dims`. It is an operand of `graph.functions`."""
+    """A tensor that is reshaped to `core`, and then broadcast to `dims`. It is an operand of `programs.functions`."""
 
     def __init__(self, constants: Constants, stored: AnyTensor, core: Dims | None = None, dims: Dims | None = None):
         self._constants, self._stored = constants, stored
@@ -62,19 +65,19 @@ class Value:
         return functions.broadcast_to(self._as(self.core), self.dims)
 
     def compact(self) -> Value:
-        """Before its broadcast."""
+        """The same value without its deferred broadcast."""
         return self._seen(self.core, self.core)
 
     def copy(self) -> Value:
-        """One that an update of either leaves alone. No gradient passes."""
+        """A copy that an op may update in place. No gradient passes through it."""
         return Value(self._constants, functions.detach(self.tensor))
 
-    def constant(self, values: Any) -> Constant:
-        """Another operand of the same program."""
-        return Constant(self._constants, values)
+    def constant(self, values: Any, dtype: DType | None = None) -> Constant:
+        """A constant in the same program."""
+        return Constant(self._constants, values, dtype)
 
     def _as(self, dims: Dims) -> AnyTensor:
-        """The elements of `core`."""
+        """The stored elements, reshaped to `dims`."""
         return functions.reshape(self._stored, dims)
 
     def _seen(self, core: Dims, dims: Dims) -> Value:
@@ -98,6 +101,14 @@ class Value:
             return {"dst": args["src"]._reshaped(tuple(op.dst.dims))}
         if op.kind == "broadcast":
             return {"dst": args["src"]._seen(args["src"].core, tuple(op.dst.dims))}
+        if op.kind == "check" and isinstance(known := args["src"], Constant):
+            if not known.array.all():
+                raise InvalidArguments(op.message)
+            return {}
+        if op.kind == "check":
+            args = {"src": args["src"].compact()}
+        if op.kind == "reorder" and isinstance(known := args["src"], Constant) and known.dtype is DType.F64 and op.dst:
+            return {"dst": self.constant(np.broadcast_to(known.array, known.dims), op.dst.dtype)}  # needs no f64 device
         if op.kind == "fill":
             number = np.array(float(op.value) if op.dst.dtype.is_floating else op.value)
             return {"dst": self.constant(np.broadcast_to(convert(number, op.dst.dtype), op.dst.dims))}
@@ -124,15 +135,16 @@ class Value:
 
 
 class Constant(Value):
-    """Values that are known here. They go to the server if an op reads them, less what repeats along an axis."""
+    """Values that the client knows. They are uploaded only if an op reads them, and without axes that only repeat."""
 
-    def __init__(self, constants: Constants, values: Any) -> None:
+    def __init__(self, constants: Constants, values: Any, dtype: DType | None = None) -> None:
         self._constants = constants
         array = as_array(values)
-        self.dims, self.dtype = array.shape, nearest_dtype(array.dtype)
+        self.dims, self.dtype = array.shape, dtype or stored_as(getattr(torch, array.dtype.name))
+        bits = f"i{array.itemsize}"  # compared as numbers, 0 and −0 would be equal
         for axis in range(array.ndim if array.size else 0):
             first = array[(slice(None),) * axis + (slice(1),)]
-            array = first if not array.strides[axis] or (array == first).all() else array
+            array = first if not array.strides[axis] or (array.view(bits) == first.view(bits)).all() else array
         self.array: Array = convert(array, self.dtype)
         self.core = array.shape
 

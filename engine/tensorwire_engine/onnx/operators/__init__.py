@@ -1,6 +1,6 @@
-"""ONNX's operators, written with `graph.functions`. Those that ONNX itself defines by others need no entry."""
+"""ONNX's operators, written with `programs.functions`."""
 
-from . import elementwise, indexing, layers, quantization, recurrent, reductions, resize, shapes, windows  # noqa: F401
-from .registry import OPERATORS, Operator
+from . import elementwise, indexing, layers, old_opsets, quantization, recurrent, reductions, resize, shapes, windows  # noqa: F401
+from .registry import OPERATORS, operator_for
 
-__all__ = ["OPERATORS", "Operator"]
+__all__ = ["OPERATORS", "operator_for"]

@@ -17,7 +17,7 @@ _COMBINE: dict[str, Literal["overwrite", "add"]] = {"none": "overwrite", "add": 
 
 
 def positions(size: int, axis: int, rank: int) -> Value:
-    """Counts along one of `rank` axes."""
+    """0, 1, 2... along `axis` of a tensor of this rank, whose other axes have size 1."""
     return F.reshape(counting(size), [size if place == axis % rank else 1 for place in range(rank)])
 
 
@@ -48,7 +48,7 @@ def _scatter_elements(
 
 @operator("ScatterND")
 def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Literal["none", "add"] = "none") -> Value:
-    return F.apply(Scatter(combine=_COMBINE[reduction]), src=x, updates=updates, **_by_axis([], indices))
+    return F.scattered(Scatter(combine=_COMBINE[reduction]), x, updates, **_by_axis([], indices))
 
 
 def _by_axis(leading: list[Value], tuples: Value) -> dict[str, Value]:

@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Literal
 
-from ...core.dtypes import DType
 from ...core.errors import InvalidArguments, brief
 from ...programs import functions as F
 from ..values import Value
-from .elementwise import in_f32
+from .elementwise import rounded_once
 from .registry import operator
 from .shapes import counting
 
@@ -24,7 +23,17 @@ def _matmul(a: Value, b: Value) -> Value:
 
 
 @operator("Gemm")
-def _gemm(a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: float, transA: int, transB: int) -> Value:
+def _gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+    broadcast: int = 0,
+) -> Value:
     y = F.matmul(F.swapaxes(a, -1, -2) if transA and len(a.dims) > 1 else a, F.transpose(b) if transB else b)
     y = y if alpha == 1 else F.multiply(y, alpha)
     if c is not None and beta != 0:
@@ -47,7 +56,7 @@ def _einsum(*xs: Value, equation: str) -> Value:
     for place, operand in enumerate(rest):
         result = _contracted(result, operand, {*wanted, *(label for _, later in rest[place + 1 :] for label in later)})
     x, labels = _summed(result, wanted)
-    return F.convert(F.transpose(x, [labels.index(label) for label in wanted]), xs[0].dtype)
+    return F.wrapped(F.transpose(x, [labels.index(label) for label in wanted]), xs[0].dtype)
 
 
 def _labels(term: str, rank: int) -> list[str]:
@@ -75,7 +84,7 @@ def _summed(operand: _Labelled, kept: Collection[str]) -> _Labelled:
 
 
 def _contracted(first: _Labelled, second: _Labelled, kept: set[str]) -> _Labelled:
-    """As one batch of matrix products."""
+    """Contracts two operands in one batched matrix product."""
     (a, left), (b, right) = _summed(first, {*kept, *second[1]}), _summed(second, {*kept, *first[1]})
     sizes = dict(zip(left, a.dims, strict=True))
     sizes |= {label: size for label, size in zip(right, b.dims, strict=True) if sizes.get(label, 1) == 1}
@@ -93,7 +102,15 @@ def _contracted(first: _Labelled, second: _Labelled, kept: set[str]) -> _Labelle
 
 @operator("BatchNormalization")
 def _batch_normalization(
-    x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, epsilon: float, momentum: float
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float,
+    momentum: float,
+    is_test: int = 1,
 ) -> Value:
     return F.batch_norm(x, scale, bias, mean, variance, eps=epsilon)
 
@@ -120,7 +137,7 @@ def _layer_normalization(
         y = F.add(F.multiply(F.layer_norm(x, axis=axis, eps=epsilon), scale), bias or 0)
     if outputs == 1:
         return [y]
-    wide, axes = F.convert(x, DType.F32), range(F.axis_of(x, axis), len(x.dims))
+    wide, axes = F.widened(x), range(F.axis_of(x, axis), len(x.dims))
     return [y, F.mean(wide, axes, keepdims=True), F.rsqrt(F.add(F.var(wide, axes, keepdims=True), epsilon))]
 
 
@@ -141,7 +158,7 @@ def features(weight: Value, x: Value, axis: int) -> Value:
 
 
 @operator("MeanVarianceNormalization")
-@in_f32
+@rounded_once
 def _mean_variance_normalization(x: Value, *, axes: list[int], epsilon: float = 1e-9) -> Value:
     deviation = F.sqrt(F.var(x, axes or None, keepdims=True))
     return F.divide(F.subtract(x, F.mean(x, axes or None, keepdims=True)), F.add(deviation, epsilon))

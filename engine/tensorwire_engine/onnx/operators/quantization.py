@@ -9,11 +9,11 @@ from ..values import Value
 from .elementwise import to_float8
 from .registry import operator
 from .shapes import counting
-from .windows import AutoPad, Ints, conv
+from .windows import AutoPad, Ints, geometry_of
 
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
-    """A scale or a zero point for the tensor, for each index of an axis, or for each block of one."""
+    """Makes a scale or zero point broadcast to `x`. It is given per tensor, per index of `axis`, or per block."""
     if block_size:
         return F.gather(parameter, F.floor_divide(counting(x.dims[axis]), block_size), axis)
     if parameter.dims in ((), (1,)):
@@ -80,7 +80,7 @@ def _matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Val
         columns = F.subtract(columns, F.multiply(b_zero, a.dims[-1]))
     if a_zero:
         y = F.subtract(y, F.multiply(columns, F.unsqueeze(a_zero, 1) if len(a_zero.dims) == 1 else a_zero))
-    return F.reshape(F.convert(y, DType.S32), product.dims)
+    return F.reshape(F.wrapped(y, DType.S32), product.dims)
 
 
 @operator("ConvInteger")
@@ -97,6 +97,5 @@ def _conv_integer(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    x, weight = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
-    y = conv(x, weight, auto_pad=auto_pad, group=group, dilations=dilations, pads=pads, strides=strides)
-    return F.convert(y, DType.S32)
+    geometry = geometry_of(x, weight.dims[2:], auto_pad, pads, strides, dilations)
+    return F.conv_integer(x, weight, x_zero, weight_zero, groups=group, **geometry)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from ...core.dtypes import DType
 from ...core.errors import Unimplemented
 from ...programs import functions as F
 from ...programs.kinds import parse_descriptor
@@ -35,6 +34,7 @@ def _rnn(
     activations: list[str],
     hidden_size: int = 0,
     layout: int = 0,
+    output_sequence: int = 0,
 ) -> list[Value]:
     names = {name.lower() for name in activations[: w.dims[0]]}
     if len(names) > 1 or not names <= _ACTIVATIONS.keys():
@@ -58,6 +58,7 @@ def _gru(
     activations: list[str] | None = None,
     hidden_size: int = 0,
     layout: int = 0,
+    output_sequence: int = 0,
 ) -> list[Value]:
     _check_usual(activations, ["sigmoid", "tanh"])
     weights = _weights(w, r, [0, 1, 2])
@@ -86,6 +87,7 @@ def _lstm(
     activations: list[str] | None = None,
     hidden_size: int = 0,
     layout: int = 0,
+    output_sequence: int = 0,
 ) -> list[Value]:
     _check_usual(activations, ["sigmoid", "tanh", "tanh"])
     order = [0, 2, 3, 1]  # ONNX has the output gate second
@@ -100,8 +102,8 @@ def _check_usual(activations: list[str] | None, usual: list[str]) -> None:
 
 
 def _gates(x: Value, order: Sequence[int]) -> Value:
-    """`[D, G · H, ...]` as `[1, D, G, H, ...]` in f32, with the gates in our order."""
-    gates = F.split(F.convert(x, DType.F32), len(order), 1)
+    """`[D, G · H, ...]` as `[1, D, G, H, ...]`, widened, with the gates in our order."""
+    gates = F.split(F.widened(x), len(order), 1)
     return F.unsqueeze(F.stack([gates[gate] for gate in order], 1), 0)
 
 
@@ -124,7 +126,7 @@ def _run(
     **states: Value | None,
 ) -> list[Value]:
     def time_major(own: Value) -> Value:
-        return F.swapaxes(F.convert(own, DType.F32), 0, layout)
+        return F.swapaxes(F.widened(own), 0, layout)
 
     dtype, x = x.dtype, time_major(x)
     steps, batch = x.dims[:2]
@@ -134,6 +136,11 @@ def _run(
     runs = [(n, n + 1, length) for n, length in enumerate(lengths)] if lengths and is_ragged else [(0, batch, steps)]
     parts = []
     for start, stop, length in runs:
+        if not length:  # ONNX Runtime gives zeros, whatever the initial state
+            directions, _, _, width = weights["weights_iter"].dims[1:]  # type: ignore[union-attr]
+            last = [F.full_like(x, 0, [directions, stop - start, width])] * len(states)
+            parts.append([F.full_like(x, 0, [steps, stop - start, directions * width]), *last])
+            continue
         own = {name: F.slice_axis(state, 2, start, stop) for name, state in initial.items()}
         results = F.run(descriptor, src_layer=F.sliced(x, [slice(length), slice(start, stop)]), **weights, **own)
         y = F.pad(results["dst_layer"], [(0, steps - length), 0, 0]) if length < steps else results["dst_layer"]

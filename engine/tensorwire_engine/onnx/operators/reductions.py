@@ -10,7 +10,7 @@ import numpy as np
 from ...core.dtypes import DType
 from ...programs import functions as F
 from ..values import Value
-from .elementwise import divide, in_f32
+from .elementwise import rounded_once
 from .indexing import positions
 from .registry import operator
 from .shapes import flatten
@@ -22,11 +22,11 @@ def _mean(x: Value, axes: list[int], keepdims: bool) -> Value:
     if x.dtype.is_floating:
         return F.mean(x, axes, keepdims)
     total = F.sum(x, axes, keepdims)
-    return divide(total, F.full_like(total, math.prod(x.dims[axis] for axis in axes), ()))
+    return F.trunc_divide(total, max(math.prod(x.dims[axis] for axis in axes), 1))
 
 
 def _extreme(function: Reducer, side: int) -> Reducer:
-    """Of nothing, it is the value at the other end of the dtype's range."""
+    """Over an empty axis, the maximum is the dtype's lowest value and the minimum its highest."""
 
     def reducer(x: Value, axes: list[int], keepdims: bool) -> Value:
         if all(x.dims[axis] for axis in axes):
@@ -40,15 +40,18 @@ def _extreme(function: Reducer, side: int) -> Reducer:
     return reducer
 
 
-def _log_sum_exp(x: Value, axes: list[int], keepdims: bool) -> Value:
-    return F.logsumexp(x, axes, keepdims) if 0 not in x.dims else F.log(F.sum(x, axes, keepdims))
-
-
 def _widened(x: Value) -> Value:
-    return F.convert(x, DType.F32 if x.dtype.is_floating else DType.S64)
+    return F.widened(x) if x.dtype.is_floating else F.convert(x, DType.S64)
+
+
+def _as_float(x: Value) -> Value:
+    """Integers become f64, which holds every s32."""
+    return x if x.dtype.is_floating else F.convert(x, DType.F64)
 
 
 def _reducing(reducer: Reducer) -> Callable[..., Value]:
+    """Unlike other integer arithmetic, a reduction that overflows saturates, as in ONNX Runtime."""
+
     def reduce(x: Value, axes: list[int] | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Value:
         chosen = F.axes_of(x, axes or ([] if noop_with_empty_axes else None))
         y = reducer(x, chosen, bool(keepdims))
@@ -59,15 +62,15 @@ def _reducing(reducer: Reducer) -> Callable[..., Value]:
 
 _REDUCERS: dict[str, Reducer] = {
     "Sum": F.sum,
-    "Prod": F.prod,
+    "Prod": lambda x, *along: F.reduction("mul", x, *along, x.dtype),
     "Mean": _mean,
     "Max": _extreme(F.max, 0),
     "Min": _extreme(F.min, 1),
     "L1": lambda x, *along: F.sum(F.abs(_widened(x)), *along),
-    "L2": F.norm,
+    "L2": lambda x, *along: F.norm(_as_float(x), *along),
     "SumSquare": lambda x, *along: F.sum(F.square(_widened(x)), *along),
     "LogSum": lambda x, *along: F.log(F.sum(_widened(x), *along)),
-    "LogSumExp": _log_sum_exp,
+    "LogSumExp": lambda x, *along: F.logsumexp(_as_float(x), *along),
 }
 for _name, _reducer in _REDUCERS.items():
     operator(f"Reduce{_name}")(_reducing(_reducer))
@@ -103,17 +106,17 @@ operator("Hardmax")(_normalizing(_hardmax))
 
 
 @operator("TopK", results=2)
-def _top_k(x: Value, k: int, *, axis: int, largest: int, sorted: int) -> tuple[Value, Value]:
+def _top_k(x: Value, k: int, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
     return F.top_k(x, k, axis, largest=bool(largest))
 
 
 @operator("CumSum")
 def _cumsum(x: Value, axis: int, *, exclusive: int, reverse: int) -> Value:
-    return F.convert(F.cumsum(x, axis, reverse=bool(reverse), exclusive=bool(exclusive)), x.dtype)
+    return F.wrapped(F.cumsum(x, axis, reverse=bool(reverse), exclusive=bool(exclusive)), x.dtype)
 
 
 @operator("LpNormalization")
-@in_f32
+@rounded_once
 def _lp_normalization(x: Value, *, axis: int, p: int) -> Value:
     norm = F.norm(x, axis, keepdims=True, p=p)
     return F.where(F.equal(norm, 0), 0, F.divide(x, norm))

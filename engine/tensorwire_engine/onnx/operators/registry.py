@@ -1,4 +1,4 @@
-"""An operator is a function, whose signature says what it supports.
+"""Each ONNX operator is a Python function, whose signature says what the importer supports.
 
 - Positional parameters are the inputs. One that is not annotated as a `Value` must be known at import, and arrives as a
   number, a list or an array. It also takes the attribute of its name, as older opsets have it.
@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ...core.dtypes import Array
 from ...core.errors import Unimplemented, brief
@@ -26,14 +26,15 @@ ANY_NUMBER = 2**31
 
 class Operator:
     def __init__(self, function: Callable[..., Any], results: int) -> None:
-        self._function = function
+        self.function = function
         self._results = results
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self._function).parameters
+        return inspect.signature(self.function).parameters
 
     def obstacles(self, node: Node) -> Iterator[str]:
+        """Describes each attribute and output of the node that is not supported."""
         for name, value in node.attributes.items():
             hint = self._hints.get(name)
             if name not in self.parameters or (get_origin(hint) is Literal and value not in get_args(hint)):
@@ -42,7 +43,7 @@ class Operator:
             yield f"with {len(node.outputs)} outputs"
 
     def deciding_inputs(self, node: Node) -> list[str]:
-        """Those whose elements must be known at import."""
+        """The names of the inputs whose elements must be known at import."""
         return [name for place, name in enumerate(node.inputs) if name and place in self._by_value]
 
     def __call__(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -51,14 +52,15 @@ class Operator:
             for place, (name, value) in enumerate(zip(node.inputs, inputs, strict=True))
         ]
         facts = {"version": node.version, "outputs": len(node.outputs)}
-        results = self._function(*args, **node.attributes, **{k: v for k, v in facts.items() if k in self.parameters})
+        results = self.function(*args, **node.attributes, **{k: v for k, v in facts.items() if k in self.parameters})
         return results if self._results > 1 else [results]
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
-        """Without their `| None`."""
-        hints = get_type_hints(self._function)
-        return {name: get_args(hint)[0] if isinstance(hint, UnionType) else hint for name, hint in hints.items()}
+        """The parameters' annotations, without `| None`."""
+        hints = get_type_hints(self.function)
+        unions = (Union, UnionType)
+        return {name: get_args(hint)[0] if get_origin(hint) in unions else hint for name, hint in hints.items()}
 
     @cached_property
     def _by_value(self) -> dict[int, Any]:
@@ -67,16 +69,28 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+_SUPERSEDED: dict[str, tuple[int, Operator]] = {}
 
 
-def operator(*names: str, results: int = 1) -> Callable[[Function], Function]:
-    """With more than one result, the function returns a sequence."""
+def operator(*names: str, results: int = 1, before: int | None = None) -> Callable[[Function], Function]:
+    """Registers a function. With more than one result, it returns a sequence.
+
+    With `before`, it serves only the opsets below that one, in which the operator meant something else.
+    """
 
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, results)))
+        if before:
+            _SUPERSEDED.update(dict.fromkeys(names, (before, Operator(function, results))))
+        else:
+            OPERATORS.update(dict.fromkeys(names, Operator(function, results)))
         return function
 
     return register
+
+
+def operator_for(op_type: str, version: int) -> Operator | None:
+    before, older = _SUPERSEDED.get(op_type, (0, None))
+    return older if version < before else OPERATORS.get(op_type)
 
 
 def _elements(name: str, value: Value, hint: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...core.dtypes import Array, DType
+from ...core.dtypes import Array, DType, accumulator
 from ...core.errors import LimitExceeded
 from ...programs import functions as F
 from ..values import Value, known
@@ -27,7 +27,7 @@ class _Axis(NamedTuple):
     scale: float
 
     def sources(self, transformation: Transformation) -> Array:
-        """Where each new element lies among the old."""
+        """The input coordinate of each output element."""
         if (size := max(self.old, self.new)) > _LONGEST_AXIS:
             raise LimitExceeded(f"it resizes axes of at most {_LONGEST_AXIS:,}, got {size:,}", limit=_LONGEST_AXIS)
         places = np.arange(self.new, dtype=np.float64)
@@ -46,30 +46,33 @@ class _Axis(NamedTuple):
 
 
 @operator("Resize")
-def _resize(
+def resize(
     x: Value,
     roi: Value | None = None,
     scales: list[float] | None = None,
     sizes: list[int] | None = None,
     *,
     coordinate_transformation_mode: Transformation,
-    cubic_coeff_a: float,
-    exclude_outside: int,
     mode: Literal["nearest", "linear", "cubic"],
-    nearest_mode: Rounding,
+    nearest_mode: Rounding | None,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
     antialias: int = 0,
     axes: list[int] | None = None,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
 ) -> Value:
     chosen = F.axes_of(x, axes)
     changes = _changes([x.dims[axis] for axis in chosen], scales or [], sizes or [], keep_aspect_ratio_policy)
+    if all(change.old == change.new for change in changes):  # ONNX Runtime then copies, whatever the scales
+        return x
     dtype = x.dtype
     for axis, change in zip(chosen, changes, strict=True):
         if change.old == change.new and change.scale == 1:
             continue
         sources = change.sources(coordinate_transformation_mode)
         if mode == "nearest":
-            x = F.gather(x, known(_rounded(sources, nearest_mode).clip(0, change.old - 1), DType.S32), axis)
+            rounding = nearest_mode or ("ceil" if change.scale < 1 else "floor")
+            x = F.gather(x, known(_rounded(sources, rounding).clip(0, change.old - 1), DType.S32), axis)
             continue
         stretch = min(change.scale, 1) if antialias else 1
         reach = math.ceil((1 if mode == "linear" else 2) / stretch)
@@ -80,7 +83,10 @@ def _resize(
             weights *= (taps >= 0) & (taps < change.old)
         weights = (weights / weights.sum(1, keepdims=True)).reshape(taps.shape + (1,) * (len(x.dims) - axis - 1))
         neighbours = F.gather(x, known(taps.clip(0, change.old - 1), DType.S32), axis)
-        x = F.sum(F.multiply(neighbours, known(weights, DType.F32)), axis + 1)
+        x = F.sum(F.multiply(neighbours, known(weights, accumulator(dtype))), axis + 1)
+    if x.dtype is not dtype and not dtype.is_floating and mode == "linear" and not antialias:
+        # ONNX Runtime drops the fraction here. The margin keeps a flat area, whose weights may sum to just under 1.
+        return F.cast(F.add(x, F.multiply(F.sign(x), 2**-13)), dtype)
     return F.convert(x, dtype)
 
 
@@ -96,7 +102,7 @@ def _changes(olds: list[int], scales: list[float], sizes: list[int], policy: str
 
 
 def _rounded(sources: Array, rounding: Rounding) -> Array:
-    sources = sources.astype(np.float32)  # what misses a tie or a whole number only by the scale's rounding meets it
+    sources = sources.astype(np.float32)  # so that the scale's own rounding error cannot move a tie
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
     return np.asarray((np.floor if rounding in ("floor", "round_prefer_ceil") else np.ceil)(sources + shift))
 

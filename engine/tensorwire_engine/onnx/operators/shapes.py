@@ -111,7 +111,9 @@ def _slice(
         axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
     ):
         size = x.dims[axis]
-        taken = range(size)[max(start, -size) : end : step]  # unlike Python, it walks back from a start before the axis
+        if step < 0 and end in (2**31 - 1, 2**63 - 1):  # ONNX Runtime reads these as "to the end", in either direction
+            end = -size - 1
+        taken = range(size)[max(start, -size) : end : step]  # Python would give nothing backwards from before the axis
         stop = None if taken.stop < 0 else taken.stop
         slices[axis] = slice(taken.start, stop, max(-size, min(step, size))) if taken else slice(0, 0)
     return F.sliced(x, slices)
@@ -128,6 +130,9 @@ def _pad(
 ) -> Value:
     widths, half = [(0, 0)] * len(x.dims), len(pads) // 2
     for axis, before, after in zip(F.axes_of(x, axes), pads[:half], pads[half:], strict=True):
+        if min(before, after) < 0 and mode != "constant":  # the crop comes first
+            x = F.slice_axis(x, axis, max(-before, 0), x.dims[axis] + min(after, 0))
+            before, after = max(before, 0), max(after, 0)
         if mode in ("reflect", "wrap") and max(before, after) >= x.dims[axis]:  # more than once round
             size = x.dims[axis]
             period = size if mode == "wrap" else max(2 * size - 2, 1)
@@ -139,7 +144,7 @@ def _pad(
 
 
 @operator("DepthToSpace")
-def _depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"]) -> Value:
+def _depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
     (batch, channels, height, width), block = x.dims, (blocksize, blocksize)
     depth = channels // blocksize**2
     dims, order = ((*block, depth), (3, 4, 1, 5, 2)) if mode == "DCR" else ((depth, *block), (1, 4, 2, 5, 3))
@@ -183,5 +188,5 @@ def _concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: int) ->
 
 @operator("If", results=ANY_NUMBER)
 def _if(condition: bool, *, then_branch: Graph, else_branch: Graph) -> list[Graph]:
-    """The branch, which takes the node's place."""
+    """Returns the chosen branch, which the importer evaluates in place of the node."""
     return [then_branch if condition else else_branch]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ...core.errors import Unimplemented
 from ...programs import functions as F
 from ..values import Value
-from .elementwise import in_f32
+from .elementwise import rounded_once
 from .registry import operator
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -20,7 +20,7 @@ def _halves(total: int, auto_pad: AutoPad) -> tuple[int, int]:
     return (total // 2, total - total // 2) if auto_pad == "SAME_UPPER" else (total - total // 2, total // 2)
 
 
-def _geometry(
+def geometry_of(
     x: Value, kernel: Sequence[int], auto_pad: AutoPad, pads: Ints | None, strides: Ints | None, dilations: Ints | None
 ) -> dict[str, Any]:
     rank = len(kernel)
@@ -35,7 +35,7 @@ def _geometry(
 
 
 @operator("Conv")
-def conv(
+def _conv(
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -47,7 +47,7 @@ def conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    return F.conv(x, weight, bias, groups=group, **_geometry(x, weight.dims[2:], auto_pad, pads, strides, dilations))
+    return F.conv(x, weight, bias, groups=group, **geometry_of(x, weight.dims[2:], auto_pad, pads, strides, dilations))
 
 
 @operator("ConvTranspose")
@@ -66,7 +66,7 @@ def _conv_transpose(
     strides: Ints | None = None,
 ) -> Value:
     sizes, kernel = x.dims[2:], weight.dims[2:]
-    geometry, extras = _geometry(x, kernel, "NOTSET", pads, strides, dilations), output_padding or [0] * len(kernel)
+    geometry, extras = geometry_of(x, kernel, "NOTSET", pads, strides, dilations), output_padding or [0] * len(kernel)
     if output_shape or auto_pad.startswith("SAME"):
         for axis, (size, stride, dilation) in enumerate(
             zip(sizes, geometry["stride"], geometry["dilation"], strict=True)
@@ -84,13 +84,13 @@ def _max_pool(
     *,
     auto_pad: AutoPad,
     kernel_shape: Ints,
-    ceil_mode: int,
-    storage_order: int,
+    ceil_mode: int = 0,
+    storage_order: int = 0,
     dilations: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    geometry = _geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    geometry = geometry_of(x, kernel_shape, auto_pad, pads, strides, dilations)
     return F.max_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), **geometry)
 
 
@@ -100,20 +100,20 @@ def _average_pool(
     *,
     auto_pad: AutoPad,
     kernel_shape: Ints,
-    ceil_mode: int,
-    count_include_pad: int,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
     dilations: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
     if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
         raise Unimplemented("with dilations, ceil_mode and count_include_pad, runtimes disagree on the divisor")
-    geometry = _geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    geometry = geometry_of(x, kernel_shape, auto_pad, pads, strides, dilations)
     return F.avg_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad), **geometry)
 
 
 @operator("LpPool")
-@in_f32
+@rounded_once
 def _lp_pool(
     x: Value,
     *,
@@ -124,7 +124,7 @@ def _lp_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    geometry = _geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    geometry = geometry_of(x, kernel_shape, auto_pad, pads, strides, dilations)
     mean = F.avg_pool(F.power(F.abs(x), p), kernel_shape, **geometry)
     return F.power(F.multiply(mean, math.prod(kernel_shape)), 1 / p)
 

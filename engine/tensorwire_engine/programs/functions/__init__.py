@@ -3,12 +3,14 @@
 A function that would change nothing may return its operand.
 """
 
+from .composite import cosh, fmod, logarithm, rsqrt, sinh, tan, trunc_divide
 from .elementwise import (
     abs,
     add,
     as_floating,
     binary,
     cast,
+    cast_wrapping,
     ceil,
     clip,
     cos,
@@ -46,7 +48,6 @@ from .elementwise import (
     relu,
     remainder,
     round,
-    rsqrt,
     sigmoid,
     sign,
     silu,
@@ -59,7 +60,7 @@ from .elementwise import (
     trunc,
     where,
 )
-from .indexing import embedding, gather, index, one_hot, put_along_axis, scatter, take_along_axis, tril, triu
+from .indexing import embedding, gather, index, one_hot, put_along_axis, scatter, scattered, take_along_axis, tril, triu
 from .layers import (
     attention,
     batch_norm,
@@ -84,6 +85,7 @@ from .operand import (
     full_like,
     promoted,
     rank_of,
+    require,
     result_type,
     run,
 )
@@ -125,22 +127,25 @@ from .shapes import (
     tile,
     transpose,
     unsqueeze,
+    widened,
     with_rank,
+    wrapped,
 )
-from .spatial import adaptive_avg_pool, avg_pool, channel_shuffle, conv, conv_transpose, max_pool, resize
+from .spatial import adaptive_avg_pool, avg_pool, channel_shuffle, conv, conv_integer, conv_transpose, max_pool, resize
 
 __all__ = [
     "Axes", "Operand", "Scalar", "abs", "adaptive_avg_pool", "add", "all", "any", "apply", "argmax", "argmin",
     "as_floating", "attention", "avg_pool", "axes_of", "axis_of", "batch_norm", "binary", "broadcast_dims",
-    "broadcast_to", "cast", "ceil", "channel_shuffle", "clip", "concat", "conv", "conv_transpose", "convert", "cos",
-    "cross_entropy", "cumsum", "detach", "divide", "dropout", "eltwise", "elu", "embedding", "equal", "erf", "exp",
-    "expm1", "flatten", "flip", "floating", "floor", "floor_divide", "full_like", "gather", "gelu", "greater",
-    "greater_equal", "group_norm", "hardsigmoid", "hardswish", "index", "layer_norm", "leaky_relu", "less",
-    "less_equal", "linear", "local_response_norm", "log", "log1p", "log_softmax", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "mish",
-    "mse_loss", "multiply", "negative", "norm", "not_equal", "one_hot", "pad", "power", "prelu", "prod", "promoted",
-    "put_along_axis", "rank_of", "reduction", "relu", "remainder", "reshape", "resize", "result_type", "rms_norm",
-    "round", "rsqrt", "run", "scatter", "sigmoid", "sign", "silu", "sin", "slice_axis", "sliced", "softmax", "softplus",
-    "split", "sqrt", "square", "squeeze", "stack", "subtract", "sum", "swapaxes", "take_along_axis", "tanh", "tile",
-    "top_k", "transpose", "tril", "triu", "trunc", "unsqueeze", "var", "where", "with_rank",
+    "broadcast_to", "cast", "cast_wrapping", "ceil", "channel_shuffle", "clip", "concat", "conv", "conv_integer",
+    "conv_transpose", "convert", "cos", "cosh", "cross_entropy", "cumsum", "detach", "divide", "dropout", "eltwise",
+    "elu", "embedding", "equal", "erf", "exp", "expm1", "flatten", "flip", "floating", "floor", "floor_divide", "fmod",
+    "full_like", "gather", "gelu", "greater", "greater_equal", "group_norm", "hardsigmoid", "hardswish", "index",
+    "layer_norm", "leaky_relu", "less", "less_equal", "linear", "local_response_norm", "log", "log1p", "log_softmax",
+    "logarithm", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "max", "max_pool",
+    "maximum", "mean", "min", "minimum", "mish", "mse_loss", "multiply", "negative", "norm", "not_equal", "one_hot",
+    "pad", "power", "prelu", "prod", "promoted", "put_along_axis", "rank_of", "reduction", "relu", "remainder",
+    "require", "reshape", "resize", "result_type", "rms_norm", "round", "rsqrt", "run", "scatter", "scattered",
+    "sigmoid", "sign", "silu", "sin", "sinh", "slice_axis", "sliced", "softmax", "softplus", "split", "sqrt", "square",
+    "squeeze", "stack", "subtract", "sum", "swapaxes", "take_along_axis", "tan", "tanh", "tile", "top_k", "transpose",
+    "tril", "triu", "trunc", "trunc_divide", "unsqueeze", "var", "where", "widened", "with_rank", "wrapped",
 ]  # fmt: skip

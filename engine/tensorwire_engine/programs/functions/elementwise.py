@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from typing import Protocol
 
-from ...core.dtypes import FLOAT8S, DType
+from ...core.dtypes import FLOAT8S, INTEGERS, DType, accumulator
 from ...core.errors import InvalidArguments
 from ...primitives import Binary, Eltwise, PReLU, Reorder
 from ...primitives.contract.algorithms import BinaryAlgorithm, EltwiseAlgorithm
-from .operand import Scalar, X, apply, floating, full_like, operand_among, rank_of, result_type
-from .shapes import broadcast_dims, convert, reshape, with_rank
+from .operand import Scalar, X, apply, floating, full_like, operand_among, rank_of, require, result_type
+from .shapes import broadcast_dims, convert, reshape, widened, with_rank, wrapped
 
 _COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
 _LOGICAL = ("and", "or", "xor")
+_OVERFLOWING = ("add", "sub", "mul", "floor_div", "pow")
+_DIVISION_BY_ZERO = "integer division by zero"
 
 
 class _OfOne(Protocol):
@@ -25,13 +27,19 @@ class _OfTwo(Protocol):
 
 
 def binary(algorithm: BinaryAlgorithm, a: X | Scalar, b: X | Scalar) -> X:
-    """Any algorithm of the kind `binary` but `select`. A whole number that its dtype cannot hold saturates."""
+    """Any algorithm of the kind `binary` but `select`. Integers wrap around, and dividing one by 0 is an error."""
     common = floating(result_type(a, b)) if algorithm == "div" else result_type(a, b)
     # As in PyTorch, a number keeps its digits in arithmetic, and is rounded like the tensor in a comparison.
-    number = DType.S64 if not common.is_floating else common if algorithm in _COMPARISONS else DType.F32
+    number = DType.S64 if not common.is_floating else common if algorithm in _COMPARISONS else accumulator(common)
     src, src_1 = _aligned(number, a, b)
+    if algorithm in ("floor_div", "remainder") and not common.is_floating and 0 not in src.desc.dims:
+        if not isinstance(b, Scalar):
+            require(b, _DIVISION_BY_ZERO)
+        elif not b:
+            raise InvalidArguments(_DIVISION_BY_ZERO)
     dtype = DType.BOOL if algorithm in _COMPARISONS + _LOGICAL else common
-    return apply(Binary(algorithm=algorithm, dst={"dtype": dtype}), src=src, src_1=src_1)
+    wrap = algorithm in _OVERFLOWING and dtype in INTEGERS
+    return apply(Binary(algorithm=algorithm, wrap=wrap, dst={"dtype": dtype}), src=src, src_1=src_1)
 
 
 def where(condition: X, a: X | Scalar, b: X | Scalar) -> X:
@@ -58,11 +66,27 @@ def cast(x: X, dtype: DType | str) -> X:
     return convert(x if target.is_floating or target is DType.BOOL else trunc(x), target)
 
 
+def cast_wrapping(x: X, dtype: DType) -> X:
+    """The cast of PyTorch and ONNX Runtime: integers keep their low bits, and floats first drop their fraction.
+
+    C leaves the result open for NaN and for a float beyond s32 (for s64: beyond s64). This gives what x86 gives, the
+    lowest value of that type.
+    """
+    if not x.desc.dtype.is_floating or dtype.is_floating or dtype is DType.BOOL:
+        return wrapped(x, dtype)
+    whole = DType.S64 if dtype is DType.S64 else DType.S32
+    x, limit = widened(x), 2.0 ** (8 * whole.itemsize - 1)
+    return wrapped(cast(where(less(x, limit), x, -limit), whole), dtype)
+
+
 def _aligned(number: DType, *values: X | Scalar) -> list[X]:
+    """The operands with equal ranks, and with numbers as tensors of the dtype `number`."""
     operand = operand_among(*values)
     rank = len(broadcast_dims(*(value.desc.dims for value in values if not isinstance(value, Scalar))))
     operands = [full_like(operand, v, [1] * rank, number) if isinstance(v, Scalar) else v for v in values]
-    return [with_rank(convert(x, DType.F32) if x.desc.dtype in FLOAT8S else x, rank) for x in operands]
+    # Ops take no f8. An f64 operand of rank 0 does not promote the others, and must not make the op compute in f64.
+    as_f32 = FLOAT8S if number is DType.F64 else (*FLOAT8S, DType.F64)
+    return [with_rank(convert(x, DType.F32) if x.desc.dtype in as_f32 else x, rank) for x in operands]
 
 
 def _of_two(name: str, algorithm: BinaryAlgorithm) -> _OfTwo:
@@ -100,7 +124,9 @@ logical_or = _of_two("logical_or", "or")
 logical_xor = _of_two("logical_xor", "xor")
 
 exp = _of_one("exp", "exp")
+expm1 = _of_one("expm1", "expm1")
 log = _of_one("log", "log")
+log1p = _of_one("log1p", "log1p")
 sqrt = _of_one("sqrt", "sqrt")
 sin = _of_one("sin", "sin")
 cos = _of_one("cos", "cos")
@@ -115,10 +141,12 @@ hardswish = _of_one("hardswish", "hardswish")
 
 
 def negative(x: X) -> X:
-    return apply(Eltwise(algorithm="neg"), src=x)
+    return subtract(0, x) if x.desc.dtype in INTEGERS else apply(Eltwise(algorithm="neg"), src=x)
 
 
 def abs(x: X) -> X:
+    if x.desc.dtype in (DType.S8, DType.S32):  # the lowest value wraps around to itself
+        return maximum(x, negative(x))
     return apply(Eltwise(algorithm="abs"), src=x)
 
 
@@ -128,27 +156,6 @@ def logical_not(x: X) -> X:
 
 def square(x: X) -> X:
     return eltwise("square", x) if x.desc.dtype.is_floating else multiply(x, x)
-
-
-def rsqrt(x: X) -> X:
-    return eltwise("pow", x, beta=-0.5)
-
-
-def expm1(x: X) -> X:
-    """e^x − 1, which keeps its digits near 0."""
-    return _series_near_zero(x, 1 / 2, 1 / 6, subtract(exp(convert(x, DType.F32)), 1))
-
-
-def log1p(x: X) -> X:
-    """ln(1 + x), which keeps its digits near 0."""
-    return _series_near_zero(x, -1 / 2, 1 / 3, log(add(convert(x, DType.F32), 1)))
-
-
-def _series_near_zero(x: X, second: float, third: float, elsewhere: X) -> X:
-    is_near = less(abs(x), 2**-6)
-    near = where(is_near, as_floating(x), 0)
-    series = multiply(add(multiply(add(multiply(near, third), second), near), 1), near)
-    return convert(where(is_near, series, elsewhere), near.desc.dtype)
 
 
 def floor(x: X) -> X:
@@ -208,30 +215,11 @@ def clip(x: X, low: X | Scalar | None = None, high: X | Scalar | None = None) ->
 
 
 def power(base: X | Scalar, exponent: X | Scalar) -> X:
-    """With a tensor as the exponent, it is computed in f32 through the logarithm, also for whole numbers."""
+    """Powers of whole numbers are exact, and wrap around like other integer arithmetic."""
     dtype = result_type(base, exponent)
-    if isinstance(exponent, Scalar):
+    if isinstance(exponent, Scalar) and dtype.is_floating and math.isfinite(exponent):
         x = convert(operand_among(base), dtype)
-        if dtype.is_floating:
-            return square(x) if exponent == 2 else eltwise("pow", x, beta=float(exponent))
-        return _whole_power(x, int(exponent))
-    y = convert(exponent, DType.F32)
-    if isinstance(base, Scalar) and 0 < base < math.inf and base != 1:
-        return convert(exp(multiply(y, math.log(base))), dtype)
-    x = full_like(y, base, ()) if isinstance(base, Scalar) else convert(base, DType.F32)
-    is_zero = equal(x, 0)
-    size = exp(multiply(y, log(where(is_zero, 1, abs(x)))))  # the logarithm of 0 would make the gradient NaN
-    size = where(is_zero, where(less(y, 0), math.inf, multiply(x, equal(y, 1))), size)
-    parity = remainder(y, 2)
-    signed = multiply(size, where(less(x, 0), where(equal(parity, 1), -1, where(equal(parity, 0), 1, math.nan)), 1))
-    is_one = logical_and(logical_not(equal(signed, 1)), logical_or(equal(y, 0), equal(x, 1)))
-    return convert(where(is_one, 1, signed), dtype)
-
-
-def _whole_power(x: X, exponent: int) -> X:
-    if exponent < 0:
+        return square(x) if exponent == 2 else eltwise("pow", x, beta=float(exponent))
+    if isinstance(exponent, Scalar) and not dtype.is_floating and exponent < 0:
         raise InvalidArguments(f"whole numbers have no negative powers, got {exponent}: cast them to a float first")
-    if exponent < 2:
-        return x if exponent else full_like(x, 1)
-    even = square(_whole_power(x, exponent // 2))
-    return multiply(even, x) if exponent % 2 else even
+    return binary("pow", base, exponent)

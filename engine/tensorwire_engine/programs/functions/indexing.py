@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from ...core.dtypes import DType
+from ...core.dtypes import INTEGERS, DType
 from ...core.errors import InvalidArguments, brief
 from ...primitives import Embedding, Gather, Iota, Scatter
 from ...primitives.kinds.gather import INDICES
 from .elementwise import equal, greater_equal, less_equal, where
 from .operand import X, apply, axis_of, rank_of
-from .shapes import broadcast_to, convert, reshape, sliced, transpose, unsqueeze
+from .shapes import broadcast_to, convert, reshape, sliced, transpose, unsqueeze, wrapped
 
 
 def index(x: X, key: Any) -> X:
@@ -80,17 +80,27 @@ def take_along_axis(x: X, indices: X, axis: int = -1, *, wrap_negative: bool = T
     return apply(Gather(algorithm="elements", axis=axis, wrap_negative=wrap_negative), src=x, indices=indices)
 
 
-def scatter(x: X, indices: X, updates: X, axis: int = 0, *, combine: Any = "overwrite") -> X:
+def scatter(
+    x: X, indices: X, updates: X, axis: int = 0, *, combine: Any = "overwrite", wrap_negative: bool = True
+) -> X:
     """A copy of `x` with `updates` where `gather` would pick. `combine` is `overwrite` or `add`."""
     dims, axis = x.desc.dims, axis_of(x, axis)
     updates = broadcast_to(convert(updates, x.desc.dtype), dims[:axis] + indices.desc.dims + dims[axis + 1 :])
-    return apply(Scatter(axis=axis, combine=combine), src=x, indices=indices, updates=updates)
+    return scattered(Scatter(axis=axis, combine=combine, wrap_negative=wrap_negative), x, updates, indices=indices)
 
 
-def put_along_axis(x: X, indices: X, updates: X, axis: int = -1, *, combine: Any = "overwrite") -> X:
+def put_along_axis(
+    x: X, indices: X, updates: X, axis: int = -1, *, combine: Any = "overwrite", wrap_negative: bool = True
+) -> X:
     """A copy of `x` with `updates` where `take_along_axis` would pick."""
-    updates = broadcast_to(convert(updates, x.desc.dtype), indices.desc.dims)
-    return apply(Scatter(algorithm="elements", axis=axis, combine=combine), src=x, indices=indices, updates=updates)
+    descriptor = Scatter(algorithm="elements", axis=axis, combine=combine, wrap_negative=wrap_negative)
+    return scattered(descriptor, x, broadcast_to(convert(updates, x.desc.dtype), indices.desc.dims), indices=indices)
+
+
+def scattered(descriptor: Scatter, x: X, updates: X, **indices: X) -> X:
+    """Runs a `scatter` op. Sums of integers wrap around, where the op alone would saturate."""
+    dtype = DType.S64 if descriptor.combine == "add" and x.desc.dtype in INTEGERS else x.desc.dtype
+    return wrapped(apply(descriptor, src=convert(x, dtype), updates=convert(updates, dtype), **indices), x.desc.dtype)
 
 
 def embedding(indices: X, weight: X, *, padding_index: int | None = None) -> X:

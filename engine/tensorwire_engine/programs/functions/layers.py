@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ...core.dtypes import INT8S, DType
+from ...core.dtypes import INT8S, DType, accumulator
 from ...core.errors import InvalidArguments
 from ...primitives import (
     LRN,
@@ -22,7 +22,9 @@ from ...primitives import (
 from . import reductions
 from .elementwise import add, as_floating, multiply
 from .operand import Scalar, X, apply, axis_of, promoted, rank_of
-from .shapes import broadcast_dims, broadcast_to, convert, flatten, reshape, unsqueeze, with_rank
+from .shapes import broadcast_dims, broadcast_to, convert, flatten, reshape, unsqueeze, widened, with_rank, wrapped
+
+_MOST_TERMS_IN_S32 = 2**31 // 255**2
 
 
 def matmul(a: X, b: X) -> X:
@@ -38,10 +40,11 @@ def matmul(a: X, b: X) -> X:
     if dtype.is_floating:
         a, b = (x if x.desc.dtype.is_floating else convert(x, dtype) for x in (a, b))
         product = apply(Matmul(dst=None if dtype.itemsize == 1 else {"dtype": dtype}), src=a, weights=b)
-    elif a.desc.dtype in INT8S and b.desc.dtype in INT8S:
-        product = apply(Matmul(dst={"dtype": DType.S32}), src=a, weights=b)
     else:
-        product = convert(reductions.sum(multiply(unsqueeze(a, -1), unsqueeze(b, -3)), -2), dtype)
+        are_bytes = a.desc.dtype in INT8S and b.desc.dtype in INT8S
+        sums = DType.S32 if are_bytes and left[-1] <= _MOST_TERMS_IN_S32 else DType.S64
+        a, b = (convert(x, DType.U8) if x.desc.dtype is DType.BOOL else x for x in (a, b))
+        product = wrapped(apply(Matmul(dst={"dtype": sums}), src=a, weights=b), DType.S32 if are_bytes else dtype)
     return reshape(product, dims)
 
 
@@ -62,40 +65,43 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> X:
-    """By the running statistics; in `training`, or without them, by the batch's. Training updates them in place."""
+    """Normalizes by the running statistics, or by the batch's own in `training` or where none are given.
+
+    Training updates the running statistics in place.
+    """
     if (running_mean is None) != (running_var is None):
         raise InvalidArguments("batch_norm needs both running statistics, or neither")
-    fields, args = _affine(weight, bias, eps)
+    fields, args = _affine(x, weight, bias, eps)
     if running_mean is not None and training:
         fields |= {"prop": "forward_training", "momentum": momentum}
         args |= {"running_mean": running_mean, "running_variance": running_var}
     elif running_mean is not None:
         fields |= {"use_global_stats": True}
-        args |= {"mean": _f32(running_mean), "variance": _f32(running_var)}
+        args |= {"mean": _as_statistic(running_mean, x), "variance": _as_statistic(running_var, x)}
     return apply(BatchNormalization(**fields), src=x, **args)
 
 
 def layer_norm(x: X, weight: X | None = None, bias: X | None = None, *, axis: int = -1, eps: float = 1e-5) -> X:
-    """Over all axes from `axis` on."""
+    """Normalizes over all axes from `axis` on."""
     return _layer_norm(x, weight, bias, axis, eps, rms=False)
 
 
 def rms_norm(x: X, weight: X | None = None, *, axis: int = -1, eps: float = 1e-5) -> X:
-    """Over all axes from `axis` on."""
+    """Normalizes over all axes from `axis` on."""
     return _layer_norm(x, weight, None, axis, eps, rms=True)
 
 
 def _layer_norm(x: X, weight: X | None, bias: X | None, axis: int, eps: float, rms: bool) -> X:
     dims = x.desc.dims[axis_of(x, axis) :]
     weight, bias = (None if own is None else flatten(broadcast_to(own, dims)) for own in (weight, bias))
-    fields, args = _affine(weight, bias, eps)
+    fields, args = _affine(x, weight, bias, eps)
     rows = _rows(flatten(x, axis))
     return reshape(apply(LayerNormalization(rms_norm=rms, **fields), src=rows, **args), x.desc.dims)
 
 
 def group_norm(x: X, groups: int, weight: X | None = None, bias: X | None = None, *, eps: float = 1e-5) -> X:
     """As many `groups` as channels make it instance normalization."""
-    fields, args = _affine(weight, bias, eps)
+    fields, args = _affine(x, weight, bias, eps)
     return apply(GroupNormalization(groups=groups, **fields), src=x, **args)
 
 
@@ -160,7 +166,7 @@ def cross_entropy(
         raise InvalidArguments(f"{rule}; got {list(labels.desc.dims)}. Class indices are whole numbers")
     axis = axis_of(logits, descriptor._class_axis(rank_of(logits)))
     negated = add(multiply(labels, label_smoothing - 1.0), -label_smoothing / max(logits.desc.dims[axis], 1))
-    losses = reductions.sum(multiply(reductions.log_softmax(convert(logits, DType.F32), axis), negated), axis)
+    losses = reductions.sum(multiply(reductions.log_softmax(widened(logits), axis), negated), axis)
     return losses if reduction == "none" else reductions.mean(losses) if reduction == "mean" else reductions.sum(losses)
 
 
@@ -173,13 +179,14 @@ def _rows(x: X) -> X:
     return reshape(x, [math.prod(x.desc.dims[:-1]), x.desc.dims[axis_of(x, -1)]])
 
 
-def _f32(x: X | None) -> X | None:
-    return None if x is None else convert(x, DType.F32)
+def _as_statistic(value: X | None, x: X) -> X | None:
+    """A norm takes its statistics, scale and shift in f32, or in f64 beside an f64 input."""
+    return None if value is None else convert(value, accumulator(x.desc.dtype))
 
 
-def _affine(weight: X | None, bias: X | None, eps: float) -> tuple[dict[str, Any], dict[str, X | None]]:
+def _affine(x: X, weight: X | None, bias: X | None, eps: float) -> tuple[dict[str, Any], dict[str, X | None]]:
     fields = {"epsilon": eps, "use_scale": weight is not None, "use_shift": bias is not None}
-    return fields, {"scale": _f32(weight), "shift": _f32(bias)}
+    return fields, {"scale": _as_statistic(weight, x), "shift": _as_statistic(bias, x)}
 
 
 def _drops(probability: X | float) -> bool:

@@ -1,4 +1,4 @@
-"""What the functions ask of their operands, and the rules for dtypes and axes that they share."""
+"""The `Operand` protocol that every function works on, and the shared rules for dtypes and axes."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, Protocol, Self, TypeVar
 
-from ...core.dtypes import DType
+from ...core.dtypes import DType, accumulator
 from ...core.errors import InvalidArguments, brief
 from ...core.memory import MemoryDesc
-from ...primitives import Descriptor, Fill
+from ...primitives import Check, Descriptor, Fill
 
 Scalar = bool | int | float
 Axes = int | Sequence[int]
@@ -19,7 +19,7 @@ _WHOLE = (DType.BOOL, DType.U8, DType.S8, DType.S32, DType.S64)
 
 
 class Operand(Protocol):
-    """A value of a program in the making, or a tensor on a server."""
+    """A value in a program that is being written, or a tensor on a server."""
 
     @property
     def desc(self) -> MemoryDesc: ...
@@ -35,7 +35,7 @@ X = TypeVar("X", bound=Operand)
 
 
 def run(descriptor: Descriptor, /, **args: X | None) -> Mapping[str, X]:
-    """Every result of an op. Arguments that are None are left out."""
+    """Runs an op, and returns all its results. Arguments that are None are left out."""
     given = {name: value for name, value in args.items() if value is not None}
     return operand_among(*given.values())._run(descriptor, given)
 
@@ -44,8 +44,13 @@ def apply(descriptor: Descriptor, /, **args: X | None) -> X:
     return run(descriptor, **args)["dst"]
 
 
+def require(condition: Operand, message: str) -> None:
+    """Fails the request with `CheckFailed` and this message if any element of `condition` is 0."""
+    run(Check(message=message), src=condition)
+
+
 def full_like(x: X, value: Scalar, dims: Sequence[int] | None = None, dtype: DType | str | None = None) -> X:
-    """One value throughout, with the dims and the dtype of `x` unless given."""
+    """A tensor filled with `value`. It has the dims and the dtype of `x` unless they are given."""
     dst = MemoryDesc(x.desc.dims if dims is None else dims, dtype or x.desc.dtype)
     return x._run(Fill(value=float(value) if dst.dtype.is_floating else value + 0, dst=dst), {})["dst"]
 
@@ -99,7 +104,7 @@ def promoted(first: DType, second: DType) -> DType:
     if first is second or _kind(first) != _kind(second):
         return max(first, second, key=_kind)
     if first.is_floating:
-        return DType.F32
+        return accumulator(first, second)
     return DType.S32 if {first, second} == {DType.U8, DType.S8} else max(first, second, key=_WHOLE.index)
 
 

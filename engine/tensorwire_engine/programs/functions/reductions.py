@@ -11,9 +11,9 @@ from ...primitives import Argmax, Cumsum, Reduction, Softmax, TopK
 from ...primitives.kinds.reduction import ReductionAlgorithm
 from . import elementwise as each
 from .operand import Axes, X, apply, axes_of, floating, full_like, rank_of, run
-from .shapes import convert, detach, flatten, reshape, squeeze, with_rank
+from .shapes import convert, detach, flatten, reshape, squeeze, widened, with_rank
 
-_OF_NOTHING = {"sum": 0, "mul": 1, "mean": math.nan, "any": 0, "all": 1, "norm_lp_sum": 0}
+_OF_AN_EMPTY_AXIS = {"sum": 0, "mul": 1, "mean": math.nan, "any": 0, "all": 1, "norm_lp_sum": 0}
 
 
 def reduction(
@@ -23,9 +23,9 @@ def reduction(
     kept = [1 if place in axes else size for place, size in enumerate(dims)]
     result = kept if keepdims else [size for place, size in enumerate(dims) if place not in axes]
     if 0 in (dims[place] for place in axes):
-        if algorithm not in _OF_NOTHING:
+        if algorithm not in _OF_AN_EMPTY_AXIS:
             raise InvalidArguments(f"{algorithm} needs at least one element on axes {axes}, got {list(dims)}")
-        return full_like(x, _OF_NOTHING[algorithm], result, dtype)
+        return full_like(x, _OF_AN_EMPTY_AXIS[algorithm], result, dtype)
     descriptor = Reduction(algorithm=algorithm, p=p, dst=MemoryDesc(kept or [1], dtype))
     return reshape(apply(descriptor, src=with_rank(x, 1)), result)
 
@@ -70,13 +70,15 @@ def norm(x: X, axis: Axes | None = None, keepdims: bool = False, *, p: float = 2
 
 def var(x: X, axis: Axes | None = None, keepdims: bool = False, *, correction: float = 0) -> X:
     """Divides by the count less `correction`, which is 0 as in NumPy; PyTorch's is 1."""
-    wide, count = convert(x, DType.F32), math.prod(x.desc.dims[place] for place in axes_of(x, axis))
+    wide, count = widened(x), math.prod(x.desc.dims[place] for place in axes_of(x, axis))
     squares = sum(each.square(each.subtract(wide, mean(wide, axis, keepdims=True))), axis, keepdims)
     return convert(each.divide(squares, count - correction if count > correction else 0), floating(x.desc.dtype))
 
 
 def logsumexp(x: X, axis: Axes | None = None, keepdims: bool = False) -> X:
-    wide = convert(x, DType.F32)
+    wide = widened(x)
+    if 0 in x.desc.dims:
+        return each.log(sum(each.as_floating(x), axis, keepdims))
     top = detach(max(wide, axis, keepdims=True))
     top = each.where(each.equal(each.abs(top), math.inf), 0, top)
     total = each.add(each.log(sum(each.exp(each.subtract(wide, top)), axis, keepdims=True)), top)

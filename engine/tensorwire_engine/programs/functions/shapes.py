@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from ...core.dtypes import DType
+from ...core.dtypes import INTEGERS, DType, accumulator
 from ...core.errors import InvalidArguments
 from ...primitives import Broadcast, Concat, Pad, Reorder, Reshape, Slice, Transpose
 from ...primitives.contract.sources import SOURCES
@@ -18,6 +18,18 @@ from .operand import Axes, Scalar, X, apply, axes_of, axis_of, listed, promoted,
 def convert(x: X, dtype: DType | str) -> X:
     """As `reorder` does: rounds to the nearest value of `dtype`, and saturates."""
     return x if x.desc.dtype is DType(dtype) else apply(Reorder(dst={"dtype": dtype}), src=x)
+
+
+def wrapped(x: X, dtype: DType) -> X:
+    """Like `convert`, but a whole number that a whole `dtype` cannot hold keeps its low bits."""
+    if x.desc.dtype is dtype or x.desc.dtype.is_floating or dtype not in INTEGERS:
+        return convert(x, dtype)
+    return apply(Reorder(wrap=True, dst={"dtype": dtype}), src=x)
+
+
+def widened(x: X) -> X:
+    """In the floating dtype that ops compute in: f32, or f64 if `x` is."""
+    return convert(x, accumulator(x.desc.dtype))
 
 
 def detach(x: X) -> X:

@@ -9,13 +9,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ...core.dtypes import DType
 from ...core.errors import InvalidArguments
 from ...primitives import Convolution, Deconvolution, Pooling, Resampling, Shuffle
 from ...primitives.contract.windows import Window, per_axis, windows
 from .elementwise import as_floating
 from .operand import Axes, X, apply, axis_of, rank_of
 from .reductions import mean
-from .shapes import concat, pad, reshape, sides, slice_axis, swapaxes
+from .shapes import concat, convert, flatten, pad, reshape, sides, slice_axis, swapaxes
 
 Padding = int | str | Sequence[int | Sequence[int]]
 
@@ -34,6 +35,28 @@ def conv(
     geometry = _geometry(x, weight.desc.dims[2:], stride, dilation, padding)
     src = as_floating(x) if weight.desc.dtype.is_floating else x
     return apply(Convolution(**_fields(geometry)), src=src, weights=_grouped(weight, groups), bias=bias)
+
+
+def conv_integer(
+    x: X,
+    weight: X,
+    x_zero: X | None,
+    weight_zero: X | None,
+    *,
+    stride: Axes,
+    padding: Padding,
+    dilation: Axes,
+    groups: int,
+) -> X:
+    """The exact s32 convolution of 8-bit integers less their zero points. `weight_zero` may vary by output channel."""
+    masks, args = {}, {}
+    for name, zero in (("src", x_zero), ("weights", weight_zero)):
+        if zero is not None:
+            masks[name] = {"mask": 0 if math.prod(zero.desc.dims) == 1 else 1 if groups == 1 else 3}
+            args[f"zero_points_{name}"] = flatten(convert(zero, DType.S32))
+    fields = _fields(_geometry(x, weight.desc.dims[2:], stride, dilation, padding))
+    descriptor = Convolution(**fields, zero_points=masks, dst={"dtype": DType.S32})
+    return apply(descriptor, src=x, weights=_grouped(weight, groups), **args)
 
 
 def conv_transpose(
@@ -95,7 +118,7 @@ def avg_pool(
 
 
 def adaptive_avg_pool(x: X, size: Axes) -> X:
-    """To these spatial dims, with PyTorch's windows."""
+    """Averages down to these spatial dims, with PyTorch's windows."""
     olds, news = x.desc.dims[2:], per_axis("size", size, _spatial_rank(x))
     if min(news) < 1:
         raise InvalidArguments(f"adaptive_avg_pool needs sizes from 1, got {list(news)}")
@@ -108,7 +131,7 @@ def adaptive_avg_pool(x: X, size: Axes) -> X:
 
 
 def resize(x: X, size: Axes, mode: Any = "nearest") -> X:
-    """To these spatial dims. `nearest` is PyTorch's `nearest-exact`, and `linear` does not align the corners."""
+    """Resizes the spatial dims. `nearest` is PyTorch's `nearest-exact`, and `linear` does not align the corners."""
     dims = x.desc.dims[:2] + per_axis("size", size, _spatial_rank(x))
     return apply(Resampling(algorithm=mode, dst={"dims": dims}), src=x)
 

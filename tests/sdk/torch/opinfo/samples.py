@@ -78,6 +78,8 @@ def samples_of(operator, mode, most, seed):
     filled = [own for own in chosen if own.tensors and own.tensors[0].numel() > 1]
     if is_elementwise(operator):
         return chosen + (_every_pair(operator, filled[0], dtype, mode) if filled else [])
+    if operator.name in ("bucketize", "searchsorted"):  # the variants would not be sorted
+        return chosen
     for sample in filled[: max(most // 4, 1)]:
         if dtype.is_floating_point:
             chosen.append(_changed(sample, dtype, "-ties", lambda x: (x / 4).round()))

@@ -19,7 +19,13 @@ from .samples import OPERATORS, Sample, is_elementwise, samples_of
 _TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 _IN_ONE_EXPORT = 32
 _UNINITIALIZED = re.compile(r"(new_)?empty.*|resize_(as_)?")
-_ORDER_OF_TIES_IS_OPEN = ("topk", "sort", "argsort")
+_ORDER_OF_TIES_IS_OPEN = ("topk", "sort", "argsort", "msort")
+_NAN_BY_ACCIDENT = re.compile(
+    r"nn.functional.(gelu|silu|mish|hardswish|(group|instance)_norm|scaled_dot.*|interpolate|upsample.*)"
+    r"|(std|var)_mean|masked.prod|xlogy|special.xlog1py"
+)
+"""PyTorch's kernels for these meet 0 · ∞ or ∞ − ∞ where the result has a limit, such as silu(−∞) = 0, or an infinite
+mean. tensorwire gives that limit, so their elements that are NaN in PyTorch are not compared."""
 
 
 class Verdict(NamedTuple):
@@ -108,7 +114,7 @@ def _local(operator, mode, sample):
         if mode != "grad":
             return model(*model.inputs)[0]
         model(*model.inputs).backward()
-        return [torch.zeros_like(own) if own.grad is None else -own.grad for own in model.parameters()]
+        return [torch.zeros_like(own) if own.grad is None else -own.grad.to_dense() for own in model.parameters()]
     except Exception as error:
         return error
 
@@ -130,7 +136,7 @@ def _verdicts(session, operator, mode, cases, symbolic):
     except Exception as error:
         failure = _failure(error)
     else:
-        return [_compared(operator, case, own) for case, own in zip(cases, results, strict=True)]
+        return [_compared(operator, mode, case, own) for case, own in zip(cases, results, strict=True)]
     if len(cases) == 1:
         both_raise = failure.kind == "refused" and isinstance(cases[0].expected, Exception)
         return [failure._replace(kind="right" if both_raise else failure.kind, sample=str(cases[0].sample))]
@@ -152,7 +158,7 @@ def _failure(error):
     return Verdict("crashed", "", f"{error!r:.200} at {frame.filename.rpartition('/')[2]}:{frame.lineno}")
 
 
-def _compared(operator, case, results):
+def _compared(operator, mode, case, results):
     label = str(case.sample)
     if isinstance(case.expected, Exception):
         return Verdict("wrong", label, f"gives a result, but PyTorch raises {case.expected!r:.160}")
@@ -160,18 +166,24 @@ def _compared(operator, case, results):
         return Verdict("wrong", label, f"{len(results)} results, not {len(case.expected)}")
     precise = case.expected if isinstance(case.precise, Exception) else case.precise
     for place, (ours, theirs, exact) in enumerate(zip(results, case.expected, precise, strict=True)):
-        is_open = operator.name in _ORDER_OF_TIES_IS_OPEN and not theirs.is_floating_point() and _has_ties(case.sample)
-        only_shape = case.is_random or (is_open and (place or operator.name == "argsort"))
-        if difference := _difference(operator, case.sample, ours, theirs, exact, only_shape):
+        shows_order = operator.name in _ORDER_OF_TIES_IS_OPEN and (
+            mode == "grad" or place or operator.name == "argsort"
+        )
+        only_shape = case.is_random or (shows_order and _has_ties(case.sample))
+        if difference := _difference(operator, mode, case.sample, ours, theirs, exact, only_shape):
             return Verdict("wrong", label, f"result {place}: {difference}")
     return Verdict("right", label)
+
+
+def _largest(tensor):
+    return float(tensor.nan_to_num(0, 0, 0).abs().max())
 
 
 def _has_ties(sample):
     return sample.tensors[0].unique().numel() < sample.tensors[0].numel()
 
 
-def _difference(operator, sample, ours, theirs, exact, only_shape):
+def _difference(operator, mode, sample, ours, theirs, exact, only_shape):
     """An element is right if it is close to PyTorch's result, or to PyTorch's result in float64."""
     if not isinstance(theirs, torch.Tensor):
         return "" if isinstance(ours, type(theirs)) and ours == theirs else f"{ours!r:.60}, not {theirs!r:.60}"
@@ -182,8 +194,12 @@ def _difference(operator, sample, ours, theirs, exact, only_shape):
     references = [theirs, exact.to(theirs.dtype)] if exact.shape == theirs.shape else [theirs]
     if theirs.is_floating_point():
         tolerance = _TOLERANCES[theirs.dtype]
-        scale = 0.01 if is_elementwise(operator) else max(float(theirs.nan_to_num(0, 0, 0).abs().max()), 0.1)
-        close = [ours.double().isclose(own.double(), tolerance, tolerance * scale, True) for own in references]
+        margin = tolerance * (1 if mode == "grad" else 0.01)
+        if not is_elementwise(operator) or (mode == "grad" and sample.label.isdigit()):
+            # Sums cancel, so the error is relative to the largest element, or a few times PyTorch's own.
+            margin += tolerance * _largest(theirs) + 4 * _largest(references[-1].double() - theirs.double())
+        close = [ours.double().isclose(own.double(), tolerance, margin, True) for own in references]
+        close += [theirs.isnan()] if _NAN_BY_ACCIDENT.fullmatch(operator.name) else []
     else:
         close = [ours == own for own in references]
     places = (~torch.stack(close).any(0)).flatten().nonzero().flatten().tolist()

@@ -1,23 +1,22 @@
-"""Operators on each element, and random draws."""
+"""Elementwise operators."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
-from tensorwire_engine.core.dtypes import DType
+from tensorwire_engine.core.dtypes import INTEGERS, DType, accumulator
 from tensorwire_engine.core.errors import Unimplemented
 from tensorwire_engine.programs import functions as F
 
 from .._dtypes import stored_as
 from .._values import Value
 from .table import rule, rules
-
-_RANDOM_BITS = 23
 
 
 def scaled(x: Any, factor: float) -> Any:
@@ -33,101 +32,189 @@ def _on_masks(function: Callable[..., Value]) -> Callable[..., Value]:
     return checked
 
 
-_ALIKE = """abs ceil cos erf exp expm1 floor gelu hardsigmoid hardswish leaky_relu log log1p logical_and logical_not
-logical_or logical_xor maximum minimum mish prelu relu round rsqrt sigmoid sign silu sin sqrt tanh trunc"""
+def _promoting(function: Callable[..., Value]) -> Callable[..., Value]:
+    """PyTorch first casts both operands to their common dtype. So beside a uint8 tensor, −1 compares as 255."""
 
-rules({name: getattr(F, name) for name in _ALIKE.split()})
+    def promoted(a: Any, b: Any) -> Value:
+        dtype = F.result_type(a, b)
+        return function(*(_as_operand(own, dtype) for own in (a, b)))
+
+    return promoted
+
+
+def _as_operand(x: Any, dtype: DType) -> Any:
+    if isinstance(x, Value):
+        return x if x.dtype.is_floating and x.dims else F.wrapped(x, dtype)
+    return int(np.int64(x).astype(dtype.numpy)) if dtype in INTEGERS else x
+
+
+def _with_alpha(function: Callable[..., Value]) -> Callable[..., Value]:
+    """For `a + alpha * b`, whose product must neither round nor wrap in the dtype of `b`."""
+
+    def combined(a: Any, b: Any, alpha: float) -> Value:
+        if alpha != 1 and isinstance(b, Value):
+            dtype = F.result_type(a, b)
+            b = F.convert(b, accumulator(dtype) if dtype.is_floating else dtype)
+        return function(a, scaled(b, alpha))
+
+    return combined
+
+
+_SAME_NAME = """abs ceil cos cosh erf exp expm1 floor gelu hardsigmoid hardswish leaky_relu log log1p logical_and
+logical_not logical_or logical_xor mish prelu relu round rsqrt sigmoid sign silu sin sinh sqrt tan tanh trunc"""
+
+rules({name: getattr(F, name) for name in _SAME_NAME.split()})
 rules(
     {
-        "add.Tensor add.Scalar": lambda a, b, alpha: F.add(a, scaled(b, alpha)),
-        "sub.Tensor sub.Scalar": lambda a, b, alpha: F.subtract(a, scaled(b, alpha)),
+        "add.Tensor add.Scalar": _with_alpha(F.add),
+        "sub.Tensor sub.Scalar": _with_alpha(F.subtract),
         "mul.Tensor mul.Scalar": F.multiply,
         "div.Tensor div.Scalar": F.divide,
-        "floor_divide": F.floor_divide,
-        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": F.remainder,
-        "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": F.power,
-        "eq.Tensor eq.Scalar": F.equal,
-        "ne.Tensor ne.Scalar": F.not_equal,
-        "lt.Tensor lt.Scalar": F.less,
-        "le.Tensor le.Scalar": F.less_equal,
-        "gt.Tensor gt.Scalar": F.greater,
-        "ge.Tensor ge.Scalar": F.greater_equal,
-        "bitwise_and.Tensor bitwise_and.Scalar": _on_masks(F.logical_and),
+        "floor_divide": _promoting(F.floor_divide),
+        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _promoting(F.remainder),
+        "fmod.Tensor fmod.Scalar": _promoting(F.fmod),
+        "maximum": _promoting(F.maximum),
+        "minimum": _promoting(F.minimum),
+        "pow.Tensor_Tensor pow.Scalar": F.power,
+        "eq.Tensor eq.Scalar": _promoting(F.equal),
+        "ne.Tensor ne.Scalar": _promoting(F.not_equal),
+        "lt.Tensor lt.Scalar": _promoting(F.less),
+        "le.Tensor le.Scalar": _promoting(F.less_equal),
+        "gt.Tensor gt.Scalar": _promoting(F.greater),
+        "ge.Tensor ge.Scalar": _promoting(F.greater_equal),
+        "bitwise_and.Tensor": _on_masks(F.logical_and),
         "bitwise_or.Tensor bitwise_or.Scalar": _on_masks(F.logical_or),
         "bitwise_xor.Tensor bitwise_xor.Scalar": _on_masks(F.logical_xor),
         "bitwise_not": _on_masks(F.logical_not),
         "where.self": F.where,
         "neg": F.negative,
         "reciprocal": lambda x: F.divide(1, x),
-        "log2": lambda x: F.divide(F.log(x), math.log(2)),
-        "log10": lambda x: F.divide(F.log(x), math.log(10)),
+        "log2": lambda x: F.logarithm(x, 2.0),
+        "log10": lambda x: F.logarithm(x, 10.0),
         "exp2": lambda x: F.power(2.0, x),
-        "tan": lambda x: F.divide(F.sin(x), F.cos(x)),
-        "sinh": lambda x: F.divide(F.subtract(F.expm1(x), F.expm1(F.negative(x))), 2),
-        "cosh": lambda x: F.divide(F.add(F.exp(x), F.exp(F.negative(x))), 2),
         "isnan": lambda x: F.not_equal(x, x),
         "isinf": lambda x: F.equal(F.abs(F.as_floating(x)), math.inf),
         "hardtanh": F.clip,
-        "elu": lambda x, alpha, scale, rate: scaled(F.elu(scaled(x, rate), alpha * rate), scale / rate),
         "log_sigmoid_forward": lambda x: (F.eltwise("soft_relu", x, -1.0), None),
-        "native_dropout": lambda x, p, train: (F.dropout(x, p, training=train is not False), None),
-        "bernoulli.p": lambda x, p, _: _coins(x, x.dims, p),
-        "bernoulli": lambda p, _: F.less(_uniform(p), p),
-        "rand_like": lambda x, *_: _uniform(x),
-        "uniform": lambda x, low, high, _: F.add(scaled(_uniform(x), high - low), low),
-        "exponential": lambda x, rate, _: F.divide(F.log(_uniform(x)), -rate),
-        "randn_like": lambda x, *_: _normal(x),
-        "normal_functional": lambda x, mean, deviation, _: F.add(scaled(_normal(x), deviation), mean),
     }
 )
 
 
 @rule("_to_copy")
-def _to(x: Value, dtype: torch.dtype | None, *_: object) -> Value:
-    return x if dtype is None or stored_as(dtype) is x.dtype else F.cast(x, stored_as(dtype))
-
-
-@rule("fmod.Tensor fmod.Scalar")
-def _fmod(a: Value, b: Any) -> Value:
-    rest = F.remainder(F.abs(a), abs(b) if isinstance(b, F.Scalar) else F.abs(b))
-    return F.where(F.less(a, 0), F.negative(rest), rest)
+def cast(x: Value, dtype: torch.dtype | None, *_: object) -> Value:
+    if dtype is torch.uint8 and x.dtype.is_floating:  # PyTorch goes through int64
+        x = F.cast_wrapping(x, DType.S64)
+    return x if dtype is None else F.cast_wrapping(x, stored_as(dtype))
 
 
 @rule("div.Tensor_mode div.Scalar_mode")
 def _divide(a: Value, b: Any, rounding: str | None) -> Value:
-    if rounding != "trunc":
-        return F.floor_divide(a, b) if rounding else F.divide(a, b)
-    if F.result_type(a, b).is_floating:
-        return F.trunc(F.divide(a, b))
-    return F.floor_divide(F.subtract(a, _fmod(a, b)), b)
+    return _promoting(F.floor_divide if rounding == "floor" else F.trunc_divide)(a, b) if rounding else F.divide(a, b)
 
 
-@rule("clamp clamp.Tensor")
-def _clamp(x: Value, low: Any, high: Any) -> Value:
-    """Unlike `clip`, it passes the gradient of an element that lies on a bound."""
-    x = x if low is None else F.where(F.less(x, low), low, x)
-    return x if high is None else F.where(F.greater(x, high), high, x)
+@rule("pow.Tensor_Scalar")
+def _power(x: Value, exponent: float) -> Value:
+    """PyTorch takes square roots for ±0.5, which differ from C's `pow` at −∞ and −0."""
+    return F.sqrt(x) if exponent == 0.5 else F.rsqrt(x) if exponent == -0.5 else F.power(x, exponent)
+
+
+@rule("clamp")
+def _clamp(x: Value, low: float | None, high: float | None) -> Value:
+    if any(bound is not None and math.isnan(bound) for bound in (low, high)):
+        return F.multiply(x, math.nan)
+    return _clamp_passing_ties(x, low, high) if _passes_ties(by_tensor=False) else F.clip(x, low, high)
+
+
+@rule("clamp.Tensor")
+def _clamp_by_tensors(x: Value, low: Value | None, high: Value | None) -> Value:
+    if not (low and high):
+        return (_clamp_passing_ties if _passes_ties(by_tensor=True) else F.clip)(x, low, high)
+    are_equal = F.equal(low, high)  # each PyTorch version has a gradient of its own for this case
+    if _passes_ties(by_tensor=True):
+        return _clamp_passing_ties(x, F.where(are_equal, F.detach(low), low), high)
+    return F.where(are_equal, _clamp_passing_ties(x, low, high), F.clip(x, low, high))
+
+
+def _clamp_passing_ties(x: Value, low: Any, high: Any) -> Value:
+    """An element that lies on a bound gets the whole gradient. A bound of NaN gives NaN."""
+    for bound, is_beyond in ((low, F.less), (high, F.greater)):
+        if isinstance(bound, Value):
+            x = F.where(F.logical_or(is_beyond(x, bound), F.not_equal(bound, bound)), bound, x)
+        elif bound is not None:
+            x = F.where(is_beyond(x, bound), bound, x)
+    return x
+
+
+@cache
+def _passes_ties(by_tensor: bool) -> bool:
+    """Whether the installed PyTorch gives an element on a bound its whole gradient. 2.11 does, and 2.16 does not."""
+    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=x.detach()) if by_tensor else x.clamp(min=0), x)[0] == 1)
+
+
+@rule("elu")
+def _elu(x: Value, alpha: float, scale: float, rate: float) -> Value:
+    if rate == scale == 1:
+        return F.elu(x, alpha)
+    x = F.widened(x)
+    if rate > 0:
+        return scaled(F.elu(scaled(x, rate), alpha * rate), scale / rate)
+    is_positive = F.greater(x, 0)
+    return scaled(F.where(is_positive, x, scaled(F.expm1(scaled(F.where(is_positive, 0, x), rate)), alpha)), scale)
+
+
+@rule("celu")
+def _celu(x: Value, alpha: float) -> Value:
+    return _elu(x, alpha, 1, 1 / alpha)
+
+
+@rule("xlogy.Tensor")
+def _xlogy(x: Value, y: Value, logarithm: Callable[[Value], Value] = F.log, pole: int = 0) -> Value:
+    """0 where `x` is 0. There the gradient of `x` is still the logarithm, if that is finite."""
+    y = F.convert(y, accumulator(F.result_type(x, y)))
+    is_unbounded = F.logical_or(F.less_equal(y, pole), F.equal(y, math.inf))
+    return F.multiply(x, logarithm(F.where(F.logical_and(F.equal(x, 0), is_unbounded), pole + 1, y)))
+
+
+@rule("special_xlog1py")
+def _xlog1py(x: Value, y: Value) -> Value:
+    return _xlogy(x, y, F.log1p, -1)
+
+
+@rule("special_entr")
+def _entropy(x: Value) -> Value:
+    x = F.widened(x)
+    is_zero = F.equal(x, 0)
+    away = F.where(is_zero, 1, x)
+    terms = F.add(F.multiply(F.negative(away), F.log(away)), steep_zero(x, is_zero))
+    return F.where(F.less(x, 0), -math.inf, terms)
+
+
+def steep_zero(x: Value, mask: Value) -> Value:
+    """Zeros, whose gradient with respect to `x` is infinite where `mask` is set and 0 elsewhere."""
+    return F.sqrt(F.where(mask, F.subtract(x, F.detach(x)), 0))
+
+
+@rule("sinc")
+def _sinc(x: Value) -> Value:
+    angle = F.multiply(F.widened(x), math.pi)
+    is_small = F.less(F.abs(angle), 1e-3 if x.dtype is DType.F64 else 0.1)  # the quotient's gradient would cancel
+    square, away = F.square(F.where(is_small, angle, 0)), F.where(is_small, 1, angle)
+    series = F.add(F.multiply(F.add(F.multiply(square, 1 / 120), -1 / 6), square), 1)
+    return F.where(is_small, series, F.divide(F.sin(away), away))
+
+
+@rule("bitwise_and.Scalar")
+def _bitwise_and(x: Value, mask: int) -> Value:
+    """A mask of the lowest bits is a remainder."""
+    if x.dtype is not DType.BOOL and 0 <= mask < 2**62 and not mask & (mask + 1):
+        return F.remainder(x, mask + 1)
+    return _on_masks(F.logical_and)(x, mask)
 
 
 @rule("softplus")
 def _softplus(x: Value, beta: float, threshold: float) -> Value:
     smooth = F.eltwise("soft_relu", x, beta)
-    return smooth if threshold >= 20 else F.where(F.greater(scaled(x, beta), threshold), x, smooth)
-
-
-def _coins(beside: Value, dims: tuple[int, ...], probability: float) -> Value:
-    """Dropout is the server's one source of chance."""
-    return F.not_equal(F.dropout(F.full_like(beside, 1, dims, DType.F32), 1 - probability), 0)
-
-
-def _uniform(like: Value) -> Value:
-    """Strictly between 0 and 1."""
-    places = like.constant(0.5 ** np.arange(1, _RANDOM_BITS + 1))
-    digits = F.multiply(_coins(like, (*like.dims, _RANDOM_BITS), 0.5), places)
-    return F.add(F.sum(digits, -1), 0.5 ** (_RANDOM_BITS + 1))
-
-
-def _normal(like: Value) -> Value:
-    """By the Box-Muller transform."""
-    radius = F.sqrt(F.multiply(F.log(_uniform(like)), -2))
-    return F.multiply(radius, F.cos(F.multiply(_uniform(like), 2 * math.pi)))
+    is_linear_anyway = threshold >= (40 if x.dtype is DType.F64 else 20)
+    return smooth if is_linear_anyway else F.where(F.greater(scaled(x, beta), threshold), x, smooth)

@@ -1,4 +1,4 @@
-"""Products, normalizations, attention, recurrent layers and losses."""
+"""Products, normalizations, attention and recurrent layers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorwire_engine.core.dtypes import DType
+from tensorwire_engine.core.dtypes import DType, accumulator
 from tensorwire_engine.primitives import LBRGRU, LSTM, Matmul, VanillaRNN
 from tensorwire_engine.primitives.kinds.recurrent import Direction
 from tensorwire_engine.programs import functions as F
@@ -19,8 +19,6 @@ from .. import _tracing  # noqa: F401 (it defines the recurrent operator)
 from .._values import Constant, Value
 from .elementwise import scaled
 from .table import RULES, rule, rules
-
-_REDUCTIONS = ("none", "mean", "sum")
 
 rules(
     {
@@ -39,7 +37,7 @@ rules(
 
 @rule("linear")
 def _linear(x: Value, weight: Value, bias: Value | None) -> Value:
-    if len(weight.dims) == 2 and (bias is None or bias.dims == weight.dims[:1]):
+    if weight.dtype.is_floating and len(weight.dims) == 2 and (bias is None or bias.dims == weight.dims[:1]):
         return F.linear(x, weight, bias)
     product = F.matmul(x, F.transpose(weight))
     return product if bias is None else F.add(product, bias)
@@ -55,14 +53,18 @@ def _addmm(bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
 
 @rule("rms_norm")
 def _rms_norm(x: Value, dims: Sequence[int], weight: Value | None, eps: float | None) -> Value:
-    return F.rms_norm(x, weight, axis=-len(dims), eps=torch.finfo(torch.float32).eps if eps is None else eps)
+    return F.rms_norm(
+        x, weight, axis=-len(dims), eps=float(np.finfo(accumulator(x.dtype).numpy).eps) if eps is None else eps
+    )
 
 
 @rule("_native_batch_norm_legit_functional")
 def _batch_norm(
     x: Value, weight: Any, bias: Any, mean: Value, variance: Value, training: bool, momentum: float, eps: float
 ) -> tuple[Value | None, ...]:
-    mean, variance = (F.convert(own, DType.F32).copy() for own in (mean, variance))  # the op updates them in place
+    mean, variance = (
+        F.convert(own, accumulator(x.dtype)).copy() for own in (mean, variance)
+    )  # the op updates them in place
     result = F.batch_norm(x, weight, bias, mean, variance, training=training, momentum=momentum, eps=eps)
     return result, None, None, mean, variance
 
@@ -84,7 +86,7 @@ def _attention(
 
 
 def _allowed(mask: Value) -> Any:
-    """Where a query may see a key, if that is known here, and is all that the mask says."""
+    """A constant mask as an array of bools. None if it is not constant, or adds numbers other than 0 and −∞."""
     if not isinstance(mask, Constant):
         return None
     if mask.dtype is DType.BOOL:
@@ -95,60 +97,6 @@ def _allowed(mask: Value) -> Any:
 def _is_causal(allowed: Any, query: Value, key: Value) -> bool:
     lengths = query.dims[-2], key.dims[-2]
     return allowed.shape[-2:] == lengths and bool((allowed == np.tri(*lengths, dtype=bool)).all())
-
-
-@rule("cross_entropy_loss")
-def _cross_entropy(
-    logits: Value, labels: Value, weight: Value | None, reduction: int, ignore_index: int, smoothing: float
-) -> Value:
-    kind, axis = _REDUCTIONS[reduction], min(1, len(logits.dims) - 1)
-    if weight is None:
-        return F.cross_entropy(logits, labels, reduction=kind, ignore_index=ignore_index, label_smoothing=smoothing)
-    classes = logits.dims[axis]
-    by_class = F.reshape(weight, (classes,) + (1,) * (len(logits.dims) - axis - 1))
-    surprises = F.multiply(F.log_softmax(logits, axis), F.negative(by_class))
-    if labels.dtype.is_floating:
-        losses = F.sum(F.multiply(surprises, F.add(F.multiply(labels, 1 - smoothing), smoothing / classes)), axis)
-        return _reduced(losses, kind)
-    counts = F.not_equal(labels, ignore_index)
-    weights = F.where(counts, F.gather(weight, F.where(counts, labels, 0), wrap_negative=False), 0)
-    losses = F.multiply(F.cross_entropy(logits, labels, reduction="none", ignore_index=ignore_index), weights)
-    if smoothing:
-        losses = F.add(scaled(losses, 1 - smoothing), scaled(F.where(counts, F.mean(surprises, axis), 0), smoothing))
-    return F.divide(F.sum(losses), F.sum(weights)) if kind == "mean" else _reduced(losses, kind)
-
-
-@rule("mse_loss")
-def _mse_loss(x: Value, target: Value, reduction: int) -> Value:
-    return _reduced(F.square(F.subtract(x, target)), _REDUCTIONS[reduction])
-
-
-@rule("binary_cross_entropy")
-def _binary_cross_entropy(x: Value, target: Value, weight: Value | None, reduction: int) -> Value:
-    """With PyTorch's gradient, which stays finite where a sigmoid has reached 0 or 1."""
-    x = F.convert(x, DType.F32)
-    fixed = F.detach(x)
-    of_one, of_zero = (F.maximum(own, -100) for own in (F.log(fixed), F.log1p(F.negative(fixed))))
-    losses = F.subtract(F.multiply(F.subtract(target, 1), of_zero), F.multiply(target, of_one))
-    slope = F.divide(F.subtract(fixed, F.detach(target)), F.maximum(F.multiply(F.subtract(1, fixed), fixed), 1e-12))
-    losses = F.add(losses, F.multiply(F.subtract(x, fixed), slope))  # adds 0, whose gradient is the slope
-    return _reduced(losses if weight is None else F.multiply(losses, weight), _REDUCTIONS[reduction])
-
-
-@rule("multilabel_margin_loss_forward")
-def _multilabel_margin_loss(x: Value, labels: Value, reduction: int) -> tuple[Value, None]:
-    """PyTorch's own decomposition also counts the labels from the first -1 on."""
-    classes = x.dims[-1]
-    counts = F.equal(F.cumsum(F.convert(F.less(labels, 0), DType.S64), -1), 0)
-    is_listed = F.equal(F.unsqueeze(F.where(counts, labels, -1), -1), x.constant(np.arange(classes)))
-    chosen = F.take_along_axis(x, F.where(counts, labels, 0), -1)
-    shortfalls = F.relu(F.add(F.subtract(F.unsqueeze(x, -2), F.unsqueeze(chosen, -1)), 1))
-    is_pair = F.logical_and(F.unsqueeze(counts, -1), F.logical_not(F.any(is_listed, -2, True)))
-    return _reduced(F.divide(F.sum(F.where(is_pair, shortfalls, 0), (-2, -1)), classes), _REDUCTIONS[reduction]), None
-
-
-def _reduced(losses: Value, kind: str) -> Value:
-    return losses if kind == "none" else F.mean(losses) if kind == "mean" else F.sum(losses)
 
 
 def _recurrent(cell: str, steps: Value, states: Sequence[Value], weights: Sequence[Value]) -> list[Value]:

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.programs import functions as F
 
-from .._dtypes import stored_as
 from .._values import Value
+from .elementwise import cast
 from .table import rule, rules
 
 
@@ -21,16 +20,12 @@ def _axes(x: Value, axes: Any) -> Any:
     return None if not x.dims or axes == [] else axes
 
 
-def _as(x: Value, dtype: torch.dtype | None) -> Value:
-    return x if dtype is None or stored_as(dtype) is x.dtype else F.cast(x, stored_as(dtype))
-
-
 def _along(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda x, axes=None, keepdims=False, dtype=None: function(_as(x, dtype), _axes(x, axes), keepdims)
+    return lambda x, axes=None, keepdims=False, dtype=None: function(cast(x, dtype), _axes(x, axes), keepdims)
 
 
 def _with_index(find: Callable[..., Value]) -> Callable[..., tuple[Value, Value]]:
-    """The gradient goes to the one element that is named, where `amax` shares it among ties."""
+    """For `max` and `min` along an axis. The gradient goes to the element at the index; `amax` shares it among ties."""
 
     def both(x: Value, axis: int, keepdims: bool) -> tuple[Value, Value]:
         wide = F.with_rank(x, 1)
@@ -51,11 +46,22 @@ def _var(x: Value, axes: Any, correction: float | None, keepdims: bool) -> Value
 
 
 @rule("std.correction")
-def _std(*args: Any) -> Value:
-    """Of equal elements its gradient is 0, where that of a root would be NaN."""
-    variance = _var(*args)
-    is_flat = F.equal(variance, 0)
-    return F.where(is_flat, 0, F.sqrt(F.where(is_flat, 1, variance)))
+def _std(x: Value, *options: Any) -> Value:
+    return _root(_var(F.widened(x), *options))
+
+
+def _root(x: Value, p: float = 2) -> Value:
+    """The root that ends a norm or a distance. PyTorch gives it the gradient 0 at 0, where a plain root's is NaN."""
+    is_zero = F.less_equal(x, 0)
+    safe = F.where(is_zero, 1, x)
+    return F.where(is_zero, 0 if p > 0 else math.inf, F.sqrt(safe) if p == 2 else F.power(safe, 1 / p))
+
+
+def _ranked(x: Value, axis: int, descending: bool, k: int | None = None) -> list[Value]:
+    """The first `k` values in order, or all of them, and their indices."""
+    rows = F.with_rank(x, 1)
+    results = F.top_k(rows, rows.dims[axis] if k is None or not x.dims else k, axis, largest=descending)
+    return [own if x.dims else F.reshape(own, ()) for own in results]
 
 
 rules(
@@ -63,9 +69,9 @@ rules(
         "sum.dim_IntList": _along(F.sum),
         "mean.dim": _along(F.mean),
         "prod.dim_int": _along(F.prod),
-        "sum": lambda x, dtype: F.sum(_as(x, dtype)),
-        "mean": lambda x, dtype: F.mean(_as(x, dtype)),
-        "prod": lambda x, dtype: F.prod(_as(x, dtype)),
+        "sum": lambda x, dtype: F.sum(cast(x, dtype)),
+        "mean": lambda x, dtype: F.mean(cast(x, dtype)),
+        "prod": lambda x, dtype: F.prod(cast(x, dtype)),
         "max amax": _along(F.max),
         "min amin": _along(F.min),
         "any any.dim any.dims": _along(F.any),
@@ -77,14 +83,22 @@ rules(
         "min.dim": _with_index(F.argmin),
         "std_mean.correction": _with_mean(_std),
         "var_mean.correction": _with_mean(_var),
-        "cumsum": lambda x, axis, dtype: F.cumsum(_widened(_as(x, dtype)), axis),
+        "cumsum": lambda x, axis, dtype: F.cumsum(cast(x, dtype), axis),
         "_softmax": lambda x, axis, _: F.softmax(x, axis),
         "_log_softmax": lambda x, axis, _: F.log_softmax(x, axis),
-        "topk": lambda x, k, axis, largest, _: F.top_k(x, k, axis, largest=largest),
-        "sort": lambda x, axis, descending: F.top_k(x, x.dims[axis], axis, largest=descending),
-        "sort.stable": lambda x, _, axis, descending: F.top_k(x, x.dims[axis], axis, largest=descending),
+        "topk": lambda x, k, axis, largest, _: _ranked(x, axis, largest, k),
+        "sort": _ranked,
+        "sort.stable": lambda x, _, axis, descending: _ranked(x, axis, descending),
     }
 )
+
+
+@rule("_safe_softmax")
+def _safe_softmax(x: Value, axis: int, dtype: torch.dtype | None) -> Value:
+    """A row of nothing but −∞ gives zeros, and has no gradient."""
+    x = cast(x, dtype)
+    is_hidden = F.all(F.equal(x, -math.inf), _axes(x, axis), True)
+    return F.where(is_hidden, 0, F.softmax(F.where(is_hidden, 0, x), axis))
 
 
 @rule("bucketize.Tensor")
@@ -98,17 +112,21 @@ def _distances(a: Value, b: Value, p: float, _: object) -> Value:
     return _norm(F.subtract(F.unsqueeze(a, -2), F.unsqueeze(b, -3)), p, [-1], False, None)
 
 
+@rule("_euclidean_dist")
+def _euclidean_distances(a: Value, b: Value) -> Value:
+    """For more than 25 rows, PyTorch expands |a − b|² into a matrix product."""
+    a, b = F.widened(a), F.swapaxes(F.widened(b), -1, -2)
+    squares = F.add(F.sum(F.square(a), -1, True), F.sum(F.square(b), -2, True))
+    return _root(F.add(F.multiply(F.matmul(a, b), -2), squares))
+
+
 @rule("linalg_vector_norm")
 def _norm(x: Value, p: float, axes: Any, keepdims: bool, dtype: torch.dtype | None) -> Value:
-    x, axes = _as(x, dtype), _axes(x, axes)
+    x, axes = cast(x, dtype), _axes(x, axes)
     if p >= 1:
         return F.norm(x, axes, keepdims, p=p)
     if p == -math.inf:
         return F.min(F.abs(x), axes, keepdims)
-    return (
-        F.power(F.sum(F.power(F.abs(x), p), axes, keepdims), 1 / p) if p else F.sum(F.not_equal(x, 0), axes, keepdims)
-    )
-
-
-def _widened(x: Value) -> Value:
-    return x if x.dtype.is_floating else F.convert(x, DType.S64)
+    if not p:
+        return F.sum(F.not_equal(x, 0), axes, keepdims)
+    return _root(F.sum(_root(F.abs(F.widened(x)), 1 / p), axes, keepdims), p)

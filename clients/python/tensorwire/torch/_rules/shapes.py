@@ -14,6 +14,7 @@ from tensorwire_engine.primitives import Iota
 from tensorwire_engine.programs import functions as F
 
 from .._values import Value
+from .elementwise import scaled
 from .table import rule, rules
 
 _MEAN, _MAX = 1, 2
@@ -22,7 +23,7 @@ rules(
     {
         "alias clone": lambda x, *_: x,
         "detach": F.detach,
-        "copy": lambda x, source, _: F.broadcast_to(F.cast(source, x.dtype), x.dims),
+        "copy": lambda x, source, _: F.broadcast_to(F.cast_wrapping(source, x.dtype), x.dims),
         "view _unsafe_view": F.reshape,
         "unsqueeze": F.unsqueeze,
         "squeeze.dims": lambda x, axes: F.squeeze(x, axes) if x.dims else x,
@@ -41,7 +42,13 @@ rules(
         "index.Tensor _unsafe_index.Tensor": lambda x, indices: F.index(x, _key(indices)),
         "index_select": lambda x, axis, indices: F.gather(x, F.flatten(indices), axis, wrap_negative=False),
         "gather": lambda x, axis, indices, _: F.take_along_axis(x, indices, axis, wrap_negative=False),
-        "scatter.value": lambda x, axis, indices, value: F.put_along_axis(x, indices, F.full_like(x, value, ()), axis),
+        "index_copy": lambda x, axis, indices, source: _put_slices(x, axis, indices, source, "overwrite"),
+        "index_add": lambda x, axis, indices, source, alpha: _put_slices(
+            x, axis, indices, scaled(source, alpha), "add"
+        ),
+        "scatter.value": lambda x, axis, indices, value: _scatter(
+            x, axis, indices, F.full_like(x, value, indices.dims)
+        ),
     }
 )
 
@@ -65,9 +72,9 @@ def _embedding_bag(weight: Value, indices: Value, offsets: Value, *options: Any)
     by_frequency, mode, _, factors, has_end, padding_index = options
     if mode == _MAX:
         raise Unimplemented("with the mode max")
-    counts = F.convert(F.not_equal(indices, padding_index), weight.dtype)
+    counts = F.convert(F.not_equal(indices, padding_index), DType.S32)
     rows = _embedding(weight, indices, padding_index, by_frequency, False)
-    rows = F.multiply(rows, F.unsqueeze(F.multiply(counts, factors) if factors else counts, 1))
+    rows = F.where(F.unsqueeze(counts, 1), F.multiply(rows, F.unsqueeze(factors, 1)) if factors else rows, 0)
     starts = F.scatter(F.full_like(offsets, 0, [indices.dims[0] + 1]), offsets, F.full_like(offsets, 1), combine="add")
     bags = F.subtract(F.slice_axis(F.cumsum(starts), 0, 0, -1), 1)
 
@@ -82,8 +89,11 @@ def _embedding_bag(weight: Value, indices: Value, offsets: Value, *options: Any)
 @rule("masked_scatter")
 def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     chosen = F.flatten(F.broadcast_to(mask, x.dims))
+    if not math.prod(source.dims):
+        F.require(F.logical_not(chosen), "masked_scatter has fewer elements in its source than its mask selects")
+        return x
     places = F.where(chosen, F.cumsum(F.convert(chosen, DType.S64), exclusive=True), 0)
-    return F.where(mask, F.reshape(F.gather(F.flatten(source), places), x.dims), x) if math.prod(source.dims) else x
+    return F.where(mask, F.reshape(F.gather(F.flatten(source), places), x.dims), x)
 
 
 @rule("slice_scatter")
@@ -137,7 +147,11 @@ def _unfold(x: Value, axis: int, size: int, step: int) -> Value:
 
 @rule("scatter.src")
 def _scatter(x: Value, axis: int, indices: Value, source: Value, combine: str = "overwrite") -> Value:
-    return F.put_along_axis(x, indices, F.sliced(source, [slice(size) for size in indices.dims]), axis, combine=combine)
+    if 0 in indices.dims:
+        return x
+    rows, indices, source = (F.with_rank(own, 1) for own in (x, indices, source))
+    updates = F.sliced(source, [slice(size) for size in indices.dims])
+    return F.reshape(F.put_along_axis(rows, indices, updates, axis, combine=combine, wrap_negative=False), x.dims)
 
 
 @rule("scatter_add")
@@ -145,8 +159,20 @@ def _scatter_add(x: Value, axis: int, indices: Value, source: Value) -> Value:
     return _scatter(x, axis, indices, source, "add")
 
 
+@rule("one_hot")
+def _one_hot(indices: Value, classes: int) -> Value:
+    is_class = F.logical_and(F.greater_equal(indices, 0), F.less(indices, classes))
+    F.require(is_class, f"one_hot needs classes from 0 to {classes - 1}")
+    return F.one_hot(indices, classes)
+
+
+def _put_slices(x: Value, axis: int, indices: Value, source: Value, combine: str) -> Value:
+    result = F.scatter(F.with_rank(x, 1), F.flatten(indices), source, axis, combine=combine, wrap_negative=False)
+    return F.reshape(result, x.dims)
+
+
 def _positions(x: Value) -> Value:
-    """Of its elements, in row-major order."""
+    """The row-major index of each element."""
     return F.reshape(x._run(Iota(dst={"dims": [math.prod(x.dims)]}), {})["dst"], x.dims)
 
 

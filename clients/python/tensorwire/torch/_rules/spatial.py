@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from tensorwire_engine.core.dtypes import accumulator
 from tensorwire_engine.core.errors import Unimplemented
 from tensorwire_engine.programs import functions as F
 
+from .._dtypes import TORCH_DTYPES
 from .._values import Value
 from .table import rule
 
@@ -86,22 +89,58 @@ def _interpolation(name: str, mode: str) -> None:
         news = list(sizes or (math.floor(old * factor) for old, factor in zip(olds, factors, strict=True)))
         is_exact = not factors or all(old * factor == new for old, factor, new in zip(olds, factors, news, strict=True))
         is_multiple = not any(new % old for old, new in zip(olds, news, strict=True))
-        if is_exact and (is_multiple if mode == "nearest" else mode == "linear" and not any(flags)):
+        if (
+            is_exact
+            and x.dtype.is_floating
+            and (is_multiple if mode == "nearest" else mode == "linear" and not any(flags))
+        ):
             return F.resize(x, news, mode)
 
-        # Every mode is linear and works axis by axis, so what it makes of the unit vectors is its matrix.
         for place, (old, new) in enumerate(zip(olds, news, strict=True)):
-            dims = [old if axis == place else 2 for axis in range(len(olds))]
-            units = torch.eye(old).view(1, old, *(old if axis == place else 1 for axis in range(len(olds))))
-            wanted = [new if axis == place else 2 for axis in range(len(olds))]
-            scales = factors and [factor if axis == place else 1.0 for axis, factor in enumerate(factors)]
-            images = operator(units.expand(1, old, *dims).contiguous(), None if factors else wanted, *flags, scales)
-            matrix = images.movedim(place + 2, 2).reshape(old, new, -1)[..., 0]
+            axis, resample = place + 2, partial(_on_one_axis, operator, len(olds), place, new, flags, factors)
+            sources, weights = _taps(resample, old, new, TORCH_DTYPES[accumulator(x.dtype)])
             if mode == "nearest":
-                x = F.gather(x, x.constant(matrix.argmax(0)), place + 2)
+                x = F.gather(x, x.constant(sources[:, 0]), axis)
             else:
-                x = F.swapaxes(F.matmul(F.swapaxes(x, place + 2, -1), x.constant(matrix)), place + 2, -1)
+                weights = weights.view(*weights.shape, *[1] * (len(x.dims) - axis - 1))
+                x = F.sum(F.multiply(F.gather(x, x.constant(sources), axis), x.constant(weights)), axis + 1)
         return x
+
+
+def _on_one_axis(
+    operator: Any, rank: int, place: int, new: int, flags: Any, factors: Any, rows: torch.Tensor
+) -> torch.Tensor:
+    """Has PyTorch interpolate each row as spatial axis `place`. The other axes have size 2 and keep it."""
+    count, old = rows.shape
+    images = rows.view(1, count, old, *[1] * (rank - 1)).expand(1, count, old, *[2] * (rank - 1)).movedim(2, place + 2)
+    sizes = None if factors else [new if axis == place else 2 for axis in range(rank)]
+    scales = factors and [factor if axis == place else 1.0 for axis, factor in enumerate(factors)]
+    results: torch.Tensor = operator(images.contiguous(), sizes, *flags, scales)
+    return results.movedim(place + 2, 2).reshape(count, new, -1)[..., 0]
+
+
+def _taps(
+    resample: Callable[[torch.Tensor], torch.Tensor], old: int, new: int, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each output element, the indices and weights of the inputs that it reads, as `[new, taps]`.
+
+    Every mode is linear, so PyTorch's result for a comb of ones is a weight, if the teeth are so far apart that an
+    output reads at most one. A comb of NaN shows which it reads, even with a weight of 0.
+    """
+    period = min(8 * math.ceil(old / new) + 5, old)
+    combs = torch.arange(old) % period == torch.arange(period)[:, None]
+    starts = (torch.arange(new) * old // new - period // 2).clamp(0, old - period)
+    nearby = starts[:, None] + torch.arange(period)
+    weights, marks = (
+        resample(combs.to(dtype).masked_fill(combs, own)).T.gather(1, nearby % period) for own in (1, math.nan)
+    )
+    counts = marks.isnan().sum(1, keepdim=True)
+    order = marks.isnan().argsort(dim=1, descending=True, stable=True)[:, : int(counts.max())]
+    # An output with fewer taps repeats its largest and shares out its weight, since a weight of 0 would turn ∞ to NaN.
+    largest = weights.argmax(1, keepdim=True)
+    order = order.where(torch.arange(order.shape[1]) < counts, largest)
+    shares = (order == largest).sum(1, keepdim=True).where(order == largest, 1)
+    return nearby.gather(1, order), weights.gather(1, order) / shares
 
 
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), start=1):

@@ -1,4 +1,8 @@
-"""A rule takes every argument of its operator's schema by position, defaults included, with values for tensors."""
+"""The table of rules.
+
+A rule takes every argument of its operator's schema by position, defaults included, and gets a `Value` for each tensor.
+The lowering then converts its result to the dtype that PyTorch gives. A rule returns None for a result that it lacks.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ RULES: dict[Any, Callable[..., Any]] = {}
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
-    """For overloads of ATen such as `add.Tensor`. A bare name is the default one."""
+    """Registers a rule for ATen overloads such as `add.Tensor`. A bare name means the default overload."""
 
     def register(function: Rule) -> Rule:
         for name in names.split():

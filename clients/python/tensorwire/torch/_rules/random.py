@@ -1,0 +1,57 @@
+"""Random numbers. They have PyTorch's distributions, and are all built from dropout, the server's only generator."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+
+from tensorwire_engine.core.dtypes import DType
+from tensorwire_engine.programs import functions as F
+
+from .._dtypes import stored_as
+from .._values import Value
+from .elementwise import scaled
+from .table import rule, rules
+
+_MANTISSA_BITS = {DType.BF16: 7, DType.F16: 10}
+
+rules(
+    {
+        "native_dropout": lambda x, p, train: (F.dropout(x, p, training=train is not False), None),
+        "bernoulli.p": lambda x, p, _: _coins(x, x.dims, p),
+        "uniform": lambda x, low, high, _: F.add(scaled(_uniform(x, x.dtype), high - low), low),
+        "exponential": lambda x, rate, _: F.divide(F.log(_uniform(x)), -rate),
+        "randn_like": lambda x, *_: _normal(x),
+        "normal_functional": lambda x, mean, deviation, _: F.add(scaled(_normal(x), deviation), mean),
+    }
+)
+
+
+@rule("rand_like")
+def _rand_like(x: Value, dtype: torch.dtype | None, *_: object) -> Value:
+    return _uniform(x, stored_as(dtype) if dtype else x.dtype)
+
+
+@rule("bernoulli")
+def _bernoulli(p: Value, _: object) -> Value:
+    F.require(F.logical_and(F.greater_equal(p, 0), F.less_equal(p, 1)), "bernoulli needs probabilities from 0 to 1")
+    return F.less(_uniform(p), p)
+
+
+def _coins(beside: Value, dims: tuple[int, ...], probability: float) -> Value:
+    return F.not_equal(F.dropout(F.full_like(beside, 1, dims, DType.F32), 1 - probability), 0)
+
+
+def _uniform(like: Value, rounded_to: DType = DType.F32) -> Value:
+    """f32 numbers that lie strictly between 0 and 1, also after they are rounded. Each bit is one coin."""
+    bits = _MANTISSA_BITS.get(rounded_to, 23)
+    digits = F.multiply(_coins(like, (*like.dims, bits), 0.5), like.constant(0.5 ** np.arange(1, bits + 1), DType.F32))
+    return F.add(F.sum(digits, -1), 0.5 ** (bits + 1))
+
+
+def _normal(like: Value) -> Value:
+    """The Box-Muller transform."""
+    radius = F.sqrt(F.multiply(F.log(_uniform(like)), -2))
+    return F.multiply(radius, F.cos(F.multiply(_uniform(like), 2 * math.pi)))
