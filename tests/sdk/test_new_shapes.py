@@ -30,6 +30,12 @@ def test_compiled_functions(limited, settings):
     assert [result.numpy().tolist() for result in results] == [pytest.approx([1 / size] * size) for size in sizes]
 
 
+def test_eager_programs_that_are_all_queued_before_any_is_read(limited):
+    session, sizes = limited(max_built_launches=200), range(2, 7)
+    losses = [tw.value_and_grad(lambda x: deep(x)[0])(session.upload(np.zeros(size, np.float32)))[0] for size in sizes]
+    assert [loss.item() for loss in losses] == pytest.approx([1 / size for size in sizes])
+
+
 def test_threads_that_evict_each_others_programs(limited):
     compiled = limited(max_built_launches=100, max_primitives=2, cache_capacity=1).compile(deep, fuse=False)
     sizes = [2, 3, 4] * 2

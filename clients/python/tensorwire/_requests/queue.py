@@ -32,6 +32,7 @@ DEFAULT_STREAM = "default"
 
 _MOST_TENSOR_BYTES = 32 * 2**20
 _MOST_JSON_BYTES = 2**20
+_SMALL_DESCRIPTOR_BYTES, _BYTES_A_LAUNCH = 4096, 64
 _ENVELOPE_BYTES = 100
 """Enough for the JSON around the names of an op, or around a request's lists."""
 
@@ -265,9 +266,10 @@ class Queue:
         batch.tensor_bytes += tensor_bytes
         if primitive:
             batch.work += primitive.work
-            if primitive.descriptor and primitive not in batch.pins:
-                batch.pins.add(primitive)
-                batch.launches += primitive.launches
+            if primitive not in batch.pins:
+                batch.launches += _launches(primitive)
+                if primitive.descriptor:
+                    batch.pins.add(primitive)
         batch.needs.update(outcomes)
         for slot in reads:
             slot.users[lane] = batch
@@ -278,10 +280,10 @@ class Queue:
     def _has_room(self, batch: Batch, json_bytes: int, tensor_bytes: int, primitive: Reference | None) -> bool:
         if primitive and primitive.work and batch.work + primitive.work > self._most_work:
             return False
-        is_new_pin = primitive and primitive.descriptor and batch.pins and primitive not in batch.pins
-        if primitive and is_new_pin:
-            launches = batch.launches + primitive.launches
-            if len(batch.pins) >= self._most_pins or (primitive.launches and launches > self._most_launches):
+        if primitive and batch.ops and primitive not in batch.pins:
+            if (launches := _launches(primitive)) and batch.launches + launches > self._most_launches:
+                return False
+            if primitive.descriptor and len(batch.pins) >= self._most_pins:
                 return False
         return (
             len(batch.ops) < self._most_ops
@@ -289,6 +291,12 @@ class Queue:
             and batch.json_bytes + json_bytes <= self._most_json_bytes
             and batch.tensor_bytes + tensor_bytes <= self._most_tensor_bytes
         )
+
+
+def _launches(primitive: Reference) -> int:
+    """For a program that an eager op carries as its descriptor, a generous estimate from the descriptor's size."""
+    is_large_and_inline = not primitive.descriptor and primitive.json_bytes > _SMALL_DESCRIPTOR_BYTES
+    return primitive.json_bytes // _BYTES_A_LAUNCH if is_large_and_inline else primitive.launches
 
 
 def _dependencies_on_other_streams(
