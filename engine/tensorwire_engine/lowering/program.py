@@ -1,4 +1,4 @@
-"""A program is its planned ops, nested one after another."""
+"""Lowers a program: plans it, and builds each planned op as a stage."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from ..core.memory import MemoryDesc
 from ..primitives.contract.signature import IndexRule
 from ..programs.model import Program
 from ..programs.passes.nodes import Node, Value
-from ..programs.planning import Planned, plan_program
+from ..programs.planning import ProgramPlan, plan_program
 
 
 def program(op: Program, plan: Plan) -> None:
     planned = plan_program(op)
     arena = planned.arena
     with plan.scope():
-        scratchpad = plan.scratch(MemoryDesc([max(arena.tops, default=0)], DType.U8))
+        scratchpad = plan.scratch(MemoryDesc([max(arena.used_bytes, default=0)], DType.U8))
 
     def place(value: Value) -> Place:
         return _place(value, op, planned, scratchpad)
 
-    for node, top in zip(planned.nodes, arena.tops, strict=True):
+    for node, top in zip(planned.nodes, arena.used_bytes, strict=True):
         places = {previous(name) if name in node.writes else name: place(value) for name, value in node.reads.items()}
         places |= {name: place(value) for name, value in node.writes.items()}
         try:
@@ -41,16 +41,16 @@ def program(op: Program, plan: Plan) -> None:
     plan.outline.live_bytes = arena.live_bytes
 
 
-def _place(value: Value, op: Program, planned: Planned, scratchpad: View) -> Place:
+def _place(value: Value, op: Program, planned: ProgramPlan, scratchpad: View) -> Place:
     root = value.root
-    if root in planned.unwanted:
+    if root in planned.unread:
         return None
     if root in planned.literals:
         number = planned.literals[root]
         return Number(number if isinstance(number, int) else float(number))
-    if not root.home:
+    if not root.slot:
         return View.of(value.desc, scratchpad.buffer, scratchpad.offset + planned.arena.offsets[root] + value.offset)
-    argument, is_result, offset = root.home
+    argument, is_result, offset = root.slot
     is_replaced = not is_result and argument in op.updates and op.prop != "backward"
     return View.of(value.desc, previous(argument) if is_replaced else argument, offset + value.offset)
 
@@ -59,6 +59,6 @@ def _index_rule(node: Node, plan: Plan) -> IndexRule | None:
     """Names the op, and the program's input that holds the indices, if one does."""
     if not (rule := node.operation.index_rule):
         return None
-    home = node.reads[rule.argument].root.home
-    argument = home.argument if home and not home.is_result and plan.has(home.argument) else ""
+    slot = node.reads[rule.argument].root.slot
+    argument = slot.argument if slot and not slot.is_result and plan.has(slot.argument) else ""
     return rule._replace(argument=argument, rule=f"{node.origins[0]}: {rule.rule}")

@@ -13,7 +13,7 @@ from ..primitives.contract.operation import WORKSPACE, Operation, resolve
 from ..primitives.contract.signature import Bindings, Undescribed
 from .kinds import parse_descriptor
 
-_LONGEST_REMEMBERED = 16_384
+_LONGEST_CACHED = 16_384
 
 
 class Described(Protocol):
@@ -26,11 +26,11 @@ class Described(Protocol):
 
 
 def resolve_json(fields: Any, bindings: Bindings | None = None) -> Operation:
-    """Parses and resolves a descriptor. One that was seen before, spelled and bound alike, costs only a look-up."""
+    """Parses and resolves a descriptor. The result is cached by the JSON text and the bindings."""
     text = json.dumps(fields)
-    # Equal layouts may still differ in their axis order, which an output takes over.
+    # Equal layouts may still differ in their axis order, which an output inherits.
     spelled = tuple((name, desc, desc and (tag_of(desc), desc.strides)) for name, desc in (bindings or {}).items())
-    if len(text) + sum(len(name) for name, *_ in spelled) > _LONGEST_REMEMBERED:
+    if len(text) + sum(len(name) for name, *_ in spelled) > _LONGEST_CACHED:
         return resolve(parse_descriptor(fields), bindings)
     return _resolve_text(text, spelled)
 
@@ -54,8 +54,8 @@ def resolve_inline(fields: Any, args: Mapping[str, str], tensors: Mapping[str, D
 def check_arguments(
     operation: Operation, args: Mapping[str, str], tensors: Mapping[str, Described], any_layout: bool = False
 ) -> None:
-    """`args` names a tensor for each argument, and `tensors` holds those that exist."""
-    if _plainly_fit(operation, args, tensors):
+    """Raises unless `args` binds each input of the op to a matching one of `tensors`, and outputs to distinct names."""
+    if _match_exactly(operation, args, tensors):
         return
     kind = operation.descriptor.kind
     for argument in args:
@@ -83,8 +83,8 @@ def check_arguments(
             raise invalid(argument, f"{kind} needs a tensor of {desc}, got {given}")
 
 
-def _plainly_fit(operation: Operation, args: Mapping[str, str], tensors: Mapping[str, Described]) -> bool:
-    """The usual case, in a fraction of the time that it takes to find a fault among a model's hundreds of weights."""
+def _match_exactly(operation: Operation, args: Mapping[str, str], tensors: Mapping[str, Described]) -> bool:
+    """The fast path: compares all descriptors at once, since a model has hundreds of weights."""
     if len(args) != len(operation.arguments) or WORKSPACE in args:
         return False
     try:

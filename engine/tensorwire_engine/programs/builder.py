@@ -1,4 +1,4 @@
-"""Writes a program op by op, knowing each value's memory descriptor as it goes. Tracing and importing both use it."""
+"""Builds a program op by op, inferring each value's memory descriptor. The SDK's tracer and the importers use it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Symbol:
 
 
 class Builder:
-    """Its own names are `_` and a number."""
+    """Collects inputs and ops. It names intermediates `_1`, `_2` and so on."""
 
     def __init__(self) -> None:
         self.inputs: dict[str, Symbol] = {}
@@ -90,7 +90,7 @@ class Builder:
         return set(self._updates)
 
     def dropout_arguments(self, probability: float | Symbol) -> dict[str, Symbol]:
-        """For one op. Each gets its own seed from the inputs `dropout_seed` and `dropout_offset`, which this adds."""
+        """One op's dropout arguments, with a seed of its own. Adds the inputs `dropout_seed` and `dropout_offset`."""
         seed, offset = (
             self.inputs.get(name) or self.input(name, MemoryDesc([1], DType.S64))
             for name in ("dropout_seed", "dropout_offset")
@@ -106,7 +106,7 @@ class Builder:
         return {"dropout_probability": probability, "dropout_seed": own, "dropout_offset": offset}
 
     def program(self, outputs: Mapping[str, Symbol], **fields: Any) -> Program:
-        """With these outputs, row-major under these names, and further fields such as `prop` and `wrt`."""
+        """The finished program, with these row-major outputs and further fields such as `prop` and `wrt`."""
         named = [
             ProgramOp(primitive=Reorder(), args={"src": symbol.name, "dst": name}) for name, symbol in outputs.items()
         ]

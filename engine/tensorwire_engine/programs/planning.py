@@ -1,4 +1,4 @@
-"""From a resolved program to the ops that an engine runs, and the place of every value. The same on every engine."""
+"""Plans a resolved program: the ops to run, and where each value lives. The plan is the same on every engine."""
 
 from __future__ import annotations
 
@@ -15,33 +15,33 @@ from .passes import constants, layouts
 from .passes.batch_norm import absorb_relus, fold_into_weights
 from .passes.fusion import fuse, simplify
 from .passes.inlining import build_graph
-from .passes.memory import Arena, arrange
-from .passes.nodes import Home, Node, Value, Writer, needed, substituted
+from .passes.memory import Arena, allocate
+from .passes.nodes import ArgumentSlot, Node, Value, Writer, live_nodes, substituted
 from .passes.training import training_of
 
 _TAKES_LITERAL = re.compile(r"post_op_\d+_src_1|dropout_probability")
 
 
 class Preparation(NamedTuple):
-    """A program whose output `dst` the main one reads as `argument`, and whose inputs are among the constants."""
+    """A program that computes one value from the constants. The main program reads its `dst` as `argument`."""
 
     argument: str
     operation: Operation
     sources: dict[str, str]
-    """For each of its inputs, the main program's."""
+    """For each of its inputs, the main program's input that is bound to it."""
 
 
-class Planned(NamedTuple):
+class ProgramPlan(NamedTuple):
     nodes: list[Node]
     arena: Arena
     literals: dict[Value, Spelled]
-    """Values that are one number throughout, and so are a part of their readers' formulas."""
-    unwanted: set[Value]
-    """Results that an op can leave unwritten."""
+    """Results of fills that are never stored: their readers take the number itself."""
+    unread: set[Value]
+    """Dropout masks that nothing reads, which need not be written."""
     preparations: list[Preparation]
 
 
-def plan_program(program: Program) -> Planned:
+def plan_program(program: Program) -> ProgramPlan:
     nodes, inputs = _backward(program) if program.prop == "backward" else _forward(program)
     fixed = {inputs[name] for name in program.constants}
     if program.fuse:
@@ -49,14 +49,14 @@ def plan_program(program: Program) -> Planned:
         nodes = simplify(fold_into_weights(nodes, constants.constant_values(nodes, fixed)))
         nodes = constants.lay_out_weights(absorb_relus(nodes), fixed)
     nodes, prepared = constants.split(nodes, fixed)
-    nodes = layouts.settle(fuse(nodes)) if program.fuse else layouts.as_written(nodes)
+    nodes = layouts.choose_layouts(fuse(nodes)) if program.fuse else layouts.as_written(nodes)
     literals = _literals(nodes) if program.fuse else {}
     nodes = [node for node in nodes if node.writes.get("dst") not in literals]
     read = {value.root for node in nodes for value in node.reads.values()}
     masks = (node.writes["dropout_mask"] for node in nodes if node.op.dropout)
-    unwanted = {mask for mask in masks if mask not in read and not mask.home}
-    arena = arrange(nodes, literals.keys() | unwanted)
-    return Planned(nodes, arena, literals, unwanted, [_preparation(program, own) for own in prepared])
+    unread = {mask for mask in masks if mask not in read and not mask.slot}
+    arena = allocate(nodes, literals.keys() | unread)
+    return ProgramPlan(nodes, arena, literals, unread, [_preparation(program, own) for own in prepared])
 
 
 def _forward(program: Program) -> tuple[list[Node], dict[str, Value]]:
@@ -64,31 +64,31 @@ def _forward(program: Program) -> tuple[list[Node], dict[str, Value]]:
     graph = training.forward if training else build_graph(program, training_of)
     writer = Writer()
     writer.nodes += graph.nodes
-    _deliver(graph.results, program._inputs | program._outputs, writer)
-    for value, home in training.saved.items() if training else ():
-        writer.copy(value, Value(value.desc, home._replace(is_result=True)))
-    return needed(writer.nodes), graph.inputs
+    _copy_to_results(graph.results, program._inputs | program._outputs, writer)
+    for value, slot in training.saved.items() if training else ():
+        writer.copy(value, Value(value.desc, slot._replace(is_result=True)))
+    return live_nodes(writer.nodes), graph.inputs
 
 
 def _backward(program: Program) -> tuple[list[Node], dict[str, Value]]:
     training = training_of(program)
     inputs = training.forward.inputs
     values = {value: value for value in inputs.values()}
-    values |= {value: Value(value.desc, home) for value, home in training.saved.items()}
+    values |= {value: Value(value.desc, slot) for value, slot in training.saved.items()}
     writer = Writer()
-    for name, seed in training.backward.inputs.items():
-        values[seed] = writer.converted(
-            Value(program._output_gradient(name.removeprefix("diff_")), Home(name)), seed.desc
+    for name, gradient in training.backward.inputs.items():
+        values[gradient] = writer.converted(
+            Value(program._output_gradient(name.removeprefix("diff_")), ArgumentSlot(name)), gradient.desc
         )
-    writer.nodes += (substituted(node, values) for node in (*training.repeated, *training.backward.nodes))
+    writer.nodes += (substituted(node, values) for node in (*training.recomputed, *training.backward.nodes))
     gradients = {name: values[value] for name, value in training.backward.results.items()}
-    _deliver(gradients, {f"diff_{name}": desc for name, desc in program._inputs.items()}, writer)
-    return needed(writer.nodes), inputs
+    _copy_to_results(gradients, {f"diff_{name}": desc for name, desc in program._inputs.items()}, writer)
+    return live_nodes(writer.nodes), inputs
 
 
-def _deliver(results: Mapping[str, Value], descs: Mapping[str, MemoryDesc], writer: Writer) -> None:
+def _copy_to_results(results: Mapping[str, Value], descs: Mapping[str, MemoryDesc], writer: Writer) -> None:
     for name, value in results.items():
-        writer.copy(value, Value(descs[name], Home(name, is_result=True)))
+        writer.copy(value, Value(descs[name], ArgumentSlot(name, is_result=True)))
 
 
 def _literals(nodes: Sequence[Node]) -> dict[Value, Spelled]:
@@ -98,18 +98,18 @@ def _literals(nodes: Sequence[Node]) -> dict[Value, Spelled]:
             is_operand = node.op.kind == "binary" and name in ("src", "src_1")
             if not (is_operand or _TAKES_LITERAL.fullmatch(name)):
                 fills.pop(value.root, None)
-    return {value: number for value, number in fills.items() if not value.home}
+    return {value: number for value, number in fills.items() if not value.slot}
 
 
 def _preparation(program: Program, prepared: constants.Prepared) -> Preparation:
-    """Its names are its own, so that equal layers, and the same layer at another batch size, have one key."""
+    """Renames the values, so that equal layers, and one layer at any batch size, give the same cache key."""
     names, inputs, sources, ops = {prepared.value: "dst"}, {}, {}, []
     for node in prepared.nodes:
         args = {}
         for argument, value in (node.writes | node.reads).items():
             args[argument] = name = names.setdefault(value, f"v{len(names)}")
-            if value.home:
-                inputs[name], sources[name] = value.desc, value.home.argument
+            if value.slot:
+                inputs[name], sources[name] = value.desc, value.slot.argument
         ops.append(ProgramOp(primitive=node.operation, args=args))
     fields = Program(inputs=inputs, ops=ops, outputs={"dst": prepared.value.desc}, fuse=program.fuse)
     return Preparation(prepared.argument, resolve(fields), sources)

@@ -1,4 +1,4 @@
-"""Checks a program's ops one by one, as if they ran in a request, and completes its fields."""
+"""Validates a program's ops in order, by the rules of a request, and fills in the fields that it leaves out."""
 
 from __future__ import annotations
 
@@ -15,24 +15,23 @@ from .binding import check_arguments, resolve_inline
 from .definition import ProgramDefinition, ProgramOp
 
 
-class _Listed(NamedTuple):
+class _ValueInfo(NamedTuple):
     desc: MemoryDesc
     workspace_key: str | None = None
-    is_asked: bool = False
-    """Its op names its layout."""
-    is_opaque: bool = False
-    """A nested program's workspace, which is no memory but the values that its backward needs."""
+    has_explicit_layout: bool = False
+    is_nested_workspace: bool = False
+    """Such a workspace is never allocated: it only ties a nested forward program to its backward."""
 
 
 def resolved_fields(program: ProgramDefinition, bindings: Bindings) -> dict[str, object]:
-    """Names are sorted, so that equal programs are planned alike however they are spelled."""
+    """Returns the completed fields. Names are sorted, so that the order in which they were given changes no plan."""
     inputs = {name: _input(program, name, spec, bindings.get(name)) for name, spec in _named(program.inputs)}
-    values = {name: _Listed(desc) for name, desc in inputs.items()}
+    values = {name: _ValueInfo(desc) for name, desc in inputs.items()}
     changed: set[str] = set()
     ops = []
     for index, op in enumerate(program._ops):
         try:
-            operation = _list(program, op, values)
+            operation = _resolve_op(program, op, values)
         except TensorwireError as error:
             raise _in_program(error._in_op(index)) from None
         ops.append(ProgramOp.model_construct(primitive=operation, args=op.args, detach=op.detach))
@@ -50,13 +49,17 @@ def resolved_fields(program: ProgramDefinition, bindings: Bindings) -> dict[str,
     _check_among("of", program.of or (), _floating(outputs), "floating outputs")
     of = None if program.of == tuple(_floating(outputs)) else program.of
     fields = {"inputs": inputs, "ops": tuple(ops), "outputs": outputs, "updates": updates, "of": of}
-    return fields | {"diff_outputs": _seeds(program, outputs, bindings) if program.prop == "backward" else {}}
+    return fields | {
+        "diff_outputs": _output_gradients(program, outputs, bindings) if program.prop == "backward" else {}
+    }
 
 
-def _seeds(program: ProgramDefinition, outputs: Mapping[str, MemoryDesc], bindings: Bindings) -> dict[str, MemoryDesc]:
-    """The outputs' gradients that are not stored like them."""
+def _output_gradients(
+    program: ProgramDefinition, outputs: Mapping[str, MemoryDesc], bindings: Bindings
+) -> dict[str, MemoryDesc]:
+    """The descriptors of the outputs' gradients, where they differ from the outputs' own."""
     _check_among("diff_outputs", program.diff_outputs, _floating(outputs), "floating outputs")
-    seeds = {}
+    gradients = {}
     for name in _floating(outputs) if program.of is None else program.of:
         output, bound = outputs[name], bindings.get(f"diff_{name}")
         spec: Any = program.diff_outputs.get(name) or bound or output
@@ -64,8 +67,8 @@ def _seeds(program: ProgramDefinition, outputs: Mapping[str, MemoryDesc], bindin
         if not desc.dtype.is_floating:
             raise InvalidArguments(f"diff_{name}: a gradient is floating, got {desc.dtype}")
         if desc != output:
-            seeds[name] = desc
-    return seeds
+            gradients[name] = desc
+    return gradients
 
 
 def _named(tensors: Any) -> list[tuple[str, MemoryDesc | MemorySpec]]:
@@ -94,7 +97,7 @@ def _convolves(op: ProgramOp, name: str) -> bool:
     return op.args.get("src") == name and _fields(op.primitive).get("kind") in ("convolution", "deconvolution")
 
 
-def _list(program: ProgramDefinition, op: ProgramOp, values: dict[str, _Listed]) -> Operation:
+def _resolve_op(program: ProgramDefinition, op: ProgramOp, values: dict[str, _ValueInfo]) -> Operation:
     """Resolves the op, and adds what it writes to `values`."""
     operation, fields = op.primitive, {}
     if not isinstance(operation, Operation) or _inherited(program, _fields(operation, shallow=True)):
@@ -105,15 +108,17 @@ def _list(program: ProgramDefinition, op: ProgramOp, values: dict[str, _Listed])
     for argument, name in op.args.items():
         desc, role = operation.arguments[argument]
         is_workspace = argument == WORKSPACE and operation.descriptor.prop != "forward_inference"
-        if role != "output" and values[name].is_opaque != (is_program and is_workspace):
+        if role != "output" and values[name].is_nested_workspace != (is_program and is_workspace):
             raise invalid(argument, _STAYS_INSIDE)
         if role == "output" and name in values:
             raise invalid(argument, f"{brief(name)} is assigned twice; in a program each name is assigned once")
         if role == "output":
             spec = fields.get(argument)
-            is_asked = isinstance(spec, Mapping) and (spec.get("format") not in (None, ANY) or "strides" in spec)
+            has_explicit_layout = isinstance(spec, Mapping) and (
+                spec.get("format") not in (None, ANY) or "strides" in spec
+            )
             key = operation.workspace_key if is_workspace else None
-            values[name] = _Listed(desc, key, is_asked, is_opaque=is_program and is_workspace)
+            values[name] = _ValueInfo(desc, key, has_explicit_layout, is_nested_workspace=is_program and is_workspace)
     return operation
 
 
@@ -126,7 +131,7 @@ def _fields(primitive: Operation | Descriptor | dict[str, Any], shallow: bool = 
 
 
 def _inherited(program: ProgramDefinition, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """What a nested program takes over from the one around it."""
+    """The fields that a nested program inherits from the enclosing one."""
     changes: dict[str, Any] = {}
     if fields.get("kind") == "program":
         if program.compute_dtype and not fields.get("compute_dtype"):
@@ -137,12 +142,12 @@ def _inherited(program: ProgramDefinition, fields: Mapping[str, Any]) -> dict[st
 
 
 def _output(
-    name: str, spec: MemoryDesc | MemorySpec, inputs: Collection[str], values: Mapping[str, _Listed]
+    name: str, spec: MemoryDesc | MemorySpec, inputs: Collection[str], values: Mapping[str, _ValueInfo]
 ) -> MemoryDesc:
     if name in inputs:
         raise InvalidArguments(f"outputs: {brief(name)} is an input; a reorder gives it a second name")
     value = _find("outputs", name, values)
-    default = value.desc if value.is_asked else MemoryDesc(value.desc.dims, value.desc.dtype)
+    default = value.desc if value.has_explicit_layout else MemoryDesc(value.desc.dims, value.desc.dtype)
     return _completed(f"outputs.{name}", spec, default)
 
 
@@ -157,10 +162,10 @@ def _completed(place: str, spec: MemoryDesc | MemorySpec, default: MemoryDesc) -
     return spec
 
 
-def _find(field: str, name: str, values: Mapping[str, _Listed]) -> _Listed:
+def _find(field: str, name: str, values: Mapping[str, _ValueInfo]) -> _ValueInfo:
     if name not in values:
         raise InvalidArguments(f"{field}: no op of the program writes {brief(name)}")
-    if values[name].is_opaque:
+    if values[name].is_nested_workspace:
         raise InvalidArguments(f"{field}: {_STAYS_INSIDE}")
     return values[name]
 
@@ -176,7 +181,7 @@ def _floating(tensors: Mapping[str, MemoryDesc]) -> dict[str, None]:
 
 
 def _in_program(error: TensorwireError) -> TensorwireError:
-    """`op` and `argument` speak of the request, and a missing value is no missing tensor but a fault of the program."""
+    """Drops `op` and `argument`, which would point into the request. An unknown name is an invalid program."""
     if error.code == "tensor_not_found":
         return InvalidArguments(f"{error.detail}: it is no input of the program, and no earlier op writes it")
     return error._copy(op=None, argument=None)

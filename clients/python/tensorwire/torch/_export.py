@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import traceback
 import warnings
@@ -26,14 +27,16 @@ from ._lowering import Lowering
 from ._patterns import rewrite
 from ._rules import RULES
 from ._sizes import Dims, Guards
-from ._tracing import Reassignments, Watcher, prepared, reached_by_gradient, state_of
+from ._tracing import ExportMode, Reassignments, export_settings, reached_by_gradient, state_of
 from ._values import Constants, Value
+
+_LOG = logging.getLogger("tensorwire")
 
 Function = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Variant(NamedTuple):
-    """All that decides a trace, but for the shapes."""
+    """Everything but the input shapes that decides what an export records."""
 
     function: Function
     """Calls the modules."""
@@ -48,30 +51,32 @@ class Variant(NamedTuple):
     """The dtype of the autocast region in which the function runs."""
 
 
-class _Flat(torch.nn.Module):
-    """The function, from tensors to tensors."""
+class _FlatModule(torch.nn.Module):
+    """The module that is exported: it calls the variant's function, with flat lists of tensors in and out."""
 
-    def __init__(self, modules: Mapping[str, torch.nn.Module], variant: Variant, note: Callable[..., None]) -> None:
+    def __init__(self, modules: Mapping[str, torch.nn.Module], variant: Variant, record: Callable[..., None]) -> None:
         super().__init__()
         for name, module in modules.items():
             self.add_module(name, module)
-        self._variant, self._note = variant, note
+        self._variant, self._record = variant, record
         self._ids = {name: id(tensor) for name, tensor in state_of(self).items()}
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         differentiates, reassignments = self._variant.trainable is not None, Reassignments(self)
-        stand_ins = {self._ids[name]: tensor for name, tensor in state_of(self).items()}
+        fakes = {self._ids[name]: tensor for name, tensor in state_of(self).items()}
         narrow = self._variant.autocast
         try:
-            with autocast(narrow) if narrow else nullcontext() as casts, Watcher(differentiates, stand_ins):
+            with autocast(narrow) if narrow else nullcontext() as casts, ExportMode(differentiates, fakes):
                 result = self._variant.function(*self._variant.shell.filled(iter(tensors)))
         except GuardOnDataDependentSymNode as error:
             fault = "the model branches on the values of a tensor, but a program is the same for all values"
-            raise Unimplemented(f"{fault}{_place(error)}") from None
+            raise Unimplemented(f"{fault}{_source_line(error)}") from None
         results: list[torch.Tensor] = []
         shell = take_apart(result, results, "outputs")
         results = [self._widened(own, casts) for own in results] if casts else results
-        self._note(shell, reached_by_gradient(result, self) if differentiates else [], reassignments.settle(results))
+        self._record(
+            shell, reached_by_gradient(result, self) if differentiates else [], reassignments.to_updates(results)
+        )
         return results
 
     def _widened(self, result: Any, casts: Casts) -> Any:
@@ -84,20 +89,25 @@ class _Flat(torch.nn.Module):
 
 
 class Export:
+    """An exported graph, ready to be written into a program for any shapes that satisfy its `guards`."""
+
     def __init__(
         self, root: torch.nn.ModuleDict, variant: Variant, shapes: Sequence[Dims], varying: Sequence[Collection[int]]
     ) -> None:
-        """`varying` has the axes of each input whose sizes are to be symbols."""
+        """`varying` lists, for each input, the axes whose sizes are traced as symbols."""
         self.shell: Shell
-        """Of the result."""
+        """The structure of the function's result."""
         self.reached: list[str]
         """The parameters that get a gradient."""
         self._replaced: list[str]
+        """The tensor attributes that the model reassigns, and that cannot become updates of a buffer."""
         try:
             program = self._exported(root, variant, shapes, varying)
-        except Exception:  # some operators take no symbols. If that is not it, the error comes again, in plain numbers
-            program = None
-        program = program or self._exported_statically(root, variant, shapes)
+        except Exception as error:  # some operators take no symbolic sizes. Any other error is raised again below
+            program, cause = None, _first_line(error)
+        if program is None:
+            program = self._exported_statically(root, variant, shapes)
+            _LOG.warning("the model is exported again for each input shape, since symbolic sizes fail: %s", cause)
 
         graph, signature = program.graph, program.graph_signature
         placeholders = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
@@ -166,28 +176,28 @@ class Export:
             raise
         except Exception as error:
             given = ", ".join(f"{dtype} {list(dims)}" for dtype, dims in zip(variant.dtypes, shapes, strict=True))
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-            raise InvalidArguments(f"the model fails on inputs of {given}: {cause}{_place(error)}") from error
+            cause = _first_line(error)
+            raise InvalidArguments(f"the model fails on inputs of {given}: {cause}{_source_line(error)}") from error
 
     def _exported(
         self, root: torch.nn.ModuleDict, variant: Variant, shapes: Sequence[Dims], varying: Sequence[Collection[int]]
     ) -> Any:
-        def note(shell: Shell, reached: list[str], replaced: list[str]) -> None:
+        def record(shell: Shell, reached: list[str], replaced: list[str]) -> None:
             self.shell, self.reached, self._replaced = shell, reached, replaced
 
         device = next((parameter.device for parameter in root.parameters()), "cpu")
         pairs = zip(shapes, varying, strict=True)
         symbols = tuple({axis: torch.export.Dim.AUTO for axis in axes if dims[axis] > 1} for dims, axes in pairs)
         with (
-            prepared(list(root.modules()), variant.modes),
+            export_settings(list(root.modules()), variant.modes),
             torch.set_grad_enabled(variant.trainable is not None),
             torch.autocast("cpu", enabled=False),
             warnings.catch_warnings(),
         ):
-            warnings.filterwarnings("ignore", r".*(_flat_weights|LeafSpec)")  # PyTorch's, of its own code
+            warnings.filterwarnings("ignore", r".*(_flat_weights|LeafSpec)")  # PyTorch warns about its own code
             typed = zip(shapes, variant.dtypes, strict=True)
             examples = tuple(torch.empty(dims, dtype=dtype, device=device) for dims, dtype in typed)
-            program = torch.export.export(_Flat(dict(root), variant, note), examples, dynamic_shapes=(symbols,))
+            program = torch.export.export(_FlatModule(dict(root), variant, record), examples, dynamic_shapes=(symbols,))
             return program.run_decompositions(_decompositions())
 
 
@@ -197,8 +207,12 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {operator: decomposition for operator, decomposition in table.items() if operator not in RULES}
 
 
-def _place(error: Exception) -> str:
-    """The last line of the model's own that led to it."""
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _source_line(error: Exception) -> str:
+    """The innermost line of the model's own code in the traceback."""
     libraries = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<"
     frames = [own for own in traceback.extract_tb(error.__traceback__) if not own.filename.startswith(libraries)]
     return f" ({frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line})" if frames else ""

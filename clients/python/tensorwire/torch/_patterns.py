@@ -14,7 +14,7 @@ from ._sizes import are_equal
 aten = torch.ops.aten
 _ADD, _MUL, _POW = aten.add.Tensor, aten.mul.Tensor, aten.pow.Tensor_Scalar
 
-# A pattern is an operator with its arguments. A string names what stands in its place.
+# A pattern is an operator with its arguments. A string matches any value, and the same one wherever it recurs.
 _CUBIC = (_ADD, "x", (_MUL, (_POW, "x", 3), 0.044715))
 _GELU = (_MUL, (_MUL, "x", 0.5), (_ADD, (aten.tanh.default, (_MUL, _CUBIC, math.sqrt(2 / math.pi))), 1))
 _RMS_NORM = (_MUL, "x", (aten.rsqrt.default, (_ADD, (aten.mean.dim, (_POW, "x", 2), [-1], True), "eps")))
@@ -64,7 +64,7 @@ def _simplify_attention(node: Node) -> None:
     shared_key, shared_value = _unrepeated(key), _unrepeated(value)
     if are_equal(_shape(shared_key)[:-2], _shape(shared_value)[:-2]):
         key, value = shared_key, shared_value
-    node.args = query, key, value, _factors(rest[0] if rest else None), *rest[1:]
+    node.args = query, key, value, _conjuncts(rest[0] if rest else None), *rest[1:]
 
 
 def _unrepeated(heads: Any) -> Any:
@@ -78,14 +78,14 @@ def _unrepeated(heads: Any) -> Any:
     return heads
 
 
-def _factors(mask: Any) -> list[Any]:
-    """The masks that this one is the `and` of."""
+def _conjuncts(mask: Any) -> list[Any]:
+    """Splits a boolean mask into the masks whose `and` it is."""
     if mask is None:
         return []
     if mask.target is aten.expand.default:
-        return _factors(mask.args[0])
+        return _conjuncts(mask.args[0])
     if mask.target in (aten.bitwise_and.Tensor, aten.logical_and.default):
-        parts = [factor for part in mask.args for factor in _factors(part)]
+        parts = [factor for part in mask.args for factor in _conjuncts(part)]
         return parts if all(part.meta["val"].dtype is torch.bool for part in parts) else [mask]
     return [mask]
 

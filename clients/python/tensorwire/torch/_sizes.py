@@ -13,7 +13,7 @@ Dims = tuple[int, ...]
 
 
 class Guards:
-    """What the model's code, and PyTorch's operators, took for granted about the inputs' shapes as they were traced."""
+    """The conditions on the input shapes that the model's code and PyTorch's operators assumed during an export."""
 
     def __init__(self, inputs: Sequence[Any], examples: Sequence[Dims]) -> None:
         self.examples = examples
@@ -25,7 +25,7 @@ class Guards:
         self._hold_for = lru_cache(1024)(self._evaluate)
 
     def hold_for(self, shapes: Sequence[Dims]) -> bool:
-        """Every range leaves out 0 and 1, which are special."""
+        """PyTorch specializes on the sizes 0 and 1, so no symbol stands for them."""
         return shapes == self.examples or self._hold_for(tuple(shapes))
 
     def _evaluate(self, shapes: tuple[Dims, ...]) -> bool:
@@ -39,7 +39,7 @@ class Guards:
 
 
 def are_equal(first: Sequence[int | torch.SymInt], second: Sequence[int | torch.SymInt]) -> bool:
-    """Whatever the symbols stand for. Unlike `==`, it adds no guard."""
+    """Whether two shapes are equal for all values of their symbols. Unlike `==`, this adds no guard."""
     return list(map(_expression, first)) == list(map(_expression, second))
 
 

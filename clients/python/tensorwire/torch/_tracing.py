@@ -1,4 +1,4 @@
-"""What must be seen while the model's Python runs, because an exported graph no longer shows it."""
+"""Hooks into the model's Python during an export, for the effects that the exported graph would not show."""
 
 from __future__ import annotations
 
@@ -56,22 +56,25 @@ def _layers(
     return steps.transpose(0, 1) if batch_first else steps, *(torch.cat(state) for state in zip(*last, strict=True))
 
 
-class Watcher(TorchFunctionMode):
-    """Keeps recurrent layers whole, and spells `no_grad` as `detach`, which outlives the graph's rewriting."""
+class ExportMode(TorchFunctionMode):
+    """Keeps recurrent layers as single ops, and refuses what an export would get wrong.
 
-    def __init__(self, differentiates: bool, stand_ins: Mapping[int, torch.Tensor]) -> None:
-        """`stand_ins` has what is traced for each parameter and buffer, by the id of the real one."""
-        self._differentiates, self._stand_ins = differentiates, stand_ins
+    It also turns `no_grad` into `detach`, which survives the graph's decomposition.
+    """
+
+    def __init__(self, differentiates: bool, fakes: Mapping[int, torch.Tensor]) -> None:
+        """`fakes` maps the id of each real parameter and buffer to the fake tensor that is traced for it."""
+        self._differentiates, self._fakes = differentiates, fakes
         self._aliases = WeakTensorKeyDictionary()
-        """What shares its memory with a tensor that has a gradient, but has none itself."""
+        """Detached tensors that share their memory with a tensor that requires a gradient."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if any(id(leaf) in self._stand_ins for leaf in pytree.tree_leaves((args, kwargs))):
-            # One that a list or a closure holds would become a constant, with no gradient and its first values.
-            args, kwargs = pytree.tree_map(lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, dict(kwargs)))
+        if any(id(leaf) in self._fakes for leaf in pytree.tree_leaves((args, kwargs))):
+            # A real parameter that a list or a closure holds would be frozen into the graph as a constant.
+            args, kwargs = pytree.tree_map(lambda leaf: self._fakes.get(id(leaf), leaf), (args, dict(kwargs)))
         if func == torch.Tensor.data.__get__ or name == "detach":  # type: ignore[attr-defined]
             return self._detached(args[0]) if args[0].requires_grad else args[0].detach()
         if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -85,10 +88,10 @@ class Watcher(TorchFunctionMode):
             cuts = name == "register_hook" or (name == "detach_" and args[0].requires_grad)
             if cuts or (changes and self._is_alias(args[0])):
                 raise Unimplemented(f"the model calls {name} on a tensor that has a gradient, out of autograd's sight")
-        if name == "fill_diagonal_" and len(args) == args[0].ndim == 2 and not kwargs:  # else it goes by strides
+        if name == "fill_diagonal_" and len(args) == args[0].ndim == 2 and not kwargs:  # PyTorch's uses as_strided
             args[0].diagonal().fill_(args[1])
             return args[0]
-        if func in _CELLS and not isinstance(args[3], Sequence):  # there, a packed sequence has its weights
+        if func in _CELLS and not isinstance(args[3], Sequence):  # else the input is a packed sequence
             return _layers(_CELLS[func], *args)
         return func(*args, **kwargs)
 
@@ -103,7 +106,7 @@ class Watcher(TorchFunctionMode):
 
 
 class Reassignments:
-    """An export takes no note of `self.state = ...`, but for the outermost module's buffers."""
+    """Finds assignments such as `self.state = ...`, which an export ignores except on the root module's buffers."""
 
     def __init__(self, root: torch.nn.Module) -> None:
         self._before = [
@@ -115,8 +118,8 @@ class Reassignments:
         ]
         self._buffers = {id(module._buffers) for module in root.modules()}
 
-    def settle(self, results: list[torch.Tensor]) -> list[str]:
-        """Turns each into an update of the old buffer, which leaves `results` alone. Names those that cannot be."""
+    def to_updates(self, results: list[torch.Tensor]) -> list[str]:
+        """Turns each into a copy into the old buffer, after cloning `results`. Returns the names where it cannot."""
         updates, lost = [], []
         for path, holder, name, old in self._before:
             if (new := holder.get(name)) is old:
@@ -161,8 +164,8 @@ def reached_by_gradient(loss: torch.Tensor, module: torch.nn.Module) -> list[str
 
 
 @contextmanager
-def prepared(modules: Sequence[torch.nn.Module], modes: Sequence[bool]) -> Iterator[None]:
-    """For the time of an export, each module is in its mode, and no Hugging Face model keeps a key-value cache."""
+def export_settings(modules: Sequence[torch.nn.Module], modes: Sequence[bool]) -> Iterator[None]:
+    """Puts each module into its train or eval mode, and turns off Hugging Face's key-value caches."""
     changes: list[tuple[Any, str, Any]] = [(each, "training", mode) for each, mode in zip(modules, modes, strict=True)]
     configs = (getattr(module, "config", None) for module in modules)
     changes += [(config, "use_cache", False) for config in configs if getattr(config, "use_cache", None) is True]

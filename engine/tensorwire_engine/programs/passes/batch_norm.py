@@ -1,4 +1,4 @@
-"""Batch normalization takes in the ReLU after it; with constant statistics it vanishes into the convolution before."""
+"""Fuses batch normalization with the ReLU after it, and folds constant statistics into the weights before it."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ _WEIGHTED = ("convolution", "deconvolution", "inner_product")
 
 
 class _Chains:
-    """Finds the op behind a value that has no other use."""
+    """Finds the producer of a value that has only one use."""
 
     def __init__(self, nodes: Sequence[Node], kept: Iterable[Value]) -> None:
         self.producer = producers(nodes)
         self.uses = uses(nodes)
         self.uses.update(kept)
 
-    def behind(self, value: Value, *kinds: str) -> Node | None:
+    def sole_producer(self, value: Value, *kinds: str) -> Node | None:
         node = self.producer.get(value)
         is_private = self.uses[value] == 1 and value.desc.dtype in FLOATS
         return node if node and is_private and node.is_plain(*kinds) and node.writes["dst"] is value else None
 
 
 def absorb_relus(nodes: Sequence[Node], kept: Iterable[Value] = ()) -> list[Node]:
-    """Backward then reads a byte for each element in place of the ReLU's result, and needs no pass of its own."""
+    """Fuses norm + ReLU and norm + add + ReLU. Backward then reads a byte mask, and needs no launch for the ReLU."""
     chains, writer = _Chains(nodes, kept), Writer()
     position = {node: index for index, node in enumerate(nodes)}
     first_use: dict[Value, int] = {}
@@ -38,14 +38,14 @@ def absorb_relus(nodes: Sequence[Node], kept: Iterable[Value] = ()) -> list[Node
             first_use.setdefault(value, index)
     absorbed: set[Node] = set()
     for index, relu in enumerate(nodes):
-        chain, residual = _norm_behind(relu, chains, position)
+        chain, residual = _norm_before(relu, chains, position)
         statistics = [value for name, value in chain[0].writes.items() if name != "dst"] if chain else []
         if not chain or any(first_use.get(value, index) < index for value in statistics):
             writer.nodes.append(relu)
             continue
         norm, dst = chain[0], relu.writes["dst"]
         flags = {"fuse_norm_add_relu": True, "src_1": residual.desc} if residual else {"fuse_norm_relu": True}
-        writer.stand_for(norm)
+        writer.attribute_to(norm)
         writer.origins = tuple(origin for node in chain for origin in node.origins)
         operation = resolve(norm.op.model_copy(update={**flags, "dst": dst.desc}))
         writer.add(operation, norm.reads | ({"src_1": residual} if residual else {}), norm.writes | {"dst": dst})
@@ -53,18 +53,18 @@ def absorb_relus(nodes: Sequence[Node], kept: Iterable[Value] = ()) -> list[Node
     return [node for node in writer.nodes if node not in absorbed]
 
 
-def _norm_behind(relu: Node, chains: _Chains, position: dict[Node, int]) -> tuple[list[Node], Value | None]:
+def _norm_before(relu: Node, chains: _Chains, position: dict[Node, int]) -> tuple[list[Node], Value | None]:
     """The nodes from a batch normalization to this ReLU, and the residual that is added between them."""
     if not relu.is_plain("eltwise") or relu.op.algorithm.removesuffix(USE_DST) != "relu" or relu.op.alpha:
         return [], None
     chain = [relu]
     candidates: list[tuple[Value, Value | None]] = [(relu.reads["src"], None)]
-    if (add := chains.behind(relu.reads["src"], "binary")) and add.op.algorithm == "add":
+    if (add := chains.sole_producer(relu.reads["src"], "binary")) and add.op.algorithm == "add":
         left, right = add.reads["src"], add.reads["src_1"]
         chain, candidates = [add, relu], [(left, right), (right, left)]
     found = []
     for value, residual in candidates:
-        norm = chains.behind(value, "batch_normalization")
+        norm = chains.sole_producer(value, "batch_normalization")
         fits = not residual or (residual.desc.dims == value.desc.dims and residual.desc.dtype in FLOATS)
         if norm and fits and not (norm.op.fuse_norm_relu or norm.op.fuse_norm_add_relu):
             found.append((norm, residual))
@@ -78,7 +78,7 @@ def fold_into_weights(nodes: Sequence[Node], constant: Collection[Value]) -> lis
     chains, writer = _Chains(nodes, ()), Writer()
     folded = set()
     for node in nodes:
-        if product := _product_behind(node, chains, constant):
+        if product := _foldable_product(node, chains, constant):
             _fold(product, node, chains, writer)
             folded.add(product)
         else:
@@ -86,10 +86,10 @@ def fold_into_weights(nodes: Sequence[Node], constant: Collection[Value]) -> lis
     return [node for node in writer.nodes if node not in folded]
 
 
-def _product_behind(norm: Node, chains: _Chains, constant: Collection[Value]) -> Node | None:
+def _foldable_product(norm: Node, chains: _Chains, constant: Collection[Value]) -> Node | None:
     if not (norm.op.kind == "batch_normalization" and norm.is_forward and norm.op.use_global_stats):
         return None
-    product = chains.behind(norm.reads["src"], *_WEIGHTED)
+    product = chains.sole_producer(norm.reads["src"], *_WEIGHTED)
     if not product or WORKSPACE in norm.writes or product.op.weights.dtype not in FLOATS:
         return None
     if has_f64(product.operation) or has_f64(norm.operation):  # the folding computes in f32

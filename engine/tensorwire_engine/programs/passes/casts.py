@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...core.dtypes import DType
 from ...core.memory import unblocked
-from .nodes import Graph, Node, Value, Writer, producers, restated, uses
+from .nodes import Graph, Node, Value, Writer, producers, revised, uses
 from .views import is_view
 
 _COMPUTE_IN_F32 = frozenset(
@@ -60,7 +60,7 @@ def skip_widening_casts(graph: Graph) -> Graph:
     for node in graph.nodes:
         chains = {name: chain for name in _float_operands(node) if (chain := cast_and_views(node.reads[name]))}
         narrow = {name: unblocked(node.reads[name].desc, chain[0].op.src.dtype) for name, chain in chains.items()}
-        if not chains or not restated(node.operation, narrow):
+        if not chains or not revised(node.operation, narrow):
             writer.nodes.append(node)
             continue
         reads = dict(node.reads)
@@ -68,10 +68,10 @@ def skip_widening_casts(graph: Graph) -> Graph:
             reads[name] = cast.reads["src"]
             for view in views:
                 result = Value(unblocked(view.op.dst, cast.op.src.dtype))
-                writer.redo(view, {"src": reads[name]}, {"dst": result})
+                writer.rebind(view, {"src": reads[name]}, {"dst": result})
                 reads[name] = result
             skipped.update((cast, *views))
-        writer.redo(node, reads, node.writes)
+        writer.rebind(node, reads, node.writes)
         producer.update(dict.fromkeys(node.writes.values(), writer.nodes[-1]))
     return graph._replace(nodes=[node for node in writer.nodes if node not in skipped])
 
@@ -83,4 +83,4 @@ def _is_widening(node: Node) -> bool:
 def _float_operands(node: Node) -> list[str]:
     if node.op.kind not in _COMPUTE_IN_F32 or not node.is_plain(node.op.kind) or not node.op.dst.dtype.is_floating:
         return []
-    return [name for name in ("src", "src_1") if name in node.reads and node.is_free(name)]
+    return [name for name in ("src", "src_1") if name in node.reads and node.can_change(name)]

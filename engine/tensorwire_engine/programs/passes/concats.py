@@ -63,7 +63,7 @@ def defer_concats(graph: Graph) -> Graph:
         if can_wait:
             deferred[dst] = pieces
         else:
-            writer.stand_for(node)
+            writer.attribute_to(node)
             _write(pieces, axis, dst, writer)
         unread.subtract(sources)
         for source in sources:

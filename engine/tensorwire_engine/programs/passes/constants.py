@@ -1,4 +1,4 @@
-"""What depends on a program's `constants` alone becomes programs of its own, whose results are kept."""
+"""Constant folding: values that depend only on a program's `constants` are computed once, by programs of their own."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .inlining import CONVOLUTIONS, channels_last_weights
-from .nodes import Home, Node, Value, Writer, producers
+from .nodes import ArgumentSlot, Node, Value, Writer, producers
 from .views import is_view
 
 
@@ -21,7 +21,7 @@ class Prepared(NamedTuple):
 
 
 def constant_values(nodes: Iterable[Node], constants: Collection[Value]) -> set[Value]:
-    """Those that are worth keeping: a broadcast is not, and a bad index must be reported at every execution."""
+    """The values to fold. Leaves out ops that expand their operands, and ops that must report a bad index each time."""
     constant = set(constants)
     for node in nodes:
         if (
@@ -30,28 +30,28 @@ def constant_values(nodes: Iterable[Node], constants: Collection[Value]) -> set[
             and not node.reads.keys() & node.writes
         ):
             grows = node.reads and _elements(node.writes.values()) > _elements(node.reads.values())
-            if not grows and not any(value.home for value in node.writes.values()):
+            if not grows and not any(value.slot for value in node.writes.values()):
                 constant.update(node.writes.values())
     return constant
 
 
 def lay_out_weights(nodes: Sequence[Node], constants: Collection[Value]) -> list[Node]:
-    """Constant weights can have the layout that suits their convolution, since the reorder runs once."""
+    """Reorders constant convolution weights to channels-last, which is free because it runs only once."""
     constant, writer = constant_values(nodes, constants), Writer()
     for node in nodes:
         if node.op.kind in CONVOLUTIONS and (weights := node.reads.get("weights")) in constant:
-            writer.stand_for(node)
+            writer.attribute_to(node)
             laid_out = writer.converted(weights, channels_last_weights(node.op, weights.desc.dtype))
-            writer.redo(node, node.reads | {"weights": laid_out}, node.writes)
+            writer.rebind(node, node.reads | {"weights": laid_out}, node.writes)
         else:
             writer.nodes.append(node)
     return writer.nodes
 
 
 def split(nodes: Sequence[Node], constants: Collection[Value]) -> tuple[list[Node], list[Prepared]]:
-    """The nodes that run at every execution, and the values that they need prepared."""
+    """Returns the nodes that run at every execution, and the constant values that must be prepared for them."""
     constant, producer = constant_values(nodes, constants), producers(nodes)
-    derived = set(constants)  # unlike a fill, which has no tensor to be kept with
+    derived = set(constants)  # a prepared value is cached with its source tensors, and a fill has none
     for node in nodes:
         if not derived.isdisjoint(node.reads.values()):
             derived.update(constant.intersection(node.writes.values()))
@@ -60,20 +60,20 @@ def split(nodes: Sequence[Node], constants: Collection[Value]) -> tuple[list[Nod
     stand_ins: dict[Value, Value] = {}
     prepared: list[Prepared] = []
 
-    def at_hand(value: Value) -> Value:
+    def prepared_input(value: Value) -> Value:
         if value not in derived or value not in producer or is_view(producer[value].op):
             return value
         if value not in stand_ins:
             argument = f"(prepared {len(prepared)})"
             prepared.append(Prepared(argument, sorted(_ancestors(value, producer), key=position.__getitem__), value))
-            stand_ins[value] = Value(value.desc, Home(argument))
+            stand_ins[value] = Value(value.desc, ArgumentSlot(argument))
         return stand_ins[value]
 
     wanted: set[Value] = set()
     rest = []
     for node in reversed(nodes):
-        if not node.writes or any(value in wanted or value.home for value in node.writes.values()):
-            reads = {name: at_hand(value) for name, value in node.reads.items()}
+        if not node.writes or any(value in wanted or value.slot for value in node.writes.values()):
+            reads = {name: prepared_input(value) for name, value in node.reads.items()}
             wanted.update(reads.values())
             rest.append(replace(node, reads=reads))
     return rest[::-1], prepared

@@ -1,4 +1,7 @@
-"""Writes an op's attributes as ops of their own, which have gradients. Between them everything is f32, as it was."""
+"""Expands an op's post-ops, scales and dropout into separate ops, so that each can be differentiated.
+
+The values between those ops keep the precision that they had inside the fused op.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from .nodes import Node, Value, Writer, has_f64
 _DROPOUT_INPUTS = ("dropout_probability", "dropout_seed", "dropout_offset")
 
 _Step = tuple[Descriptor, dict[str, Value]]
-"""An op, and what it reads besides the value so far."""
+"""An op, and its operands other than the result of the previous step."""
 
 
 def has_expandable_attributes(node: Node) -> bool:
@@ -28,7 +31,7 @@ def expand(node: Node, writer: Writer) -> None:
     op, dst = node.op, node.writes["dst"]
     if op.zero_points or any(isinstance(step, SumPostOp) and step.dtype for step in op.post_ops):
         raise InvalidArguments(f"{op.kind} has no gradient with zero points, or with a sum that reinterprets dst")
-    writer.stand_for(node)
+    writer.attribute_to(node)
     reads = dict(node.reads)
     fields: dict[str, object] = {"post_ops": (), "scales": {}, "dropout": False, "dst": _wide(dst.desc, node)}
     for name in sorted(op.scales.keys() - {"dst"}):

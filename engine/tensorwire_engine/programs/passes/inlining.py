@@ -1,4 +1,4 @@
-"""Turns a resolved program into nodes: unfolds nested ones, and gives each value its dtype and a first layout."""
+"""Builds the graph of a resolved program: inlines nested programs, and gives each value a dtype and a first layout."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from ...primitives.contract.operation import WORKSPACE, Operation
 from ..definition import ProgramDefinition, ProgramOp
 from .casts import share_views_and_casts, skip_widening_casts
 from .concats import defer_concats
-from .nodes import Graph, Home, Node, Training, Value, Writer, restated, substituted
+from .nodes import ArgumentSlot, Graph, Node, Training, Value, Writer, revised, substituted
 from .precision import MixedPrecision
-from .views import is_view, plainly_spelled, view_of
+from .views import canonical, is_view, view_of
 
 CONVOLUTIONS = ("convolution", "deconvolution")
 
@@ -27,7 +27,7 @@ def build_graph(program: ProgramDefinition, training_of: Callable[[ProgramDefini
 
 
 def channels_last_weights(op: Any, dtype: DType) -> MemoryDesc:
-    """A convolution's weights with the input channels innermost, as its channels-last source has them."""
+    """The layout of a convolution's weights that matches a channels-last source: input channels innermost."""
     groups = len(op.weights.dims) - len(op.src.dims)
     order = (*range(groups), *(axis + groups for axis in channels_last(len(op.src.dims)).order))
     return MemoryDesc(op.weights.dims, dtype, Tag(order))
@@ -45,7 +45,7 @@ class _Inliner:
         self._program = program
         self._training_of = training_of
         self._writer = Writer()
-        self._inputs = {name: Value(plainly_spelled(desc), Home(name)) for name, desc in program._inputs.items()}
+        self._inputs = {name: Value(canonical(desc), ArgumentSlot(name)) for name, desc in program._inputs.items()}
         self._values = dict(self._inputs)
         self._read = {
             name
@@ -71,7 +71,7 @@ class _Inliner:
             given = {argument: self._values.get(name) for argument, name in op.args.items()}
             reads = {argument: value for argument, value in given.items() if value and roles[argument] != "output"}
             dtypes = self._dtypes(op, reads)
-            writes = self._unfold(op, reads) if operation.descriptor.kind == "program" else self._add(op, reads, dtypes)
+            writes = self._inline(op, reads) if operation.descriptor.kind == "program" else self._add(op, reads, dtypes)
             self._values.update((op.args[argument], value) for argument, value in writes.items() if argument in op.args)
         results = {name: self._values[name] for name in program._outputs}
         results |= {name: self._values[value] for name, value in program.updates.items()}
@@ -98,7 +98,7 @@ class _Inliner:
         operation: Operation = listed.primitive
         op: Any = operation.descriptor
         if not self._program.fuse:
-            return restated(operation, {name: retyped(operation.arguments[name].desc, dtypes[name]) for name in dtypes})
+            return revised(operation, {name: retyped(operation.arguments[name].desc, dtypes[name]) for name in dtypes})
 
         tensors: dict[str, MemoryDesc | MemorySpec] = {}
         for name, dtype in dtypes.items():
@@ -109,8 +109,8 @@ class _Inliner:
             elif op.kind in CONVOLUTIONS and name == "weights":
                 tensors[name] = channels_last_weights(op, dtype)
             else:
-                tensors[name] = plainly_spelled(unblocked(reads[name].desc, dtype))
-        if not (following := restated(operation, tensors)):
+                tensors[name] = canonical(unblocked(reads[name].desc, dtype))
+        if not (following := revised(operation, tensors)):
             return None
         results = {name: unblocked(following.arguments[name].desc) for name in following.outputs}
         followed: Any = following.descriptor
@@ -120,14 +120,14 @@ class _Inliner:
             reader = self._convolutions.get(listed.args.get("dst", ""))
             dtype = dtypes["dst"]
             results["dst"] = channels_last_weights(reader, dtype) if reader else unblocked(followed.src, dtype)
-        elif is_view(followed) and (seen := view_of(followed, followed.src)):
-            results["dst"] = unblocked(seen.desc)
-        return restated(following, {name: plainly_spelled(desc) for name, desc in results.items()})
+        elif is_view(followed) and (view := view_of(followed, followed.src)):
+            results["dst"] = unblocked(view.desc)
+        return revised(following, {name: canonical(desc) for name, desc in results.items()})
 
-    def _unfold(self, op: ProgramOp, reads: dict[str, Value]) -> dict[str, Value]:
+    def _inline(self, op: ProgramOp, reads: dict[str, Value]) -> dict[str, Value]:
         nested: ProgramDefinition = op.primitive.descriptor
         if nested.prop == "backward":
-            return self._unfold_backward(op, reads)
+            return self._inline_backward(op, reads)
         has_backward = nested.prop == "forward_training" and op.args.get(WORKSPACE) in self._read
         training = self._training_of(nested) if has_backward else None
         graph = training.forward if training else build_graph(nested, self._training_of)
@@ -137,8 +137,8 @@ class _Inliner:
             self._workspaces[op.args[WORKSPACE]] = training, values, reads
         return self._results(op, {name: values[value] for name, value in graph.results.items()})
 
-    def _unfold_backward(self, op: ProgramOp, reads: dict[str, Value]) -> dict[str, Value]:
-        """The workspace is not made: the backward's nodes read the forward's values where they are."""
+    def _inline_backward(self, op: ProgramOp, reads: dict[str, Value]) -> dict[str, Value]:
+        """No workspace is allocated: the backward nodes read the forward's values directly."""
         training, forward_values, forward_reads = self._workspaces[op.args[WORKSPACE]]
         for name in training.inputs_read:
             if reads[name] is not forward_reads[name]:
@@ -160,12 +160,10 @@ class _Inliner:
             writer.nodes.append(substituted(node, values, origins=origins, is_detached=is_detached))
 
     def _results(self, op: ProgramOp, results: Mapping[str, Value]) -> dict[str, Value]:
-        """In the dtypes that the nested program promises. One that it only passes on is copied, to be detached."""
+        """Casts a nested program's results to their declared dtypes. If the op is detached, a copy stops gradients."""
         converted = {}
         for name, value in results.items():
             desc = unblocked(value.desc, op.primitive.arguments[name].desc.dtype)
             rounds = desc.dtype != value.desc.dtype
-            converted[name] = (
-                self._writer.copy(value, Value(plainly_spelled(desc)), rounds) if rounds or op.detach else value
-            )
+            converted[name] = self._writer.copy(value, Value(canonical(desc)), rounds) if rounds or op.detach else value
         return converted

@@ -1,4 +1,4 @@
-"""Settles the layouts, so that reshapes, transposes, slices and results need as few copies as can be."""
+"""Chooses the layouts of intermediates, so that reshapes, transposes, slices and results need the fewest copies."""
 
 from __future__ import annotations
 
@@ -9,38 +9,40 @@ from .nodes import Node, Value, Writer
 from .views import is_view, source_for, view_of
 
 
-def settle(nodes: Sequence[Node]) -> list[Node]:
-    """Ops read any layout, so each value is laid out for the one use that cannot: a reshape, or being a result."""
-    stuck = {node for node in _Settler(nodes, {}).copies if node.op.kind == "reshape"}
-    wishes: dict[Value, MemoryDesc] = {}
+def choose_layouts(nodes: Sequence[Node]) -> list[Node]:
+    """Ops read any layout. So a value takes the one that makes a later reshape a view, or that a result must have."""
+    copying = {node for node in _Assignment(nodes, {}).copies if node.op.kind == "reshape"}
+    preferred: dict[Value, MemoryDesc] = {}
     for node in reversed(nodes):
-        if _is_delivery(node) or is_view(node.op):
+        if _copies_to_result(node) or is_view(node.op):
             source, target = node.reads["src"], node.writes["dst"]
-            wanted = target.desc if target.home else wishes.get(target)
-            wish = wanted and (source_for(node.op, wanted) if is_view(node.op) else wanted)
-            if node in stuck and not wish:
-                wish = MemoryDesc(source.desc.dims, source.desc.dtype)
-            if wish and not is_padded(wish):
-                wishes.setdefault(source, wish)
+            wanted = target.desc if target.slot else preferred.get(target)
+            layout = wanted and (source_for(node.op, wanted) if is_view(node.op) else wanted)
+            if node in copying and not layout:
+                layout = MemoryDesc(source.desc.dims, source.desc.dtype)
+            if layout and not is_padded(layout):
+                preferred.setdefault(source, layout)
         else:
-            wishes.update((value, value.desc) for name, value in node.reads.items() if not node.is_free(name))
-    return _Settler(nodes, wishes).write()
+            preferred.update((value, value.desc) for name, value in node.reads.items() if not node.can_change(name))
+    return _Assignment(nodes, preferred).write()
 
 
 def as_written(nodes: Sequence[Node]) -> list[Node]:
-    """Every op runs, but still writes a result where it is due."""
-    return _Settler(nodes, {}, with_views=False).write()
+    """For `fuse: false`: makes no views, but still lets ops write straight into the program's results."""
+    return _Assignment(nodes, {}, with_views=False).write()
 
 
-def _is_delivery(node: Node) -> bool:
-    return node.is_plain("reorder") and node.op.src.dtype == node.op.dst.dtype and bool(node.writes["dst"].home)
+def _copies_to_result(node: Node) -> bool:
+    return node.is_plain("reorder") and node.op.src.dtype == node.op.dst.dtype and bool(node.writes["dst"].slot)
 
 
-class _Settler:
-    def __init__(self, nodes: Sequence[Node], wishes: dict[Value, MemoryDesc], with_views: bool = True) -> None:
+class _Assignment:
+    """Gives each value its preferred layout, and drops the nodes that then need no copy."""
+
+    def __init__(self, nodes: Sequence[Node], preferred: dict[Value, MemoryDesc], with_views: bool = True) -> None:
         self._with_views = with_views
         self._values: dict[Value, Value] = {}
-        self.copies = [node for node in nodes if not self._is_free(node, wishes)]
+        self.copies = [node for node in nodes if not self._place_results(node, preferred)]
         """The nodes that are left to run."""
 
     def write(self) -> list[Node]:
@@ -49,28 +51,28 @@ class _Settler:
             reads, writes = (
                 {name: self._new(value) for name, value in own.items()} for own in (node.reads, node.writes)
             )
-            writer.redo(node, reads, writes)
+            writer.rebind(node, reads, writes)
         return writer.nodes
 
     def _new(self, value: Value) -> Value:
         return self._values.get(value, value)
 
-    def _is_free(self, node: Node, wishes: dict[Value, MemoryDesc]) -> bool:
-        """Finds the memory for what the node writes, and says whether it is there without running."""
-        if _is_delivery(node):
+    def _place_results(self, node: Node, preferred: dict[Value, MemoryDesc]) -> bool:
+        """Decides where the node's results live. Returns True if they are there without the node running."""
+        if _copies_to_result(node):
             source, target = self._new(node.reads["src"]), node.writes["dst"]
             root = source.root
             is_whole = not source.offset and root.desc.size_bytes == source.desc.size_bytes
-            if source.desc == target.desc and is_whole and not root.home and not is_padded(root.desc):
-                root.home = target.home  # so its producer writes it where it is due
+            if source.desc == target.desc and is_whole and not root.slot and not is_padded(root.desc):
+                root.slot = target.slot  # its producer now writes straight into the result
                 return True
-        elif self._with_views and is_view(node.op) and not (target := node.writes["dst"]).home:
+        elif self._with_views and is_view(node.op) and not (target := node.writes["dst"]).slot:
             source = self._new(node.reads["src"])
-            if seen := view_of(node.op, source.desc):
-                self._values[target] = Value(seen.desc, base=source.root, offset=source.offset + seen.offset)
+            if view := view_of(node.op, source.desc):
+                self._values[target] = Value(view.desc, base=source.root, offset=source.offset + view.offset)
                 return True
         for name, value in node.writes.items():
-            if not value.home:
-                can_choose = node.is_free(name) and isinstance(getattr(node.op, name, None), MemoryDesc)
-                self._values[value] = Value(wishes.get(value, value.desc) if can_choose else value.desc)
+            if not value.slot:
+                can_choose = node.can_change(name) and isinstance(getattr(node.op, name, None), MemoryDesc)
+                self._values[value] = Value(preferred.get(value, value.desc) if can_choose else value.desc)
         return False

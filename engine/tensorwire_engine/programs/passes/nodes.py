@@ -1,4 +1,4 @@
-"""A program as its passes see it: ops in order, over values that are written once."""
+"""The graph that the passes work on: nodes in execution order, over values that are each written once (SSA)."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ ALIGNMENT = 256
 _POST_OP_OPERAND = re.compile(r"post_op_(\d+)_(src_[12])")
 
 
-class Home(NamedTuple):
-    """A place in one of the program's own arguments."""
+class ArgumentSlot(NamedTuple):
+    """Where a value lives if it is not in the scratchpad: `offset` bytes into one of the program's arguments."""
 
     argument: str
     is_result: bool = False
@@ -33,7 +33,7 @@ class Home(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Value:
     desc: MemoryDesc
-    home: Home | None = None
+    slot: ArgumentSlot | None = None
     base: Value | None = None
     """Set on a view: the value in whose memory it lies, `offset` bytes in."""
     offset: int = 0
@@ -45,16 +45,16 @@ class Value:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """An `inout` argument is among both the reads and the writes. Builds share nodes, so none is changed."""
+    """One op. An `inout` argument is in both `reads` and `writes`. Nodes are immutable, since builds share them."""
 
     operation: Operation
     reads: dict[str, Value]
     writes: dict[str, Value]
     origins: tuple[str, ...]
-    """The ops that it stands for, as the client would find them: `ops[3]`, `gradient of ops[0].ops[2]`."""
+    """The ops of the program that it came from: `ops[3]`, `gradient of ops[0].ops[2]`."""
     is_detached: bool = False
     rounds: bool = False
-    """The program asks for its result to be rounded to that dtype, so nothing after it may use more digits."""
+    """An explicit cast: its result must be rounded, so no later op may fuse with it and read the unrounded value."""
 
     @property
     def op(self) -> Any:
@@ -72,8 +72,8 @@ class Node:
         prefix = f"post_op_{post_op}_"
         return {name.removeprefix(prefix): value for name, value in self.reads.items() if name.startswith(prefix)}
 
-    def is_free(self, argument: str) -> bool:
-        """Whether the argument's layout and dtype can change alone. A workspace is laid out after its `src`."""
+    def can_change(self, argument: str) -> bool:
+        """Whether a pass may change the argument's layout and dtype. A workspace depends on its op's `src`."""
         is_inout = argument in self.reads and argument in self.writes
         return not is_inout and not (argument == "src" and WORKSPACE in self.operation.arguments)
 
@@ -86,18 +86,22 @@ class Graph(NamedTuple):
 
 
 class Training(NamedTuple):
+    """A differentiated program."""
+
     forward: Graph
     backward: Graph
     """Its inputs are the outputs' gradients. Its nodes also read the forward's values."""
-    repeated: list[Node]
-    """The forward nodes that a backward on its own runs again, since that costs less than keeping their results."""
-    saved: dict[Value, Home]
+    recomputed: list[Node]
+    """The views and fills that a separate backward program runs again, which is cheaper than saving them."""
+    saved: dict[Value, ArgumentSlot]
+    """The place in the workspace of each forward value that backward reads."""
     workspace_bytes: int
     inputs_read: tuple[str, ...]
+    """The inputs that backward reads, which must not change after forward."""
 
 
 class Writer:
-    """Collects nodes, and puts a reorder wherever a value is not as its op needs it."""
+    """Builds a list of nodes. Inserts a reorder wherever a value lacks the layout or dtype that its op needs."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -105,13 +109,14 @@ class Writer:
         self.is_detached = False
         self._conversions: dict[tuple[Value, MemoryDesc, bool], Value] = {}
 
-    def stand_for(self, node: Node) -> None:
+    def attribute_to(self, node: Node) -> None:
+        """The nodes that are added next take over this node's origins, and whether it is detached."""
         self.origins, self.is_detached = node.origins, node.is_detached
 
     def add(
         self, operation: Operation, reads: Mapping[str, Value], writes: Mapping[str, Value] = {}, rounds: bool = False
     ) -> dict[str, Value]:
-        """Returns what the op writes: the values in `writes`, and new ones for the rest."""
+        """Adds an op and returns its results: the values in `writes`, and new ones for the other arguments."""
         sources, targets = {}, {}
         for name, (desc, role) in operation.arguments.items():
             if role != "output":
@@ -124,11 +129,11 @@ class Writer:
                 self.copy(targets[name], value)
         return targets | dict(writes)
 
-    def redo(self, node: Node, reads: Mapping[str, Value], writes: Mapping[str, Value]) -> None:
-        """Adds the node over other values, which its op takes as they are where it can."""
-        self.stand_for(node)
-        descs = {name: value.desc for name, value in (*reads.items(), *writes.items()) if node.is_free(name)}
-        self.add(restated(node.operation, descs) or node.operation, reads, writes, node.rounds)
+    def rebind(self, node: Node, reads: Mapping[str, Value], writes: Mapping[str, Value]) -> None:
+        """Adds the node with other operands and results, adapting its op to their layouts where it can."""
+        self.attribute_to(node)
+        descs = {name: value.desc for name, value in (*reads.items(), *writes.items()) if node.can_change(name)}
+        self.add(revised(node.operation, descs) or node.operation, reads, writes, node.rounds)
 
     def apply(self, descriptor: Descriptor, into: Value | None = None, **reads: Value) -> Value:
         """Adds an op that takes the memory descriptors of its inputs from them, and returns its `dst`."""
@@ -149,20 +154,18 @@ class Writer:
         return self.add(_reorder(source.desc, target.desc), {"src": source}, {"dst": target}, rounds)["dst"]
 
 
-def restated(
-    operation: Operation, tensors: Mapping[str, MemoryDesc | MemorySpec], **fields: object
-) -> Operation | None:
-    """The operation with other fields, and other tensors as far as it has fields for them. None if that is invalid."""
+def revised(operation: Operation, tensors: Mapping[str, MemoryDesc | MemorySpec], **fields: object) -> Operation | None:
+    """A copy of the operation with other fields and tensor descriptors, or None if its contract refuses them."""
     arguments = operation.arguments
     changed = tuple(
         (name, new) for name, new in tensors.items() if name not in arguments or arguments[name].desc != new
     )
-    return _restated(operation, changed, tuple(fields.items())) if changed or fields else operation
+    return _revised(operation, changed, tuple(fields.items())) if changed or fields else operation
 
 
-# Equal layers share one Operation, so what is learned about it serves them all.
+# Equal layers share one Operation, so one cache entry serves them all.
 @lru_cache(4096)
-def _restated(
+def _revised(
     operation: Operation, tensors: tuple[tuple[str, object], ...], changes: tuple[tuple[str, Any], ...]
 ) -> Operation | None:
     descriptor, fields, descs = operation.descriptor, dict(changes), dict(tensors)
@@ -193,18 +196,18 @@ def has_f64(operation: Operation) -> bool:
 
 
 def substituted(node: Node, values: dict[Value, Value], **changes: Any) -> Node:
-    """A copy that reads the stand-ins in `values`, and writes new values, which it adds there."""
+    """Copies a node, mapping its operands through `values`. Adds its new results to that mapping."""
     reads = {name: values[value] for name, value in node.reads.items()}
     writes = {name: Value(value.desc) for name, value in node.writes.items()}
     values.update(zip(node.writes.values(), writes.values(), strict=True))
     return replace(node, reads=reads, writes=writes, **changes)
 
 
-def needed(nodes: Sequence[Node], values: Iterable[Value] = ()) -> list[Node]:
+def live_nodes(nodes: Sequence[Node], values: Iterable[Value] = ()) -> list[Node]:
     """The nodes that lead to these values or to a result. An op without results is a check, and always runs."""
     wanted, kept = set(values), []
     for node in reversed(nodes):
-        if not node.writes or any(value in wanted or value.home for value in node.writes.values()):
+        if not node.writes or any(value in wanted or value.slot for value in node.writes.values()):
             kept.append(node)
             wanted.update(node.reads.values())
     return kept[::-1]

@@ -66,7 +66,8 @@ class MixedPrecision:
         descriptor = product.primitive.descriptor
         factors = _FACTORS[descriptor.kind]
         names = {product.args.get(factor, "") for factor in factors}
-        is_outer_product = descriptor.kind == "matmul" and descriptor.src.dims[-1] == 1  # which is no faster narrow
+        # An outer product sums nothing, so it is no faster in a narrow dtype.
+        is_outer_product = descriptor.kind in ("matmul", "inner_product") and _sums_one_term(descriptor)
         is_angle = product.args.get("dst") in self._angles or _is_periodic(descriptor)
         return (
             is_outer_product
@@ -119,6 +120,11 @@ def _angles(ops: Sequence[ProgramOp]) -> set[str]:
         if leads_to_one and descriptor.kind not in (*_FACTORS, "program"):
             angles |= _names(op, op.primitive.inputs)
     return angles
+
+
+def _sums_one_term(product: Any) -> bool:
+    dims = product.src.dims
+    return math.prod(dims[-1:] if product.kind == "matmul" else dims[1:]) == 1
 
 
 def _is_cast(op: ProgramOp) -> bool:

@@ -1,4 +1,4 @@
-"""Differentiates a program from its contracts' gradients, and settles what forward keeps for backward."""
+"""Differentiates a program by the gradient rules of its ops, and decides what forward saves for backward."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .accumulation import SPARSE_KINDS, GradientSum
 from .batch_norm import absorb_relus
 from .expansion import expand, has_expandable_attributes
 from .inlining import build_graph
-from .nodes import Graph, Home, Node, Training, Value, Writer, aligned, needed, producers, restated, uses
+from .nodes import ArgumentSlot, Graph, Node, Training, Value, Writer, aligned, live_nodes, producers, revised, uses
 from .views import is_view
 
 _gradient_of = lru_cache(1024)(differentiate)
@@ -26,12 +26,14 @@ _gradient_of = lru_cache(1024)(differentiate)
 
 @dataclass(frozen=True)
 class _Keyed:
+    """A program that hashes by its workspace key, for the cache."""
+
     key: str
     program: ProgramDefinition = field(compare=False)
 
 
 def training_of(program: ProgramDefinition) -> Training:
-    """The same for a forward program and its backward, in every process."""
+    """Differentiates the program. Forward and backward get the same workspace layout from it, in every process."""
     return _training_of(_Keyed(workspace_key(program), program))
 
 
@@ -43,46 +45,46 @@ def _training_of(keyed: _Keyed) -> Training:
     made = {value for node in backward.nodes for value in node.writes.values()} | set(backward.inputs.values())
     read = [value for value in (*uses(backward.nodes), *backward.results.values()) if value not in made]
 
-    producer, repeated, inputs_read = producers(forward.nodes), set(), set()
-    kept: dict[Value, None] = {}
+    producer, recomputed, inputs_read = producers(forward.nodes), set(), set()
+    to_save: dict[Value, None] = {}
     while read:
         value = read.pop()
         node = producer.get(value)
-        if value.home and value.home.argument not in program.updates:
-            inputs_read.add(value.home.argument)
+        if value.slot and value.slot.argument not in program.updates:
+            inputs_read.add(value.slot.argument)
         elif node and (is_view(node.op) or not node.reads):
-            repeated.add(node)
+            recomputed.add(node)
             read += node.reads.values()
         else:
-            kept[value] = None
+            to_save[value] = None
     saved, size = {}, 0
-    for value in kept:
-        saved[value] = Home(WORKSPACE, offset=size)
+    for value in to_save:
+        saved[value] = ArgumentSlot(WORKSPACE, offset=size)
         size += aligned(value.desc.size_bytes)
-    again = [node for node in forward.nodes if node in repeated]
-    return Training(forward, backward, again, saved, size, tuple(sorted(inputs_read)))
+    in_order = [node for node in forward.nodes if node in recomputed]
+    return Training(forward, backward, in_order, saved, size, tuple(sorted(inputs_read)))
 
 
 def _differentiable(graph: Graph, program: ProgramDefinition) -> Graph:
-    """The same forward, in ops whose contracts have gradients."""
-    on_the_way = _on_the_way(graph, program)
+    """Rewrites the ops that a gradient flows through as `forward_training` ops without attributes."""
+    on_path = _gradient_path(graph, program)
     writer = Writer()
-    for node in needed(graph.nodes, graph.results.values()):
-        with _refused_by_name(node):
-            if node in on_the_way and node.is_forward and has_expandable_attributes(node):
+    for node in live_nodes(graph.nodes, graph.results.values()):
+        with _naming_the_op(node):
+            if node in on_path and node.is_forward and has_expandable_attributes(node):
                 expand(node, writer)
             else:
                 writer.nodes.append(node)
     graph = graph._replace(nodes=absorb_relus(writer.nodes, graph.results.values()) if program.fuse else writer.nodes)
 
-    on_the_way = _on_the_way(graph, program)
+    on_path = _gradient_path(graph, program)
     writer = Writer()
     for node in graph.nodes:
-        if node in on_the_way and node.is_forward:
-            writer.stand_for(node)
-            cheaper = _reading_dst(node) if program.fuse else {}
-            training = restated(node.operation, {}, prop="forward_training", **cheaper)
-            training = training or restated(node.operation, {}, prop="forward_training")
+        if node in on_path and node.is_forward:
+            writer.attribute_to(node)
+            cheaper = _gradient_from_dst(node) if program.fuse else {}
+            training = revised(node.operation, {}, prop="forward_training", **cheaper)
+            training = training or revised(node.operation, {}, prop="forward_training")
             assert training
             writer.add(training, node.reads, node.writes, node.rounds)
         else:
@@ -90,8 +92,8 @@ def _differentiable(graph: Graph, program: ProgramDefinition) -> Graph:
     return graph._replace(nodes=writer.nodes)
 
 
-def _reading_dst(node: Node) -> dict[str, str]:
-    """A function whose slope follows from its result needs no source kept, so it can still become a post-op."""
+def _gradient_from_dst(node: Node) -> dict[str, str]:
+    """If an eltwise op's derivative follows from its result, its source is not saved and the op can still fuse."""
     algorithm = f"{node.op.algorithm}{USE_DST}" if node.is_plain("eltwise") else None
     return {"algorithm": algorithm} if algorithm and algorithm in get_args(EltwiseAlgorithm) else {}
 
@@ -105,8 +107,8 @@ def _active(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
     return active
 
 
-def _on_the_way(graph: Graph, program: ProgramDefinition) -> set[Node]:
-    """The nodes that a gradient passes through."""
+def _gradient_path(graph: Graph, program: ProgramDefinition) -> set[Node]:
+    """The nodes between the `wrt` inputs and the differentiated outputs."""
     active = _active(graph.nodes, (graph.inputs[name] for name in program.wrt))
     reached, passed = active.intersection(graph.results[name] for name in program._differentiated), set()
     for node in reversed(graph.nodes):
@@ -130,29 +132,29 @@ def _backward(forward: Graph, program: ProgramDefinition) -> Graph:
             sum_for(output).add(writer.converted(seeds[f"diff_{name}"], output.desc))
     for node in reversed(forward.nodes):
         writer.origins = tuple(f"gradient of {origin}" for origin in node.origins)
-        arrived = {name: sums.pop(value).total() for name, value in node.writes.items() if value in sums}
-        if arrived and node.is_plain(*SPARSE_KINDS):
-            sum_for(node.reads.get("src") or node.reads["weights"]).add_sparse(node, arrived["dst"])
-        elif arrived:
-            with _refused_by_name(node):
-                for name, term in _pass_through(node, arrived, active, writer):
+        incoming = {name: sums.pop(value).total() for name, value in node.writes.items() if value in sums}
+        if incoming and node.is_plain(*SPARSE_KINDS):
+            sum_for(node.reads.get("src") or node.reads["weights"]).add_sparse(node, incoming["dst"])
+        elif incoming:
+            with _naming_the_op(node):
+                for name, term in _input_gradients(node, incoming, active, writer):
                     sum_for(node.reads[name]).add(term)
     writer.origins = ()
     gradients = {f"diff_{name}": sum_for(forward.inputs[name]).total() for name in program.wrt}
-    return Graph(needed(writer.nodes, gradients.values()), seeds, gradients)
+    return Graph(live_nodes(writer.nodes, gradients.values()), seeds, gradients)
 
 
-def _pass_through(
-    node: Node, arrived: dict[str, Value], active: Collection[Value], writer: Writer
+def _input_gradients(
+    node: Node, gradients: dict[str, Value], active: Collection[Value], writer: Writer
 ) -> Iterator[tuple[str, Value]]:
-    """From the gradients of the node's results, those of its active inputs."""
+    """Writes the node's gradient ops, given the gradients of its results. Yields a term for each active input."""
     if not node.is_forward:
         raise InvalidArguments(f"{node.op.kind} has no gradient under prop {node.op.prop}")
-    for name in arrived:
+    for name in gradients:
         if not name.startswith("dst"):
             raise InvalidArguments(f"{node.op.kind} has no gradient of its {name}")
     gradient = _gradient_of(node.operation, tuple(name for name, value in node.reads.items() if value in active))
-    values = node.writes | node.reads | {f"diff_{name}": value for name, value in arrived.items()}
+    values = node.writes | node.reads | {f"diff_{name}": value for name, value in gradients.items()}
 
     def find(name: str) -> Value:
         if name not in values:  # the gradient of a result that nothing uses
@@ -167,7 +169,7 @@ def _pass_through(
 
 
 @contextmanager
-def _refused_by_name(node: Node) -> Iterator[None]:
+def _naming_the_op(node: Node) -> Iterator[None]:
     try:
         yield
     except InvalidArguments as error:

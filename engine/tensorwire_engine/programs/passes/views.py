@@ -1,4 +1,4 @@
-"""Ops that need move no byte: their result is their source, seen through other dims and strides."""
+"""Reshapes, transposes and slices as views: the source's memory under other dims and strides, with no copy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...core.memory import MemoryDesc, layout_of, unblocked
 KINDS = ("reshape", "transpose", "slice")
 
 
-class Seen(NamedTuple):
+class ViewLayout(NamedTuple):
     desc: MemoryDesc
     offset: int = 0
     """In bytes."""
@@ -22,33 +22,33 @@ def is_view(op: Any) -> bool:
     return op.kind in KINDS and op.prop.startswith("forward") and op.src.dtype == op.dst.dtype
 
 
-def view_of(op: Any, src: MemoryDesc) -> Seen | None:
-    """The `dst` of a reshape, transpose or slice inside a source laid out as `src`, if strides can find it."""
+def view_of(op: Any, src: MemoryDesc) -> ViewLayout | None:
+    """The op's result as a view of a source with the layout `src`, or None if strides cannot express it."""
     if op.kind == "reshape":
-        return _seen(src, op.dst.dims, regrouped_strides(layout_of(src).axes, op.dst.dims))
+        return _strided(src, op.dst.dims, regrouped_strides(layout_of(src).axes, op.dst.dims))
     strides = _strides(src)
     if strides is None:
         return None
     if op.kind == "transpose":
-        return _seen(src, op.dst.dims, [strides[axis] for axis in op.permutation])
+        return _strided(src, op.dst.dims, [strides[axis] for axis in op.permutation])
     taken = list(zip(op._indices(src.dims), strides, strict=True))
     start = sum(indices.start * stride for indices, stride in taken)
-    return _seen(src, op.dst.dims, [indices.step * stride for indices, stride in taken], start)
+    return _strided(src, op.dst.dims, [indices.step * stride for indices, stride in taken], start)
 
 
 def source_for(op: Any, dst: MemoryDesc) -> MemoryDesc | None:
-    """The layout of `src` that makes the op's result lie as `dst`, byte for byte."""
+    """The inverse of `view_of`: the source layout whose view has exactly the layout `dst`."""
     if op.kind == "reshape":
-        seen = _seen(dst, op.src.dims, regrouped_strides(layout_of(dst).axes, op.src.dims))
+        view = _strided(dst, op.src.dims, regrouped_strides(layout_of(dst).axes, op.src.dims))
     elif op.kind == "transpose" and (strides := _strides(dst)) is not None:
-        seen = _seen(dst, op.src.dims, [stride for _, stride in sorted(zip(op.permutation, strides, strict=True))])
+        view = _strided(dst, op.src.dims, [stride for _, stride in sorted(zip(op.permutation, strides, strict=True))])
     else:
         return None
-    return seen.desc if seen else None
+    return view.desc if view else None
 
 
-def plainly_spelled(desc: MemoryDesc) -> MemoryDesc:
-    """One spelling for equal layouts. Axes of size 1 let tags differ, which would lead later ops apart."""
+def canonical(desc: MemoryDesc) -> MemoryDesc:
+    """One format tag for equal layouts. With axes of size 1 several tags fit, and later ops would inherit them."""
     dims, dtype = desc.dims, desc.dtype
     spellings = (MemoryDesc(dims, dtype), MemoryDesc(dims, dtype, channels_last(len(dims))), unblocked(desc))
     return next((spelled for spelled in spellings if spelled == desc), desc)
@@ -59,7 +59,9 @@ def _strides(desc: MemoryDesc) -> list[int] | None:
     return None if any(len(digits) > 1 for digits in axes) else [digits[0].stride if digits else 0 for digits in axes]
 
 
-def _seen(whole: MemoryDesc, dims: Sequence[int], strides: Sequence[int] | None, start: int = 0) -> Seen | None:
+def _strided(
+    whole: MemoryDesc, dims: Sequence[int], strides: Sequence[int] | None, start: int = 0
+) -> ViewLayout | None:
     if strides is None or 0 in dims:
         return None
     try:
@@ -67,4 +69,4 @@ def _seen(whole: MemoryDesc, dims: Sequence[int], strides: Sequence[int] | None,
     except InvalidArguments:  # a memory descriptor takes no negative strides
         return None
     dense = MemoryDesc(dims, whole.dtype, by_stride(strides))
-    return Seen(plainly_spelled(dense) if dense == desc else desc, start * whole.dtype.itemsize)
+    return ViewLayout(canonical(dense) if dense == desc else desc, start * whole.dtype.itemsize)
