@@ -131,9 +131,9 @@ class Casts(TorchFunctionMode):
         # An additive mask stays f32: in a narrower dtype, finfo(float32).min would become −∞.
         mask = (args[3] if args[3:] else kwargs.get("attn_mask")) if name == "scaled_dot_product_attention" else None
 
-        def is_operand(leaf: object) -> bool:
+        def is_operand(leaf: Any) -> bool:
             is_eligible = isinstance(leaf, torch.Tensor) and leaf.dtype in _ELIGIBLE
-            return is_eligible and not (leaf is mask and mask.dtype is torch.float32)
+            return is_eligible and not (leaf is mask and leaf.dtype is torch.float32)
 
         dtypes = {leaf.dtype for leaf in pytree.tree_leaves((args, kwargs)) if is_operand(leaf)}
         target = args[0].dtype if is_in_place else self._target(_POLICIES[name], dtypes)

@@ -56,7 +56,7 @@ def skip_widening_casts(graph: Graph) -> Graph:
             value = node.reads["src"]
         return []
 
-    writer, skipped = Writer(), set()
+    writer, skipped = Writer(), set[Node]()
     for node in graph.nodes:
         chains = {name: chain for name in _float_operands(node) if (chain := cast_and_views(node.reads[name]))}
         narrow = {name: unblocked(node.reads[name].desc, chain[0].op.src.dtype) for name, chain in chains.items()}
