@@ -11,7 +11,6 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch._decomp import get_decompositions
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -25,7 +24,7 @@ from ._autocast import Casts, autocast
 from ._calls import Shell, take_apart
 from ._lowering import Lowering
 from ._patterns import rewrite
-from ._rules import RULES
+from ._rules import DECOMPOSITIONS, RULES
 from ._sizes import Dims, Guards
 from ._tracing import ExportMode, Reassignments, export_settings, reached_by_gradient, state_of
 from ._values import Constants, Value
@@ -203,7 +202,7 @@ class Export:
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
-    table |= get_decompositions([torch.ops.aten.grid_sampler_2d.default])
+    table |= DECOMPOSITIONS
     return {operator: decomposition for operator, decomposition in table.items() if operator not in RULES}
 
 
