@@ -14,7 +14,7 @@ NO_OPENCL = "no OpenCL device"
 
 @functools.cache
 def has_opencl():
-    return len(Engines().describe()) > 1
+    return any(engine["kind"] == "opencl" for engine in Engines().describe())
 
 
 def pytest_runtest_setup(item):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .backends import cpu
+from .backends import numpy
 from .compiler.device import Device
 from .compiler.limits import Limits
 from .core.errors import EngineNotFound, brief
@@ -32,14 +32,14 @@ class Engines:
 
     def __init__(self, limits: Limits | None = None, cpu_threads: int | None = None) -> None:
         self.limits = limits or Limits()
-        self._cpu = _Found(cpu.describe(cpu_threads), lambda: cpu.CpuDevice(cpu_threads))
+        self._cpu_threads = cpu_threads
         self._opencl: dict[str, _Found] | None = None
         self._lock = threading.RLock()
         self._by_name: dict[str, Engine] = {}
 
     def describe(self) -> list[dict[str, Any]]:
-        """`id`, `kind` (cpu or opencl), `device_type` (cpu, gpu or accelerator), `name`, `memory_bytes` and more."""
-        return [{"id": id, **found.info} for id, found in {"cpu": self._cpu, **self._find_opencl()}.items()]
+        """`id`, `kind` (cpu, opencl or numpy), `device_type` (cpu, gpu or accelerator), `name`, `memory_bytes`..."""
+        return [{"id": id, **self._find(id).info} for id in self._ids()]
 
     def opened(self) -> dict[str, Engine]:
         """The engines in use, under their ids and under every other name by which they were asked for."""
@@ -49,8 +49,8 @@ class Engines:
         with self._lock:
             id = self._id_of(name)
             if id not in self._by_name:
-                device = (self._cpu if id == "cpu" else self._find_opencl()[id]).open()
-                implementations = for_host(IMPLEMENTATIONS) if device.is_host else IMPLEMENTATIONS
+                device = self._find(id).open()
+                implementations = for_host(IMPLEMENTATIONS) if id == "cpu" else IMPLEMENTATIONS
                 self._by_name[id] = Engine(id, device, implementations, self.limits)
             self._by_name[name] = self._by_name[id]
             return self._by_name[id]
@@ -62,18 +62,30 @@ class Engines:
         return opencl.tune(self.get(name).device)
 
     def _id_of(self, name: str) -> str:
-        if name == "cpu":
+        if name in ("cpu", "numpy"):
             return name
         devices = self._find_opencl()
         gpu = next((id for id, found in devices.items() if found.info["device_type"] == "gpu"), None)
         id = {"auto": gpu or "cpu", "gpu": gpu, "opencl": "opencl:0"}.get(name, name)
         if id is not None and (id == "cpu" or id in devices):
             return id
-        known = ", ".join(["cpu", *devices])
+        known = ", ".join(self._ids())
         if name == "gpu":
             raise EngineNotFound(f"OpenCL shows no GPU here; the engines are {known}. {HOW_TO_GET_OPENCL}")
         hint = f" {HOW_TO_GET_OPENCL}" if name.startswith("opencl") and not devices else ""
         raise EngineNotFound(f"there is no engine {brief(name)}; the engines are {known}.{hint}")
+
+    def _ids(self) -> list[str]:
+        return ["cpu", *self._find_opencl(), "numpy"]
+
+    def _find(self, id: str) -> _Found:
+        if id == "numpy":
+            return _Found(numpy.describe(), numpy.NumpyDevice)
+        if id == "cpu":
+            from .backends import cpu  # loads LLVM, which the other engines do without
+
+            return _Found(cpu.describe(self._cpu_threads), lambda: cpu.CpuDevice(self._cpu_threads))
+        return self._find_opencl()[id]
 
     def _find_opencl(self) -> dict[str, _Found]:
         with self._lock:

@@ -19,6 +19,7 @@ CASES = [
     for index in sorted(FOLDER.glob("*.jsonl"))
     for line in index.read_text().splitlines()
 ]
+ENGINES = ["numpy", "cpu", pytest.param("opencl", marks=[pytest.mark.opencl, pytest.mark.slow])]
 DTYPES = {
     "f32": np.float32,
     "f16": np.float16,
@@ -49,7 +50,7 @@ def test_no_case_is_missing():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-@pytest.mark.parametrize("engine_name", ["cpu", pytest.param("opencl", marks=[pytest.mark.opencl, pytest.mark.slow])])
+@pytest.mark.parametrize("engine_name", ENGINES)
 def test_case(client, engine_name, case):
     inputs, expected = (arrays(case["file"])[f"{case['key']}.{side}"].tobytes() for side in ("in", "out"))
     body, headers = framed(case["request"], inputs)

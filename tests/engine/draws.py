@@ -12,7 +12,7 @@ from .offsets import LETTERS
 FLOATS = ("f32", "bf16", "f16")
 FLOAT8S = ("f8_e4m3", "f8_e5m2")
 INTEGERS = ("s8", "u8", "s32")
-DTYPES = tuple(NUMPY)
+DTYPES = tuple(name for name in NUMPY if name != "f64")  # the models that judge these draws are f64 themselves
 
 # Defined everywhere and of modest slope, so that a long chain of them stays finite and its bounds narrow.
 _TAME = ("relu", "elu", "tanh", "logistic", "abs", "linear", "soft_relu", "swish", "mish", "gelu_erf", "gelu_tanh")

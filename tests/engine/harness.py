@@ -22,6 +22,7 @@ from .offsets import offsets
 
 NUMPY = {
     "f32": np.float32,
+    "f64": np.float64,
     "f16": np.float16,
     "bf16": ml_dtypes.bfloat16,
     "f8_e4m3": ml_dtypes.float8_e4m3fn,

@@ -151,7 +151,7 @@ def test_serve_without_an_opencl_driver(tmp_path):
     with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as process:
         try:
             with Client(re.search(r"http://\S+", process.stdout.readline())[0], "t") as client:
-                assert [engine["id"] for engine in ok(client.get("/v1/engines"))["engines"]] == ["cpu"]
+                assert [engine["id"] for engine in ok(client.get("/v1/engines"))["engines"]] == ["cpu", "numpy"]
                 refused(client.compute("gpu"), 404, "engine_not_found", "nvidia.icd", "pocl-opencl-icd")
                 assert ok(client.post("/v1/sessions"))["engine"] == "cpu"
         finally:

@@ -142,6 +142,8 @@ class Plan:
         self._places = places
         self._is_strict = is_strict and operation.descriptor.math_mode == "strict"
         self.forward = operation.descriptor.prop.startswith("forward")
+        self.real = operation.real
+        """The dtype of its arithmetic, and of the intermediates that it keeps in the scratchpad."""
         self.outline = Outline()
         self._index_rule = operation.index_rule
 
@@ -179,11 +181,11 @@ class Plan:
 
     def sweep(self, stores: Iterable[Store], over: Iterable[int] = ()) -> None:
         """Evaluates and stores. The formulas' reductions run `over` these axes."""
-        self._schedule.add(replace(Sweep.of(stores, over), is_strict=self._is_strict))
+        self._schedule.add(replace(Sweep.of(stores, over, self.real), is_strict=self._is_strict))
 
     def sweep_together(self, jobs: Iterable[Iterable[Store]]) -> None:
         """Sweeps without reductions that do not depend on each other. Those with one formula can share a launch."""
-        self._schedule.add_together(map(Sweep.of, jobs))
+        self._schedule.add_together(Sweep.of(stores, real=self.real) for stores in jobs)
 
     def run(self, job: Pass) -> None:
         """Sorts, scans or locates."""
@@ -205,11 +207,10 @@ class Plan:
         return self._schedule.scratch.scope(skip)
 
     def partial_sums(self, term: Expr, over: Sequence[int], beside: Iterable[Store]) -> View:
-        """Sums `term` in parts, while doing the stores `beside`. Returns the f32 sums, parts first, row-major."""
-        sweep = Sweep.of(beside, over)
-        (sums,) = self._schedule.add_partial(
-            Sweep.of([*sweep.stores, partial_store(sweep.row_dims, total(term))], over)
-        )
+        """Sums `term` in parts, while doing the stores `beside`. Returns the sums, parts first, row-major."""
+        sweep = Sweep.of(beside, over, self.real)
+        stores = [*sweep.stores, partial_store(sweep, total(term))]
+        (sums,) = self._schedule.add_partial(Sweep.of(stores, over, self.real))
         return sums
 
     def status(self, broken: Expr) -> Store:
@@ -245,6 +246,8 @@ class Plan:
 
     def _dispatch(self) -> str:
         descriptor, schedule = self._operation.descriptor, self._schedule
+        if self.real is DType.F64:
+            schedule.device.require_f64()
         reasons = []
         for implementation in self._implementations.get(descriptor.kind, ()):
             launched, booked, ruled = len(schedule.launches), schedule.scratch.peak, len(schedule.index_rules)

@@ -76,6 +76,9 @@ class Device(ABC):
     def staging(self) -> Array:
         """Host bytes that the device copies at full speed. They are reused once the caller drops them."""
 
+    def require_f64(self) -> None:  # noqa: B027
+        """Raises `Unimplemented` if the device cannot compute in f64."""
+
     def arranged(self, sweep: Sweep, book: Book) -> list[Sweep]:
         """A sweep with reductions in plain loops, as it suits the device, after any copies that it needs."""
         return [sweep]

@@ -13,13 +13,18 @@ from .view import View
 
 
 class Type(Enum):
-    REAL = "f32"
-    WHOLE = "s64"
-    TRUTH = "bool"
+    REAL = "real"
+    """f32, or f64 in a sweep whose `real` is."""
+    WHOLE = "whole"
+    TRUTH = "truth"
     BITS = "bits"
     """An element as it is stored, on its way to a tensor of the same dtype."""
     MOMENTS = "moments"
     """A count, a mean, and the sum of squared distances from that mean."""
+
+    def dtype(self, real: DType) -> DType:
+        """The dtype that holds a real, a whole number or a truth without loss."""
+        return {Type.REAL: real, Type.WHOLE: DType.S64, Type.TRUTH: DType.BOOL}[self]
 
 
 REDUCTIONS = frozenset({"sum", "product", "largest", "smallest", "moments", "merged_moments"})

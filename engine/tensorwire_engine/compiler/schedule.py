@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ..core.dtypes import DType
 from ..core.layout import by_stride
 from ..core.memory import MemoryDesc
 from ..primitives.contract.signature import IndexRule
@@ -128,13 +127,14 @@ class Schedule:
         per_row = [store for store in sweep.stores if sweep.is_per_row(store.view) and store.value in settled]
         later = replace(sweep, stores=tuple(store for store in sweep.stores if store not in (*early, *per_row)))
         carried = {
-            node: self.scratch.book(MemoryDesc(sweep.row_dims, node.type.value)) for node in _frontier(later, settled)
+            node: self.scratch.book(MemoryDesc(sweep.row_dims, node.type.dtype(sweep.real)))
+            for node in _frontier(later, settled)
         }
         finish = Sweep((), (), (*per_row, *(Store(view, node) for node, view in carried.items())))
         finish = finish.with_nodes(finished.get)
         # The partial results have an axis that counts the parts; every other view gains it here.
         finish = finish.with_views(lambda view: view.expanded(0) if len(view.dims) == len(sweep.dims) else view)
-        self.add(Sweep.of(finish.stores, [0]))
+        self.add(Sweep.of(finish.stores, [0], sweep.real))
         if later.stores:
             self.add(later.with_nodes(lambda node: load(carried[node], node.type) if node in carried else None))
 
@@ -143,7 +143,7 @@ class Schedule:
         first = [node for node in sweep.reductions if sweep.depth[node] == 1]
         fields = {node: moment_fields(node) if node.type is Type.MOMENTS else [node] for node in first}
         values = [value for node in first for value in fields[node]]
-        stores = [partial_store(sweep.row_dims, value, index) for index, value in enumerate(values)]
+        stores = [partial_store(sweep, value, index) for index, value in enumerate(values)]
         partials = dict(zip(values, self.add_partial(replace(sweep, stores=(*beside, *stores))), strict=True))
         return {
             node: Expr(
@@ -158,9 +158,9 @@ class Schedule:
 PARTIAL = "(partial) "
 
 
-def partial_store(row_dims: tuple[int, ...], value: Expr, index: int = 0) -> Store:
+def partial_store(sweep: Sweep, value: Expr, index: int = 0) -> Store:
     """A store whose place `add_partial` books."""
-    return Store(View.of(MemoryDesc(row_dims, DType(value.type.value)), f"{PARTIAL}{index}"), value)
+    return Store(View.of(MemoryDesc(sweep.row_dims, value.type.dtype(sweep.real)), f"{PARTIAL}{index}"), value)
 
 
 def _settled_by_first_pass(sweep: Sweep) -> set[Expr]:
@@ -194,4 +194,4 @@ def _without_rows(sweep: Sweep) -> Sweep:
         return constant(0, node.type) if node.op in REDUCTIONS or node.op == "field" else None
 
     stores = tuple(store for store in sweep.stores if sweep.is_per_row(store.view))
-    return Sweep(sweep.row_dims, (), stores).with_nodes(zero)
+    return replace(sweep, dims=sweep.row_dims, reduced=(), stores=stores).with_nodes(zero)

@@ -1,7 +1,7 @@
 """The jobs that no sweep can do, because a result depends on its neighbours or chooses its own place.
 
 Their tensors are dense, row-major and never empty. Sweeps prepare and finish them, so these jobs meet no layout, and
-no dtype but f32 and s64.
+no dtype but f32, f64 and s64.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from ..core.dtypes import DType, accumulator
 from ..core.layout import Dims
 from .expression import DOT, REDUCTIONS, Expr, nodes, rewrite
 from .view import View
@@ -34,15 +35,18 @@ class Sweep:
     """Cuts each row into this many pieces, reduced apart. Piece p stores its row values `p · rows` elements on."""
     is_strict: bool = True
     """Otherwise a matrix product may cut f32 factors to tf32."""
+    real: DType = DType.F32
+    """The dtype of its real nodes: f32 or f64."""
 
     @classmethod
-    def of(cls, stores: Iterable[Store], reduced: Iterable[int] = ()) -> Sweep:
-        """Over the dims to which all the views broadcast."""
+    def of(cls, stores: Iterable[Store], reduced: Iterable[int] = (), real: DType = DType.F32) -> Sweep:
+        """Over the dims to which all the views broadcast. It computes in f64 if `real` or any view is."""
         sweep = cls((), tuple(reduced), tuple(stores))
         rank = max([*(len(view.dims) for view in sweep.views), *(axis + 1 for axis in sweep.reduced)])
         sweep = sweep.with_views(lambda view: view.padded(rank))
         sizes = zip(*(view.dims for view in sweep.views), strict=True)
-        return replace(sweep, dims=tuple(max(size) if min(size) else 0 for size in sizes))
+        real = accumulator(real, *(view.dtype for view in sweep.views))
+        return replace(sweep, dims=tuple(max(size) if min(size) else 0 for size in sizes), real=real)
 
     @cached_property
     def nodes(self) -> list[Expr]:

@@ -18,9 +18,9 @@ class DType(StrEnum):
     """A tensor's element type. NumPy's names, such as `float32`, are accepted too."""
 
     F32 = "f32"
-    F64 = "f64"
     F16 = "f16"
     BF16 = "bf16"
+    F64 = "f64"
     F8_E4M3 = "f8_e4m3"
     F8_E5M2 = "f8_e5m2"
     S64 = "s64"
@@ -49,12 +49,12 @@ class DType(StrEnum):
         return self not in WHOLE_NUMBERS
 
 
-FLOATS = (DType.F32, DType.BF16, DType.F16)
+FLOATS = (DType.F32, DType.BF16, DType.F16, DType.F64)
 FLOAT8S = (DType.F8_E4M3, DType.F8_E5M2)
 INT8S = (DType.S8, DType.U8)
 INTEGERS = (*INT8S, DType.S32)
 WHOLE_NUMBERS = (*INTEGERS, DType.S64, DType.BOOL)
-ALL_DTYPES = tuple(dtype for dtype in DType if dtype is not DType.F64)
+ALL_DTYPES = tuple(DType)
 
 _NUMPY: dict[DType, np.dtype[Any]] = {
     DType.F32: np.dtype(np.float32),

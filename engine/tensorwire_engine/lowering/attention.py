@@ -32,6 +32,7 @@ from ..compiler.expression import (
 )
 from ..compiler.sweep import Store
 from ..compiler.view import View
+from ..core.dtypes import DType
 from ..core.layout import Dims
 from ..core.memory import MemoryDesc
 from ..primitives.kinds.attention import Attention, default_scale
@@ -119,12 +120,12 @@ def _summed(plan: Plan, target: View, blocks: list[_Block], share: Callable[[_Bl
     if len({own.offset for own in shares}) == len(shares) and sum(own.elements for own in shares) == target.elements:
         yield lambda block, term, over: plan.sweep([Store(share(block, target), term)], over)  # each has one term
         return
-    sums = plan.scratch(MemoryDesc(target.dims))
+    sums = plan.scratch(MemoryDesc(target.dims, plan.real))
 
     def add(block: _Block, term: Expr, over: Dims) -> None:
         own = share(block, sums)
         with plan.scope():
-            grown = plan.scratch(MemoryDesc(own.dims))  # no sweep may read what it writes
+            grown = plan.scratch(MemoryDesc(own.dims, plan.real))  # no sweep may read what it writes
             plan.sweep([Store(grown, load(own) + term)], over)
             plan.sweep([Store(own, load(grown))])
 
@@ -136,6 +137,8 @@ def _summed(plan: Plan, target: View, blocks: list[_Block], share: Callable[[_Bl
 def fused(op: Attention, plan: Plan) -> None:
     if plan.has("diff_mask"):
         raise Declined("the gradient of a mask needs the scores in memory")
+    if plan.real is DType.F64:
+        raise Declined("it has an f64 tensor")
     with _views(plan, "dst") as views:
         _Attention(op, plan, views).fused()
 
@@ -264,4 +267,4 @@ class _Attention:
         return [block.queries(self._views["workspace"]).at(4, term) for term in range(2)]
 
     def _scratch(self, block: _Block) -> View:
-        return self._plan.scratch(MemoryDesc(block.dims))
+        return self._plan.scratch(MemoryDesc(block.dims, self._plan.real))

@@ -11,7 +11,6 @@ from ..compiler.builder import Plan
 from ..compiler.expression import Expr, load
 from ..compiler.sweep import Store
 from ..compiler.view import View
-from ..core.dtypes import DType
 from ..core.memory import unblocked
 
 _PIECE_ELEMENTS = 2**24  # of its largest tensor: enough to keep a GPU busy
@@ -39,8 +38,8 @@ def pieces(views: Sequence[View], *, may_cut: bool = True) -> list[Piece]:
 
 
 def summed(plan: Plan, output: str, over: Sequence[Piece]) -> Iterator[tuple[Piece, Callable[[Expr], list[Store]]]]:
-    """Each piece, with the stores that add its share to `output`. The running sum is f32, and is rounded once."""
-    sums = [plan.scratch(unblocked(plan.desc(output), DType.F32)) for _ in over[1:3]]
+    """Each piece, with the stores that add its share to `output`. The running sum is rounded once."""
+    sums = [plan.scratch(unblocked(plan.desc(output), plan.real)) for _ in over[1:3]]
     before = None
     for index, piece in enumerate(over):
         after = plan.view(output) if piece == over[-1] else sums[index % 2]

@@ -22,7 +22,6 @@ from .formulas import clamp
 _FOLD = 16  # elements in a part
 _ALIGNMENT = 8  # in elements, so that every slice moves as vectors
 _FOLDED_FROM = 2**12
-_F32 = np.finfo(np.float32)
 _EPSILON = 1e-6  # PyTorch's
 
 
@@ -37,13 +36,13 @@ def clip_by_global_norm(op: ClipByGlobalNorm, plan: Plan) -> None:
     pieces = [piece for suffix in op._suffixes for piece in _pieces(op.p, plan, f"src{suffix}")]
     pieces.sort(key=lambda piece: math.prod(piece.dims) % _ALIGNMENT > 0)
     *starts, length = itertools.accumulate((math.prod(piece.dims) for piece in pieces), initial=0)
-    parts, factor = plan.scratch(MemoryDesc([length])), plan.scratch(MemoryDesc([1]))
+    parts, factor = plan.scratch(MemoryDesc([length], plan.real)), plan.scratch(MemoryDesc([1], plan.real))
     plan.sweep_together(
         [Store(parts._replace(offset=parts.offset + start).reshaped(dims), value)]
         for start, (dims, value) in zip(starts, pieces, strict=True)
     )
 
-    norm = _norm(op.p, [load(parts)], largest, total)
+    norm = _norm(plan, op.p, [load(parts)], largest, total)
     shrink = minimum(plan.load("max_norm") / (norm + _EPSILON), 1)
     plan.sweep([plan.store("norm", norm), Store(factor, shrink)], over=[0])
     plan.sweep_together(
@@ -63,24 +62,26 @@ def _pieces(p: float, plan: Plan, argument: str) -> list[_Piece]:
 
     pieces = []
     if width:
-        pieces.append(_Piece((width,), _norm(p, [run(row * width, width) for row in range(_FOLD)])))
+        pieces.append(_Piece((width,), _norm(plan, p, [run(row * width, width) for row in range(_FOLD)])))
     if rest := src.elements - _FOLD * width:
         pieces.append(_Piece((rest,), run(_FOLD * width, rest)))
     return pieces
 
 
 def _norm(
+    plan: Plan,
     p: float,
     values: Sequence[Expr],
     largest_of: Callable[[Expr], Expr] = lambda value: value,
     total_of: Callable[[Expr], Expr] = lambda value: value,
 ) -> Expr:
-    """Of `values`, and along a row if given its reductions. In units of the largest, no power leaves f32's range."""
+    """Of `values`, and along a row if given its reductions. In units of the largest, no power overflows."""
     magnitudes = [abs(value) for value in values]
     peak = largest_of(reduce(maximum, magnitudes))
     if math.isinf(p):
         return peak
-    unit = clamp(peak, float(_F32.smallest_normal), float(_F32.max))
+    bounds = np.finfo(plan.real.numpy)
+    unit = clamp(peak, float(bounds.smallest_normal), float(bounds.max))
     ratios = [magnitude / unit for magnitude in magnitudes]
     powers = total_of(reduce(operator.add, (x * x if p == 2 else power(x, parameter(p)) for x in ratios)))
     return unit * (sqrt(powers) if p == 2 else power(powers, parameter(1 / p)))

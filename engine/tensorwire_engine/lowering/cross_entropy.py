@@ -24,7 +24,7 @@ def cross_entropy(op: CrossEntropy, plan: Plan) -> None:
     if not plan.forward:
         upstream = load(plan.view("diff_dst").expanded(axis)) if op.reduction == "none" else plan.load("diff_dst")
         if op.reduction == "mean":
-            share = plan.scratch(MemoryDesc([1]))
+            share = plan.scratch(MemoryDesc([1], plan.real))
             plan.sweep([status, Store(share, upstream / counted)], over=everything)
             upstream = load(share)
         else:
@@ -33,7 +33,8 @@ def cross_entropy(op: CrossEntropy, plan: Plan) -> None:
         plan.sweep([plan.store("diff_src", select(counts, slope * upstream, 0))], over=[axis])
         return
 
-    losses = plan.view("dst") if op.reduction == "none" else plan.scratch(MemoryDesc(plan.desc("labels").dims))
+    samples = MemoryDesc(plan.desc("labels").dims, plan.real)
+    losses = plan.view("dst") if op.reduction == "none" else plan.scratch(samples)
     losses = losses.expanded(axis)
     plan.sweep([Store(losses, select(counts, _loss(op, x, is_label, confidence, spread), 0))], over=[axis])
     summed = total(load(losses))

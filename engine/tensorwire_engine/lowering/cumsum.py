@@ -6,7 +6,6 @@ from ..compiler.builder import Plan
 from ..compiler.expression import Type, coordinate, gather, load
 from ..compiler.sort_scan import Scan
 from ..compiler.sweep import Store
-from ..core.dtypes import DType
 from ..core.memory import tag_of, unblocked
 from ..primitives.kinds.cumsum import Cumsum
 
@@ -16,7 +15,7 @@ def cumsum(op: Cumsum, plan: Plan) -> None:
     source, target = ("src", "dst") if plan.forward else ("diff_dst", "diff_src")
     reverse = op.reverse == plan.forward
     type = Type.REAL if plan.desc(source).dtype.is_floating else Type.WHOLE
-    plain = unblocked(plan.desc(source), DType(type.value))
+    plain = unblocked(plan.desc(source), type.dtype(plan.real))
     if not plain.size_bytes:
         return
     dims, order, axis = plain.dims, tag_of(plain).order, op.axis % len(plain.dims)

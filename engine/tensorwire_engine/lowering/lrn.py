@@ -4,7 +4,6 @@ from ..compiler.builder import Plan
 from ..compiler.expression import Expr, coordinate, gather, load, parameter, power, total
 from ..compiler.sweep import Store
 from ..compiler.view import View
-from ..core.dtypes import DType
 from ..core.memory import unblocked
 from ..primitives import LRN
 
@@ -30,7 +29,7 @@ def lrn(op: LRN, plan: Plan) -> None:
         plan.sweep([plan.store("dst", x * damping)], over=taps)
         return
     # Each element also damps its neighbours. `pull` is what a neighbour's result has to say about that.
-    direct, pull = (plan.scratch(unblocked(plan.desc("src"), DType.F32)) for _ in range(2))
+    direct, pull = (plan.scratch(unblocked(plan.desc("src"), plan.real)) for _ in range(2))
     damped = plan.load("diff_dst") * damping
     plan.sweep([Store(direct, damped), Store(pull, damped * x / base)], over=taps)
     diff_src = load(direct) - parameter(2 * op.beta * weight) * x * total(neighbours(pull))

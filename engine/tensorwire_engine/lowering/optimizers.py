@@ -52,7 +52,7 @@ def adamw(op: AdamW, plan: Plan) -> None:
     first, second = _Average.of(op.beta1), _Average.of(op.beta2)
     step, rate = plan.load("step", Type.WHOLE), plan.load("learning_rate")
     # What is the same for every element is computed once, in the launch that checks the step.
-    step_size, unbias = plan.scratch(MemoryDesc([1])), plan.scratch(MemoryDesc([1]))
+    step_size, unbias = (plan.scratch(MemoryDesc([1], plan.real)) for _ in range(2))
     factors = [
         Store(step_size, rate / first.weight_so_far(step.to(Type.REAL))),
         Store(unbias, 1 / sqrt(second.weight_so_far(step.to(Type.REAL)))),

@@ -84,7 +84,7 @@ def _around(box: Box, dims: Dims) -> Iterator[Box]:
 
 
 def _fold(plan: Plan, gradient: View, diff_src: View, mode: str, before: Sequence[int]) -> None:
-    """Adds the margins back, an axis at a time, in f32."""
+    """Adds the margins back, an axis at a time."""
     axes = [axis for axis, left in enumerate(before) if left or gradient.dims[axis] != diff_src.dims[axis]]
     for axis in axes:
         size = diff_src.dims[axis]
@@ -107,4 +107,4 @@ def _returned(plan: Plan, gradient: View, axis: int, size: int, run: _Run) -> Ex
 
 def _resized(plan: Plan, view: View, axis: int, size: int) -> View:
     dims = (*view.dims[:axis], size, *view.dims[axis + 1 :])
-    return plan.scratch(MemoryDesc(dims, format=by_stride(view.strides)))
+    return plan.scratch(MemoryDesc(dims, plan.real, by_stride(view.strides)))

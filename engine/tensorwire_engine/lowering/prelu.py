@@ -22,7 +22,8 @@ def prelu(_: PReLU, plan: Plan) -> None:
         plan.sweep([diff_src, plan.store("diff_weights", total(term) if shared else term)], over=shared)
         return
     sums = plan.partial_sums(term, shared, beside=[diff_src])
-    finish = Reduction(algorithm="sum", src=MemoryDesc(sums.dims), dst=_with_leading_axis(plan.desc("diff_weights")))
+    target = _with_leading_axis(plan.desc("diff_weights"))
+    finish = Reduction(algorithm="sum", src=MemoryDesc(sums.dims, sums.dtype), dst=target)
     plan.nest(finish, src=sums, dst=plan.view("diff_weights"))
 
 

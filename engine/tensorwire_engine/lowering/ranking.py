@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import numpy as np
+
 from ..compiler.builder import Plan
-from ..compiler.expression import Expr, Type, gather, largest, load, minimum, select, smallest
+from ..compiler.expression import Expr, Type, apply, gather, largest, load, minimum, select, smallest
 from ..compiler.sort_scan import Sort
 from ..compiler.sweep import Store
 from ..core.dtypes import DType
@@ -11,7 +13,7 @@ from .gather import sum_back
 from .selection import Selection, lined_up, moved
 from .windows import counter, whole
 
-_INFINITY_BITS = 0x7F800000
+_BITS = {DType.F32: DType.S32, DType.F64: DType.S64}
 
 
 def argmax(op: Argmax, plan: Plan) -> None:
@@ -48,9 +50,11 @@ def _ascending_key(plan: Plan) -> Expr:
     src = plan.view("src")
     if not src.dtype.is_floating:
         return load(src, Type.WHOLE)
-    if src.dtype is not DType.F32:
+    if src.dtype not in _BITS:
         src = plan.scratch(unblocked(plan.desc("src"), DType.F32))
         plan.sweep([Store(src, plan.load("src"))])
-    bits = load(src._replace(dtype=DType.S32), Type.WHOLE)
-    magnitude = minimum(select(bits < 0, bits + 2**31, bits), _INFINITY_BITS + 1)
-    return select((bits < 0) & (magnitude <= _INFINITY_BITS), -magnitude, magnitude)
+    integer = _BITS[src.dtype]
+    infinity = int(np.array(np.inf, src.dtype.numpy).view(integer.numpy))
+    bits = load(src._replace(dtype=integer), Type.WHOLE)
+    magnitude = minimum(apply("and", bits, np.iinfo(integer.numpy).max), infinity + 1)
+    return select((bits < 0) & (magnitude <= infinity), -magnitude, magnitude)

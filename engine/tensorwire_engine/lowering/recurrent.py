@@ -14,7 +14,6 @@ from ..compiler.builder import Plan
 from ..compiler.expression import constant, load, total
 from ..compiler.sweep import Store
 from ..compiler.view import View
-from ..core.dtypes import DType
 from ..core.memory import MemoryDesc
 from ..primitives.kinds.recurrent import Recurrent
 from .plain_views import plain_views
@@ -59,7 +58,8 @@ class _Stack:
             self._history = plan.view("workspace")
         else:  # room for one layer: each has read all that it needs of the one below before its first step
             size = sum(gates * channels for gates, channels in self._record.values())
-            self._history = plan.scratch(MemoryDesc([1, self._directions, self._steps + 1, self._samples, size]))
+            dims = [1, self._directions, self._steps + 1, self._samples, size]
+            self._history = plan.scratch(MemoryDesc(dims, plan.real))
 
     def forward(self) -> None:
         plan, x = self._plan, self._input(0)
@@ -117,8 +117,8 @@ class _Stack:
             if (places := _PLACES.get(name.removeprefix("diff_")))
         }
         for name in ("weights_iter", "weights_projection"):  # every step reads them: widen them once
-            if name in views and views[name].dtype is not DType.F32:
-                narrow, views[name] = views[name], self._plan.scratch(MemoryDesc(views[name].dims))
+            if name in views and views[name].dtype is not self._plan.real:
+                narrow, views[name] = views[name], self._plan.scratch(MemoryDesc(views[name].dims, self._plan.real))
                 self._plan.sweep([Store(views[name], load(narrow))])
         return CELLS[self._op.kind](self._op, self._plan, views | self._kept(layer))
 
@@ -142,7 +142,8 @@ class _Stack:
         return x
 
     def _scratch(self, channels: int) -> View:
-        return self._plan.scratch(MemoryDesc([self._directions, self._steps, self._samples, 1, channels]))
+        dims = [self._directions, self._steps, self._samples, 1, channels]
+        return self._plan.scratch(MemoryDesc(dims, self._plan.real))
 
     def _spread(self, sequence: View, stacked: View, is_concatenated: bool) -> None:
         """Gives each direction the `[T, N, channels]` sequence, or its half of it."""

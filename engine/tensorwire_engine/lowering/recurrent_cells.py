@@ -104,7 +104,7 @@ class Cell(ABC):
 
     def book(self, name: str, steps: int, gates: int, channels: int) -> View:
         directions, _, samples, *_ = self._views["h"].dims
-        self._views[name] = self.plan.scratch(MemoryDesc([directions, steps, samples, gates, channels]))
+        self._views[name] = self.plan.scratch(MemoryDesc([directions, steps, samples, gates, channels], self.plan.real))
         return self._views[name]
 
     def view(self, name: str, t: Selection = None, gates: Selection = None) -> View:

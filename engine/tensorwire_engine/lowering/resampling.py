@@ -6,7 +6,6 @@ from ..compiler.builder import Plan
 from ..compiler.expression import Expr, Type, constant, gather, maximum, minimum, parameter, select, total
 from ..compiler.sweep import Store
 from ..compiler.view import View
-from ..core.dtypes import DType
 from ..core.memory import like, unblocked
 from ..primitives import Resampling
 from .attributes import is_exact, results
@@ -61,7 +60,7 @@ def _backward(op: Resampling, plan: Plan) -> None:
     *early, last = sorted(range(2, len(target.dims)), key=lambda axis: target.dims[axis] / gradient.dims[axis])
     for axis in early:
         dims = (*gradient.dims[:axis], target.dims[axis], *gradient.dims[axis + 1 :])
-        step = plan.scratch(like(unblocked(target), dims, DType.F32))
+        step = plan.scratch(like(unblocked(target), dims, plan.real))
         _collect(op, plan, gradient, axis, step)
         gradient = step
     _collect(op, plan, gradient, last, plan.view("diff_src"))

@@ -144,7 +144,7 @@ class Arrivals:
         others = [other for other in range(len(dims)) if other != axis]
         rows = [other for other in others if origins.dims[other] != 1]
         columns = [other for other in others if other not in rows]
-        sums = plan.scratch(MemoryDesc(dims, type.value, Tag((*rows, axis, *columns))))
+        sums = plan.scratch(MemoryDesc(dims, type.dtype(plan.real), Tag((*rows, axis, *columns))))
         with plan.scope():
             places = [load(origins, Type.WHOLE) if other == axis else other for other in range(len(dims))]
             plan.sweep([Store(sums, gather(self._with_flat_span(picked), places, type))])

@@ -50,6 +50,8 @@ class Tape:
     def __init__(self, forward: Operation, wanted: Collection[str]) -> None:
         self.wanted = [name for name in forward.arguments if name in wanted]
         self.ops: list[GradientOp] = []
+        self.real = forward.real
+        """The dtype of the values that must not be rounded."""
         self._forward = forward
 
     def __getitem__(self, name: str) -> Value:
@@ -78,8 +80,8 @@ class Tape:
         return self.apply(Fill(dst=desc))
 
     def constant(self, number: float, beside: Value) -> Value:
-        """One f32 element that broadcasts to `beside`."""
-        return self.apply(Fill(value=number, dst=MemoryDesc([1] * len(beside.desc.dims))))
+        """One element that broadcasts to `beside`."""
+        return self.apply(Fill(value=number, dst=MemoryDesc([1] * len(beside.desc.dims), self.real)))
 
     def converted(self, value: Value, desc: MemoryDesc) -> Value:
         return value if value.desc == desc else self.apply(Reorder(dst=desc), src=value)
@@ -106,7 +108,7 @@ class Tape:
             dst = MemoryDesc(dims, desc.dtype, strides=[desc.strides[axis] for axis in order])
         return self.apply(Transpose(permutation=order, dst=dst), src=value)
 
-    def compute(self, value: Value, first: Step, *others: Step, dst: MemoryDesc | DType = DType.F32) -> Value:
+    def compute(self, value: Value, first: Step, *others: Step, dst: MemoryDesc | DType | None = None) -> Value:
         """Records the steps as one op and its post-ops, so that only the last is rounded. The first sets the dims."""
         inputs = {"src": value}
 
@@ -119,7 +121,7 @@ class Tape:
 
         head = bound(first, "")
         chain: list[PostOp] = [bound(step, f"post_op_{index}_") for index, step in enumerate(others)]
-        spec = dst if isinstance(dst, MemoryDesc) else {"dtype": dst}
+        spec = dst if isinstance(dst, MemoryDesc) else {"dtype": dst or self.real}
         if isinstance(head, BinaryPostOp):
             return self.apply(Binary(algorithm=head.algorithm, post_ops=chain, dst=spec), **inputs)
         assert head.scale == 1, "only a post-op has a scale"

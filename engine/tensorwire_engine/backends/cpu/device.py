@@ -2,22 +2,19 @@ from __future__ import annotations
 
 import math
 import platform
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from ...compiler.device import Device, Launch, Queue
-from ...compiler.sort_scan import Book, Pass
+from ...compiler.device import Launch
 from ...compiler.sweep import Sweep
-from ...core.dtypes import Array
+from ...core.dtypes import DType
 from ...core.machine import usable_cores, usable_memory
+from ..numpy import NumpyDevice
 from .launches import Launches
 from .loops.library import host
 from .product import find_product, product_parts
-from .sort_scan import compile_pass
 from .threads import Threads
-from .tiling import aligned_bytes, tiling
+from .tiling import tiling
 
 
 def describe(threads: int | None) -> dict[str, Any]:
@@ -30,42 +27,19 @@ def describe(threads: int | None) -> dict[str, Any]:
     }
 
 
-class _CpuQueue(Queue):
-    """Everything has run by the time that its call returns."""
+class CpuDevice(NumpyDevice):
+    """The reference device, with threads, and with compiled loops for every sweep that computes in f32."""
 
-    def write(self, memory: Array, offset: int, data: Array) -> None:
-        memory[offset : offset + len(data)] = data
-
-    def read(self, memory: Array, offset: int, into: Array) -> None:
-        into[:] = memory[offset : offset + len(into)]
-
-    def clear(self, memory: Array, size: int) -> None:
-        memory[:size] = 0
-
-    def finish(self) -> None:
-        pass
-
-
-class CpuDevice(Device):
     kind = "cpu"
-    is_host = True
 
     def __init__(self, threads: int | None = None) -> None:
-        self.memory_bytes = self.largest_allocation = usable_memory()
+        super().__init__()
         self._threads = Threads(threads or usable_cores())
         self._launches = Launches(self._threads)
-        self._queue = nullcontext(_CpuQueue())
-
-    def allocate(self, size: int) -> Array:
-        return aligned_bytes(size)
-
-    def queue(self, profiling: bool = False) -> AbstractContextManager[Queue]:
-        return self._queue
-
-    def staging(self) -> Array:
-        return np.empty(2**20, np.uint8)
 
     def parts(self, sweep: Sweep) -> int:
+        if sweep.real is DType.F64:
+            return super().parts(sweep)
         if product := find_product(sweep):
             return product_parts(sweep, product)
         counts = tiling(sweep).counts
@@ -73,7 +47,7 @@ class CpuDevice(Device):
 
     def compile(self, sweep: Sweep) -> Launch:
         assert not sweep.reduced or sweep.parts == self.parts(sweep)
-        return self._launches.of(sweep)
+        return super().compile(sweep) if sweep.real is DType.F64 else self._launches.of(sweep)
 
-    def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
-        return [compile_pass(job, self._threads, book)]
+    def _run_tasks(self, task: Callable[[int], None], count: int) -> None:
+        self._threads.run(task, count)

@@ -15,6 +15,7 @@ from ...compiler.sweep import MatrixProduct, Store, Sweep
 from ...compiler.view import View
 from ...core.dtypes import DType
 from ...core.layout import Dims
+from ..numpy.tiling import Tiling, filled
 from .blocks import Block, even_share, padded
 from .listing import Instruction, Loop
 from .loops.code import LANES, Value
@@ -23,7 +24,6 @@ from .loops.products import CHAIN, HEIGHT, carry, multiply
 from .program import Program
 from .routine import LOCAL, Routine, plain_load, routine_of
 from .steps import access_of
-from .tiling import Tiling, filled
 
 _DEPTH = 256  # 8-bit factors sum exactly in f32 this far
 _SIDE = 256  # so that the right factor's share stays in the second cache
@@ -127,7 +127,7 @@ class _Builder:
         self._order = (*product.batch, *product.m, *product.n, *product.k)
         shape = (*[1] * len(product.batch), *choice.rows, *choice.columns, *_cut(sweep, product.k, _DEPTH).shape)
         self._tile = dict(zip(self._order, shape, strict=True))
-        self._dtype = DType(product.node.type.value)
+        self._dtype = product.node.type.dtype(sweep.real)
         self._buffers: list[str] = []
         self._bytes = 0
 

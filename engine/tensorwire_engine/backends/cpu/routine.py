@@ -12,6 +12,8 @@ from ...compiler.expression import Expr, load
 from ...compiler.sweep import Sweep
 from ...compiler.view import View
 from ...core.layout import Dims
+from ..numpy.device import CACHE_LINE
+from ..numpy.tiling import Tiling
 from .blocks import Block, block_of, padded
 from .fusion import fused
 from .listing import Instruction, Loop, Place, Register, listing
@@ -19,7 +21,6 @@ from .loops import interpreter
 from .loops.interpreter import AXIS_BYTES, FIRST_AXIS, NO_BUFFER, OWN_MEMORY, WORD
 from .loops.library import library
 from .steps import Access, span, steps_of
-from .tiling import CACHE_LINE, Tiling
 
 _SHORTEST_SHARE = 64
 LOCAL = "(local)"

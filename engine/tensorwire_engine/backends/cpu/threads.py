@@ -11,11 +11,11 @@ import numpy as np
 
 from ...core.dtypes import Array
 from ...core.workers import Workers
+from ..numpy.device import aligned_bytes
 from .loops import tasks
 from .loops.library import library
 from .loops.tasks import Board
 from .program import Program, address_of
-from .tiling import aligned_bytes
 
 _MEMORY_BYTES = 3 * 2**20  # of each thread. A program that needs more runs alone.
 _FUNCTION = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)

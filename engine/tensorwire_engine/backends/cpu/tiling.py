@@ -3,50 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
-
-import numpy as np
 
 from ...compiler.sweep import Sweep
-from ...core.dtypes import Array
-from ...core.layout import Dims
+from ..numpy.tiling import TILE_ELEMENTS, Tiling, filled
 
-CACHE_LINE = 64
-TILE_ELEMENTS = 2**16
 _LARGEST_TILE = 4 * TILE_ELEMENTS
 _FEWEST_TILES = 32  # for threads to share, unless they would be tiny
 _FEW_TAPS = 8
 _SHORTEST_RUN = 64  # memory is slow to deliver shorter ones
 _WIDEST_PARTIAL = 1024  # keeps a tile at least 64 rows high, and so its partial results small
-
-
-class Tiling(NamedTuple):
-    dims: Dims
-    shape: Dims
-
-    @property
-    def counts(self) -> Dims:
-        return tuple(-(-dim // size) for dim, size in zip(self.dims, self.shape, strict=True))
-
-    def tile(self, index: int) -> tuple[slice, ...]:
-        places = np.unravel_index(index, self.counts)
-        return tuple(slice(place * size, place * size + size) for place, size in zip(places, self.shape, strict=True))
-
-
-def aligned_bytes(size: int) -> Array:
-    raw = np.zeros(size + CACHE_LINE, np.uint8)  # large ones take their pages only as they are written
-    start = -raw.ctypes.data % CACHE_LINE
-    return raw[start : start + size]
-
-
-def filled(dims: Dims, shape: Iterable[int], axes: Iterable[int], elements: int) -> Dims:
-    """Widens `shape` along `axes`, one after another, until it holds about this many elements."""
-    sizes = list(shape)
-    for axis in axes:
-        room = max(elements * sizes[axis] // math.prod(sizes), sizes[axis])
-        sizes[axis] = -(-dims[axis] // -(-dims[axis] // room))  # tiles of equal size, with no sliver at the end
-    return tuple(sizes)
 
 
 def _inner_axis(sweep: Sweep) -> int:

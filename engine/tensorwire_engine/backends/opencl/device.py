@@ -16,8 +16,8 @@ from ...compiler.attention import FusedAttention
 from ...compiler.device import Declined, Device, Launch, Queue
 from ...compiler.sort_scan import Book, Pass
 from ...compiler.sweep import MatrixProduct, Sweep
-from ...core.dtypes import Array
-from ...core.errors import DeviceLost, OutOfMemory, TensorwireError
+from ...core.dtypes import Array, DType
+from ...core.errors import DeviceLost, OutOfMemory, TensorwireError, Unimplemented
 from .attention import attention_recipes
 from .binaries import Programs
 from .depthwise import Depthwise
@@ -75,6 +75,11 @@ class OpenClDevice(Device):
         lent = pinned.view()
         weakref.finalize(lent, self._staging.append, pinned)
         return lent
+
+    def require_f64(self) -> None:
+        if "cl_khr_fp64" not in self.driver_device.extensions.split():
+            name = self.driver_device.name.strip()
+            raise Unimplemented(f"{name} cannot compute in f64 (it lacks cl_khr_fp64): use f32, or the cpu engine")
 
     def arranged(self, sweep: Sweep, book: Book) -> list[Sweep]:
         return self._skeleton(sweep).arranged(book)
@@ -145,7 +150,8 @@ class OpenClDevice(Device):
     def _skeleton(self, sweep: Sweep) -> Skeleton:
         if not sweep.reductions:
             return MapSkeleton(sweep, self.tuning)
-        product = MatrixProduct.find(sweep)
+        product, is_f32 = MatrixProduct.find(sweep), sweep.real is DType.F32  # the specialized kernels sum in f32
         if product and product.m and product.n:
-            return CoreProduct.find(sweep, product, self.tuning) or PortableProduct(sweep, self.tuning, product)
-        return Depthwise.find(sweep, self.tuning) or ReduceSkeleton(sweep, self.tuning)
+            on_cores = CoreProduct.find(sweep, product, self.tuning) if is_f32 else None
+            return on_cores or PortableProduct(sweep, self.tuning, product)
+        return (Depthwise.find(sweep, self.tuning) if is_f32 else None) or ReduceSkeleton(sweep, self.tuning)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from ...compiler.expression import Type
+from ...core.dtypes import DType
 from .factors import Factor, Words
 from .product import ProductSkeleton
 from .rendering import C_TYPES, Renderer, stored_type, widened
@@ -12,7 +13,7 @@ from .skeleton import WORDS
 from .tiles import DEFAULT_TABLE, PLAIN_TILE, Tile, fastest
 
 _WORDS = Words(4)
-_WHOLE_TILE = PLAIN_TILE._replace(depth=8, resident=2)  # inside the 32 KiB of local memory that every GPU has
+_WIDE_TILE = PLAIN_TILE._replace(depth=8, resident=2)  # 64-bit sums fit the 32 KiB of local memory that every GPU has
 
 # A chain of f32 additions drifts, so k is cut where that costs little memory.
 _LONGEST_CHAIN, _LONGEST_TUNED_CHAIN = 2**10, 2**12
@@ -27,9 +28,9 @@ class PortableProduct(ProductSkeleton):
 
     @cached_property
     def cut(self) -> tuple[Tile, int]:
-        timings, is_real = self.tuning.tiles["portable"], self.product.node.type is Type.REAL
-        if not (is_real and self.is_tuned):
-            timings = {PLAIN_TILE if is_real else _WHOLE_TILE: DEFAULT_TABLE["portable"][PLAIN_TILE]}
+        timings, is_f32 = self.tuning.tiles["portable"], self.product.node.type.dtype(self.sweep.real) is DType.F32
+        if not (is_f32 and self.is_tuned):
+            timings = {PLAIN_TILE if is_f32 else _WIDE_TILE: DEFAULT_TABLE["portable"][PLAIN_TILE]}
         longest = _LONGEST_TUNED_CHAIN if self.is_tuned else _LONGEST_CHAIN
         fewest_parts = max(min(self.shape.k // longest, _CHEAP_PARTIAL_SUMS // self.sweep.rows), 1)
         return fastest(self.shape, timings, self.tuning.compute_units, fewest_parts)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ...compiler.expression import Expr, Type
 from ...compiler.sweep import Store, Sweep
+from ...core.dtypes import DType
 from .rendering import Renderer
 from .skeleton import GROUP, Recipe, Skeleton, power_of_two_above
 from .tuning import Tuning
@@ -56,7 +57,7 @@ class ReduceSkeleton(Skeleton):
             "ROW_LANES": self._row_lanes,
             "IS_TEAM_A_RUN": int(self.is_tuned and self._rows_are_runs),
             "IS_ALONE": int(self.is_tuned and team == 1 and not self._rows_are_runs),
-            "STATE_BYTES": max({Type.REAL: 4, Type.WHOLE: 8}.get(node.type, 12) for node in sweep.reductions),
+            "STATE_BYTES": max(_state_bytes(node, sweep.real) for node in sweep.reductions),
             "UNROLLED_PASS": f'_Pragma("unroll {self.tuning.unrolled_steps if self.is_tuned else 1}")',
             "BODY": self._body(renderer),
         }
@@ -115,6 +116,10 @@ class ReduceSkeleton(Skeleton):
         each_step = renderer.loads([view for view in views if view not in once])
         each_step += renderer.tile(stores, known, uses, takes, declared)
         return ["{", *renderer.loads(once), *ahead, "BEGIN_PASS", *each_step, "END_PASS", "}"]
+
+
+def _state_bytes(node: Expr, real: DType) -> int:
+    return 3 * real.itemsize if node.type is Type.MOMENTS else node.type.dtype(real).itemsize
 
 
 def _reducer(node: Expr) -> str:

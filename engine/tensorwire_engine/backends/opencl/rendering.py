@@ -13,7 +13,7 @@ from ...compiler.sweep import Store, Sweep
 from ...compiler.view import View
 from ...core.dtypes import DType
 
-C_TYPES = {Type.REAL: "float", Type.WHOLE: "long", Type.TRUTH: "bool"}
+C_TYPES = {Type.REAL: "real", Type.WHOLE: "long", Type.TRUTH: "bool"}
 
 _OPERATIONS = {
     "add": "{} + {}",
@@ -34,8 +34,8 @@ _OPERATIONS = {
     "select": "{} ? {} : {}",
     "cast": "{}",
     "quotient": "QUOTIENT({}, {})",
-    "floor_div": "floor_div_f32({}, {})",
-    "remainder": "remainder_f32({}, {})",
+    "floor_div": "floor_div_real({}, {})",
+    "remainder": "remainder_real({}, {})",
     "philox": "philox({}, {}, {})",
     **{name: name + "({})" for name in ("exp", "expm1", "log", "log1p", "sqrt", "rint", "floor")},
     **{name: name + "({})" for name in ("sin", "cos", "tanh", "erf", "erfc")},
@@ -78,6 +78,7 @@ class Renderer:
         self.names = {node: f"t{index}" for index, node in enumerate(sweep.nodes)}
         self.macros: dict[str, list[str]] = {}
         self.numbers: list[int] = []
+        self._real = sweep.real.numpy
         self._numbers_of: dict[Expr, int] = {}
         self._uniform: set[Expr] = set()
         for node in sweep.nodes:
@@ -89,7 +90,7 @@ class Renderer:
                 self.numbers += [number for digit in node.data.indexed for number in digit]
             elif node.op == "parameter":
                 with np.errstate(over="ignore"):
-                    value = (np.float32 if node.type is Type.REAL else np.int64)(node.data)
+                    value = (self._real.type if node.type is Type.REAL else np.int64)(node.data)
                 self.numbers += struct.unpack(f"<{value.itemsize // 4}I", value.tobytes())
 
     def loaded(self, roots: Sequence[Expr], known: Mapping[Expr, str]) -> list[View]:
@@ -169,7 +170,7 @@ class Renderer:
             case "parameter":
                 return f"{node.type.name}_PARAMETER({self._numbers_of[node]})"
             case "constant" if node.type is Type.REAL:
-                return f"as_float({np.float32(node.data).view(np.uint32):#x}u)"
+                return f"REAL_CONSTANT({self._real.type(node.data).view(f'u{self._real.itemsize}'):#x}u)"
             case "constant":
                 return f"{int(node.data)}L"
             case "field":

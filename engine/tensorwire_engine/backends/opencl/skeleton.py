@@ -17,7 +17,7 @@ import numpy as np
 from ...compiler.sort_scan import Book
 from ...compiler.sweep import Sweep
 from ...compiler.view import View
-from ...core.dtypes import Array
+from ...core.dtypes import Array, DType
 from .binaries import kernel_file
 from .rendering import Renderer, stored_type
 from .tuning import Tuning
@@ -101,7 +101,7 @@ class Skeleton(ABC):
 
     def widest(self, axis: int, views: Sequence[View]) -> Side:
         """As many elements along `axis` as fill a word of the widest dtype among `views`, and divide the axis."""
-        itemsize = max(view.dtype.itemsize for view in views)
+        itemsize = 8 if self.sweep.real is DType.F64 else max(view.dtype.itemsize for view in views)
         return Side(axis, math.gcd(self.sweep.dims[axis], min(self.tuning.word_bytes // itemsize, 8)))
 
     def streamed(self) -> list[View]:
@@ -148,6 +148,7 @@ class Skeleton(ABC):
             "index_t": "ulong" if is_wide else "uint",
             "signed_index_t": "long" if is_wide else "int",
             "PLAIN": int(self.tuning.plain_general_kernels and not self.is_tuned),
+            "IS_DOUBLE": int(sweep.real is DType.F64),
             "GROUP": self.group,
             "OPERANDS": len(views),
             "NUMBERS": len(renderer.numbers) + 1,

@@ -17,6 +17,7 @@ _FIRST_WAYS = 16  # runs of one key take no searching
 _WAYS = 4
 _ITEMS = 8
 _COLUMNS = 32
+_SUMMED = {DType.F32: "float", DType.F64: "double", DType.S64: "ulong"}
 
 
 def recipes(job: Pass, book: Book) -> list[Recipe]:
@@ -73,7 +74,7 @@ def _scan(job: Scan, book: Book, key_step: int = 1) -> Iterator[Recipe]:
     sizes = [rows, length, width, pieces, team, columns, keys.dims[1], key_step]
     macros = {
         "ITEMS": _ITEMS,
-        "value_t": "float" if job.values.dtype is DType.F32 else "ulong",
+        "value_t": _SUMMED[job.values.dtype],
         "HAS_KEYS": int(job.keys is not None),
     }
 

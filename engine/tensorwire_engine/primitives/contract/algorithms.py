@@ -6,7 +6,7 @@ import math
 from typing import Literal
 
 from ...core.errors import InvalidArguments
-from .fields import f32
+from .fields import is_default
 
 EltwiseAlgorithm = Literal[
     "relu", "elu", "tanh", "logistic", "square", "abs", "sqrt", "exp", "log", "linear", "pow", "soft_relu", "swish",
@@ -28,8 +28,8 @@ _DEFAULTS = {
     "pow": (1.0, 1.0),
     "soft_relu": (1.0, 0.0),
     "swish": (1.0, 0.0),
-    "hardsigmoid": (f32(1 / 6), 0.5),
-    "hardswish": (f32(1 / 6), 0.5),
+    "hardsigmoid": (1 / 6, 0.5),
+    "hardswish": (1 / 6, 0.5),
 }
 
 
@@ -55,4 +55,4 @@ def canonical_parameters(algorithm: str, alpha: float | None, beta: float | None
     given = eltwise_parameters(algorithm, alpha, beta)
     defaults = _DEFAULTS.get(algorithm.removesuffix(USE_DST), (0.0, 0.0))
     pairs = zip(("alpha", "beta"), given, defaults, strict=True)
-    return {name: None if value == default else value for name, value, default in pairs}
+    return {name: None if is_default(value, default) else value for name, value, default in pairs}

@@ -51,7 +51,7 @@ def declare_attributes(descriptor: Descriptor, signature: Signature) -> None:
         if (dtype := signature.tensors[name].dtype).is_floating:
             raise InvalidArguments(f"zero_points.{name}: zero points are for integer tensors, but {name} is {dtype}")
     if descriptor.dropout:
-        signature.fixed("dropout_probability", [1])
+        signature.fixed("dropout_probability", [1], DType.F32)
         signature.fixed("dropout_seed", [1], DType.S64)
         signature.fixed("dropout_offset", [1], DType.S64)
         signature.tensors["dropout_mask"] = retyped(signature.tensors["dst"], DType.U8)

@@ -28,7 +28,7 @@ class Descriptor(Model):
     prop: Prop = "forward_inference"
     """The direction. A backward descriptor is the forward one with this changed."""
     post_ops: Annotated[Sequence[PostOp], Field(max_length=MAX_POST_OPS), AfterValidator(tuple)] = ()
-    """Steps applied to the result, in f32, before it is stored."""
+    """Steps applied to the result before it is stored."""
     dropout: bool = False
     """Adds the inputs `dropout_probability`, `dropout_seed` and `dropout_offset`, and the output `dropout_mask`."""
     scales: dict[str, Quantization] = Field(default_factory=dict)
@@ -42,6 +42,8 @@ class Descriptor(Model):
     """The backward props that the kind takes, each with its canonical spelling."""
     _attributes: ClassVar[tuple[str, ...]] = ()
     """Which of `post_ops`, `dropout`, `scales` and `zero_points` the kind takes."""
+    _elements: ClassVar[tuple[str, ...]] = ()
+    """Fields that stand for elements of a tensor of any dtype, and so are not rounded to f32 as parameters are."""
     _example: ClassVar[dict[str, Any]]
     """A small request that runs: `fields`, `inputs` by argument, and the `outputs` that it must give."""
     _widest: ClassVar[list[dict[str, Any]]] = []

@@ -16,27 +16,36 @@ from pydantic_core import CoreSchema, core_schema
 from ...core.memory import MemoryDesc, MemorySpec, Model, NotBoolean
 
 
+class _F32(float):
+    """A parameter that has been rounded to f32, so that fewer digits spell it."""
+
+
 def f32(value: float) -> float:
     """Rounds to the nearest f32, with one spelling of zero."""
-    return ctypes.c_float(value).value + 0.0
+    return _F32(ctypes.c_float(value).value + 0.0)
+
+
+def is_default(value: object, default: object) -> bool:
+    """A parameter that has been rounded to f32 is compared with the default rounded likewise."""
+    return value == (f32(default) if isinstance(value, _F32) and isinstance(default, float) else default)
 
 
 def _bound(value: float) -> float:
     if math.isnan(value):
         raise ValueError("needs a number, got NaN")
-    return f32(value)
+    return value + 0.0
 
 
 def _real(value: float) -> float:
     if not math.isfinite(f32(value)):
         raise ValueError(f"needs a number that is finite in f32, got {value}")
-    return f32(value)
+    return value + 0.0
 
 
 def _below_one(value: float) -> float:
     if f32(value) == 1:
         raise ValueError(f"input should be less than 1 in f32, got {value}")
-    return f32(value)
+    return value + 0.0
 
 
 def _memory_schema(_: object, handler: GetCoreSchemaHandler) -> CoreSchema:
@@ -47,6 +56,7 @@ def _memory_schema(_: object, handler: GetCoreSchemaHandler) -> CoreSchema:
     )
 
 
+# A real parameter keeps its digits here. `resolve` rounds it to f32, unless the op has an f64 tensor.
 # Limits come before validators: only there do they reach the JSON schema.
 Real = Annotated[float, NotBoolean, AfterValidator(_real)]
 NonNegative = Annotated[float, Field(ge=0), NotBoolean, AfterValidator(_real)]
@@ -75,15 +85,19 @@ def to_json(value: object) -> Any:
             return value.value
         case float() if math.isinf(value):
             return "Infinity" if value > 0 else "-Infinity"
-        case float():
-            shortest = float(str(np.float32(f32(value))))
-            return shortest if f32(shortest) == value else value
+        case _F32():
+            shortest = float(str(np.float32(value)))
+            return shortest if f32(shortest) == value else float(value)
     return value
 
 
 def changed_fields(model: Model) -> dict[str, Any]:
     defaults = _defaults(type(model))
-    return {name: value for name, value in vars(model).items() if name == "kind" or value != defaults[name]}
+    return {
+        name: value
+        for name, value in vars(model).items()
+        if name == "kind" or (value is not defaults[name] and not is_default(value, defaults[name]))
+    }
 
 
 @cache

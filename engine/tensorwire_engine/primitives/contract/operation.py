@@ -6,16 +6,19 @@ import hashlib
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
+from ...core.dtypes import DType, accumulator
 from ...core.errors import InvalidArguments
 from ...core.memory import MemoryDesc, Model, identities, layout_of
 from .attribute_rules import ATTRIBUTES, declare_attributes, refuse_foreign_attributes
 from .descriptor import Descriptor
-from .fields import changed_fields
+from .fields import changed_fields, f32
 from .signature import Argument, Bindings, IndexRule, Signature
 
 WORKSPACE = "workspace"
+
+_M = TypeVar("_M", bound=Model)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,11 @@ class Operation:
     def written(self) -> dict[str, MemoryDesc]:
         """The outputs and the `inout` arguments."""
         return {name: desc for name, (desc, role) in self.arguments.items() if role != "input"}
+
+    @cached_property
+    def real(self) -> DType:
+        """The dtype in which it computes: f64 if any argument is, else f32."""
+        return accumulator(*(desc.dtype for desc, _ in self.arguments.values()))
 
     @cached_property
     def input_identities(self) -> list[object]:
@@ -69,7 +77,25 @@ def workspace_key(descriptor: Descriptor) -> str:
 
 def resolve(descriptor: Descriptor, bindings: Bindings | None = None) -> Operation:
     """`bindings` shows the inputs that the descriptor leaves out."""
-    signature = Signature(descriptor, bindings or {})
+    rounded = _in_f32(descriptor, descriptor._elements)
+    operation = _resolved(rounded, bindings or {})
+    keeps_digits = rounded is not descriptor and operation.real is DType.F64
+    return _resolved(descriptor, bindings or {}) if keeps_digits else operation
+
+
+def _in_f32(model: _M, skipped: tuple[str, ...] = ()) -> _M:
+    """A descriptor or a post-op with its real parameters rounded; the same object if it has none to round."""
+    fields = vars(model)
+    changes: dict[str, object] = {
+        name: f32(value) for name, value in fields.items() if type(value) is float and name not in skipped
+    }
+    if fields.get("post_ops"):
+        changes["post_ops"] = tuple(map(_in_f32, fields["post_ops"]))
+    return model.model_copy(update=changes) if changes else model
+
+
+def _resolved(descriptor: Descriptor, bindings: Bindings) -> Operation:
+    signature = Signature(descriptor, bindings)
     if not signature.forward:
         if descriptor.prop not in descriptor._backward_props:
             props = ", ".join(["forward_inference", "forward_training", *descriptor._backward_props])

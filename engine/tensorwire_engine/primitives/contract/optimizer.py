@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...core.dtypes import DType
+from ...core.dtypes import accumulator
 from ...core.memory import like
 from .signature import Signature
 from .tensor_lists import Memories, OverTensorLists
@@ -27,7 +27,7 @@ class Optimizer(OverTensorLists):
         signature.updates(f"weights{suffix}")
         signature.reads(f"diff_weights{suffix}")
         for name in self._state:
-            signature.companion(name + suffix, like(weights, dtype=DType.F32))
+            signature.companion(name + suffix, like(weights, dtype=accumulator(weights.dtype)))
             signature.updates(name + suffix)
 
     def _declare_step(self, signature: Signature) -> None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import ValidationError, WrapValidator
 
 from ...core.dtypes import DType, convert
 from ...core.errors import brief
-from .descriptor import Descriptor
 from .fields import Whole
 
 Spelled = int | float | Literal["NaN"]
@@ -35,15 +34,6 @@ def _validated(value: object, validate: Callable[[object], Spelled]) -> Spelled:
 
 Number = Annotated[Whole | float, WrapValidator(_validated)]
 Scalar = Annotated[Whole | float | Literal["NaN"], WrapValidator(_validated)]
-
-
-class WithValue(Descriptor):
-    """A kind whose field `value` is a `Scalar`."""
-
-    def to_json(self) -> dict[str, Any]:
-        fields, value = super().to_json(), vars(self)["value"]
-        # The shortest spelling of an f32 is another number, which may round otherwise in another dtype.
-        return fields | {"value": value} if isinstance(value, float) and math.isfinite(value) else fields
 
 
 def as_stored(value: Spelled, dtype: DType) -> Spelled:

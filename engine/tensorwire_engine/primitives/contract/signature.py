@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from ...core.dtypes import FLOATS, DType
+from ...core.dtypes import FLOATS, DType, accumulator
 from ...core.errors import CheckFailed, IndexOutOfRange, InvalidArguments, invalid
 from ...core.layout import Dims
 from ...core.memory import ANY, MemoryDesc, MemorySpec, complete, like
@@ -56,6 +56,8 @@ class Signature:
         self.forward = descriptor.prop.startswith("forward")
         self.training = descriptor.prop == "forward_training"
         self.accumulates = any(post_op.kind == "sum" for post_op in descriptor.post_ops)
+        self.real = DType.F32
+        """The dtype of statistics, losses and the like: f64 once a source is."""
         self.tensors: dict[str, MemoryDesc] = {}
         self.allowed: dict[str, tuple[DType, ...]] = {}
         """The dtypes that each tensor may have. One that is not here is fixed: no field describes it."""
@@ -85,6 +87,7 @@ class Signature:
             rule = f"{self.kind} needs its dims: the descriptor has none, and no bound tensor shows them"
             raise Undescribed(f"{name}: {rule}", argument=name)
         desc = self._settle(name, spec, bound, dtypes)
+        self.real = accumulator(self.real, desc.dtype)
         if ranks is not None and len(desc.dims) not in ranks:
             allowed = f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else ranks[0]
             raise invalid(name, f"{self.kind} needs rank {allowed}, got dims {list(desc.dims)}")
@@ -115,9 +118,9 @@ class Signature:
         dims: Dims | None = getattr(self._field(name), "dims", None)
         return bound.dims if dims is None and bound else dims
 
-    def fixed(self, name: str, dims: Iterable[int], dtype: DType = DType.F32) -> None:
-        """A row-major tensor that has no field."""
-        self.tensors[name] = _row_major(tuple(dims), dtype)
+    def fixed(self, name: str, dims: Iterable[int], dtype: DType | None = None) -> None:
+        """A row-major tensor that has no field. It is `real` unless a dtype is given."""
+        self.tensors[name] = _row_major(tuple(dims), dtype or self.real)
 
     def axis(self, axis: int, of: MemoryDesc) -> int:
         """The field `axis`, counted from the front."""

@@ -69,6 +69,7 @@ class OverTensorLists(Descriptor):
             self._declare_tensor(spread, suffix)
         signature.arguments |= spread.arguments
         signature.allowed |= spread.allowed
+        signature.real = spread.real
         for field in filter(spread.tensors.__contains__, self._lists):
             descs = tuple(spread.tensors[field + suffix] for suffix in endings)
             signature.fields[field] = descs if len(descs) > 1 else descs[0]

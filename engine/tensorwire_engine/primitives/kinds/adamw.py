@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from ...core.dtypes import DType
 from ...core.errors import invalid
-from ..contract.fields import Decay, NonNegative, f32
+from ..contract.fields import Decay, NonNegative
 from ..contract.optimizer import Optimizer
 from ..contract.signature import IndexRule, Signature
 from ..contract.tensor_lists import Memories
@@ -23,10 +23,10 @@ class AdamW(Optimizer):
     """
 
     kind: Literal["adamw"] = "adamw"
-    beta1: Decay = f32(0.9)
-    beta2: Decay = f32(0.999)
-    epsilon: NonNegative = f32(1e-8)
-    weight_decay: NonNegative = f32(0.01)
+    beta1: Decay = 0.9
+    beta2: Decay = 0.999
+    epsilon: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.01
     coupled_weight_decay: bool = False
     """Adds `weight_decay · weights` to g instead, as `torch.optim.Adam` does."""
     amsgrad: bool = False

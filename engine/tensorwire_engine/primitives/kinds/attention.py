@@ -9,7 +9,7 @@ from ...core.dtypes import FLOATS, DType
 from ...core.errors import invalid
 from ...core.memory import like
 from ..contract.descriptor import Descriptor, Prop
-from ..contract.fields import Memory, Real, f32
+from ..contract.fields import Memory, Real, is_default
 from ..contract.signature import Signature
 
 _RANK_4 = range(4, 5)
@@ -17,7 +17,7 @@ _MOST_SCORES = 2**39  # the time to build grows with them
 
 
 def default_scale(width: int) -> float:
-    return f32(1 / math.sqrt(max(width, 1)))
+    return 1 / math.sqrt(max(width, 1))
 
 
 class Attention(Descriptor):
@@ -108,7 +108,7 @@ class Attention(Descriptor):
         if samples * heads * queries * max(keys, 1) > _MOST_SCORES:
             rule = f"attention needs N · H · L · S of at most {_MOST_SCORES:,}"
             raise invalid("query", f"{rule}; got {[samples, heads, queries, keys]}")
-        signature.fields["scale"] = None if self.scale == default_scale(width) else self.scale
+        signature.fields["scale"] = None if is_default(self.scale, default_scale(width)) else self.scale
         signature.result("dst", like(query, [samples, heads, queries, value.dims[3]]))
         # Each row's largest score, and the rest of its log-sum-exp: added to a mask of −1e9, that rest would be lost.
         signature.fixed("workspace", [samples, heads, queries, 2])

@@ -34,7 +34,7 @@ class Binary(Descriptor):
 
     Each tensor may also be `s8`, `u8`, `s32`, `s64` or `bool`. Where all are, and there are no attributes, the result
     is computed in 64-bit integers, which wrap around, and saturates when it is stored, unless `wrap` is set;
-    `floor_div` and `remainder` by 0 then give 0. Only `div` is always computed in f32: 7 / 2 is stored as 4.
+    `floor_div` and `remainder` by 0 then give 0. Only `div` is always computed in floating point: 7 / 2 is stored as 4.
 
     In the gradient of `max` and `min`, equal operands get half each, as in PyTorch.
     """
@@ -87,14 +87,14 @@ class Binary(Descriptor):
 
     def _gradient_of(self, name: str, tape: Tape) -> Value:
         gradient, own, other = tape["diff_dst"], tape[name], tape["src_1" if name == "src" else "src"]
-        # What is yet to be summed over broadcast axes stays in f32.
-        dst = own.desc if own.desc.dims == gradient.desc.dims else DType.F32
+        # What is yet to be summed over broadcast axes is not rounded.
+        dst = own.desc if own.desc.dims == gradient.desc.dims else tape.real
         negate = EltwisePostOp(algorithm="neg")
         match self.algorithm, name:
             case ("add", _) | ("sub" | "remainder", "src"):
                 terms = gradient
             case "sub", _:
-                if dst is DType.F32:
+                if dst is tape.real:
                     gradient = tape.summed(gradient, like(own.desc, dtype=dst))
                 terms = tape.compute(gradient, negate, dst=own.desc)
             case ("mul", _) | ("div", "src"):

@@ -35,7 +35,7 @@ class _Weighted(Descriptor):
     def _declare_arguments(self, signature: Signature, channels: int) -> None:
         bias = ["bias"] * (signature.has("bias") or (self.prop == "backward_weights" and signature.has("diff_bias")))
         if bias:
-            signature.companion("bias", MemoryDesc([channels]))
+            signature.companion("bias", MemoryDesc([channels], signature.real))
         if signature.forward:
             signature.reads("src", "weights", *bias)
             signature.writes("dst")

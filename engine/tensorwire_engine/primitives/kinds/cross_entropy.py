@@ -54,7 +54,7 @@ class CrossEntropy(Descriptor):
         if not classes:
             raise invalid("src", f"cross_entropy needs at least one class on axis {axis}, got {list(src.dims)}")
         signature.companion("labels", MemoryDesc(samples, DType.S64), (*INTEGERS, DType.S64))
-        signature.result("dst", MemoryDesc(samples if self.reduction == "none" else ()))
+        signature.result("dst", MemoryDesc(samples if self.reduction == "none" else (), signature.real))
         signature.index_rule = IndexRule(
             "labels", f"cross_entropy needs labels from 0 to {classes - 1}, or the ignore_index {self.ignore_index}"
         )

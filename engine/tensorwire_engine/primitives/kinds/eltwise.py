@@ -117,7 +117,7 @@ class Eltwise(Descriptor):
         if self.algorithm == "linear":
             dropout = Eltwise(algorithm="linear", alpha=self.alpha, dropout=True, dst=src)
             return {"src": tape.apply(dropout, src=gradient)}
-        gradient = tape.apply(Eltwise(algorithm="linear", dropout=True, dst={"dtype": "f32"}), src=gradient)
+        gradient = tape.apply(Eltwise(algorithm="linear", dropout=True, dst={"dtype": tape.real}), src=gradient)
         # Dropout has changed dst, so the slope must come from src.
         changes = {"prop": "backward", "algorithm": self.algorithm.removesuffix(USE_DST), "dropout": False}
         return {"src": tape.record(self.model_copy(update=changes), {"diff_dst": gradient})["diff_src"]}

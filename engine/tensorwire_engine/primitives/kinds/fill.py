@@ -10,11 +10,11 @@ from ...core.errors import InvalidArguments
 from ...core.memory import MemoryDesc
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory, Whole
-from ..contract.scalars import Number, Scalar, WithValue, as_stored
+from ..contract.scalars import Number, Scalar, as_stored
 from ..contract.signature import Signature
 
 
-class Fill(WithValue):
+class Fill(Descriptor):
     """Sets every element to one value. `dst.dims` is required; `dst` is f32 and row-major, or of any dtype given."""
 
     kind: Literal["fill"] = "fill"
@@ -22,6 +22,7 @@ class Fill(WithValue):
     """Rounded to the dtype of `dst`, so that an `s64` stays exact. May be `"Infinity"`, `"-Infinity"` or `"NaN"`."""
     dst: Memory = None
 
+    _elements = ("value",)
     _example: ClassVar[dict[str, Any]] = {
         "fields": {"value": 1.5, "dst": {"dims": [2, 2]}},
         "inputs": {},
@@ -40,7 +41,7 @@ class Iota(Descriptor):
         dst[..., i, ...] = start + step · i
 
     `dst.dims` is required; `dst` is `s64` and row-major, or of any dtype given. Where `start` and `step` are whole, the
-    count is exact, and must stay within `s64`. Otherwise it is computed in f32, and `dst` must be floating.
+    count is exact, and must stay within `s64`. Otherwise it is computed in f32 or f64, and `dst` must be floating.
     """
 
     kind: Literal["iota"] = "iota"
@@ -49,6 +50,7 @@ class Iota(Descriptor):
     step: Number = 1
     dst: Memory = None
 
+    _elements = ("start", "step")
     _example: ClassVar[dict[str, Any]] = {
         "fields": {"axis": 1, "start": 5, "step": -2, "dst": {"dims": [2, 3]}},
         "inputs": {},

@@ -7,7 +7,7 @@ from pydantic import Field
 from ...core.errors import InvalidArguments
 from ...core.memory import NotBoolean, like
 from ..contract.descriptor import ONE_BACKWARD, Descriptor
-from ..contract.fields import Memory, Real, f32
+from ..contract.fields import Memory, Real
 from ..contract.signature import Signature
 
 
@@ -24,7 +24,7 @@ class LRN(Descriptor):
     algorithm: Literal["across_channels", "within_channel"] = "across_channels"
     local_size: Annotated[int, Field(ge=1, lt=2**31), NotBoolean]
     """Odd."""
-    alpha: Real = f32(1e-4)
+    alpha: Real = 1e-4
     beta: Real = 0.75
     k: Real = 1.0
     src: Memory = None

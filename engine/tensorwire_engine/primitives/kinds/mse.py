@@ -2,7 +2,6 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
 
-from ...core.dtypes import DType
 from ...core.memory import MemoryDesc, like
 from ..contract.descriptor import Descriptor, Prop
 from ..contract.fields import Memory
@@ -40,7 +39,8 @@ class MSE(Descriptor):
     def _declare(self, signature: Signature) -> None:
         src = signature.source("src")
         signature.companion("target", src)
-        signature.result("dst", like(src, dtype=DType.F32) if self.reduction == "none" else MemoryDesc(()))
+        real = signature.real
+        signature.result("dst", like(src, dtype=real) if self.reduction == "none" else MemoryDesc((), real))
         signature.reads("src", "target")
         if signature.forward:
             signature.writes("dst")

@@ -8,14 +8,14 @@ from ...core.errors import invalid
 from ...core.layout import Dims
 from ...core.memory import MemoryDesc, like
 from ..contract.descriptor import Descriptor, Prop
-from ..contract.fields import Memory, NonNegative, Positive, f32
+from ..contract.fields import Memory, NonNegative, Positive
 from ..contract.signature import Signature
 
 
 class Normalization(Descriptor):
     """Cuts `src` into sets, and normalizes each by its own mean and biased variance."""
 
-    epsilon: NonNegative = f32(1e-5)
+    epsilon: NonNegative = 1e-5
     """Added to the variance."""
     use_global_stats: bool = False
     """`mean` and `variance` are inputs, not computed from `src`."""

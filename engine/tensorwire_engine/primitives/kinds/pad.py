@@ -9,16 +9,16 @@ from ...core.dtypes import ALL_DTYPES
 from ...core.errors import InvalidArguments, invalid
 from ...core.layout import MAX_RANK
 from ...core.memory import like
-from ..contract.descriptor import ONE_BACKWARD
+from ..contract.descriptor import ONE_BACKWARD, Descriptor
 from ..contract.fields import Memory, Whole
-from ..contract.scalars import Scalar, WithValue, as_stored
+from ..contract.scalars import Scalar, as_stored
 from ..contract.signature import Signature
 
 _PerAxis = Annotated[Sequence[Whole], Field(max_length=MAX_RANK), AfterValidator(tuple)]
 _MOST_EXTENDED_AXES = 5  # each triples the number of pieces to copy
 
 
-class Pad(WithValue):
+class Pad(Descriptor):
     """Adds elements before and after each axis, as PyTorch's `pad` does. Negative padding crops.
 
     An axis of size I becomes one of `padding_l` + I + `padding_r`. `dst` is like `src`. With 2 on both sides
@@ -50,6 +50,7 @@ class Pad(WithValue):
     diff_dst: Memory = None
 
     _backward_props = ONE_BACKWARD
+    _elements = ("value",)
     _example: ClassVar[dict[str, Any]] = {
         "fields": {"padding_l": [0, 2], "padding_r": [0, -1], "value": 9},
         "inputs": {"src": {"data": [[1, 2, 3], [4, 5, 6]]}},

@@ -72,7 +72,7 @@ class Recurrent(Descriptor):
         if layers > 1 and channels != width:
             rule = f"{self.kind} of {layers} layers needs as many channels as its state has, {width}; got {channels}"
             raise invalid("src_layer", rule)
-        signature.companion("weights_iter", MemoryDesc([*stack, width, self._gates, hidden]))
+        signature.companion("weights_iter", MemoryDesc([*stack, width, self._gates, hidden], signature.real))
         joined = 2 * width if self.direction == "bidirectional_concat" else width
         signature.result("dst_layer", like(src, [steps, samples, joined]))
 
@@ -88,7 +88,7 @@ class Recurrent(Descriptor):
                 signature.result(name, MemoryDesc(dims, src.dtype))
                 outputs.append(name)
             elif signature.has(name):
-                signature.companion(name, MemoryDesc(dims))
+                signature.companion(name, MemoryDesc(dims, signature.real))
                 inputs.append(name)
         record = self._record(hidden, width, "weights_projection" in inputs)
         signature.fixed("workspace", [*stack, steps + 1, samples, sum(gates * size for gates, size in record.values())])

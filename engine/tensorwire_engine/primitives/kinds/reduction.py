@@ -92,8 +92,8 @@ class Reduction(Descriptor):
         return {"src": result}
 
     def _unrounded(self, tape: Tape) -> Value:
-        """`dst`, or its value again in f32 if storing it has lost digits."""
-        exact = (DType.F32, tape["src"].desc.dtype) if self.algorithm in ("max", "min") else (DType.F32,)
+        """`dst`, or its value computed again if storing it has lost digits."""
+        exact = (tape.real, tape["src"].desc.dtype) if self.algorithm in ("max", "min") else (tape.real,)
         if tape["dst"].desc.dtype in exact:
             return tape["dst"]
         return _reduced(tape, self.algorithm, tape["src"], p=self.p, eps=self.eps)
@@ -119,8 +119,9 @@ class Reduction(Descriptor):
 
 
 def _reduced(tape: Tape, algorithm: ReductionAlgorithm, value: Value, p: float = 2, eps: float = 0) -> Value:
-    """Along the axes of the forward op, in f32."""
-    return tape.apply(Reduction(algorithm=algorithm, p=p, eps=eps, dst=MemoryDesc(tape["dst"].desc.dims)), src=value)
+    """Along the axes of the forward op, and not rounded."""
+    dst = MemoryDesc(tape["dst"].desc.dims, tape.real)
+    return tape.apply(Reduction(algorithm=algorithm, p=p, eps=eps, dst=dst), src=value)
 
 
 def _product_gradient(tape: Tape, x: Value, gradient: Value) -> Value:

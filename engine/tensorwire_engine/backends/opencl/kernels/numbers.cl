@@ -1,4 +1,4 @@
-// Conversions between the stored types and float, and the operations that OpenCL C lacks or defines otherwise.
+// Conversions between the stored types and `real`, and the operations that OpenCL C lacks or defines otherwise.
 
 // A fused multiply-add would move a formula's kinks and ties away from where the CPU engine has them.
 #pragma OPENCL FP_CONTRACT OFF
@@ -10,6 +10,19 @@
 #else
 #define UNROLLED _Pragma("unroll")
 #define INLINE_LOOP INLINE
+#endif
+
+#if IS_DOUBLE
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+typedef double real, f64;
+#define REAL_CONSTANT(bits) as_double((ulong)bits)
+#undef mad  // which may be far less accurate
+#define mad fma
+INLINE real widen_f64(f64 stored) { return stored; }
+INLINE f64 narrow_f64(real x) { return x; }
+#else
+typedef float real;
+#define REAL_CONSTANT(bits) as_float(bits)
 #endif
 
 typedef float f32;
@@ -49,8 +62,8 @@ INLINE f16 narrow_f16(float x) {
     return stored;
 }
 
-#define INTEGER(NAME, TYPE)                                                                     \
-    INLINE NAME narrow_##NAME(float x) { return isnan(x) ? 0 : convert_##TYPE##_sat(rint(x)); } \
+#define INTEGER(NAME, TYPE)                                                                    \
+    INLINE NAME narrow_##NAME(real x) { return isnan(x) ? 0 : convert_##TYPE##_sat(rint(x)); } \
     INLINE NAME saturate_##NAME(long x) { return convert_##TYPE##_sat(x); }
 INTEGER(s64, long)
 INTEGER(s32, int)
@@ -59,7 +72,7 @@ INTEGER(u8, uchar)
 
 // In maximum and minimum NaN wins, which it does not in fmax and fmin. At two bytes an element, these few instructions
 // decide whether a kernel keeps up with memory: they take no branch, and are the hardware's own where it has them.
-#if NVIDIA_SM >= 80
+#if NVIDIA_SM >= 80 && !IS_DOUBLE
 INLINE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE bf16 narrow_bf16(float x) {
@@ -81,8 +94,8 @@ INLINE float fitted_erfc(float x) {
 #undef erfc
 #define erfc fitted_erfc
 #else
-INLINE float maximum(float a, float b) { return select(b, a, (a > b) | (a != a)); }
-INLINE float minimum(float a, float b) { return select(b, a, (a < b) | (a != a)); }
+INLINE real maximum(real a, real b) { return (a > b) | (a != a) ? a : b; }
+INLINE real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
 INLINE bf16 narrow_bf16(float x) { return select(rounded_bits(as_uint(x), 16), 0x7FC0u, x != x); }
 #endif
 
@@ -96,13 +109,13 @@ INLINE long floor_div_s64(long a, long b) {
     long divisor = harmless_divisor(b), truncated = a / divisor;
     return divisor != b ? (long)((ulong)a * (ulong)b) : truncated - (truncated * b != a && (a ^ b) < 0);
 }
-INLINE float remainder_f32(float a, float b) {
-    float rest = fmod(a, b);
-    return rest == 0 ? copysign(0.0f, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+INLINE real remainder_real(real a, real b) {
+    real rest = fmod(a, b);
+    return rest == 0 ? copysign((real)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }
-INLINE float floor_div_f32(float a, float b) {
-    float rest = fmod(a, b), nearly = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)), whole = floor(nearly);
-    return b == 0 ? a / b : nearly == 0 ? copysign(0.0f, a / b) : whole + (nearly - whole > 0.5f);
+INLINE real floor_div_real(real a, real b) {
+    real rest = fmod(a, b), nearly = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)), whole = floor(nearly);
+    return b == 0 ? a / b : nearly == 0 ? copysign((real)0, a / b) : whole + (nearly - whole > 0.5f);
 }
 
 // By squaring. A negative power is 0, unless the base is 1 or -1.

@@ -29,8 +29,12 @@ typedef struct {
 #define EACH_LOOP for
 #endif
 
-#define REAL_PARAMETER(i) as_float((uint)table->numbers[i])
 #define WHOLE_PARAMETER(i) as_long((ulong)table->numbers[i + 1] << 32 | table->numbers[i])
+#if IS_DOUBLE
+#define REAL_PARAMETER(i) as_double(WHOLE_PARAMETER(i))
+#else
+#define REAL_PARAMETER(i) as_float((uint)table->numbers[i])
+#endif
 #define EACH_OPERAND UNROLLED for (int o = 0; o < OPERANDS; o++)
 
 // The host's EACH_ELEMENT lists these. Compilers unroll a loop over a long formula too late to keep tiles in registers.

@@ -11,31 +11,31 @@
     typedef TYPE NAME##_State;                                  \
     INLINE TYPE NAME##_empty(void) { return EMPTY; }            \
     INLINE TYPE NAME##_merge(TYPE a, TYPE b) { return MERGED; } \
-    INLINE TYPE NAME##_take(TYPE a, float seen, TYPE b) { return MERGED; }
-REDUCER(sum_f32, float, 0, a + b)
-REDUCER(product_f32, float, 1, a * b)
-REDUCER(largest_f32, float, -INFINITY, maximum(a, b))
-REDUCER(smallest_f32, float, INFINITY, minimum(a, b))
-REDUCER(sum_s64, long, 0, (ulong)a + (ulong)b)
-REDUCER(product_s64, long, 1, (ulong)a * (ulong)b)
-REDUCER(largest_s64, long, LONG_MIN, max(a, b))
-REDUCER(smallest_s64, long, LONG_MAX, min(a, b))
+    INLINE TYPE NAME##_take(TYPE a, real seen, TYPE b) { return MERGED; }
+REDUCER(sum_real, real, 0, a + b)
+REDUCER(product_real, real, 1, a * b)
+REDUCER(largest_real, real, -INFINITY, maximum(a, b))
+REDUCER(smallest_real, real, INFINITY, minimum(a, b))
+REDUCER(sum_whole, long, 0, (ulong)a + (ulong)b)
+REDUCER(product_whole, long, 1, (ulong)a * (ulong)b)
+REDUCER(largest_whole, long, LONG_MIN, max(a, b))
+REDUCER(smallest_whole, long, LONG_MAX, min(a, b))
 
 typedef struct {
-    float count, mean, spread;
+    real count, mean, spread;
 } moments_State;
 
 INLINE moments_State moments_empty(void) { return (moments_State){0, 0, 0}; }
 
 // Welford's update. All lanes share `seen`, and so the division.
-INLINE moments_State moments_take(moments_State a, float seen, float x) {
-    float distance = x - a.mean, mean = mad(distance, 1 / seen, a.mean);
+INLINE moments_State moments_take(moments_State a, real seen, real x) {
+    real distance = x - a.mean, mean = mad(distance, 1 / seen, a.mean);
     return (moments_State){seen, mean, mad(distance, x - mean, a.spread)};
 }
 
 INLINE moments_State moments_merge(moments_State a, moments_State b) {
-    float count = a.count + b.count, share = b.count / fmax(count, 1), distance = b.mean - a.mean;
-    float between = distance * (distance * a.count * share);
+    real count = a.count + b.count, share = b.count / fmax(count, (real)1), distance = b.mean - a.mean;
+    real between = distance * (distance * a.count * share);
     return (moments_State){count, a.mean + distance * share, a.spread + b.spread + between};
 }
 
@@ -46,7 +46,7 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
     UNROLLED for (int lane = 0; lane < LANES; lane++) state[lane] = REDUCER##_empty();
 
 #define BEGIN_PASS                                                                \
-    float seen = 0;                                                               \
+    real seen = 0;                                                                \
     UNROLLED_PASS for (index_t step = begin + member; step < end; step += team) { \
         index_t at[OPERANDS];                                                     \
         EACH_OPERAND at[o] = row_at[o];                                           \

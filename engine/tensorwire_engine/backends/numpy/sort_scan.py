@@ -17,15 +17,17 @@ from ...compiler.sort_scan import Book, Locate, Pass, Scan, Sort
 from ...compiler.view import View
 from ...core.dtypes import Array, DType
 from ...core.memory import MemoryDesc
-from .threads import Threads
 from .tiling import TILE_ELEMENTS, Tiling, filled
 
 _SHORTEST_PIECE = 256  # NumPy has a fixed cost for each line that it accumulates
 _NARROWEST_TILE = 128  # and for each row that it indexes
 
+RunTasks = Callable[[Callable[[int], None], int], None]
+"""Calls a task for each index below a count, in any order."""
 
-def compile_pass(job: Pass, threads: Threads, book: Book) -> Launch:
-    """Each tile holds whole lines along axis 1, so tiles are independent and run in parallel."""
+
+def compile_pass(job: Pass, book: Book, run_tasks: RunTasks) -> Launch:
+    """Each tile holds whole lines along axis 1, so tiles are independent and may run in parallel."""
     dims, views = job[0].dims, [view for view in job if view]
     work: Callable[..., None]
     least = dims[1:]
@@ -48,7 +50,7 @@ def compile_pass(job: Pass, threads: Threads, book: Book) -> Launch:
         work(*(array[(rows, slice(None), *columns)[: array.ndim]] for array in arrays))
 
     def run(_: Queue, buffers: Buffers) -> None:
-        threads.run(partial(run_tile, [_array(view, buffers) for view in views]), math.prod(tiles.counts))
+        run_tasks(partial(run_tile, [_array(view, buffers) for view in views]), math.prod(tiles.counts))
 
     return Launch(type(job).__name__.lower(), run)
 
