@@ -91,6 +91,10 @@ class Device(ABC):
     def compile(self, sweep: Sweep) -> Launch:
         """Readies a sweep in plain loops. One in several parts has a single pass."""
 
+    def corrections(self, sweep: Sweep) -> list[Launch]:
+        """Launches that follow a sweep with reductions, to mend the rare results that its fast kernel gets wrong."""
+        return []
+
     def compile_together(self, sweeps: Sequence[Sweep]) -> list[Launch]:
         """Readies sweeps without reductions that may run in any order."""
         return [self.compile(sweep) for sweep in sweeps]

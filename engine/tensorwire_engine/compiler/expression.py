@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.dtypes import DType
 from ..core.layout import Digit, Dims
@@ -30,6 +30,7 @@ class Type(Enum):
 REDUCTIONS = frozenset({"sum", "product", "largest", "smallest", "moments", "merged_moments"})
 DOT = "dot"
 """Marks a sum of products that is a matrix product."""
+_WINDOWED = "windowed"
 
 
 class Expr:
@@ -190,7 +191,26 @@ total, product, largest, smallest = map(_function, ("sum", "product", "largest",
 
 
 def dot(left: Expr, right: Expr) -> Expr:
-    return Expr("sum", left.type, (left * right,), DOT)
+    return Expr("sum", left.type, (term(left, right),), DOT)
+
+
+def term(left: Expr, right: Expr) -> Expr:
+    """A product in a sum. Where a window times a tensor meets the padding it is 0, even if the tensor is ∞ or NaN."""
+    is_windowed = left.type is Type.REAL and {left.op, right.op} == {"gather", "load"}
+    return Expr("mul", left.type, _alike((left, right)), _WINDOWED if is_windowed else None)
+
+
+class WindowedTerm(NamedTuple):
+    """A `mul` that is 0 wherever its `window` is outside its tensor."""
+
+    window: Expr
+    other: Expr
+
+    @classmethod
+    def of(cls, node: Expr) -> WindowedTerm | None:
+        if node.data is not _WINDOWED:
+            return None
+        return cls(*sorted(node.args, key=lambda factor: factor.op != "gather"))
 
 
 def moments(value: Expr) -> tuple[Expr, Expr]:

@@ -117,6 +117,7 @@ class Schedule:
             self._add_in_passes(sweep)
         else:
             self.launches.append(self.device.compile(sweep))
+        self.launches += self.device.corrections(sweep)
 
     def _add_in_passes(self, sweep: Sweep) -> None:
         """Peels off the first pass: reduces in parts, finishes what each row needs from that, and goes on."""

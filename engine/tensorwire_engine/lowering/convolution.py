@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..compiler.builder import Plan
 from ..compiler.device import Declined
-from ..compiler.expression import Expr, Type, constant, dot, gather, load, select, total
+from ..compiler.expression import Expr, Type, constant, dot, gather, load, select, term, total
 from ..compiler.sweep import Store, Sweep
 from ..compiler.view import View
 from ..primitives import Convolution, Deconvolution
@@ -56,7 +56,7 @@ class _Job(NamedTuple):
 
     def sum(self, left: Expr, right: Expr) -> Expr:
         """Where each group has one output channel, nothing is reused that a matrix product could exploit."""
-        return (dot(left, right) if self.weights.dims[1] > 1 else total(left * right)).to(self.type)
+        return (dot(left, right) if self.weights.dims[1] > 1 else total(term(left, right))).to(self.type)
 
 
 def by_phases(op: Convolution | Deconvolution, plan: Plan) -> None:
@@ -164,7 +164,8 @@ def _spread_by_search(job: _Job) -> None:
     """The same in one launch: each result works out which windows cover it."""
     spatial, channel, turns, reduced = job.axes()
     indices, taps = zip(*map(covering, job.geometry, job.sizes, job.image.dims[3:], spatial, turns), strict=True)
-    value = job.sum(gather(job.image, [0, 1, channel, *indices]), gather(job.weights, [1, 2, channel, *taps]))
+    used = [select(index >= 0, tap, -1) for index, tap in zip(indices, taps, strict=True)]  # else 0 · ∞ would be NaN
+    value = job.sum(gather(job.image, [0, 1, channel, *indices]), gather(job.weights, [1, 2, channel, *used]))
     job.plan.sweep(job.finish(value, job.split), over=reduced)
 
 
@@ -184,7 +185,8 @@ def _weights_gradient(op: Convolution | Deconvolution, plan: Plan) -> None:
         element = load(small.split(1, groups, outputs).placed([batch, 0, 1, *spatial]))
         pixel = windows_of(large.split(1, groups, inputs), [batch, 0, 2, *places])
         with rearranged(plan, stores) as finish:
-            plan.sweep(finish(dot(element, pixel) if outputs > 1 else total(element * pixel), arranged), over=reduced)
+            value = dot(element, pixel) if outputs > 1 else total(term(element, pixel))
+            plan.sweep(finish(value, arranged), over=reduced)
 
 
 def _grouped(weights: View, rank: int) -> View:

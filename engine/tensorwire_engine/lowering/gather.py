@@ -49,7 +49,8 @@ def _scatter_backward(op: Scatter, plan: Plan, selection: Selection) -> None:
     of_src, of_updates = plan.load("diff_dst"), selection.pick(plan.view("diff_dst"), Type.REAL)
     if op.combine == "overwrite":
         arrivals = Arrivals(selection)
-        of_src, of_updates = select(arrivals.any, 0, of_src), select(arrivals.is_last(), of_updates, 0)
+        of_src = select(arrivals.any, 0, of_src)
+        of_updates = of_updates if op.gradient_to_all else select(arrivals.is_last(), of_updates, 0)
     plan.sweep([plan.store("diff_src", of_src)])
     plan.sweep([plan.store("diff_updates", of_updates)])
 

@@ -399,3 +399,9 @@ def test_two_spellings_have_one_key():
 def test_refusals(kind, fields, rule):
     with pytest.raises(InvalidArguments, match=rule):
         resolve_json({"kind": kind} | ({} if kind == "embedding" else {"src": SRC}) | fields)
+
+
+@pytest.mark.parametrize(("to_all", "wanted"), [(False, [0, 1, 3]), (True, [3, 1, 3])])
+def test_the_gradient_of_an_update_that_is_replaced(to_all, wanted):
+    descriptor = {"kind": "scatter", "prop": "backward", "gradient_to_all": to_all, "src": {"dims": [3]}}
+    assert run("cpu", descriptor, indices=np.array([2, 0, 2]), diff_dst=[1, 2, 3])["diff_updates"].tolist() == wanted

@@ -12,6 +12,7 @@ from ...core.machine import usable_cores, usable_memory
 from ..numpy import NumpyDevice
 from .launches import Launches
 from .loops.library import host
+from .padding import corrections
 from .product import find_product, product_parts
 from .threads import Threads
 from .tiling import tiling
@@ -48,6 +49,9 @@ class CpuDevice(NumpyDevice):
     def compile(self, sweep: Sweep) -> Launch:
         assert not sweep.reduced or sweep.parts == self.parts(sweep)
         return super().compile(sweep) if sweep.real is DType.F64 else self._launches.of(sweep)
+
+    def corrections(self, sweep: Sweep) -> list[Launch]:
+        return [] if sweep.real is DType.F64 else corrections(sweep)
 
     def _run_tasks(self, task: Callable[[int], None], count: int) -> None:
         self._threads.run(task, count)

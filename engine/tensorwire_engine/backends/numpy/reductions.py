@@ -6,11 +6,12 @@ import math
 
 import numpy as np
 
-from ...compiler.expression import Expr, Type
+from ...compiler.expression import Expr, Type, WindowedTerm
 from ...compiler.sweep import MatrixProduct, Sweep
 from ...core.dtypes import Array
 from ...core.layout import Dims
 from .tile import Tile
+from .tiling import TILE_ELEMENTS, boxes, filled
 
 _MERGES: dict[str, np.ufunc] = {"sum": np.add, "product": np.multiply, "largest": np.maximum, "smallest": np.minimum}
 
@@ -19,7 +20,9 @@ def reduced(node: Expr, tile: Tile, product: MatrixProduct | None) -> Array:
     """Moments are three arrays, stacked: the count, the mean, and the sum of squared distances from it."""
     axes, dtype = tile.sweep.reduced, np.int64 if node.type is Type.WHOLE else np.float64
     if product:
-        return _multiplied(product, tile, dtype)
+        sums = _multiplied(product, tile, dtype)
+        is_suspect = WindowedTerm.of(node.args[0]) and np.isnan(sums).any()  # matmul has multiplied the padding too
+        return _term_by_term(node, tile) if is_suspect else sums
     values = np.broadcast_to(tile[node.args[0]].astype(dtype, copy=False), tile.shape)
     if node.op != "moments":
         return np.asarray(_MERGES[node.op].reduce(values, axes, keepdims=True))
@@ -38,6 +41,13 @@ def merged(node: Expr, first: Array, second: Array) -> Array:
 
 def finished(node: Expr, total: Array, sweep: Sweep) -> Array:
     return total if node.type is Type.WHOLE else total.astype(sweep.real.numpy)
+
+
+def _term_by_term(node: Expr, tile: Tile) -> Array:
+    axes = tile.sweep.reduced
+    thinnest = [1 if axis in axes else size for axis, size in enumerate(tile.shape)]
+    shape = filled(tile.shape, thinnest, reversed(axes), TILE_ELEMENTS)
+    return np.asarray(sum(reduced(node, tile.part(box), None) for box in boxes(tile.box, shape, axes)))
 
 
 def _multiplied(product: MatrixProduct, tile: Tile, dtype: type) -> Array:

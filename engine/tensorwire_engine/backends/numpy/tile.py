@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...compiler.device import Buffers
-from ...compiler.expression import Expr, Type, nodes
+from ...compiler.expression import Expr, Type, WindowedTerm, nodes
 from ...compiler.sweep import Store, Sweep
 from ...compiler.view import View
 from ...core.dtypes import Array, DType, convert
@@ -34,6 +34,9 @@ class Tile:
                 self._values[node] = self._evaluated(node, *(self._values[arg] for arg in node.args))
         return self._values[formula]
 
+    def part(self, box: Box) -> Tile:
+        return Tile(self.sweep, box, self._buffers, {})
+
     def store(self, store: Store) -> None:
         view, formula = store
         target = self._elements(view)
@@ -42,7 +45,7 @@ class Tile:
         else:
             target[...] = convert(self[formula], view.dtype)
 
-    def is_inside(self, gather: Expr) -> Array:
+    def _is_inside(self, gather: Expr) -> Array:
         """Where all of a gather's indices are inside their axes."""
         inside = np.ones((1,) * len(self.box), np.bool_)
         for index, (extent, _) in zip(gather.args[1:], gather.data.indexed, strict=True):
@@ -59,6 +62,8 @@ class Tile:
                 return self._widened(node, self._elements(node.data))
             case "gather":
                 return self._gathered(node, *args)
+            case "mul" if term := WindowedTerm.of(node):
+                return np.where(self._is_inside(term.window), args[0] * args[1], 0)
             case "field":
                 return np.asarray(args[0][node.data])
             case "cast":
@@ -77,26 +82,31 @@ class Tile:
         return stored.astype(self._dtype(node), copy=False)
 
     def _elements(self, view: View) -> Array:
-        """The tile's share of a tensor, in place. NumPy checks that it lies inside the buffer."""
-        size, strides = view.dtype.itemsize, view.strides
-        shape = [count if stride else 1 for count, stride in zip(self.shape, strides, strict=True)]
-        start = view.offset + sum(indices.start * stride for indices, stride in zip(self.box, strides, strict=True))
-        memory = self._buffers[view.buffer]
-        return np.ndarray(shape, view.dtype.numpy, memory, start * size, [stride * size for stride in strides])
+        """The tile's share of a tensor, in place."""
+        return strided(view, self._buffers)[tuple(slice(own.start, own.stop) for own in self._spans(view))]
+
+    def _spans(self, view: View) -> Box:
+        return tuple(indices if stride else range(1) for indices, stride in zip(self.box, view.strides, strict=True))
 
     def _offsets(self, view: View) -> Array:
         """Where each of the tile's elements lies in a view."""
-        spans = (indices if stride else range(1) for indices, stride in zip(self.box, view.strides, strict=True))
-        grid = np.ix_(*(np.arange(span.start, span.stop) for span in spans))
+        grid = np.ix_(*(np.arange(span.start, span.stop) for span in self._spans(view)))
         return np.asarray(sum((index * stride for index, stride in zip(grid, view.strides, strict=True)), view.offset))
 
     def _gathered(self, node: Expr, outside: Array, *indices: Array) -> Array:
-        view, inside = node.data, self.is_inside(node)
+        view, inside = node.data, self._is_inside(node)
         moves = sum(index * stride for index, (_, stride) in zip(indices, view.indexed, strict=True))
         memory = self._buffers[view.buffer]
         elements = np.frombuffer(memory, view.dtype.numpy, len(memory) // view.dtype.itemsize)
         picked = elements[np.where(inside, self._offsets(view) + moves, 0)]
         return np.where(inside, self._widened(node, picked), outside)
+
+
+def strided(view: View, buffers: Buffers) -> Array:
+    """A view as an array. NumPy checks that it lies inside its buffer."""
+    size = view.dtype.itemsize
+    strides = [stride * size for stride in view.strides]
+    return np.ndarray(view.dims, view.dtype.numpy, buffers[view.buffer], view.offset * size, strides)
 
 
 def _bits(elements: Array) -> Array:

@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import ClassVar, cast
 
+from ...compiler.expression import WindowedTerm
 from ...compiler.sweep import MatrixProduct, Sweep
 from .factors import Factor, linearized
-from .rendering import Renderer
+from .rendering import Renderer, widened
 from .skeleton import Loop, Recipe, Side, Skeleton
 from .tiles import Shape, Tile
 from .tuning import Tuning
@@ -75,11 +76,19 @@ class ProductSkeleton(Skeleton):
             "RIGHT_SIDE": tile.n,
             "DEPTH": self.depth,
             "RESULT": [*result_loads, *renderer.tile(sweep.stores, known)],
+            **self._windowed_term(renderer),
             **self.inner_loop(renderer),
         }
         loops = [*itertools.chain(*sides.values()), *self._loops(product.batch)]
         groups = min(sizes["all_tiles"], self.tuning.compute_units) if tile.is_persistent else sizes["all_tiles"]
         return self.assemble(renderer, defines, sizes, loops, groups, ["batch_rank", "left_along_k", "right_along_k"])
+
+    def _windowed_term(self, renderer: Renderer) -> dict[str, str]:
+        """For a convolution, the macros with which SUM_WITHOUT_PADDING reads one term."""
+        if not (term := WindowedTerm.of(self.product.node.args[0])):
+            return {}
+        factors = (widened(factor, f"*{renderer.address(factor.data)}") for factor in term)
+        return {"IS_TERM_INSIDE": renderer.is_inside(term.window, "true"), "TERM": "(real){} * {}".format(*factors)}
 
     def _result_lanes(self) -> Side:
         """A factor's own formula is written for single elements, so with one of those results are single too."""

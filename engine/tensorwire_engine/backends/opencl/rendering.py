@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from ...compiler.expression import REDUCTIONS, Expr, Type, nodes
+from ...compiler.expression import REDUCTIONS, Expr, Type, WindowedTerm, nodes
 from ...compiler.sweep import Store, Sweep
 from ...compiler.view import View
 from ...core.dtypes import DType
@@ -173,6 +173,8 @@ class Renderer:
                 return f"REAL_CONSTANT({self._real.type(node.data).view(f'u{self._real.itemsize}'):#x}u)"
             case "constant":
                 return f"{int(node.data)}L"
+            case "mul" if term := WindowedTerm.of(node):
+                return f"{self._reach(term.window)[0]} ? {args[0]} * {args[1]} : 0"
             case "field":
                 return f"{args[0]}.{_MOMENT_FIELDS[node.data]}"
             case op if node.type is Type.WHOLE and op in _WHOLE_OPERATIONS:

@@ -125,9 +125,10 @@ class Convolution(_Convolving):
         dst[n, oc, o] = bias[oc] + Σ src[n, ic, o·S + k·D − L] · weights[oc, ic, k]
         O = ⌊(I + L + R − E) / S⌋ + 1        E = (K − 1)·D + 1
 
-    S, D, L and R are `strides`, `dilation`, `padding_l` and `padding_r`. What lies outside `src` is a true 0, zero
-    point or not. `weights` is `[OC, IC, K...]` or, with G groups, `[G, OC/G, IC/G, K...]`: group g owns the g-th run of
-    channels on both sides. `dst` is `[N, OC, O...]`, laid out like `src`, and f32 where `src` is an integer.
+    S, D, L and R are `strides`, `dilation`, `padding_l` and `padding_r`. The sum leaves out the taps outside `src`,
+    whatever their weight or the zero point. `weights` is `[OC, IC, K...]` or, with G groups, `[G, OC/G, IC/G, K...]`:
+    group g owns the g-th run of channels on both sides.
+    `dst` is `[N, OC, O...]`, laid out like `src`, and f32 where `src` is an integer.
 
     Products of two 8-bit integers are summed exactly. The scales and zero points of `weights` may vary by output
     channel (mask 1, or 3 with groups), and the zero points of `src` and `dst` by channel (mask 2).

@@ -137,8 +137,10 @@ class Scatter(_Indexed):
     kind: Literal["scatter"] = "scatter"
     combine: Literal["overwrite", "add"] = "overwrite"
     """What an update does to the element that it meets."""
+    gradient_to_all: bool = False
+    """With `overwrite`, an update that a later one replaces also gets the gradient of its place, as in PyTorch."""
     updates: Memory = None
-    """In the dtype of `src`; f32, bf16 and f16 may be mixed."""
+    """In the dtype of `src`; f64, f32, bf16 and f16 may be mixed."""
     diff_updates: Memory = None
 
     _example: ClassVar[dict[str, Any]] = {

@@ -41,6 +41,16 @@
         UNROLLED for (int i = 0; i < 4; i++) factor[i] = widen_##DTYPE(own.items[i]); \
     }
 
+// The offsets of this work-item's i-th result, and whether the tile reaches that far.
+#define FIND_RESULT(at, i)                                                                \
+    uint own_m = TEAMS == 1 ? PLACE(row, i / N_SHARE) : id * RESULTS / RIGHT_SIDE;        \
+    uint own_n = TEAMS == 1 ? PLACE(column, i % N_SHARE) : id * RESULTS % RIGHT_SIDE + i; \
+    index_t at[OPERANDS];                                                                 \
+    EACH_OPERAND at[o] = batch_at[o];                                                     \
+    advance(at, LEFT_LOOPS, m + own_m);                                                   \
+    advance(at, RIGHT_LOOPS, n + own_n);                                                  \
+    bool is_result = own_m < LEFT_sides && own_n < RIGHT_sides;
+
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void product(BUFFERS, TABLE_ARGUMENT) {
     local sum_t shared[2 * DEPTH * PITCH] __attribute__((aligned(16)));
@@ -92,14 +102,19 @@ void product(BUFFERS, TABLE_ARGUMENT) {
         }
     }
 #endif
+#ifdef TERM
+    bool has_nan = false;
+    UNROLLED for (int i = 0; i < RESULTS; i++) has_nan |= isnan(finished[i]);
+    _Pragma("unroll 1") for (int i = 0; has_nan && i < RESULTS; i++) {
+        FIND_RESULT(result_at, i)
+        if (!is_result) continue;
+        SUM_WITHOUT_PADDING(total, result_at)
+        UNROLLED for (int j = 0; j < RESULTS; j++) finished[j] = j == i && isnan(finished[j]) ? total : finished[j];
+    }
+#endif
     UNROLLED_RESULTS for (int i = 0; i < RESULTS; i += LANES) {
-        uint own_m = TEAMS == 1 ? PLACE(row, i / N_SHARE) : id * RESULTS / RIGHT_SIDE;
-        uint own_n = TEAMS == 1 ? PLACE(column, i % N_SHARE) : id * RESULTS % RIGHT_SIDE + i;
-        index_t at[OPERANDS];
-        EACH_OPERAND at[o] = batch_at[o];
-        advance(at, LEFT_LOOPS, m + own_m);
-        advance(at, RIGHT_LOOPS, n + own_n);
+        FIND_RESULT(at, i)
         sum_t *sum = finished + i;
-        if (own_m < LEFT_sides && own_n < RIGHT_sides) { RESULT }
+        if (is_result) { RESULT }
     }
 }
