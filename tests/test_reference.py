@@ -34,11 +34,11 @@ def test_the_pages_are_up_to_date(generated):
 @pytest.mark.parametrize(
     ("kind", "row"),
     [
-        ("convolution", "| `weights` | input | input |  | `f32`, `f16`, `bf16`; forward also `s8`, `u8` |"),
+        ("convolution", "| `weights` | input | input |  | `f32`, `f16`, `bf16`, `f64`; forward also `s8`, `u8` |"),
         ("pooling", "| `workspace` |  | output | input | opaque |"),
-        ("batch_normalization", "| `mean` | input | output or input | input | input | `f32`, fixed |"),
-        ("batch_normalization", "| `diff_scale` |  |  | output |  | `f32`, fixed |"),
-        ("sgd", "| `weights` | inout | `f32`, `f16`, `bf16` |"),
+        ("batch_normalization", "| `mean` | input | output or input | input | input | `f32`, `f64`, fixed |"),
+        ("batch_normalization", "| `diff_scale` |  |  | output |  | `f32`, `f64`, fixed |"),
+        ("sgd", "| `weights` | inout | `f32`, `f16`, `bf16`, `f64` |"),
         ("gather", "| `dst` | output |  | any |"),
     ],
 )

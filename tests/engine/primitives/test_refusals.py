@@ -41,7 +41,7 @@ RULES = {
         ({"src": tensor(2, size=1)}, "src.size: unknown field"),
         ({"src": tensor(2, dtype="s64")}, "got s64"),
         ({"src": tensor(2, dtype="bool")}, "got bool"),
-        ({"src": tensor(2, dtype="s8"), "prop": "backward"}, "src: eltwise backward takes f32, bf16, f16, got s8"),
+        ({"src": tensor(2, dtype="s8"), "prop": "backward"}, "src: eltwise backward takes f32, bf16, f16, f64, got s8"),
         ({"src": tensor(2, format="any", strides=[1])}, "format or strides, not both"),
         ({"dst": tensor(6, 2)}, "dst: eltwise needs dims [2, 6], got [6, 2]"),
         ({"dst": {"format": "abc"}}, "dst: format 'abc' names 3 axes"),
@@ -112,7 +112,7 @@ RULES = {
         ({"src": tensor(2, 0)}, "cannot reduce an axis of size 0"),
         ({"p": 0.5}, "p: input should be greater than or equal to 1"),
         ({"p": math.inf}, "p: needs a number that is finite"),
-        ({"algorithm": "norm_lp_sum", "src": tensor(2, 6, dtype="s32")}, "takes f32, bf16, f16, got s32"),
+        ({"algorithm": "norm_lp_sum", "src": tensor(2, 6, dtype="s32")}, "takes f32, bf16, f16, f64, got s32"),
     ],
     "batch_normalization": [
         ({"src": tensor(6)}, "needs rank 2 to 5"),
