@@ -11,7 +11,7 @@ from ..core.errors import InvalidArguments
 from .values import Value
 
 ELEMENT_TYPES = {
-    1: DType.F32, 2: DType.U8, 3: DType.S8, 6: DType.S32, 7: DType.S64, 9: DType.BOOL, 10: DType.F16,
+    1: DType.F32, 2: DType.U8, 3: DType.S8, 6: DType.S32, 7: DType.S64, 9: DType.BOOL, 10: DType.F16, 11: DType.F64,
     16: DType.BF16, 17: DType.F8_E4M3, 19: DType.F8_E5M2,
 }  # fmt: skip
 """By their numbers in ONNX's `TensorProto`."""

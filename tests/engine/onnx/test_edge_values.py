@@ -30,6 +30,17 @@ def test_casts_of_floats_out_of_range(check_both):
     check_both(*casts, *(f"y{to} = Cast <to = 7> (_{to})" for to in (2, 3, 6, 7)), results="int64", x=x)
 
 
+def test_doubles_keep_their_digits(check):
+    body = "a = Sub(x, start)", "_e = Sqrt(x)", "b = Mul(_e, tenth)", "c = ReduceMean(x)", "d = MatMul(x, x)"
+    weights = {"start": np.float64([1.7e9]), "tenth": np.float64(0.1)}
+    check(*body, results="double", weights=weights, tolerance=1e-14, x=1.7e9 + np.float64([0, 1, 30]))
+
+
+def test_integers_with_floating_steps(check_both):
+    x, halves = np.int32([2**24 + 1, 0]), np.float32([0.5, 2.5])
+    check_both("a = ReduceL2(x)", "b = Pow(x, halves)", results="int32", x=x, halves=halves)
+
+
 def test_clip_and_powers(check_both):
     zero, six, three = (np.array(number, np.float32) for number in (0, 6, 3))
     body = "a = Clip(x, zero, six)", "b = Clip(x, zero)", "c = Pow(x, three)", "d = Cosh(x)"

@@ -18,7 +18,7 @@ def stored_as(dtype: torch.dtype) -> DType:
     """16-bit and unsigned 32-bit integers are stored in a wider dtype, and uint64 as s64."""
     if dtype.is_complex:
         raise Unimplemented(f"with {dtype}: there are no complex numbers")
-    return nearest_dtype(np.dtype(str(dtype).removeprefix("torch.")))
+    return DType.F64 if dtype is torch.float64 else nearest_dtype(np.dtype(str(dtype).removeprefix("torch.")))
 
 
 def to_torch(array: Array, dtype: torch.dtype) -> torch.Tensor:

@@ -80,20 +80,16 @@ def take_along_axis(x: X, indices: X, axis: int = -1, *, wrap_negative: bool = T
     return apply(Gather(algorithm="elements", axis=axis, wrap_negative=wrap_negative), src=x, indices=indices)
 
 
-def scatter(
-    x: X, indices: X, updates: X, axis: int = 0, *, combine: Any = "overwrite", wrap_negative: bool = True
-) -> X:
+def scatter(x: X, indices: X, updates: X, axis: int = 0, *, combine: Any = "overwrite") -> X:
     """A copy of `x` with `updates` where `gather` would pick. `combine` is `overwrite` or `add`."""
     dims, axis = x.desc.dims, axis_of(x, axis)
     updates = broadcast_to(convert(updates, x.desc.dtype), dims[:axis] + indices.desc.dims + dims[axis + 1 :])
-    return scattered(Scatter(axis=axis, combine=combine, wrap_negative=wrap_negative), x, updates, indices=indices)
+    return scattered(Scatter(axis=axis, combine=combine), x, updates, indices=indices)
 
 
-def put_along_axis(
-    x: X, indices: X, updates: X, axis: int = -1, *, combine: Any = "overwrite", wrap_negative: bool = True
-) -> X:
+def put_along_axis(x: X, indices: X, updates: X, axis: int = -1, *, combine: Any = "overwrite") -> X:
     """A copy of `x` with `updates` where `take_along_axis` would pick."""
-    descriptor = Scatter(algorithm="elements", axis=axis, combine=combine, wrap_negative=wrap_negative)
+    descriptor = Scatter(algorithm="elements", axis=axis, combine=combine)
     return scattered(descriptor, x, broadcast_to(convert(updates, x.desc.dtype), indices.desc.dims), indices=indices)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.errors import Unimplemented
-from tensorwire_engine.primitives import Iota
+from tensorwire_engine.primitives import Iota, Scatter
 from tensorwire_engine.programs import functions as F
 
 from .._values import Value
@@ -146,12 +146,13 @@ def _unfold(x: Value, axis: int, size: int, step: int) -> Value:
 
 
 @rule("scatter.src")
-def _scatter(x: Value, axis: int, indices: Value, source: Value, combine: str = "overwrite") -> Value:
+def _scatter(x: Value, axis: int, indices: Value, source: Value, combine: Any = "overwrite") -> Value:
     if 0 in indices.dims:
         return x
     rows, indices, source = (F.with_rank(own, 1) for own in (x, indices, source))
     updates = F.sliced(source, [slice(size) for size in indices.dims])
-    return F.reshape(F.put_along_axis(rows, indices, updates, axis, combine=combine, wrap_negative=False), x.dims)
+    descriptor = Scatter(algorithm="elements", axis=axis, combine=combine, wrap_negative=False, gradient_to_all=True)
+    return F.reshape(F.scattered(descriptor, rows, updates, indices=indices), x.dims)
 
 
 @rule("scatter_add")
@@ -166,9 +167,10 @@ def _one_hot(indices: Value, classes: int) -> Value:
     return F.one_hot(indices, classes)
 
 
-def _put_slices(x: Value, axis: int, indices: Value, source: Value, combine: str) -> Value:
-    result = F.scatter(F.with_rank(x, 1), F.flatten(indices), source, axis, combine=combine, wrap_negative=False)
-    return F.reshape(result, x.dims)
+def _put_slices(x: Value, axis: int, indices: Value, source: Value, combine: Any) -> Value:
+    rows, source = F.with_rank(x, 1), F.with_rank(source, 1)
+    descriptor = Scatter(axis=axis, combine=combine, wrap_negative=False, gradient_to_all=True)
+    return F.reshape(F.scattered(descriptor, rows, source, indices=F.flatten(indices)), x.dims)
 
 
 def _positions(x: Value) -> Value:
@@ -176,9 +178,10 @@ def _positions(x: Value) -> Value:
     return F.reshape(x._run(Iota(dst={"dims": [math.prod(x.dims)]}), {})["dst"], x.dims)
 
 
-def _put(x: Value, positions: Value, values: Value, combine: str = "overwrite") -> Value:
+def _put(x: Value, positions: Value, values: Value, combine: Any = "overwrite") -> Value:
     values = F.reshape(values, values.dims[max(len(values.dims) - len(positions.dims), 0) :])
-    return F.reshape(F.scatter(F.flatten(x), positions, values, combine=combine), x.dims)
+    descriptor, updates = Scatter(combine=combine, gradient_to_all=True), F.broadcast_to(values, positions.dims)
+    return F.reshape(F.scattered(descriptor, F.flatten(x), updates, indices=positions), x.dims)
 
 
 def _before(x: Value, axis: int) -> list[slice]:
