@@ -31,6 +31,8 @@ REDUCTIONS = frozenset({"sum", "product", "largest", "smallest", "moments", "mer
 DOT = "dot"
 """Marks a sum of products that is a matrix product."""
 _WINDOWED = "windowed"
+APPROXIMATE = "approximate"
+"""Marks a division that need not be correctly rounded."""
 
 
 class Expr:
@@ -188,6 +190,11 @@ philox = _function("philox")  # (index, seed, offset) to the 32 bits that dropou
 
 # These run along the reduced axes of a sweep.
 total, product, largest, smallest = map(_function, ("sum", "product", "largest", "smallest"))
+
+
+def ratio(dividend: Operand, divisor: Expr) -> Expr:
+    """The quotient within two ulps, for a divisor of at least 1. A GPU's exact division is slow, and branches."""
+    return Expr("div", Type.REAL, _alike((dividend, divisor)), APPROXIMATE)
 
 
 def dot(left: Expr, right: Expr) -> Expr:

@@ -38,6 +38,8 @@ class Schedule:
             sweep = _without_rows(sweep)
             if not sweep.stores:
                 return
+        if sweep.row_length == 1:
+            sweep = _without_trivial_reductions(sweep)
         if not sweep.reductions:
             sweep = replace(sweep, reduced=())
         with self.scratch.scope(), self._regular(sweep) as regular:
@@ -186,6 +188,13 @@ def _frontier(sweep: Sweep, settled: set[Expr]) -> list[Expr]:
     used = {store.value for store in sweep.stores}
     used.update(arg for node in sweep.nodes if node not in settled for arg in node.args)
     return [node for node in sweep.nodes if node in used and node in settled and node in varying and node.args]
+
+
+def _without_trivial_reductions(sweep: Sweep) -> Sweep:
+    """A sweep whose rows have one element, which is its own sum, product, maximum and minimum."""
+    while node := next((own for own in sweep.reductions if own.type is not Type.MOMENTS), None):
+        sweep = sweep.with_nodes({node: node.args[0] + 0 if node.op == "sum" else node.args[0]}.get)  # −0 + 0 is 0
+    return sweep
 
 
 def _without_rows(sweep: Sweep) -> Sweep:

@@ -20,7 +20,7 @@ from ..primitives import Convolution, Deconvolution
 from ..primitives.contract.windows import Window
 from .attributes import Finish, product_type, quantization, rearranged, results
 from .batches import Piece, pieces, summed
-from .windows import Phase, covering, phases, tap_place, whole, windows_of
+from .windows import Phase, covering, in_phase, phases, tap_place, whole, windows_of
 
 _MOST_PHASES = 64
 
@@ -103,15 +103,15 @@ def _convolve(op: Convolution | Deconvolution, plan: Plan, spread: Callable[[_Jo
     def stores(piece: Piece, value: Expr) -> list[Store]:
         return list(ending(value).with_views(piece.of).stores)
 
-    for piece in _pieces([plan.view(source), *ending(constant(0)).views], outputs):
+    for piece in _pieces([plan.view(source), *ending(constant(0)).views], outputs == 1 and inputs > 1):
         with plan.scope(), rearranged(plan, partial(stores, piece), type) as finish:
             image = plan.unblocked(piece.of(plan.view(source))).split(1, groups, inputs)
             compute(_Job(plan, image, weights, op._windows(tuple(kernel)), dims[2:], finish, *zero_points, type))
 
 
-def _pieces(views: list[View], outputs: int) -> list[Piece]:
-    """A matrix product of tensors without blocks needs no scratchpad for each sample, and so runs whole."""
-    return pieces(views, may_cut=outputs == 1 or any(view.is_blocked for view in views))
+def _pieces(views: list[View], has_partial_sums: bool) -> list[Piece]:
+    """The batch runs whole, unless its partial sums or its copies out of blocked layouts would grow with it."""
+    return pieces(views, may_cut=has_partial_sums or any(view.is_blocked for view in views))
 
 
 def _scaled_and_biased(op: Convolution | Deconvolution, plan: Plan, value: Expr) -> Expr:
@@ -145,10 +145,7 @@ def _spread_by_phases(job: _Job) -> None:
     spatial, channel, taps, reduced = job.axes()
 
     def share(phase: tuple[Phase, ...], view: View) -> View:
-        view = job.split(view)
-        for axis, own in zip(spatial, phase, strict=True):
-            view = view.sliced(axis, own.start, own.length, own.step)
-        return view
+        return in_phase(phase, spatial, job.split(view))
 
     for phase in itertools.product(*map(phases, job.geometry, job.sizes)):
         value, weights = constant(0), job.weights
@@ -180,7 +177,7 @@ def _weights_gradient(op: Convolution | Deconvolution, plan: Plan) -> None:
     factors = [plan.view(name) for name in (("src", "diff_dst") if is_transposed else ("diff_dst", "src"))]
     batch, *spatial = reduced = range(rank + 1, 2 * rank)
     places = list(map(tap_place, op._windows(tuple(kernel)), factors[0].dims[2:], spatial, range(3, batch)))
-    for piece, stores in summed(plan, "diff_weights", _pieces(factors, outputs)):
+    for piece, stores in summed(plan, "diff_weights", _pieces(factors, outputs == 1)):
         small, large = (plan.unblocked(piece.of(view)) for view in factors)
         element = load(small.split(1, groups, outputs).placed([batch, 0, 1, *spatial]))
         pixel = windows_of(large.split(1, groups, inputs), [batch, 0, 2, *places])

@@ -31,6 +31,7 @@ from ..compiler.expression import (
     minimum,
     parameter,
     power,
+    ratio,
     rint,
     select,
     sin,
@@ -80,14 +81,14 @@ def _times(factor: Expr, x: Expr) -> Expr:
 
 
 def _logistic(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x))
+    return ratio(1, 1 + exp(-x))
 
 
 def _logistic_slope(x: Expr) -> Expr:
     """σ(x)(1 − σ(x)), without the cancellation in 1 − σ(x)."""
     small = exp(-abs(x))
     above_one = 1 + small
-    return small / (above_one * above_one)
+    return ratio(small, above_one * above_one)
 
 
 def _softplus(x: Expr) -> Expr:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from ..compiler.builder import Plan
 from ..compiler.expression import (
     Expr,
     Type,
+    constant,
     coordinate,
     gather,
     largest,
@@ -27,16 +29,25 @@ from ..core.layout import Dims
 from ..core.memory import MemoryDesc, like, unblocked
 from ..primitives import Pooling
 from ..primitives.contract.windows import Window
-from .attributes import results
-from .windows import counter, covering, tap_place, whole
+from .attributes import rearranged, results
+from .windows import Phase, counter, covering, in_phase, phases, tap_place, whole
+
+_MOST_PHASES = 8
 
 
 def pooling(op: Pooling, plan: Plan) -> None:
     src, dst = (plan.desc(name if plan.forward else f"diff_{name}") for name in ("src", "dst"))
     rank = len(src.dims)
     geometry, spatial, reduced = op._windows(rank), range(2, rank), range(rank, 2 * rank - 2)
-    stores = _forward if plan.forward else _backward
-    plan.sweep(stores(op, plan, geometry, src.dims[2:], dst.dims[2:], spatial, reduced), over=reduced)
+    sizes, counts = src.dims[2:], dst.dims[2:]
+    if plan.forward:
+        plan.sweep(_forward(op, plan, geometry, sizes, counts, spatial, reduced), over=reduced)
+    elif _suits_phases(geometry, counts) and math.prod(src.dims):
+        _backward_by_phases(op, plan, geometry, sizes, spatial, reduced)
+    else:
+        indices, taps = zip(*map(covering, geometry, sizes, counts, spatial, reduced), strict=True)
+        share = _share(op, plan, plan.unblocked(plan.view("diff_dst")), geometry, sizes, indices, taps)
+        plan.sweep([plan.store("diff_src", total(share))], over=reduced)
 
 
 def _forward(
@@ -52,22 +63,59 @@ def _forward(
         return results(op, plan, best)
     kernel = [window.taps for window in geometry]
     number = coordinate({axis: (kernel[i], math.prod(kernel[i + 1 :])) for i, axis in enumerate(taps)})
-    winner = smallest(select(x.equals(best) | ~x.equals(x), number, 2**31))
+    candidate = number.to(_tap_type(geometry))
+    winner = smallest(select(x.equals(best) | ~x.equals(x), candidate, 2**31)).to(Type.WHOLE)
     first = _tap_number(geometry, list(map(_first_inside, geometry, map(counter, spatial, counts))))
     return [*results(op, plan, best), Store(winners(op, plan), maximum(winner, first))]  # padding ties with −∞
 
 
-def _backward(
-    op: Pooling, plan: Plan, geometry: list[Window], sizes: Dims, counts: Dims, spatial: range, turns: range
-) -> list[Store]:
-    indices, taps = zip(*map(covering, geometry, sizes, counts, spatial, turns), strict=True)
-    share = gather(plan.unblocked(plan.view("diff_dst")), [0, 1, *indices])
-    if op.algorithm == "max":
-        number = _tap_number(geometry, taps)
-        share = select(gather(winners(op, plan), [0, 1, *indices], Type.WHOLE).equals(number), share, 0)
-    else:
-        share /= divisor_of(op, geometry, sizes, [maximum(index, 0) for index in indices])
-    return [plan.store("diff_src", total(share))]
+def _suits_phases(geometry: list[Window], counts: Dims) -> bool:
+    """Each phase is a launch, and visits every tap that could cover an element, however few windows there are."""
+    is_dense = all(window.extent <= window.stride * count for window, count in zip(geometry, counts, strict=True))
+    overlaps = any(window.extent > window.stride for window in geometry)
+    return is_dense and overlaps and math.prod(window.stride for window in geometry) <= _MOST_PHASES
+
+
+def _backward_by_phases(
+    op: Pooling, plan: Plan, geometry: list[Window], sizes: Dims, spatial: range, turns: range
+) -> None:
+    """The elements of a phase are covered by the same taps, so no element has to search for its windows."""
+    diff_dst = plan.unblocked(plan.view("diff_dst"))
+    with rearranged(plan, lambda value: [plan.store("diff_src", value)]) as finish:
+        for phase in itertools.product(*map(phases, geometry, sizes)):
+            value = constant(0)
+            if all(own.taps for own in phase):
+                indices, taps = (list(map(place, phase, spatial, turns)) for place in (Phase.window, _tap_of))
+                value = total(_share(op, plan, diff_dst, geometry, sizes, indices, taps))
+            plan.sweep(finish(value, partial(in_phase, phase, spatial)), over=turns)
+
+
+def _tap_of(phase: Phase, _: int, turn_axis: int) -> Expr:
+    return coordinate({turn_axis: (len(phase.taps), phase.taps.step)}, phase.taps.start)
+
+
+def _share(
+    op: Pooling,
+    plan: Plan,
+    diff_dst: View,
+    geometry: list[Window],
+    sizes: Dims,
+    indices: Sequence[Expr],
+    taps: Sequence[Expr],
+) -> Expr:
+    """What the window with these indices passes back to the element under these taps."""
+    share = gather(diff_dst, [0, 1, *indices])
+    if op.algorithm != "max":
+        lasts = (whole(count - 1) for count in diff_dst.dims[2:])
+        inside = [minimum(maximum(index, 0), last) for index, last in zip(indices, lasts, strict=True)]
+        return share / divisor_of(op, geometry, sizes, inside)
+    winner = gather(winners(op, plan), [0, 1, *indices], _tap_type(geometry))
+    return select(winner.equals(_tap_number(geometry, taps).to(winner.type)), share, 0)
+
+
+def _tap_type(geometry: list[Window]) -> Type:
+    """In which to compare the numbers of taps. Reals are quicker, and exact up to 2^24."""
+    return Type.REAL if math.prod(window.taps for window in geometry) <= 2**24 else Type.WHOLE
 
 
 def divisor_of(op: Pooling, geometry: list[Window], sizes: Dims, indices: Sequence[Expr]) -> Expr:

@@ -77,3 +77,10 @@ def phases(window: Window, size: int) -> Iterator[Phase]:
         first = window.taps if place % common else place // common * pow(dilation // common, -1, period) % period
         taps, length = range(first, window.taps, period), len(range(start, size, stride))
         yield Phase(start, length, stride, taps, (place - first * dilation) // stride, -dilation // common)
+
+
+def in_phase(phase: Sequence[Phase], axes: Sequence[int], view: View) -> View:
+    """The elements of `view` that belong to this phase of each axis."""
+    for axis, own in zip(axes, phase, strict=True):
+        view = view.sliced(axis, own.start, own.length, own.step)
+    return view

@@ -6,6 +6,9 @@ import math
 
 from .skeleton import GROUP, Loop, Recipe, Side, Skeleton
 
+_NARROW_TILE = 4  # elements
+_MANY_TILES = 2**20
+
 
 class MapSkeleton(Skeleton):
     name = "map"
@@ -15,10 +18,15 @@ class MapSkeleton(Skeleton):
         sweep, renderer = self.sweep, self.renderer()
         tiles = math.prod(loop.extent for loop in loops)
         loads = renderer.loads(renderer.loaded([store.value for store in sweep.stores], {}))
-        defines = {"BODY": [*loads, *renderer.tile(sweep.stores, {})]}
-        return self.assemble(
-            renderer, defines, {"tiles": tiles, "rank": len(loops)}, loops, -(-tiles // GROUP), ["rank"]
-        )
+        # Where odd sizes rule out vectors, several small tiles keep as many loads in flight.
+        is_narrow = self.is_tuned and self.lines.size * self.lanes.size < _NARROW_TILE and tiles >= _MANY_TILES
+        repeats = _NARROW_TILE if is_narrow else 1
+        defines = {"REPEATS": repeats, "BODY": [*loads, *renderer.tile(sweep.stores, {})]}
+        groups = -(-tiles // (GROUP * repeats))
+        return self.assemble(renderer, defines, {"tiles": tiles, "rank": len(loops)}, loops, groups, ["rank"])
+
+    def largest_index(self) -> int:
+        return super().largest_index() + GROUP * _NARROW_TILE
 
     def _plain_loops(self) -> list[Loop]:
         return [self.loop(axis) for axis in reversed(range(len(self.sweep.dims)))]

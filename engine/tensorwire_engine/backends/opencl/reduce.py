@@ -13,8 +13,8 @@ from .tuning import Tuning
 
 _MOST_STEPS = 256  # a longer chain of f32 additions drifts
 _SHORT_ROW = 64
-_WARP = 32
-_FEWEST_COLUMNS = 4
+_FEWEST_IN_A_RUN = 4
+_FEWEST_COLUMNS = 2
 
 
 class ReduceSkeleton(Skeleton):
@@ -36,25 +36,28 @@ class ReduceSkeleton(Skeleton):
         tuning, steps = self.tuning, -(-self._length // self._team)
         resident, parts = tuning.compute_units * tuning.resident_groups, 1
         # Two more launches a pass pay only where the walk is long and the rows leave most of the device idle.
-        if steps > 4 * tuning.fewest_steps and 2 * self._groups_per_part < resident:
-            parts = min(resident * tuning.waves // self._groups_per_part, steps // tuning.fewest_steps)
+        if steps > tuning.longest_walk and 2 * self._groups_per_part <= resident:
+            parts = min(resident // self._groups_per_part, steps // tuning.fewest_steps)
         return -(-self._length // self._part_length(max(parts, -(-steps // _MOST_STEPS))))
 
     def recipe(self) -> Recipe:
         sweep, renderer, team = self.sweep, self.renderer(), self._team
+        steps = -(-self._length // team)
+        is_short = self.is_tuned and self._rows_are_runs and sweep.parts == 1 and steps <= self.tuning.row_steps
         sizes = {
             "rows": self._rows,
             "length": self._length,
             "part_length": self._part_length(sweep.parts),
             "groups_per_part": self._groups_per_part,
             "team": team,
-            "member_step": 1 if self._rows_are_runs else GROUP // team,
-            "row_step": team if self._rows_are_runs else 1,
+            "rows_are_runs": int(self._rows_are_runs),
             "kept_rank": len(sweep.kept),
             "reduced_rank": len(sweep.reduced),
         }
         defines = {
             "ROW_LANES": self._row_lanes,
+            "STEPS": steps if is_short else 0,
+            "TEAM": team if is_short else "table->team",
             "IS_TEAM_A_RUN": int(self.is_tuned and self._rows_are_runs),
             "IS_ALONE": int(self.is_tuned and team == 1 and not self._rows_are_runs),
             "STATE_BYTES": max(_state_bytes(node, sweep.real) for node in sweep.reductions),
@@ -63,22 +66,25 @@ class ReduceSkeleton(Skeleton):
         }
         loops = [self.loop(axis) for axis in (*reversed(sweep.kept), *reversed(sweep.reduced))]
         groups = self._groups_per_part * sweep.parts
-        return self.assemble(renderer, defines, sizes, loops, groups, ["kept_rank", "reduced_rank"])
+        return self.assemble(renderer, defines, sizes, loops, groups, ["rows_are_runs", "kept_rank", "reduced_rank"])
 
     def _part_length(self, parts: int) -> int:
         """Whole steps of the team, which also keeps each part's accesses aligned."""
         return -(-self._length // (parts * self._team)) * self._team
 
     def _choose_team(self) -> int:
-        enough = power_of_two_above(self._length)
+        tuning, work_items = self.tuning, self.tuning.compute_units * GROUP
         if self._rows_are_runs:
-            return min(enough, max(power_of_two_above(self._length // self.tuning.row_steps), _WARP), GROUP)
-        if self._length <= _SHORT_ROW and self._rows >= self.tuning.compute_units * GROUP:
+            # A small team spends least on merging, but the teams together must fill the device.
+            wanted = max(-(-self._length // tuning.row_steps), work_items // self._rows, _FEWEST_IN_A_RUN)
+            return min(power_of_two_above(min(wanted, self._length)), GROUP)
+        if self._length <= _SHORT_ROW and self._rows >= work_items:
             return 1  # windows: there are rows enough for everyone
-        columns = self.tuning.columns
-        while columns > _FEWEST_COLUMNS and self._rows * self._length < columns * self.tuning.compute_units * 256:
-            columns //= 2  # a small sweep needs more work-groups, rather than longer runs
-        columns = min(columns, power_of_two_above(self._rows))
+        columns = min(tuning.columns, power_of_two_above(self._rows))
+        if self._length <= tuning.longest_walk * GROUP // _FEWEST_COLUMNS:
+            # One launch can do it, with more and narrower work-groups.
+            while columns > _FEWEST_COLUMNS and self._rows < columns * tuning.compute_units:
+                columns //= 2
         return min(GROUP // columns, power_of_two_above(self._length // 4))
 
     def _body(self, renderer: Renderer) -> list[str]:
@@ -114,7 +120,7 @@ class ReduceSkeleton(Skeleton):
             else:
                 takes.append(f"{state}[lane] = {_reducer(node)}_take({state}[lane], seen, {args});")
         each_step = renderer.loads([view for view in views if view not in once])
-        each_step += renderer.tile(stores, known, uses, takes, declared)
+        each_step += ["IF_DUE", *renderer.tile(stores, known, uses, takes, declared)]
         return ["{", *renderer.loads(once), *ahead, "BEGIN_PASS", *each_step, "END_PASS", "}"]
 
 

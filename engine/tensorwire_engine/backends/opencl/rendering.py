@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from ...compiler.expression import REDUCTIONS, Expr, Type, WindowedTerm, nodes
+from ...compiler.expression import APPROXIMATE, REDUCTIONS, Expr, Type, WindowedTerm, nodes
 from ...compiler.sweep import Store, Sweep
 from ...compiler.view import View
 from ...core.dtypes import DType
@@ -175,6 +175,10 @@ class Renderer:
                 return f"{int(node.data)}L"
             case "mul" if term := WindowedTerm.of(node):
                 return f"{self._reach(term.window)[0]} ? {args[0]} * {args[1]} : 0"
+            case "div" if node.data == APPROXIMATE:
+                return f"ratio({', '.join(args)})"
+            case "philox" if node.args[0].op == "position":
+                return f"PHILOX_AT({self.operands[node.args[0].data]}, {args[1]}, {args[2]})"
             case "field":
                 return f"{args[0]}.{_MOMENT_FIELDS[node.data]}"
             case op if node.type is Type.WHOLE and op in _WHOLE_OPERATIONS:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from functools import cached_property
 
 from ...compiler.sort_scan import Book
@@ -14,10 +13,11 @@ from .product import ProductSkeleton
 from .rendering import Renderer
 from .skeleton import WORDS, Recipe
 from .tensor_cores import Cores
-from .tiles import DEFAULT_TABLE, Tile, Timing, fastest
+from .tiles import DEFAULT_TABLE, Tile, fastest
 from .tuning import Tuning
 
 _CHUNK_BYTES, _STAGE_BYTES = 16, 128
+_PANEL_COLUMNS = 64  # of an operand that is fetched along n
 _PERSISTENT = "persistent_product"
 _LONGEST_WHOLE_SUM = 2**15  # so many products of bytes fit 32 bits
 
@@ -47,13 +47,16 @@ class CoreProduct(ProductSkeleton):
     @cached_property
     def cut(self) -> tuple[Tile, int]:
         fewest_parts = 1 if self._cores.left.is_floating else -(-self.shape.k // _LONGEST_WHOLE_SUM)
-        may_persist = f"{self.variant}_{_PERSISTENT}" not in self.tuning.refused and all(
-            factor.word_axis(self._words) is not None for factor in self.factors.values()
-        )
-        timings = self.tuning.tiles[self._cores.loop]
-        if not may_persist:
-            timings = _without_persistent(timings) or _without_persistent(DEFAULT_TABLE[self._cores.loop])
+        tables = (self.tuning.tiles, DEFAULT_TABLE)  # a measured table may have no tile that fits
+        fitting = ({tile: own for tile, own in table[self._cores.loop].items() if self._fits(tile)} for table in tables)
+        timings = next(filter(None, fitting))
         return fastest(self.shape, timings, self.tuning.compute_units, fewest_parts, self.depth)
+
+    def _fits(self, tile: Tile) -> bool:
+        left, right = (factor.word_axis(self._words) for factor in self.factors.values())
+        if tile.is_persistent:  # its producer only has asynchronous copies
+            return None not in (left, right) and f"{self.variant}_{_PERSISTENT}" not in self.tuning.refused
+        return tile.n % _PANEL_COLUMNS == 0 or right not in self.product.n
 
     @property
     def depth(self) -> int:
@@ -91,7 +94,3 @@ class CoreProduct(ProductSkeleton):
             "FETCH": "ITEMS" if axis is None else "CUT_WORDS" if factor.dims[axis] % self._words.elements else "WORDS",
             "FORMULA": f"from = (global const item_t *){address}; is_due = {is_inside};",
         }
-
-
-def _without_persistent(timings: Mapping[Tile, Timing]) -> dict[Tile, Timing]:
-    return {tile: timing for tile, timing in timings.items() if not tile.is_persistent}

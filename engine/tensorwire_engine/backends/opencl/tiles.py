@@ -59,6 +59,8 @@ DEFAULT_TABLE: Table = {
         Tile(128, 64, 128, 4, stages=2): Timing(260, 960, 330, 8000),
         Tile(64, 128, 128, 3, stages=3): Timing(300, 990, 260, 7500),
         Tile(64, 64, 128, 2, stages=6, overlap=True): Timing(170, 1200, 120, 7300),
+        Tile(128, 32, 128, 5, stages=2): Timing(230, 550, 300, 7300),
+        Tile(64, 32, 128, 1, stages=12, overlap=True): Timing(150, 2500, 90, 6800),
     },
     "mma": {
         Tile(128, 128, 128, 2, stages=3): Timing(610, 1930, 730, 8000),

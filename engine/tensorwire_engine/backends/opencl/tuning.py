@@ -18,8 +18,8 @@ class Tuning:
     compute_units: int
     plain_general_kernels: bool = False
     """Neither unrolls nor inlines their loops. PoCL compiles that several times sooner, which outweighs their run."""
-    resident_groups: int = 8
-    """Work-groups that one compute unit holds at once."""
+    resident_groups: int = 4
+    """Work-groups for each compute unit, in a reduction that is cut into parts."""
     tuned_from: int = 2**16
     """Smaller sweeps run in general kernels, which serve every shape and layout."""
     wide_from: int = 2**31 - 2**16
@@ -31,16 +31,15 @@ class Tuning:
     turned_lanes: int = 4
     """Neighbouring work-items along the lanes, and along the lines, where a map transposes."""
     turned_lines: int = 16
-    waves: int = 2
-    """How many times a reduction that is cut into parts should fill the device."""
-    fewest_steps: int = 16
+    longest_walk: int = 32
+    """Steps of a work-item along a row, beyond which a reduction with few rows is cut into parts."""
+    fewest_steps: int = 8
     """Of each work-item in such a part: merging a team's results costs a few steps. At least 2."""
-    row_steps: int = 2
-    """Of each work-item along a row that runs with memory, where a team can be that large. Few
-    keep the row in the first cache between passes."""
+    row_steps: int = 6
+    """Tiles of a contiguous row that one work-item keeps in registers between passes."""
     columns: int = 16
     """Neighbouring work-items on neighbouring rows, where rows run across memory."""
-    unrolled_steps: int = 2
+    unrolled_steps: int = 4
     argument_bytes: int = 760
     """Of all a kernel's arguments, past which pyopencl warns. A tuned kernel takes its table as one, if that fits."""
     tiles: Table = field(default_factory=lambda: DEFAULT_TABLE)

@@ -13,7 +13,7 @@ from tests.engine.harness import poisoned_engine
 from tests.engine.model import check, check_training_step
 
 # Tunings under which small tensors take the paths of large ones.
-AS_IF_LARGE = {"tuned_from": 1, "compute_units": 132, "fewest_steps": 2}
+AS_IF_LARGE = {"tuned_from": 1, "compute_units": 132, "fewest_steps": 2, "longest_walk": 8}
 TUNINGS = {"general": {}, "tuned": AS_IF_LARGE, "wide": AS_IF_LARGE | {"wide_from": 0}}
 
 

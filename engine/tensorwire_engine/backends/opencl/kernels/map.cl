@@ -1,17 +1,20 @@
-// A sweep without reductions: one tile for each work-item.
+// A sweep without reductions. Each work-item takes REPEATS tiles, GROUP apart; past the end it repeats its first.
 // SIZES: tiles, and the rank of their loops.
 
 // Not a function: Oclgrind cannot run one that was inlined with restrict parameters.
-#define MAP_TILE(TILE)                     \
-    index_t tile = TILE, at[OPERANDS];     \
-    if (tile >= table->tiles) return;      \
-    EACH_OPERAND at[o] = table->starts[o]; \
-    advance(at, table->loops, RANK, tile); \
-    BODY
+#define MAP_TILES(group)                                                         \
+    index_t first = (index_t)(group) * (GROUP * REPEATS) + (uint)get_local_id(0); \
+    if (first >= table->tiles) return;                                           \
+    UNROLLED for (int repeat = 0; repeat < REPEATS; repeat++) {                  \
+        index_t tile = first + repeat * GROUP, at[OPERANDS];                     \
+        EACH_OPERAND at[o] = table->starts[o];                                   \
+        advance(at, table->loops, RANK, tile < table->tiles ? tile : first);     \
+        BODY                                                                     \
+    }
 
 #ifndef JOBS
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void map(BUFFERS, TABLE_ARGUMENT) { MAP_TILE(get_global_id(0)) }
+void map(BUFFERS, TABLE_ARGUMENT) { MAP_TILES(get_group_id(0)) }
 #else
 // Several sweeps of one formula in one launch. `words` holds each job's first work-group, then where in `words` each
 // job's table starts, then the tables.
@@ -28,6 +31,6 @@ void map(SHARED_ARGUMENTS EACH_JOB(ARGUMENTS_OF) constant index_t *words) {
     OWN_BUFFERS
     switch (job) { EACH_JOB(CASE) }
     constant Table *table = (constant Table *)(words + table_starts[job]);
-    MAP_TILE(get_global_id(0) - first_groups[job] * GROUP)
+    MAP_TILES(get_group_id(0) - first_groups[job])
 }
 #endif

@@ -75,6 +75,7 @@ INTEGER(u8, uchar)
 #if NVIDIA_SM >= 80 && !IS_DOUBLE
 INLINE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+INLINE float ratio(float a, float b) { asm("rcp.approx.f32 %0, %0;" : "+f"(b)); return a * b; }
 INLINE bf16 narrow_bf16(float x) {
     bf16 stored;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored) : "f"(x));
@@ -96,6 +97,7 @@ INLINE float fitted_erfc(float x) {
 #else
 INLINE real maximum(real a, real b) { return (a > b) | (a != a) ? a : b; }
 INLINE real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
+INLINE real ratio(real a, real b) { return a / b; }
 INLINE bf16 narrow_bf16(float x) { return select(rounded_bits(as_uint(x), 16), 0x7FC0u, x != x); }
 #endif
 
@@ -140,8 +142,9 @@ INLINE uint4 philox4(ulong base, ulong seed, ulong offset) {
     return (uint4)(offset ? c0 : c2, offset ? c1 : c2, c2, offset ? c3 : c2);
 }
 
-INLINE long philox(ulong index, ulong seed, ulong offset) {
-    uint4 words = philox4(index & ~3UL, seed, offset);
-    uint word = index & 3;
+INLINE long philox_word(ulong base, uint word, ulong seed, ulong offset) {
+    uint4 words = philox4(base, seed, offset);
     return word == 0 ? words.x : word == 1 ? words.y : word == 2 ? words.z : words.w;
 }
+
+INLINE long philox(ulong index, ulong seed, ulong offset) { return philox_word(index & ~3UL, index & 3, seed, offset); }

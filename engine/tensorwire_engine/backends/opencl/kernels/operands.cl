@@ -83,11 +83,13 @@ INLINE_LOOP void advance(index_t *at, IN_TABLE Loop *loops, int count, index_t i
     if (is_inside) EACH_WORD(o)           \
         tile.words[item / run##o] = *(global const Word##o *)(buffer##o + (ITEM_OFFSET(o, item) + moves));
 
-// An operand with no buffer: its offset is its value. Where lanes count on from a multiple of 4, saying so lets the
-// compiler see that four neighbours share a Philox counter.
-#define POSITION(o) (signed_index_t)(                                                            \
-    run##o % 4 == 0 && !turned##o ? (ITEM_OFFSET(o, (SLOT(o) & ~3)) & ~(index_t)3) | SLOT(o) % 4 \
-                                  : ITEM_OFFSET(o, SLOT(o)))
+// An operand with no buffer: its offset is its value.
+#define POSITION(o) (signed_index_t)ITEM_OFFSET(o, SLOT(o))
+
+// Where lanes count on from a multiple of 4, four neighbours name the same run of Philox, which is computed once.
+#define PHILOX_AT(o, seed, offset)                                                                        \
+    (run##o % 4 == 0 && !turned##o ? philox_word(ITEM_OFFSET(o, (SLOT(o) & ~3)), SLOT(o) % 4, seed, offset) \
+                                   : philox(POSITION(o), seed, offset))
 
 // Indices nearly always fit 32 bits, where a GPU divides several times faster.
 #define QUOTIENT(a, b) (((a) | (b)) >> 32 ? (a) / (b) : (long)((uint)(a) / (uint)(b)))

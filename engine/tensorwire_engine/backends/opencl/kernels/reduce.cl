@@ -3,8 +3,8 @@
 // A work-item's lanes are neighbours in memory: further elements of its row if ROW_LANES is 1, else further rows.
 // The order of every sum follows from the table alone, so that results repeat bit for bit.
 //
-// SIZES: rows, length and part_length, all in tiles; groups_per_part; team; member_step and row_step, the distances
-// between the work-items of a team and of neighbouring rows; kept_rank, then reduced_rank, of the loops.
+// SIZES: rows, length and part_length, all in tiles; groups_per_part; team, a power of two; rows_are_runs, whether
+// neighbouring work-items share a row; kept_rank, then reduced_rank, of the loops.
 
 // A reducer has a State, an empty one, a way to merge two, and a way to take the `seen`-th value.
 #define REDUCER(NAME, TYPE, EMPTY, MERGED)                      \
@@ -29,12 +29,12 @@ INLINE moments_State moments_empty(void) { return (moments_State){0, 0, 0}; }
 
 // Welford's update. All lanes share `seen`, and so the division.
 INLINE moments_State moments_take(moments_State a, real seen, real x) {
-    real distance = x - a.mean, mean = mad(distance, 1 / seen, a.mean);
+    real distance = x - a.mean, mean = mad(distance, STEPS ? 1 / seen : ratio(1, seen), a.mean);
     return (moments_State){seen, mean, mad(distance, x - mean, a.spread)};
 }
 
 INLINE moments_State moments_merge(moments_State a, moments_State b) {
-    real count = a.count + b.count, share = b.count / fmax(count, (real)1), distance = b.mean - a.mean;
+    real count = a.count + b.count, share = ratio(b.count, fmax(count, (real)1)), distance = b.mean - a.mean;
     real between = distance * (distance * a.count * share);
     return (moments_State){count, a.mean + distance * share, a.spread + b.spread + between};
 }
@@ -45,13 +45,24 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
     REDUCER##_State state[LANES]; \
     UNROLLED for (int lane = 0; lane < LANES; lane++) state[lane] = REDUCER##_empty();
 
-#define BEGIN_PASS                                                                \
-    real seen = 0;                                                                \
-    UNROLLED_PASS for (index_t step = begin + member; step < end; step += team) { \
-        index_t at[OPERANDS];                                                     \
-        EACH_OPERAND at[o] = row_at[o];                                           \
-        advance(at, table->loops + KEPT_RANK, REDUCED_RANK, step);                \
-        seen++;
+// A short row has a fixed number of STEPS. Its passes are then straight code with the same loads, so the compiler keeps
+// the row in registers. Past the row's end, a member loads the last tile again and ignores it.
+#if STEPS
+#define EACH_STEP UNROLLED for (index_t i = 0; i < STEPS; i++)
+#define STEP (i + 1 < STEPS ? member + i * team : min(member + i * team, table->length - 1))
+#define IF_DUE if (has_row && (i + 1 < STEPS || member + i * team < table->length))
+#else
+#define EACH_STEP UNROLLED_PASS for (index_t i = 0; i < steps; i++)
+#define STEP (begin + member + i * team)
+#define IF_DUE
+#endif
+
+#define BEGIN_PASS                                                 \
+    EACH_STEP {                                                    \
+        index_t at[OPERANDS];                                      \
+        EACH_OPERAND at[o] = row_at[o];                            \
+        advance(at, table->loops + KEPT_RANK, REDUCED_RANK, STEP); \
+        real seen = i + 1;
 #define END_PASS }
 
 // The host defines IS_TEAM_A_RUN where members are neighbours, and IS_ALONE where a work-item has its rows to itself.
@@ -87,18 +98,18 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
 #elif IS_ALONE
 #define MERGE(state, REDUCER)
 #else
+// Each member's states are one line of a matrix in local memory. The whole work-group halves that until one is left.
 #define MERGE(state, REDUCER) {                                                                                      \
-        local REDUCER##_State *slots = (local REDUCER##_State *)shared + get_local_id(0);                            \
+        local REDUCER##_State *slots = (local REDUCER##_State *)shared;                                              \
         UNROLLED for (int lane = ROW_LANES; lane < LANES; lane++) state[0] = REDUCER##_merge(state[0], state[lane]); \
-        EACH_ROW_LANE slots[lane * GROUP] = state[lane];                                                             \
+        EACH_ROW_LANE slots[(member * ROW_LANES + lane) * teams + own_team] = state[lane];                           \
         barrier(CLK_LOCAL_MEM_FENCE);                                                                                \
-        for (uint gap = team / 2; gap; gap /= 2) {                                                                   \
-            if (member < gap) EACH_ROW_LANE                                                                          \
-                slots[lane * GROUP] = REDUCER##_merge(slots[lane * GROUP], slots[lane * GROUP + gap * member_step]); \
+        for (uint gap = GROUP / 2 * ROW_LANES; gap >= teams * ROW_LANES; gap /= 2) {                                 \
+            for (uint slot = id; slot < gap; slot += GROUP)                                                          \
+                slots[slot] = REDUCER##_merge(slots[slot], slots[slot + gap]);                                       \
             barrier(CLK_LOCAL_MEM_FENCE);                                                                            \
         }                                                                                                            \
-        UNROLLED for (int lane = 0; lane < LANES; lane++)                                                            \
-            state[lane] = (slots - member * member_step)[lane % ROW_LANES * GROUP];                                  \
+        UNROLLED for (int lane = 0; lane < LANES; lane++) state[lane] = slots[lane % ROW_LANES * teams + own_team];  \
         barrier(CLK_LOCAL_MEM_FENCE);                                                                                \
     }
 #endif
@@ -109,12 +120,14 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void reduce(BUFFERS, TABLE_ARGUMENT) {
     local ulong shared[GROUP * ROW_LANES * STATE_BYTES / 8];
 
-    uint id = get_local_id(0), team = table->team, teams = GROUP / team, member_step = table->member_step;
-    uint member = id / member_step & (team - 1);
-    index_t group = get_group_id(0), part = group / table->groups_per_part;
-    index_t row = (group - part * table->groups_per_part) * teams + (id / (uint)table->row_step & (teams - 1));
+    uint id = get_local_id(0), team = TEAM, team_bits = 31 - clz(team), teams = GROUP >> team_bits;
+    uint member = ROWS_ARE_RUNS ? id & (team - 1) : id * team / GROUP;
+    uint own_team = ROWS_ARE_RUNS ? id >> team_bits : id & (teams - 1);
+    index_t group = get_group_id(0), part = STEPS ? 0 : group / table->groups_per_part;
+    index_t row = (group - part * table->groups_per_part) * teams + own_team;
     bool has_row = row < table->rows;  // the others only keep the barriers company
-    index_t begin = part * table->part_length, end = has_row ? min(begin + table->part_length, table->length) : 0;
+    index_t begin = part * table->part_length, end = min(begin + table->part_length, table->length);
+    index_t steps = has_row && begin < end ? (end - begin + team - 1 - member) >> team_bits : 0;
 
     index_t row_at[OPERANDS], *at = row_at;
     EACH_OPERAND at[o] = table->starts[o] + part * table->part_strides[o];
