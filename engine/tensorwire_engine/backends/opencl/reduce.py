@@ -57,6 +57,7 @@ class ReduceSkeleton(Skeleton):
         defines = {
             "ROW_LANES": self._row_lanes,
             "STEPS": steps if is_short else 0,
+            "WHOLE_STEPS": self._length // team if is_short else 0,
             "TEAM": team if is_short else "table->team",
             "IS_TEAM_A_RUN": int(self.is_tuned and self._rows_are_runs),
             "IS_ALONE": int(self.is_tuned and team == 1 and not self._rows_are_runs),

@@ -46,11 +46,11 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
     UNROLLED for (int lane = 0; lane < LANES; lane++) state[lane] = REDUCER##_empty();
 
 // A short row has a fixed number of STEPS. Its passes are then straight code with the same loads, so the compiler keeps
-// the row in registers. Past the row's end, a member loads the last tile again and ignores it.
+// the row in registers. Only the first WHOLE_STEPS need no guard. A spare team repeats the first row.
 #if STEPS
 #define EACH_STEP UNROLLED for (index_t i = 0; i < STEPS; i++)
-#define STEP (i + 1 < STEPS ? member + i * team : min(member + i * team, table->length - 1))
-#define IF_DUE if (has_row && (i + 1 < STEPS || member + i * team < table->length))
+#define STEP (i < WHOLE_STEPS ? member + i * team : min(member + i * team, table->length - 1))
+#define IF_DUE if (i < WHOLE_STEPS || member + i * team < table->length)
 #else
 #define EACH_STEP UNROLLED_PASS for (index_t i = 0; i < steps; i++)
 #define STEP (begin + member + i * team)
