@@ -130,7 +130,6 @@ class Depthwise(Skeleton):
             "RAGGED": int(sizes["taps"] % self._taps > 0),
             "KEPT_RANK": len(self._kept_loops),
             "REDUCED_RANK": len(self._reduced_loops),
-            "UNROLLED_STEPS": '_Pragma("unroll 1")',
             "RESULT": [*result_loads, *renderer.tile(sweep.stores, known)],
         }
         groups = -(-self._tiles * sweep.parts // self.group)

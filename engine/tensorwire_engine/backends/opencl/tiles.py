@@ -50,6 +50,7 @@ PLAIN_TILE = Tile(64, 64, 256, 3, depth=16)
 DEFAULT_TABLE: Table = {
     "wgmma": {
         Tile(128, 128, 384, 1, stages=6, is_persistent=True): Timing(360, 200, 360, 8000),
+        Tile(128, 192, 384, 1, stages=4, is_persistent=True): Timing(560, 400, 560, 9000),
         Tile(64, 256, 384, 1, stages=4, is_persistent=True): Timing(400, 200, 400, 8000),
         Tile(128, 64, 384, 1, stages=8, is_persistent=True): Timing(260, 200, 260, 7000),
         Tile(128, 256, 256, 1, stages=4, overlap=True): Timing(690, 5200, 610, 10500),

@@ -11,7 +11,7 @@ from tests.engine.primitives.oracle import derive
 from tests.engine.primitives.test_convolution import reference
 
 from .cores import engine_with, has_cores, kernels
-from .test_products import whole
+from .test_products import check_infinite_weight_over_padding, whole
 
 pytestmark = [pytest.mark.opencl, pytest.mark.slow]
 
@@ -60,3 +60,8 @@ def test_every_direction(monkeypatch, case):
         outputs = run(engine, op | fields | {result: target}, **given)
         np.testing.assert_array_equal(outputs[result], expected[result], result)
         assert "tuned_depthwise" in kernels(outputs)
+
+
+def test_an_infinite_weight_over_padding(monkeypatch):
+    engine = engine_with(monkeypatch, "portable")
+    assert "tuned_depthwise" in kernels(check_infinite_weight_over_padding(engine, whole([136, 1, 1, 3, 3], "bf16")))

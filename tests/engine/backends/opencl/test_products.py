@@ -137,6 +137,25 @@ def test_convolutions_in_every_direction(monkeypatch, request, loop, layout, src
         assert_ran(outputs, loop)
 
 
+def check_infinite_weight_over_padding(engine, weights):
+    """One tap of one filter is infinite. It lies over the padding for the first row and column of results."""
+    src = Laid(np.ones([3, 136, 9, 7], NUMPY["bf16"]), "acdb")
+    op = {"kind": "convolution", "padding_l": [1, 1], "dst": memory(src.values.shape, "f32", "acdb")}
+    filters = weights.values.reshape(136, -1, 3, 3)
+    filters[133, 0, 0, 0] = 0
+    expected = derive(partial(reference, op), {"src": src.values, "weights": weights.values})["dst"]
+    filters[133, 0, 0, 0] = expected[:, 133, 1:, 1:] = np.inf
+    outputs = run(engine, op, src=src, weights=weights)
+    np.testing.assert_array_equal(outputs["dst"], expected)
+    return outputs
+
+
+@pytest.mark.parametrize(("loop", "tile"), [("mma", 2), *(("wgmma", i) for i in range(len(DEFAULT_TABLE["wgmma"])))])
+def test_an_infinite_weight_over_padding(monkeypatch, loop, tile):
+    engine = engine_with(monkeypatch, loop, tile)
+    assert_ran(check_infinite_weight_over_padding(engine, whole([136, 136, 3, 3], "bf16", "acdb")), loop)
+
+
 def test_a_kernel_that_does_not_build_leaves_the_work_to_the_next(monkeypatch, caplog):
     engine = engine_with(monkeypatch, "portable", cores=("wgmma", "mma"))
     real_file = skeleton.kernel_file

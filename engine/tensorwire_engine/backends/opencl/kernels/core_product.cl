@@ -54,6 +54,10 @@ void core_product(BUFFERS, TABLE_ARGUMENT) {
         local sum_t *to = SUM_AT((first_band + band) * 64 + ROW_OF(pair * 2), COLUMN_OF(pair * 2));
         *(local uint2 *)to = (uint2)(as_uint(own[0]), as_uint(own[1]));
     }
+#define TILE_ROW ((first_band + i / (RIGHT_SIDE / 2)) * 64 + ROW_OF(i))
+#define TILE_COLUMN COLUMN_OF(i % (RIGHT_SIDE / 2))
+    FIND_NANS(has_nan, sums, SUMS)
+    RETAKE_NANS(has_nan, SUMS, TILE_ROW, TILE_COLUMN, SUM_AT(TILE_ROW, TILE_COLUMN))
     barrier(CLK_LOCAL_MEM_FENCE);
     _Pragma("unroll 1") for (uint column = id % ACROSS * LANES; column < RIGHT_sides; column += 64) {
         index_t column_at[OPERANDS];

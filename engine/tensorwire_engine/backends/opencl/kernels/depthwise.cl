@@ -29,7 +29,7 @@ void depthwise(BUFFERS, TABLE_ARGUMENT) {
     float sums[OUTPUTS][LANES];
     EACH(output, OUTPUTS) EACH(lane, LANES) sums[output][lane] = 0;
     index_t begin = part * table->part_length, end = min(begin + table->part_length, table->steps);
-    UNROLLED_STEPS for (index_t step = begin; step < end; step++) {
+    _Pragma("unroll 1") for (index_t step = begin; step < end; step++) {
         index_t step_at[OPERANDS], at[OPERANDS];
         EACH_OPERAND step_at[o] = tile_at[o];
         advance(step_at, table->loops + KEPT_RANK, REDUCED_RANK, step);
@@ -37,19 +37,22 @@ void depthwise(BUFFERS, TABLE_ARGUMENT) {
         index_t first_tap = RAGGED ? remainder_of(step, table->loops + KEPT_RANK) * TAPS : 0;
 
         float window[SPAN][LANES], other[TAPS][LANES];
+        bool is_inside[SPAN];
         EACH(i, SPAN) {
             at[INDEX] = step_at[INDEX] + (i + LOWEST);
             at[WINDOW] = step_at[WINDOW] + (i + LOWEST) * table->index_stride;
-            WIDENED_LANES(window[i], WINDOW, WIDEN_WINDOW, IS_INSIDE)
+            is_inside[i] = IS_INSIDE;
+            WIDENED_LANES(window[i], WINDOW, WIDEN_WINDOW, is_inside[i])
         }
         EACH(tap, TAPS) {
             at[OTHER] = step_at[OTHER] + tap * table->tap_stride;
             WIDENED_LANES(other[tap], OTHER, WIDEN_OTHER, !RAGGED || first_tap + tap < table->taps)
         }
-        // A term past the end is skipped: as zero, it would turn an infinite element of the window into NaN.
-        EACH(tap, TAPS) if (!RAGGED || first_tap + tap < table->taps) EACH(output, OUTPUTS) EACH(lane, LANES) {
-            float element = window[output * OUTPUT_STEP + tap * TAP_STEP - LOWEST][lane];
-            sums[output][lane] = fma(element, other[tap][lane], sums[output][lane]);
+        // Terms in the padding or past the end are skipped: as zeros, they would turn an infinite factor into NaN.
+        EACH(tap, TAPS) if (!RAGGED || first_tap + tap < table->taps) EACH(output, OUTPUTS) {
+            int i = output * OUTPUT_STEP + tap * TAP_STEP - LOWEST;
+            if (is_inside[i]) EACH(lane, LANES)
+                sums[output][lane] = fma(window[i][lane], other[tap][lane], sums[output][lane]);
         }
     }
 

@@ -11,10 +11,20 @@
 #define PRODUCER 2
 #define WARPS_OF_A_CREW 4
 
+// Every work-item starts with 168 registers, and the producer hands some of its own to the consumers.
+#if SUMS > 128
+#define PRODUCER_REGISTERS "56"
+#define CONSUMER_REGISTERS "224"
+#else
+#define PRODUCER_REGISTERS "88"
+#define CONSUMER_REGISTERS "208"
+#endif
+
 // A warp passes its 16 rows of sums through local memory, 64 columns at a time, so that results leave as vectors.
 // The XORs keep both the writes and the reads free of bank conflicts.
 #define PANEL_BYTES (16 * 64 * 4)
 #define SUM_AT(row, column) (panel + (row) * 64 + ((column) ^ (row) % 4 * 8 ^ ((column) >> 3 & 4)))
+#define PANEL_ROW(i) (ROW_OF(i) - WARP_ROW)
 #define ACROSS (64 / LANES)
 
 #define PANELS_START (STAGES * STAGE_BYTES)
@@ -55,7 +65,7 @@ void persistent_product(BUFFERS, TABLE_ARGUMENT) {
     barrier(CLK_LOCAL_MEM_FENCE);
 
     if (crew == PRODUCER) {
-        HOPPER("setmaxnreg.dec.sync.aligned.u32 88;")
+        HOPPER("setmaxnreg.dec.sync.aligned.u32 " PRODUCER_REGISTERS ";")
         uint stage = 0, parity = 1;
         _Pragma("unroll 1") for (index_t number = get_group_id(0); number < table->all_tiles; number += get_num_groups(0)) {
             FIND_TILE(number)
@@ -72,7 +82,7 @@ void persistent_product(BUFFERS, TABLE_ARGUMENT) {
         }
         asm volatile("cp.async.wait_all;" ::: "memory");
     } else {
-        HOPPER("setmaxnreg.inc.sync.aligned.u32 208;")
+        HOPPER("setmaxnreg.inc.sync.aligned.u32 " CONSUMER_REGISTERS ";")
         local sum_t *panel = (local sum_t *)(sheets + PANELS_START + get_local_id(0) / 32 * PANEL_BYTES);
         bool leads_warp = id % 32 == 0;
         sum_t sums[SUMS];
@@ -102,6 +112,7 @@ void persistent_product(BUFFERS, TABLE_ARGUMENT) {
             if (leads_warp) arrive(EMPTY(stage_before));
 
             FIND_TILE(number)
+            FIND_NANS(has_nan, sums, SUMS)
             _Pragma("unroll 1") for (uint piece = 0; piece < SUMS / 32; piece++) {
                 uint first_row = piece / (RIGHT_SIDE / 64) * 64 + WARP_ROW, first_column = piece % (RIGHT_SIDE / 64) * 64;
                 if (first_row >= LEFT_sides || first_column >= RIGHT_sides) continue;
@@ -109,10 +120,12 @@ void persistent_product(BUFFERS, TABLE_ARGUMENT) {
                 // Given `own == piece`, the compiler would index `sums` by `piece`, and so move them out of registers.
                 EACH(own, SUMS / 32) if (1u << piece & 1u << own) EACH(pair, 16) {
                     sum_t *two = sums + own * 32 + pair * 2;
-                    local sum_t *to = SUM_AT(ROW_OF(pair * 2) - WARP_ROW, COLUMN_OF(pair * 2));
+                    local sum_t *to = SUM_AT(PANEL_ROW(pair * 2), COLUMN_OF(pair * 2));
                     asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
                                  :: "r"(ADDRESS(to)), "r"(as_uint(two[0])), "r"(as_uint(two[1])) : "memory");
                 }
+                RETAKE_NANS(has_nan, 32, first_row + PANEL_ROW(i), first_column + COLUMN_OF(i),
+                            SUM_AT(PANEL_ROW(i), COLUMN_OF(i)))
                 sync_warp();
                 // Past the tile's edge, a lane repeats the last result. Without branches, the loads can all start early.
                 UNROLLED_RESULTS for (uint item = 0; item < 16 * ACROSS; item += 32) {

@@ -1,4 +1,4 @@
-// How the tensor cores' products fetch their operands: a stage is one sheet of each, DEPTH long in k.
+// What the tensor cores' two products share. A stage is one sheet of each, DEPTH long in k.
 //
 // The host defines item_t, an element's bits, and for each operand F, F_FETCH, one of the three ways below, and
 // F_FORMULA, which sets `from` and narrows `is_due`. FETCHERS work-items, numbered by `id`, share the work.
@@ -36,3 +36,24 @@
         }                                                                            \
         EACH_FETCH(F) *(local uint4 *)FETCHED_CHUNK(sheet, fetch) = own[fetch].word; \
     }
+
+// Takes a convolution's NaN sums again (see SUM_WITHOUT_PADDING), once they are in local memory. ROW, COLUMN and
+// PLACE are those of the work-item's i-th sum.
+#ifdef TERM
+#define RETAKE_NANS(has_nan, count, ROW, COLUMN, PLACE)                                  \
+    _Pragma("unroll 1") for (uint i = 0; has_nan && i < count; i++) {                    \
+        if (ROW >= LEFT_sides || COLUMN >= RIGHT_sides || !isnan(*PLACE)) continue;      \
+        index_t result_at[OPERANDS];                                                     \
+        EACH_OPERAND result_at[o] = batch_at[o];                                         \
+        advance(result_at, LEFT_LOOPS, m + ROW);                                         \
+        advance(result_at, RIGHT_LOOPS, n + COLUMN);                                     \
+        SUM_WITHOUT_PADDING(total, result_at)                                            \
+        *PLACE = total;                                                                  \
+    }
+#define FIND_NANS(has_nan, sums, count) \
+    bool has_nan = false;               \
+    EACH(i, count / 2) has_nan |= isunordered(sums[2 * i], sums[2 * i + 1]);
+#else
+#define RETAKE_NANS(has_nan, count, ROW, COLUMN, PLACE)
+#define FIND_NANS(has_nan, sums, count)
+#endif
