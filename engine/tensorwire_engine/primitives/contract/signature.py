@@ -10,7 +10,7 @@ from ...core.dtypes import FLOATS, DType, accumulator
 from ...core.errors import CheckFailed, IndexOutOfRange, InvalidArguments, invalid
 from ...core.layout import Dims
 from ...core.memory import ANY, MemoryDesc, MemorySpec, complete, like
-from .descriptor import Descriptor
+from .common_fields import CommonFields
 from .fields import Memory
 
 Role = Literal["input", "output", "inout"]
@@ -49,7 +49,7 @@ class Undescribed(InvalidArguments):
 
 
 class Signature:
-    def __init__(self, descriptor: Descriptor, bindings: Bindings) -> None:
+    def __init__(self, descriptor: CommonFields, bindings: Bindings) -> None:
         self._descriptor = descriptor
         self.bindings = bindings
         self.kind = descriptor.kind

@@ -8,7 +8,8 @@ from pydantic import field_validator
 from ...core.dtypes import FLOATS, DType
 from ...core.errors import invalid
 from ...core.memory import like
-from ..contract.descriptor import Descriptor, Prop
+from ..contract.common_fields import Prop
+from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory, Real, is_default
 from ..contract.signature import Signature
 

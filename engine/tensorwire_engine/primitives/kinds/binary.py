@@ -1,19 +1,15 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from ...core.dtypes import WHOLE_NUMBERS, DType
+from ...core.dtypes import WHOLE_NUMBERS
 from ...core.errors import InvalidArguments, invalid
 from ...core.memory import MemoryDesc, like
 from ..contract.algorithms import BinaryAlgorithm
 from ..contract.attribute_rules import CONDITIONS, allow_masks, require_whole_to_wrap
-from ..contract.attributes import EltwisePostOp
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
 from ..contract.signature import Signature
-
-if TYPE_CHECKING:
-    from ..gradient import Tape, Value
 
 
 class Binary(Descriptor):
@@ -81,51 +77,3 @@ class Binary(Descriptor):
             require_whole_to_wrap(self, signature)
         signature.reads(*inputs)
         signature.writes("dst")
-
-    def _gradient(self, tape: Tape) -> dict[str, Value]:
-        return {name: self._gradient_of(name, tape) for name in tape.wanted}
-
-    def _gradient_of(self, name: str, tape: Tape) -> Value:
-        gradient, own, other = tape["diff_dst"], tape[name], tape["src_1" if name == "src" else "src"]
-        # What is yet to be summed over broadcast axes is not rounded.
-        dst = own.desc if own.desc.dims == gradient.desc.dims else tape.real
-        negate = EltwisePostOp(algorithm="neg")
-        match self.algorithm, name:
-            case ("add", _) | ("sub" | "remainder", "src"):
-                terms = gradient
-            case "sub", _:
-                if dst is tape.real:
-                    gradient = tape.summed(gradient, like(own.desc, dtype=dst))
-                terms = tape.compute(gradient, negate, dst=own.desc)
-            case ("mul", _) | ("div", "src"):
-                terms = tape.compute(gradient, (self.algorithm, other), dst=dst)
-            case "div", _:
-                terms = tape.compute(other, ("div", own), ("div", own), ("mul", gradient), negate, dst=dst)
-            case "remainder", _:
-                terms = tape.compute(other, ("floor_div", own), ("mul", gradient), negate, dst=dst)
-            case "pow", "src":
-                is_varying = tape.compute(other, ("ne", 0), dst=DType.BOOL)
-                lowered = tape.compute(other, ("sub", 1))
-                terms = tape.compute(
-                    own, ("pow", lowered), ("mul", other), ("mul", gradient), ("select", 0, is_varying), dst=dst
-                )
-            case "pow", _:
-                has_base = tape.compute(other, ("ne", 0), dst=DType.BOOL)
-                is_varying = tape.compute(own, ("ge", 0), EltwisePostOp(algorithm="not"), dst=DType.BOOL)
-                is_varying = tape.compute(is_varying, ("or", has_base), dst=DType.BOOL)
-                logarithm = tape.compute(other, EltwisePostOp(algorithm="log"))
-                terms = tape.compute(
-                    other, ("pow", own), ("mul", logarithm), ("select", 0, is_varying), ("mul", gradient), dst=dst
-                )
-            case "max" | "min", _:
-                loses: BinaryAlgorithm = "lt" if self.algorithm == "max" else "gt"
-                counts = tape.compute(own, (loses, other), EltwisePostOp(algorithm="not"), dst=DType.BOOL)
-                halve_ties = EltwisePostOp(algorithm="linear", alpha=-0.5, beta=1)
-                terms = tape.compute(own, ("eq", other), halve_ties, ("mul", gradient), ("select", 0, counts), dst=dst)
-            case "select", "src":
-                terms = tape.compute(gradient, ("select", 0, tape["src_2"]), dst=dst)
-            case "select", _:
-                terms = tape.compute(tape.constant(0, gradient), ("select", gradient, tape["src_2"]), dst=dst)
-            case _:
-                return tape.zeros(own.desc)
-        return tape.summed(terms, own.desc)

@@ -1,15 +1,12 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ...core.dtypes import ALL_DTYPES
 from ...core.memory import MemoryDesc
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
 from ..contract.signature import Signature
-
-if TYPE_CHECKING:
-    from ..gradient import Tape, Value
 
 
 class Broadcast(Descriptor):
@@ -35,6 +32,3 @@ class Broadcast(Descriptor):
         signature.require_broadcast("src", dst.dims)
         signature.reads("src")
         signature.writes("dst")
-
-    def _gradient(self, tape: Tape) -> dict[str, Value]:
-        return {"src": tape.summed(tape["diff_dst"], tape["src"].desc)}

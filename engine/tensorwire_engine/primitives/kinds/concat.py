@@ -1,17 +1,13 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ...core.dtypes import ALL_DTYPES
 from ...core.errors import invalid
 from ...core.memory import like
 from ..contract.fields import Memory, Whole
 from ..contract.signature import Signature
-from ..contract.sources import SOURCES, ManySources
-from .slice import Slice
-
-if TYPE_CHECKING:
-    from ..gradient import Tape, Value
+from ..contract.sources import ManySources
 
 
 class Concat(ManySources):
@@ -43,14 +39,3 @@ class Concat(ManySources):
         size = sum(desc.dims[axis] for desc in sources.values())
         signature.result("dst", like(src, (*before, size, *after)), ALL_DTYPES)
         signature.writes("dst")
-
-    def _gradient(self, tape: Tape) -> dict[str, Value]:
-        axis = self.axis % len(tape["dst"].desc.dims)
-        results, start, whole = {}, 0, [None] * axis
-        for name in filter(tape.has, SOURCES):
-            stop = start + tape[name].desc.dims[axis]
-            if name in tape.wanted:
-                share = Slice(starts=[*whole, start], stops=[*whole, stop], dst=tape[name].desc)
-                results[name] = tape.apply(share, src=tape["diff_dst"])
-            start = stop
-        return results

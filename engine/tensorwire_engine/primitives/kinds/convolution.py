@@ -9,7 +9,8 @@ from ...core.errors import invalid
 from ...core.layout import Dims
 from ...core.memory import MemoryDesc, like
 from ..contract.attribute_rules import allow_masks
-from ..contract.descriptor import Descriptor, Prop
+from ..contract.common_fields import Prop
+from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
 from ..contract.signature import Signature
 from ..contract.windows import Paddings, Steps, Window, canonical_fields, windows

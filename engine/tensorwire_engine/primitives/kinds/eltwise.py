@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ...core.dtypes import FLOAT8S, INTEGERS, WHOLE_NUMBERS
 from ...core.errors import InvalidArguments
@@ -9,9 +9,6 @@ from ..contract.algorithms import USE_DST, EltwiseAlgorithm, canonical_parameter
 from ..contract.descriptor import ONE_BACKWARD, Descriptor
 from ..contract.fields import Bound, Memory
 from ..contract.signature import Signature
-
-if TYPE_CHECKING:
-    from ..gradient import Tape, Value
 
 
 class Eltwise(Descriptor):
@@ -107,17 +104,3 @@ class Eltwise(Descriptor):
         else:
             signature.reads("dst" if self.algorithm.endswith(USE_DST) else "src", "diff_dst")
             signature.writes("diff_src")
-
-    def _gradient(self, tape: Tape) -> dict[str, Value]:
-        src, gradient = tape["src"].desc, tape["diff_dst"]
-        if self.algorithm in ("round", "floor", "not"):
-            return {"src": tape.zeros(src)}
-        if not self.dropout:
-            return tape.through_backward_props()
-        if self.algorithm == "linear":
-            dropout = Eltwise(algorithm="linear", alpha=self.alpha, dropout=True, dst=src)
-            return {"src": tape.apply(dropout, src=gradient)}
-        gradient = tape.apply(Eltwise(algorithm="linear", dropout=True, dst={"dtype": tape.real}), src=gradient)
-        # Dropout has changed dst, so the slope must come from src.
-        changes = {"prop": "backward", "algorithm": self.algorithm.removesuffix(USE_DST), "dropout": False}
-        return {"src": tape.record(self.model_copy(update=changes), {"diff_dst": gradient})["diff_src"]}

@@ -8,7 +8,8 @@ from ...core.dtypes import ALL_DTYPES, FLOAT8S, FLOATS, INTEGERS, WHOLE_NUMBERS,
 from ...core.errors import InvalidArguments, invalid
 from ...core.layout import MAX_RANK, Dims
 from ...core.memory import MemoryDesc, like
-from ..contract.descriptor import ONE_BACKWARD, Descriptor, Prop
+from ..contract.common_fields import Prop
+from ..contract.descriptor import ONE_BACKWARD, Descriptor
 from ..contract.fields import Memory, Whole
 from ..contract.signature import IndexRule, Signature
 

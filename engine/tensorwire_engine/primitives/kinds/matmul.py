@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ...core.dtypes import FLOAT8S, FLOATS, INTEGERS, DType
 from ...core.errors import invalid
@@ -9,10 +9,6 @@ from ..contract.attribute_rules import allow_masks
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
 from ..contract.signature import Signature
-from .reshape import Reshape
-
-if TYPE_CHECKING:
-    from ..gradient import Tape, Value
 
 
 class Matmul(Descriptor):
@@ -63,38 +59,3 @@ class Matmul(Descriptor):
         allow_masks(self, "scales", {"src": (0,), "weights": (0, 1 << rank - 1), "dst": (0,)})
         allow_masks(self, "zero_points", {"src": (0,), "weights": (0,), "dst": (0,)})
         signature.writes("dst")
-
-    def _gradient(self, tape: Tape) -> dict[str, Value]:
-        gradient, results = tape["diff_dst"], {}
-        for name in tape.wanted:
-            desc = tape[name].desc
-            if name == "bias":
-                results[name] = tape.summed(gradient, desc)
-                continue
-            shared = [axis for axis, dim in enumerate(desc.dims[:-2]) if dim != gradient.desc.dims[axis]]
-            if name == "src":
-                left = _joined(tape, gradient, shared, -1)
-                right = _swapped(tape, _joined(tape, tape["weights"], shared, -1))
-            else:
-                left = _swapped(tape, _joined(tape, tape["src"], shared, -2))
-                right = _joined(tape, gradient, shared, -2)
-            product = Matmul(math_mode=self.math_mode, dst=desc if desc.dtype in FLOATS else {"dtype": "f32"})
-            results[name] = tape.converted(tape.apply(product, src=left, weights=right), desc)
-        return results
-
-
-def _swapped(tape: Tape, matrices: Value) -> Value:
-    *batch, rows, columns = range(len(matrices.desc.dims))
-    return tape.permuted(matrices, [*batch, columns, rows])
-
-
-def _joined(tape: Tape, matrices: Value, shared: list[int], axis: int) -> Value:
-    """With the batch axes `shared` as part of a matrix axis, so that the product itself sums over them."""
-    if not shared:
-        return matrices
-    dims = list(matrices.desc.dims)
-    order = [own for own in range(len(dims)) if own not in shared]
-    order[axis:axis] = shared
-    for own in shared:
-        dims[own], dims[axis] = 1, dims[axis] * dims[own]
-    return tape.apply(Reshape(dst={"dims": dims}), src=tape.permuted(matrices, order))

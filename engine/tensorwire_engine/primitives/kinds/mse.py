@@ -3,7 +3,8 @@ from __future__ import annotations
 from typing import Any, ClassVar, Literal
 
 from ...core.memory import MemoryDesc, like
-from ..contract.descriptor import Descriptor, Prop
+from ..contract.common_fields import Prop
+from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
 from ..contract.signature import Signature
 

@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from ...core.dtypes import INTEGERS
 from ...core.memory import like
-from ..contract.descriptor import Descriptor, Prop
+from ..contract.common_fields import Prop
+from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
 from ..contract.signature import Signature
 

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal
 from ...core.errors import invalid
 from ...core.layout import Dims
 from ...core.memory import MemoryDesc, like
-from ..contract.descriptor import Descriptor, Prop
+from ..contract.common_fields import Prop
+from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory, Real
 from ..contract.signature import Signature
 

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ...core.dtypes import ALL_DTYPES
 from ...core.errors import InvalidArguments
@@ -9,9 +9,6 @@ from ..contract.attribute_rules import allow_masks, require_whole_to_wrap
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
 from ..contract.signature import Signature
-
-if TYPE_CHECKING:
-    from ..gradient import Tape, Value
 
 
 class Reorder(Descriptor):
@@ -54,6 +51,3 @@ class Reorder(Descriptor):
             require_whole_to_wrap(self, signature)
         signature.reads("src")
         signature.writes("dst")
-
-    def _gradient(self, tape: Tape) -> dict[str, Value]:
-        return {"src": tape.converted(tape["diff_dst"], tape["src"].desc)}

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ...core.dtypes import ALL_DTYPES
 from ...core.errors import invalid
@@ -9,9 +9,6 @@ from ...core.memory import MemoryDesc
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory
 from ..contract.signature import Signature
-
-if TYPE_CHECKING:
-    from ..gradient import Tape, Value
 
 
 class Reshape(Descriptor):
@@ -39,6 +36,3 @@ class Reshape(Descriptor):
         signature.result("dst", MemoryDesc(dims, src.dtype), ALL_DTYPES)
         signature.reads("src")
         signature.writes("dst")
-
-    def _gradient(self, tape: Tape) -> dict[str, Value]:
-        return {"src": tape.apply(Reshape(dst=tape["src"].desc), src=tape["diff_dst"])}

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ...core.dtypes import INTEGERS
 from ...core.errors import invalid
@@ -9,9 +9,6 @@ from ..contract.attribute_rules import allow_masks
 from ..contract.fields import Memory
 from ..contract.signature import Signature
 from ..contract.sources import ManySources
-
-if TYPE_CHECKING:
-    from ..gradient import Tape, Value
 
 
 class Sum(ManySources):
@@ -43,6 +40,3 @@ class Sum(ManySources):
         signature.result("dst", like(src), dtypes)
         allow_masks(self, "scales", dict.fromkeys(sources, (0,)))
         signature.writes("dst")
-
-    def _gradient(self, tape: Tape) -> dict[str, Value]:
-        return {name: tape.converted(tape["diff_dst"], tape[name].desc) for name in tape.wanted}

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -12,9 +12,6 @@ from ...core.memory import MemoryDesc
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory, Whole
 from ..contract.signature import Signature
-
-if TYPE_CHECKING:
-    from ..gradient import Tape, Value
 
 
 class Transpose(Descriptor):
@@ -45,7 +42,3 @@ class Transpose(Descriptor):
         signature.result("dst", MemoryDesc([src.dims[axis] for axis in axes], src.dtype), [src.dtype])
         signature.reads("src")
         signature.writes("dst")
-
-    def _gradient(self, tape: Tape) -> dict[str, Value]:
-        inverse = sorted(range(len(self.permutation)), key=self.permutation.__getitem__)
-        return {"src": tape.apply(Transpose(permutation=inverse, dst=tape["src"].desc), src=tape["diff_dst"])}

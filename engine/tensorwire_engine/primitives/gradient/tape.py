@@ -1,25 +1,23 @@
-"""A primitive's gradient as a list of ops over other primitives."""
+"""Records the ops of a gradient, with helpers for those that many rules need."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ..core.dtypes import FLOAT8S, DType
-from ..core.errors import InvalidArguments
-from ..core.layout import Tag
-from ..core.memory import MemoryDesc, like, tag_of
-from .contract.algorithms import BinaryAlgorithm
-from .contract.attribute_rules import ATTRIBUTES
-from .contract.attributes import BinaryPostOp, EltwisePostOp, PostOp
-from .contract.descriptor import Descriptor
-from .contract.operation import Operation, resolve
-from .kinds.binary import Binary
-from .kinds.eltwise import Eltwise
-from .kinds.fill import Fill
-from .kinds.reduction import Reduction
-from .kinds.reorder import Reorder
-from .kinds.transpose import Transpose
+from ...core.dtypes import FLOAT8S, DType
+from ...core.layout import Tag
+from ...core.memory import MemoryDesc, like, tag_of
+from ..contract.algorithms import BinaryAlgorithm
+from ..contract.attributes import BinaryPostOp, EltwisePostOp, PostOp
+from ..contract.descriptor import Descriptor
+from ..contract.operation import Operation, resolve
+from ..kinds.binary import Binary
+from ..kinds.eltwise import Eltwise
+from ..kinds.fill import Fill
+from ..kinds.reduction import Reduction
+from ..kinds.reorder import Reorder
+from ..kinds.transpose import Transpose
 
 
 class Value(NamedTuple):
@@ -38,14 +36,8 @@ class GradientOp(NamedTuple):
     args: dict[str, str]
 
 
-class Gradient(NamedTuple):
-    ops: list[GradientOp]
-    results: dict[str, Value]
-    """For each input asked for. It has that input's memory descriptor, and may be `diff_dst` itself."""
-
-
 class Tape:
-    """What a contract records its gradient on. `tape["src"]` is a tensor of the forward op, or a `diff_` of one."""
+    """What a rule records its ops on. `tape["src"]` is a tensor of the forward op, or a `diff_` of one."""
 
     def __init__(self, forward: Operation, wanted: Collection[str]) -> None:
         self.wanted = [name for name in forward.arguments if name in wanted]
@@ -143,22 +135,3 @@ class Tape:
 
 def _without_f8(desc: MemoryDesc) -> MemoryDesc:
     return like(desc, dtype=DType.F32) if desc.dtype in FLOAT8S else desc
-
-
-def differentiate(forward: Operation, wanted: Collection[str]) -> Gradient:
-    """The ops that give the gradients of the inputs `wanted`, from the tensors of a `forward_training` operation."""
-    descriptor = forward.descriptor
-    for attribute in ATTRIBUTES:
-        if getattr(descriptor, attribute) and (descriptor.kind, attribute) != ("eltwise", "dropout"):
-            raise InvalidArguments(f"{descriptor.kind} has a gradient once its {attribute} are ops of their own")
-    for name, (desc, _) in forward.arguments.items():
-        if not desc.dtype.is_floating and (name in wanted or name == "dst"):
-            relation = "with respect to" if name in wanted else "of"
-            raise InvalidArguments(f"{descriptor.kind} has no gradient {relation} {name}, which is {desc.dtype}")
-    tape = Tape(forward, wanted)
-    results = descriptor._gradient(tape)
-    for name in wanted:
-        if name not in results:
-            raise InvalidArguments(f"{descriptor.kind} has no gradient with respect to {name}")
-        assert results[name].desc == tape[name].desc, f"the gradient of {name} is {results[name].desc}"
-    return Gradient(tape.ops, {name: results[name] for name in wanted})
