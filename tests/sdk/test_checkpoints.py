@@ -43,7 +43,7 @@ def test_every_dtype_agrees_with_pytorch_bit_for_bit(session, path, format):
     for dtype in tw.DType:  # random bits, so NaNs of all sorts too
         bits = random.integers(2 if dtype == "bool" else 256, size=(4, 5, 100 * dtype.itemsize), dtype="u1")
         arrays[dtype.value] = bits.view(dtype.numpy)
-        session.upload(arrays[dtype], format=format, name=dtype.value)
+        session.upload(arrays[dtype], dtype=dtype, format=format, name=dtype.value)
     descs = {name: tensor.desc for name, tensor in session.tensors().items()}
     session.save(path)
 
@@ -62,7 +62,7 @@ def test_every_dtype_agrees_with_pytorch_bit_for_bit(session, path, format):
 
 def test_other_dtypes_are_converted_as_upload_does(session, path):
     arrays = {dtype: np.array([0, 1, np.iinfo(dtype).max // 2], dtype) for dtype in ("i2", "u2", "u4", "u8")}
-    arrays |= {"f8": np.array([0.1, -1e300, np.nan]), "scalar": np.array(0.5), "empty": np.empty((2, 0), "i2")}
+    arrays |= {"f8": np.array([0.1, -1e30, np.nan]), "scalar": np.array(0.5), "empty": np.empty((2, 0), "i2")}
     save_file(arrays, path)
     loaded = session.load(path)
     assert loaded.keys() == arrays.keys() and loaded.metadata == {}
@@ -155,8 +155,9 @@ def test_a_seed_repeats_dropout(session, path):
             session.seed(wrong)
 
 
-def test_a_checkpoint_of_version_1_opens(session):
-    loaded = session.load(GOLDEN / "version-1.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_opens(session, version):
+    loaded = session.load(GOLDEN / f"version-{version}.safetensors")
     assert {name: (tensor.desc.dtype, tensor.numpy().tolist()) for name, tensor in loaded.items()} == {
         "w": ("f32", [[1, 2, 3], [4, 5, 6]]),
         "half": ("bf16", [0.5, -2]),
@@ -174,7 +175,7 @@ def test_a_load_that_fails_changes_nothing(limited, path):
     x = session.upload(X, name="x")
     session.seed(7)
     session.save(path)
-    good, seed = path.read_bytes(), b'dropout_seed":"7'
+    good, first = path.read_bytes(), (GOLDEN / "version-1.safetensors").read_bytes()
     save_file({"x": -X, "large": np.zeros(2**21, "u1")}, path)
     session.seed(8)
     for content, error, words in [
@@ -183,9 +184,9 @@ def test_a_load_that_fails_changes_nothing(limited, path):
         (good[:20], tw.InvalidArguments, "cut short"),
         (good[:-1], tw.InvalidArguments, "cut short"),
         (good + b"\n", tw.InvalidArguments, "goes on"),
-        (good.replace(b'"F32"', b'"C32"'), tw.InvalidArguments, "'x' is 'C32'"),
-        (good.replace(seed, seed[:-1] + b"?"), tw.InvalidArguments, "dropout seed"),
-        (good.replace(b'version":"1', b'version":"2'), tw.InvalidArguments, "newer tensorwire"),
+        (first.replace(b'"F32"', b'"C32"'), tw.InvalidArguments, "'w' is 'C32'"),
+        (first.replace(b'seed":"7', b'seed":"?'), tw.InvalidArguments, "dropout seed"),
+        (good.replace(b'version":"2', b'version":"3'), tw.InvalidArguments, "newer tensorwire"),
     ]:
         path.write_bytes(content)
         with pytest.raises(error, match=words):

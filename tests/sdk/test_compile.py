@@ -59,7 +59,7 @@ def test_a_warning_names_what_keeps_changing(session):
     assert caught[0].filename == __file__
 
 
-class TestSurroundings:
+class TestCapturedValues:
     def test_a_reassigned_variable_is_seen(self, session, monkeypatch):
         w, shift = session.upload(1.0), np.zeros(1)
         function = session.compile(lambda: w * GAIN + shift)

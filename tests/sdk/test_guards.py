@@ -476,6 +476,14 @@ def test_an_unprovable_function_builds_once_and_says_why(proxy, proxied):
     assert sum(request.path.endswith("/primitives") for request in proxy.seen) == 1
 
 
+def test_an_unprovable_function_leaves_nothing_behind(session, usage):
+    function, used = session.compile(lambda x: x * np.full(3, time.time() > 0)), []
+    for _ in range(6):
+        function(2.0).numpy()
+        used.append(usage(session.id)["tensors"])
+    assert len(set(used[2:])) == 1
+
+
 class TestNoRetrace:
     @pytest.fixture
     def traces(self, monkeypatch):

@@ -95,11 +95,12 @@ def test_an_invalid_tensor_is_not_saved(cpu_session):
         (file_of({"x": ENTRY | {"shape": [3]}}), 400, "agree for 'x'"),
         (file_of({"x": ENTRY | {"shape": [-1, -2]}}), 400, "agree for 'x'"),
         (file_of({"x": ENTRY, "__metadata__": {"step": 1}}), 400, "strings"),
-        (file_of({"x": ENTRY, "__metadata__": {"tensorwire.version": "2"}}), 422, "newer tensorwire"),
+        (file_of({"x": ENTRY, "__metadata__": {"tensorwire.version": "3"}}), 422, "newer tensorwire"),
+        (file_of({"x": ENTRY, "__metadata__": {"tensorwire.version": "2"}}), 400, "does not match its checksum"),
         (file_of({"x": ENTRY | {"dtype": "C64", "shape": [1]}}), 422, "'x' is 'C64'"),
         (file_of({"x": ENTRY | {"shape": [2] + [1] * 12}}), 422, "'x' has rank 13"),
         (file_of({"a/b": ENTRY}), 422, "'a/b'"),
-        (save({"x": np.zeros(2), "y": np.array([2**63], "u8")}), 422, "'y' holds 9223372036854775808"),
+        (save({"x": np.zeros(2), "y": np.array([2**63], "u8")}), 422, "'y': s64 cannot hold 9223372036854775808"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -120,11 +121,11 @@ def test_an_upload_that_breaks_off_changes_nothing(client, cpu_session):
 
 
 def test_limits_refuse_before_the_values_arrive(client_of):
-    client = client_of(memory_limit=2**20, max_tensor_bytes=2**19, max_inputs=3, max_json_bytes=1000)
+    client = client_of(memory_limit=2**20, max_tensor_bytes=2**19, max_tensors=3, max_json_bytes=1000)
     session = client.session()
     for sizes, *problem in [
         ([2**20], 413, "limit_exceeded", "tensor-bytes"),
-        ([1] * 4, 413, "limit_exceeded", "inputs"),
+        ([1] * 4, 413, "limit_exceeded", "max-tensors"),
         ([2**19] * 3, 507, "out_of_memory"),
     ]:
         content = save({f"t{index}": np.zeros(size, "u1") for index, size in enumerate(sizes)})

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 from tensorwire_engine import primitives
+from tensorwire_engine.core.dtypes import accumulator
 from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives.contract.operation import resolve
@@ -18,16 +20,18 @@ from ._core.modes import TRACE, refuse_in_trace
 from ._core.scope import ONE_FLOAT, ONE_WHOLE, AnyTensor, Feed, scope_of
 from ._core.tensor import Tensor
 from ._io.trees import by_path, flatten, unflatten
-from ._tracing.eager import Eager
+from ._session.optimizer_state import Wanted, allocate, prepare_step
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_by_global_norm"]
 
 
 class Optimizer:
-    """What the optimizers share. `params` is a tensor, or dicts, lists and tuples of them.
+    """The base of the optimizers. `params` is a tensor, or dicts, lists and tuples of them.
 
-    The state of a tensor that has a name is named after it, so `Session.save` keeps it and `Session.load` restores it.
-    It starts as zeros, unless `resume` says that the session holds it already.
+    Each optimizer has its own state. For a named tensor `w` the state has names too, such as `w.exp_avg`, so
+    `Session.save` keeps it and `Session.load` restores it. `resume` says where the state starts: True takes what the
+    session holds under those names, and False takes zeros. By default it is zeros, except that a rejoined session's
+    state is taken; after a `load` that brought state, you must choose.
     """
 
     def __init__(self, contract: _Contract, params: Any, learning_rate: float, resume: bool | None) -> None:
@@ -42,18 +46,21 @@ class Optimizer:
         self._params = {path: tensor for path, tensor in tensors.items() if first_paths[tensor._slot] == path}
 
         wanted = {
-            (path, field): (MemoryDesc(tensor.shape), tensor.name and f"{tensor.name}.{field}")
+            (path, field): Wanted(MemoryDesc(tensor.shape, accumulator(tensor.dtype)), tensor, field)
             for path, tensor in self._params.items()
             for field in contract._state
         }
-        if isinstance(contract, primitives.AdamW):
-            owner = min(filter(None, (tensor.name for tensor in tensors.values())), default=None)
-            wanted["", "step"] = ONE_WHOLE, owner and f"{owner}.step"
-        self._state = dict(zip(wanted, self._allocate(list(wanted.values()), resume), strict=True))
+        if isinstance(contract, primitives.AdamW):  # one count for all tensors, named after the first name
+            first = min(tensors.values(), key=lambda tensor: (tensor.name is None, tensor.name or ""))
+            wanted["", "step"] = Wanted(ONE_WHOLE, first, "step")
+        self._state_names = {own.name for own in wanted.values() if own.name}
+        if taken := self._state_names.intersection(tensor.name for tensor in tensors.values()):
+            raise InvalidArguments(f"the optimizer needs the name {brief(min(taken))} for its state: rename that param")
+        self._state = dict(zip(wanted, allocate(self._session, list(wanted.values()), resume), strict=True))
 
     @property
     def learning_rate(self) -> float:
-        """Set it between steps. A compiled function reads it at each call, and builds nothing anew."""
+        """Set it between steps. A compiled function reads it at each call, without a new trace or build."""
         if trace := TRACE.get():
             trace.settings_read.append(("the learning rate", lambda: self._learning_rate))
         return self._learning_rate
@@ -67,7 +74,7 @@ class Optimizer:
         self._learning_rate = float(rate)
 
     def step(self, gradients: Any, learning_rate: float | AnyTensor | None = None) -> None:
-        """Updates the tensors by `gradients`, which have their structure, at this rate or else the optimizer's own."""
+        """Updates the params. `gradients` has their structure. `learning_rate` overrides the optimizer's own."""
         given = by_path(gradients)
         if given.keys() != self._paths:
             path = min(given.keys() ^ self._paths)
@@ -77,11 +84,13 @@ class Optimizer:
 
     def _step(self, gradients: dict[str, Any], learning_rate: float | AnyTensor | None) -> None:
         scope = self._session._scope
+        prepare_step(self._session, self._state.values(), self._state_names)
         if learning_rate is None:
-            rate = scope.fed(Feed(ONE_FLOAT, lambda: self.learning_rate))
+            widest = accumulator(*(tensor.dtype for tensor in self._params.values()))
+            rate = scope.fed(Feed(MemoryDesc([1], widest), lambda: self._learning_rate))
         else:
-            rate = functions.reshape(functions.convert(scope.tensor(learning_rate), "f32"), 1)
-        shared = {"learning_rate": rate}
+            rate = scope.tensor(learning_rate)
+        shared = {}
         if (count := self._state.get(("", "step"))) is not None:
             shared["step"] = count.assign(count + 1)
         paths = list(self._params)
@@ -93,25 +102,7 @@ class Optimizer:
                     raise InvalidArguments(f"params{path} is {list(weights.shape)}, but its gradient is {gradient}")
                 args |= {f"weights{suffix}": weights, f"diff_weights{suffix}": gradient}
                 args |= {field + suffix: self._state[path, field] for field in self._contract._state}
-            scope.run(self._contract, args)
-
-    def _allocate(self, wanted: list[tuple[MemoryDesc, str | None]], resume: bool | None) -> list[AnyTensor]:
-        session, queue = self._session, self._session._queue
-        names = {name for _, name in wanted}
-        if resume is None and (loaded := session._loaded.intersection(names)):
-            fault = f"a checkpoint has loaded this optimizer's state, such as {brief(min(loaded))}"
-            raise InvalidArguments(f"{fault}: say resume=True to go on from it, or resume=False to start anew")
-        if resume:
-            if None in names:
-                raise InvalidArguments("resume needs params that have names, since their state is found by those")
-            return [Tensor(session, queue.found(name, desc)) for desc, name in wanted if name]
-        state = [Tensor(session, queue.slot(desc, name)) for desc, name in wanted]
-        queue.seal(queue.default_lane)
-        for tensor, (desc, _) in zip(state, wanted, strict=True):
-            Eager(session).execute(resolve(primitives.Fill(dst=desc)), {"dst": tensor._slot})
-        queue.seal(queue.default_lane)  # or a first step that fails would take the state with it
-        session._loaded.difference_update(names)
-        return state
+            scope.run(self._contract, args | {"learning_rate": _scalar_for(args.values(), rate)})
 
 
 class SGD(Optimizer):
@@ -165,15 +156,22 @@ class AdamW(Adam):
 
 
 def clip_by_global_norm(gradients: Any, max_norm: float | AnyTensor, *, p: float = 2.0) -> tuple[Any, AnyTensor]:
-    """Gives the gradients, scaled by one factor to a joint norm of at most `max_norm`, and their norm before that."""
+    """Scales the gradients by one factor, to a joint norm of at most `max_norm`. Also returns their norm before."""
     scope = scope_of("clip_by_global_norm", gradients)
     tensors = list(dict.fromkeys(_floating_tensors("gradients", gradients).values()))  # a tied weight's counts once
     endings = dict(zip(tensors, suffixes(len(tensors)), strict=True))
-    limit = functions.reshape(functions.convert(scope.tensor(max_norm), "f32"), 1)
+    limit = _scalar_for(tensors, scope.tensor(max_norm))
     sources = {f"src{suffix}": tensor for tensor, suffix in endings.items()}
     results = scope.run(primitives.ClipByGlobalNorm(p=p), sources | {"max_norm": limit})
     leaves, structure = flatten(gradients)
     return unflatten((results[f"dst{endings[leaf]}"] for leaf in leaves), structure), results["norm"]
+
+
+def _scalar_for(operands: Iterable[AnyTensor], value: AnyTensor) -> AnyTensor:
+    """`value` as one element of the dtype in which an op over `operands` computes."""
+    dtype = accumulator(*(operand.dtype for operand in operands))
+    scalar: AnyTensor = functions.reshape(functions.convert(value, dtype), 1)
+    return scalar
 
 
 def _floating_tensors(name: str, tree: Any) -> dict[str, AnyTensor]:

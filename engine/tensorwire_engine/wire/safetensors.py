@@ -1,6 +1,7 @@
-"""The safetensors format, free of I/O: the header's length, the header's JSON, then row-major values end to end.
+"""Encodes and parses the safetensors format, without doing any I/O.
 
-The format's own library cannot stream, and its NumPy reader has no bf16 and no f8.
+A file is the header's length, the header's JSON, and then each tensor's row-major values, end to end. The format's
+own library is not used because it cannot stream, and because its NumPy reader has no bf16 and no f8.
 """
 
 from __future__ import annotations
@@ -13,16 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import Array, DType, convert, nearest_dtype
+from ..core.conversion import convert_input
+from ..core.dtypes import Array, DType, nearest_dtype
 from ..core.errors import InvalidArguments, MalformedRequest, brief
 from ..core.layout import MAX_RANK, Dims
 from ..core.memory import MemoryDesc
+from .checksums import Forms, checksums_in, with_checksums
 
 LENGTH_BYTES = 8
-OWN_METADATA = "tensorwire."
-"""How the keys begin that tensorwire adds to a file's metadata."""
-VERSION = {f"{OWN_METADATA}version": "1"}
-"""The metadata that says which rules a checkpoint was written by."""
 
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000
@@ -57,28 +56,30 @@ class Entry(NamedTuple):
             raise InvalidArguments(f"{brief(self.name)} is {brief(self.dtype_name)}, for which tensorwire has no dtype")
         return _DTYPES[self.dtype_name]
 
-    def desc(self) -> MemoryDesc:
-        """The row-major tensor that holds it, in the dtype nearest to the file's."""
+    def desc(self, keeps_f64: bool = False) -> MemoryDesc:
+        """The row-major tensor that holds it, in the dtype that `upload` would choose unless it `keeps_f64`."""
         if len(self.dims) > MAX_RANK:
             raise InvalidArguments(f"{brief(self.name)} has rank {len(self.dims)}, but a tensor has at most {MAX_RANK}")
-        return MemoryDesc(self.dims, nearest_dtype(self.dtype))
+        return MemoryDesc(self.dims, DType.F64 if keeps_f64 and self.dtype_name == "F64" else nearest_dtype(self.dtype))
 
-    def converted(self, piece: bytes) -> Array:
-        """Some of its values as they are in the file, as bytes of that tensor."""
-        values = np.frombuffer(piece, self.dtype)
-        if self.dtype == np.uint64 and (largest := int(values.max(initial=0))) >= 2**63:
-            raise InvalidArguments(f"{brief(self.name)} holds {largest}, which does not fit s64, the widest integer")
-        return convert(values, nearest_dtype(self.dtype)).view(np.uint8)
+    def converted(self, piece: bytes, dtype: DType) -> Array:
+        """Turns some of its bytes in the file into the bytes of the same values as `dtype`."""
+        try:
+            return convert_input(np.frombuffer(piece, self.dtype), dtype).view(np.uint8)
+        except InvalidArguments as error:
+            raise InvalidArguments(f"tensor {brief(self.name)}: {error.detail}") from None
 
 
 class Header(NamedTuple):
     entries: list[Entry]
     """In the order of their bytes."""
     metadata: dict[str, str]
+    checksums: Mapping[str, int] | None = None
+    """The CRC-32 of each tensor's bytes, by name, if the metadata has them."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, MemoryDesc | Array], metadata: Mapping[str, str] | None = None) -> Header:
-        """Puts the widest dtypes first, which keeps every tensor aligned."""
+        """The header for these tensors. The widest dtypes come first, which keeps every tensor aligned."""
         forms = {
             name: (tensor.dtype.numpy, tensor.dims) if isinstance(tensor, MemoryDesc) else (tensor.dtype, tensor.shape)
             for name, tensor in tensors.items()
@@ -91,7 +92,7 @@ class Header(NamedTuple):
 
     @classmethod
     def parse(cls, text: bytes) -> Header:
-        """`text` is the `header_length` bytes that follow the file's first `LENGTH_BYTES`."""
+        """Parses the `header_length` bytes after the file's first `LENGTH_BYTES`, and verifies their checksum."""
         try:
             fields = json.loads(text.decode(), object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
@@ -107,7 +108,11 @@ class Header(NamedTuple):
             if entry.start != end:
                 raise _damaged(f"starts {brief(entry.name)} at {entry.start:,}, but what is before it ends at {end:,}")
             end = entry.end
-        return cls(entries, metadata)
+        return cls(entries, metadata, checksums_in(metadata, _forms(entries)))
+
+    def with_checksums(self, checksums: Mapping[str, int]) -> Header:
+        """The header of a checkpoint of the current version. Its size does not depend on the checksums' values."""
+        return Header(self.entries, with_checksums(self.metadata, _forms(self.entries), checksums), checksums)
 
     @property
     def data_bytes(self) -> int:
@@ -129,23 +134,22 @@ class Header(NamedTuple):
             raise InvalidArguments(f"the header takes {len(text):,} bytes, but safetensors allows {_LONGEST_HEADER:,}")
         return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
-    def check_version(self) -> None:
-        for key, known in VERSION.items():
-            if (version := self.metadata.get(key, known)) != known:
-                raise InvalidArguments(f"this checkpoint has version {brief(version)}, which needs a newer tensorwire")
-
 
 def is_safetensors(start: bytes) -> bool:
-    """Judges by a file's first bytes."""
+    """Whether a file that starts with these bytes looks like a safetensors file."""
     return start[LENGTH_BYTES:].lstrip().startswith(b"{") and _stated_length(start) <= _LONGEST_HEADER
 
 
 def header_length(start: bytes) -> int:
-    """`start` is the file's first `LENGTH_BYTES`."""
+    """The size of the header's JSON, from the file's first `LENGTH_BYTES`."""
     hint = next((hint for magic, hint in _LOOKALIKES.items() if start.startswith(magic)), "")
     if hint or len(start) < LENGTH_BYTES or _stated_length(start) > _LONGEST_HEADER:
         raise MalformedRequest(f"this is no safetensors file{hint}")
     return _stated_length(start)
+
+
+def _forms(entries: list[Entry]) -> Forms:
+    return {entry.name: (entry.dtype_name, entry.dims) for entry in entries}
 
 
 def _stated_length(start: bytes) -> int:

@@ -1,5 +1,6 @@
-"""Many tensors as one safetensors file."""
+"""Saves and loads many tensors as one safetensors file."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain
@@ -10,13 +11,15 @@ from fastapi import Query, Response
 from pydantic import Field, ValidationError
 
 from tensorwire_engine.compiler.limits import check_limit
-from tensorwire_engine.core.errors import Busy, TensorNotFound, brief, from_validation
+from tensorwire_engine.core.dtypes import DType
+from tensorwire_engine.core.errors import Busy, LimitExceeded, TensorNotFound, brief, from_validation
 from tensorwire_engine.core.memory import MemoryDesc, Model
 from tensorwire_engine.core.packing import unpack
 from tensorwire_engine.runtime.session import Session, Submission
 from tensorwire_engine.runtime.transfers import Download, Piece, Upload
+from tensorwire_engine.wire.checksums import checksum_mismatch, crc32
 from tensorwire_engine.wire.request import Fetch, Input, Name, Op, Request, check_name
-from tensorwire_engine.wire.safetensors import LENGTH_BYTES, VERSION, Entry, Header, header_length
+from tensorwire_engine.wire.safetensors import LENGTH_BYTES, Entry, Header, header_length
 
 from ..api.answers import bytes_answer
 from ..api.call import Call, ThisCall
@@ -25,15 +28,18 @@ from ..api.openapi import BYTES, takes
 from ..api.schemas import TensorList
 from ..http import inputs, media
 from ..http.body import Body
+from ..settings import Settings
 from ..threads import QUICK_BYTES, in_turn, offload
 from . import make_router
 
 router = make_router("checkpoint", "/v1/sessions/{session_id}/checkpoint")
 
 _FILE: dict[int | str, dict[str, Any]] = {200: {"description": "A safetensors file", "content": {media.RAW: BYTES}}}
-_TEMPORARIES = "_tw."  # how the SDK names the tensors that its user has not
+_TEMPORARIES = "_tw."  # the prefix of the names that the SDK gives to unnamed tensors
 _PIECE_BYTES = 2**20
 _ATTEMPTS = 8
+_RENAMING_BYTES = 24
+"""The most that a key grows when the SDK loads its tensor under a generated name."""
 _VALUES = "the safetensors file's values"
 
 
@@ -41,7 +47,7 @@ class Choice(Model):
     """What goes into a checkpoint."""
 
     tensors: dict[str, Name] | None = None
-    """For each name in the file, that of a tensor in the session. By default, all under their own."""
+    """Maps each key in the file to the name of a tensor. By default, every tensor is saved under its own name."""
     metadata: dict[str, str] = Field(default_factory=dict)
 
 
@@ -53,9 +59,11 @@ class Loaded(TensorList):
 async def get_checkpoint(
     call: ThisCall,
     session_id: str,
-    names: Annotated[str | None, Query(description="With commas between. By default, all.")] = None,
+    names: Annotated[
+        str | None, Query(description="Separated by commas. By default, all.")
+    ] = None,
 ) -> Response:
-    """The tensors' values at this moment, in logical order."""
+    """The tensors' values at this moment, in row-major order, with checksums."""
     session = call.session(session_id)
     tensors = None if names is None else {check_name(name): name for name in names.split(",") if names}
     return await _checkpoint(call, session, Choice(tensors=tensors))
@@ -68,14 +76,14 @@ async def get_checkpoint(
     openapi_extra=takes({media.JSON: {"schema": Choice.model_json_schema()}}),
 )
 async def compose_checkpoint(call: ThisCall, session_id: str) -> Response:
-    """As `GET`, with metadata, other names in the file, or more names than a URL can hold. Changes nothing."""
+    """Like `GET`, but takes metadata, other keys for the file, and more names than fit a URL. Changes nothing."""
     session = call.session(session_id)
     return await _checkpoint(call, session, await call.only_json(_choice))
 
 
 @router.put("", response_model=Loaded, openapi_extra=takes({media.RAW: BYTES}))
 async def put_checkpoint(call: ThisCall, session_id: str) -> dict[str, Any]:
-    """Creates or replaces all the file's tensors, or none. One whose dims and dtype stay also keeps its layout."""
+    """Creates or replaces all the file's tensors, or none. A tensor whose dims and dtype stay keeps its layout."""
     session = call.session(session_id)
     media.sent(call.headers, media.RAW)
     header = await _read_header(call)
@@ -83,14 +91,15 @@ async def put_checkpoint(call: ThisCall, session_id: str) -> dict[str, Any]:
     call.body.expect(header.data_bytes, _VALUES)
 
     uploads, reorders = [], []
-    for entry in header.entries:  # all the memory first, so that a file that does not fit is refused at once
-        desc, in_file = stored[entry.name], entry.desc()
-        uploads.append(await inputs.allocate(session, desc if desc == in_file else in_file))
-        if desc != in_file:
+    for entry in header.entries:  # allocate first, so that a file that does not fit is refused at once
+        desc = stored[entry.name]
+        row_major = MemoryDesc(desc.dims, desc.dtype)
+        uploads.append(await inputs.allocate(session, desc if desc == row_major else row_major))
+        if desc != row_major:
             reorder = {"kind": "reorder", "dst": desc.to_json()}
             reorders.append(Op(primitive=reorder, args={"src": entry.name, "dst": entry.name}))
     for entry, upload in zip(header.entries, uploads, strict=True):
-        await _receive(call.body, entry, upload)
+        await _receive(call.body, entry, upload, (header.checksums or {}).get(entry.name))
     await call.body.end(_VALUES)
 
     request = Request(inputs=tuple(Input(name=name) for name in stored), ops=tuple(reorders))
@@ -107,16 +116,31 @@ def _choice(fields: object) -> Choice:
 
 
 async def _checkpoint(call: Call, session: Session, choice: Choice) -> Response:
+    settings = call.service.settings
     if choice.tensors is None:
         downloads = await _fetch_all(session)
     else:
-        check_limit("the number of tensors", len(choice.tensors), call.service.settings.max_fetches, "max_fetches")
+        check_limit("the number of tensors", len(choice.tensors), settings.max_tensors, "max_tensors")
         downloads = await _fetch(session, choice.tensors)
-    descs = {name: download.desc for name, download in downloads.items()}
-    header = await offload(partial(Header.of, descs, choice.metadata | VERSION))
-    start = await offload(header.encode)
+    header = await offload(partial(_loadable_header, downloads, choice.metadata, settings))
+    # The checksums come first in the file, so the tensors are read twice.
+    checksums = await offload(lambda: {name: crc32(_in_logical_order(own)) for name, own in downloads.items()})
+    start = await offload(lambda: header.with_checksums(checksums).encode())
     pieces = chain([start], *(_in_logical_order(downloads[entry.name]) for entry in header.entries))
     return bytes_answer(media.RAW, len(start) + header.data_bytes, _gathered(pieces), is_quick=False)
+
+
+def _loadable_header(downloads: Mapping[str, Download], metadata: Mapping[str, str], settings: Settings) -> Header:
+    """Refuses to write a file that this server's limits would keep it from loading."""
+    header = Header.of({name: download.desc for name, download in downloads.items()}, metadata)
+    size = len(header.with_checksums(dict.fromkeys(downloads, 0)).encode()) + _RENAMING_BYTES * len(downloads)
+    try:
+        check_limit("the size in bytes of its header", size - LENGTH_BYTES, settings.max_json_bytes, "max_json_bytes")
+        check_limit("its size in bytes", size + header.data_bytes, settings.max_body_bytes, "max_body_bytes")
+    except LimitExceeded as error:
+        fault = f"this server could not load such a checkpoint, so save the tensors in several files: {error.detail}"
+        raise LimitExceeded(fault, limit=error.limit) from None
+    return header
 
 
 async def _fetch(session: Session, tensors: Mapping[str, str]) -> dict[str, Download]:
@@ -128,7 +152,7 @@ async def _fetch(session: Session, tensors: Mapping[str, str]) -> dict[str, Down
 
 
 async def _fetch_all(session: Session) -> dict[str, Download]:
-    """Starts again if a name came or went meanwhile, as the file might then show a moment that never was."""
+    """Starts again if a tensor was made or freed meanwhile, since the file might then mix two moments."""
 
     def listing() -> dict[str, str]:
         return {name: name for name in session.tensors() if not name.startswith(_TEMPORARIES)}
@@ -144,7 +168,7 @@ async def _fetch_all(session: Session) -> dict[str, Download]:
 
 
 def _in_logical_order(download: Download) -> Iterator[Piece]:
-    """Reorders on the host, a tensor at a time, so that a session whose memory is full can still be saved."""
+    """The tensor's row-major bytes. Reorders on the host, so that a session whose memory is full can still be saved."""
     desc = download.desc
     if not desc.size_bytes:
         return
@@ -158,7 +182,7 @@ def _in_logical_order(download: Download) -> Iterator[Piece]:
 
 
 def _gathered(pieces: Iterator[Piece]) -> Iterator[Piece]:
-    """Joins small tensors, since each piece of the answer costs a change of thread."""
+    """Joins small tensors, since each piece of the answer costs a thread switch."""
     held, size = [], 0
     for piece in pieces:
         held.append(piece)
@@ -175,30 +199,35 @@ async def _read_header(call: Call) -> Header:
     call.hold_json("request", length)
     text = await call.body.read(length, "the safetensors header")
     header = await in_turn(call.tenant, partial(Header.parse, text), unless=length <= QUICK_BYTES)
-    header.check_version()
-    check_limit("the number of tensors", len(header.entries), settings.max_inputs, "max_inputs")
+    check_limit("the number of tensors", len(header.entries), settings.max_tensors, "max_tensors")
     return header
 
 
 def _as_stored(session: Session, header: Header) -> dict[str, MemoryDesc]:
+    """The descriptor that each tensor will have. F64 stays f64 in a checkpoint, or where it replaces an f64 tensor."""
     present, stored = session.tensors(), {}
     for entry in header.entries:
-        desc = entry.desc()
+        before = present.get(check_name(entry.name))
+        desc = entry.desc(keeps_f64=header.checksums is not None or (before is not None and before.dtype is DType.F64))
         session.engine.check_size(desc)
-        before = present.get(check_name(entry.name), desc)
-        stored[entry.name] = before if (before.dims, before.dtype) == (desc.dims, desc.dtype) else desc
+        stored[entry.name] = before if before and (before.dims, before.dtype) == (desc.dims, desc.dtype) else desc
     return stored
 
 
-async def _receive(body: Body, entry: Entry, upload: Upload) -> None:
+async def _receive(body: Body, entry: Entry, upload: Upload, expected_checksum: int | None) -> None:
     what = f"tensor {brief(entry.name)}"
-    if entry.dtype == upload.tensor.desc.dtype.numpy:
+    if expected_checksum is None and entry.dtype == upload.tensor.desc.dtype.numpy:
         await body.fill(upload, what)
         return
+    checksum, is_quick = 0, entry.end - entry.start <= QUICK_BYTES
     for offset in range(entry.start, entry.end, _PIECE_BYTES):
         piece = await body.read(min(_PIECE_BYTES, entry.end - offset), what)
-        await offload(partial(_convert, entry, piece, upload))
+        checksum = await offload(partial(_store, entry, piece, upload, checksum), unless=is_quick)
+    if expected_checksum not in (None, checksum):
+        raise checksum_mismatch(what)
 
 
-def _convert(entry: Entry, piece: bytes, upload: Upload) -> None:
-    upload.fill(entry.converted(piece))
+def _store(entry: Entry, piece: bytes, upload: Upload, checksum: int) -> int:
+    """Adds the piece to the upload, and returns the checksum of the tensor so far."""
+    upload.fill(entry.converted(piece, upload.tensor.desc.dtype))
+    return zlib.crc32(piece, checksum)

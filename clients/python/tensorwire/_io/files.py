@@ -1,4 +1,4 @@
-"""Files on the client's disk: the start of a safetensors file, and a file that is replaced whole or not at all."""
+"""Files on the client's disk: reading a safetensors file, and replacing a file atomically."""
 
 from __future__ import annotations
 
@@ -6,16 +6,20 @@ import errno
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from tensorwire_engine.core.errors import MalformedRequest
+from tensorwire_engine.core.errors import MalformedRequest, brief
+from tensorwire_engine.wire.checksums import checksum_mismatch, crc32
 from tensorwire_engine.wire.safetensors import LENGTH_BYTES, Header, header_length
+
+from .chunks import PIECE_BYTES
 
 
 def read_header(file: BinaryIO) -> Header:
-    """Checks it against the size of the file, which is left at its first value."""
+    """Reads the header and checks it against the file's size. Leaves the file at the start of the values."""
     length = header_length(file.read(LENGTH_BYTES))
     data_bytes = os.fstat(file.fileno()).st_size - LENGTH_BYTES - length
     if data_bytes < 0:
@@ -27,11 +31,31 @@ def read_header(file: BinaryIO) -> Header:
     return header
 
 
+def verify_values(file: BinaryIO, header: Header) -> None:
+    """Reads the values that follow the header, and compares them with its checksums, if it has any."""
+    if header.checksums is not None:
+        for entry in header.entries:
+            if crc32(read_pieces(file, entry.end - entry.start)) != header.checksums[entry.name]:
+                raise checksum_mismatch(f"tensor {brief(entry.name)}")
+
+
+def read_pieces(file: BinaryIO, count: int) -> Iterator[bytes]:
+    """The file's next `count` bytes."""
+    for offset in range(0, count, PIECE_BYTES):
+        size = min(PIECE_BYTES, count - offset)
+        if len(piece := file.read(size)) < size:
+            raise MalformedRequest("the file was cut short while it was being read")
+        yield piece
+
+
 class Draft:
-    """Write `file`, `sync` it, and `commit` it to take the place of `path`. Otherwise `with` leaves no trace of it."""
+    """A temporary file that replaces `path` atomically.
+
+    Write to `file`, then call `sync` and `commit`. Leaving the `with` block before `commit` deletes the temporary file.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._target = Path(path).resolve()  # a link stays a link
+        self._target = Path(path).resolve()  # so that a symbolic link is followed, and not replaced
         if self._target.exists() and not self._target.is_file():
             raise OSError(errno.EISDIR if self._target.is_dir() else errno.EINVAL, "Not a file", os.fspath(path))
         self._path = self._target.with_name(f".tensorwire-{secrets.token_hex(8)}")

@@ -6,24 +6,23 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest, TensorwireError, brief
-from tensorwire_engine.wire.safetensors import OWN_METADATA, Entry, Header
+from tensorwire_engine.wire.checksums import OWN_METADATA
+from tensorwire_engine.wire.safetensors import Entry, Header
 
 from .._core.modes import Mode
+from .._core.session import SessionCore
 from .._core.tensor import Tensor
-from .._io.chunks import PIECE_BYTES
-from .._io.files import Draft, read_header
+from .._io.files import Draft, read_header, read_pieces, verify_values
 from .._requests.barrier import fenced
 from .._requests.batch import Slot
 from .._requests.queue import UNNAMED, Queue
 from .._transport.drivers import SyncDriver
 from .._transport.effects import Blocking, Call, Steps, disconnect
 from .._transport.reply import described
-
-if TYPE_CHECKING:
-    from .session import Session
+from .optimizer_state import name_all_state
 
 _SEED, _OFFSET = f"{OWN_METADATA}dropout_seed", f"{OWN_METADATA}dropout_offset"
 
@@ -32,11 +31,11 @@ class Checkpoint(dict[str, Tensor[Mode]]):
     """The tensors that `Session.load` read, by their names in the file."""
 
     metadata: dict[str, str]
-    """The file's own, less what tensorwire added to it."""
+    """The file's metadata, without the keys that tensorwire reserves."""
 
 
 def save(
-    session: Session[Mode],
+    session: SessionCore[Mode],
     path: str | os.PathLike[str],
     tensors: Mapping[str, Tensor[Mode]] | None,
     metadata: Mapping[str, str] | None,
@@ -44,6 +43,7 @@ def save(
     queue = session._queue
     chosen = None if tensors is None else _checked_tensors(session, tensors)
     users_metadata = _checked_metadata({} if metadata is None else metadata)
+    name_all_state(session)
 
     def receive(file: BinaryIO, seed: int, offset: int) -> Steps[None]:
         for tensor in (chosen or {}).values():
@@ -63,36 +63,39 @@ def save(
         yield Blocking(partial(_finish, draft, needs_tensors=tensors is None))
 
 
-def load(session: Session[Mode], path: str | os.PathLike[str]) -> Steps[Checkpoint[Mode]]:
+def load(session: SessionCore[Mode], path: str | os.PathLike[str]) -> Steps[Checkpoint[Mode]]:
     queue = session._queue
     with open(path, "rb") as file:
         try:
             header = read_header(file)
-            header.check_version()
             randomness = _randomness_in(header.metadata)
             slots = {entry.name: _slot_for(queue, entry) for entry in header.entries}
         except (InvalidArguments, MalformedRequest) as error:
             raise InvalidArguments(f"{os.fspath(path)}: {error.detail}") from None
 
         def send() -> Steps[Checkpoint[Mode]]:
-            renamed = Header([entry._replace(name=slots[entry.name].name) for entry in header.entries], {})
-            reply = yield from queue.endpoint.exchange(_upload(queue, renamed, file))
-            for stored, slot in zip(reply.fields["tensors"], slots.values(), strict=True):
-                if slot.name.startswith(UNNAMED):
-                    slot.exists = True
+            try:
+                reply = yield from queue.endpoint.exchange(_upload(queue, _renamed(header, slots), file))
+            except MalformedRequest as error:
+                raise InvalidArguments(f"{os.fspath(path)}: {_with_keys(error.detail, slots)}") from None
+            for stored in reply.fields["tensors"]:
+                if (slot := by_name[stored["name"]]).name.startswith(UNNAMED):
+                    slot.desc, slot.exists = described(stored), True
                 else:
                     queue.found(slot.name, described(stored))
-            session._loaded.update(slots)
+            session._state_names.loaded.update(slots)
             if randomness:
                 session._randomness.reset(*randomness)
             return Checkpoint({name: Tensor(session, slot) for name, slot in slots.items()})
 
+        by_name = {slot.name: slot for slot in slots.values()}
+        name_all_state(session)
         checkpoint = yield from fenced(queue, send)
     checkpoint.metadata = {key: value for key, value in header.metadata.items() if not key.startswith(OWN_METADATA)}
     return checkpoint
 
 
-def _checked_tensors(session: Session[Mode], tensors: Mapping[str, Tensor[Mode]]) -> dict[str, Tensor[Mode]]:
+def _checked_tensors(session: SessionCore[Mode], tensors: Mapping[str, Tensor[Mode]]) -> dict[str, Tensor[Mode]]:
     if not (isinstance(tensors, Mapping) and all(isinstance(name, str) for name in tensors)):
         raise InvalidArguments(f'save takes tensors by name, as in {{"w": w}}; got {brief(tensors)}')
     return {name: session._own(tensor) for name, tensor in tensors.items()}
@@ -108,7 +111,7 @@ def _checked_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
 
 
 def _download(queue: Queue, call: Call, file: BinaryIO) -> None:
-    """With a driver of its own, as no event loop may wait for a disk."""
+    """Uses a blocking driver of its own, because an event loop must not wait for the disk."""
     driver = SyncDriver(queue.driver.address, file)
     try:
         driver.run(queue.endpoint.exchange(call))
@@ -117,10 +120,12 @@ def _download(queue: Queue, call: Call, file: BinaryIO) -> None:
 
 
 def _finish(draft: Draft, needs_tensors: bool) -> None:
+    """Replaces the old file only if the new one is intact: a proxy may have damaged it, or answered something else."""
     draft.file.seek(0)
-    try:  # whatever else a proxy may have answered must not take a good checkpoint's place
+    try:
         header = read_header(draft.file)
-    except MalformedRequest as error:
+        verify_values(draft.file, header)
+    except (InvalidArguments, MalformedRequest) as error:
         raise TensorwireError(f"the server's answer is no checkpoint: {error.detail}") from None
     if needs_tensors and not header.entries:
         remedy = 'upload them with name=, or choose them, as in save(path, {"w": w})'
@@ -130,7 +135,7 @@ def _finish(draft: Draft, needs_tensors: bool) -> None:
 
 
 def _randomness_in(metadata: Mapping[str, str]) -> list[int] | None:
-    """The seed and the offset, unless the file is of another's making."""
+    """Dropout's seed and offset, or None if the file has neither."""
     if _SEED not in metadata and _OFFSET not in metadata:
         return None
     numbers = [metadata.get(key, "") for key in (_SEED, _OFFSET)]
@@ -140,7 +145,7 @@ def _randomness_in(metadata: Mapping[str, str]) -> list[int] | None:
 
 
 def _slot_for(queue: Queue, entry: Entry) -> Slot:
-    """What the file calls by a name that no tensor can have becomes a tensor without one."""
+    """A key that is not a valid tensor name gives an unnamed tensor."""
     desc = entry.desc()
     try:
         return queue.slot(desc, entry.name)
@@ -148,22 +153,32 @@ def _slot_for(queue: Queue, entry: Entry) -> Slot:
         return queue.slot(desc)
 
 
+def _renamed(header: Header, slots: Mapping[str, Slot]) -> Header:
+    """The header that the server gets: the session's names, and the checksums as its only metadata."""
+    renamed = Header([entry._replace(name=slots[entry.name].name) for entry in header.entries], {})
+    if header.checksums is None:
+        return renamed
+    return renamed.with_checksums({slots[key].name: checksum for key, checksum in header.checksums.items()})
+
+
+def _with_keys(message: str, slots: Mapping[str, Slot]) -> str:
+    """Puts the file's keys in place of the generated names in a message from the server."""
+    for key, slot in slots.items():
+        message = message.replace(brief(slot.name), brief(key))
+    return message
+
+
 def _upload(queue: Queue, header: Header, file: BinaryIO) -> Call:
-    """The call that sends `header`, and the rest of the file."""
+    """The call that sends `header`, and then the rest of the file."""
     start, first_value = header.encode(), file.tell()
 
     def pieces() -> Iterator[bytes]:
         yield start
-        file.seek(first_value)
-        for offset in range(0, header.data_bytes, PIECE_BYTES):
-            size = min(PIECE_BYTES, header.data_bytes - offset)
-            try:
-                piece = file.read(size)
-            except OSError as error:  # or it would pass for a fault of the network
-                raise InvalidArguments(f"{file.name}: {error.strerror}") from None
-            if len(piece) < size:
-                raise InvalidArguments(f"{file.name}: the file was cut short while it was being read")
-            yield piece
+        try:
+            file.seek(first_value)
+            yield from read_pieces(file, header.data_bytes)
+        except OSError as error:  # or it would be taken for a network fault, and retried
+            raise InvalidArguments(f"{file.name}: {error.strerror}") from None
 
     headers = {"Content-Type": "application/octet-stream", "Content-Length": str(len(start) + header.data_bytes)}
     return Call("PUT", f"{queue.path}/checkpoint", headers, pieces)

@@ -7,12 +7,13 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.lru import LRU
 
 from .._core.modes import Handle, Mode
+from .._core.session import SessionCore
 from .._io.trees import classes_and_keys
 from .._requests.batch import Batch, Reference
 from .._transport.effects import Steps
@@ -20,9 +21,6 @@ from .guards import Contents, is_same_value
 from .reads import ReadTracker
 from .recording import USE_ASSIGN, Arguments, Recording
 from .trace import Trace, as_program
-
-if TYPE_CHECKING:
-    from .._session.session import Session
 
 _MOST_TRACES = 256
 _TRACES_BEFORE_WARNING = 16
@@ -72,7 +70,7 @@ def _static_parts(arguments: Arguments) -> list[Any]:
 class Compiled(Handle[Mode]):
     """What `Session.compile` returns. Call it as you would the function. In an async session, await the call."""
 
-    def __init__(self, session: Session[Mode], function: Callable[..., Any], fields: Mapping[str, Any]) -> None:
+    def __init__(self, session: SessionCore[Mode], function: Callable[..., Any], fields: Mapping[str, Any]) -> None:
         if not callable(function):
             raise InvalidArguments(f"compile takes a function, got {brief(function)}")
         functools.update_wrapper(self, function, updated=())
@@ -81,7 +79,7 @@ class Compiled(Handle[Mode]):
         self._function = function
         self._fields = fields
         self._lock = threading.Lock()
-        self._traces: LRU[Hashable, _GuardedTrace] = LRU(_MOST_TRACES)
+        self._traces: LRU[Hashable, _GuardedTrace] = session._program_cache(_MOST_TRACES)
         self._call_count = self._trace_count = 0
         self._last: Batch | None = None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives import Descriptor, Fill
@@ -14,17 +14,15 @@ from tensorwire_engine.programs.binding import check_arguments, resolve_json
 from tensorwire_engine.programs.model import Program
 
 from .._core.scope import ONE_FLOAT, AnyTensor, Feed, Scope
+from .._core.session import SessionCore
 from .._core.tensor import Tensor
 from .._io.arrays import as_argument
 from .._requests.batch import Reference, Slot
 from .trace import as_program
 
-if TYPE_CHECKING:
-    from .._session.session import Session
-
 
 class Eager(Scope):
-    def __init__(self, session: Session[Any]) -> None:
+    def __init__(self, session: SessionCore[Any]) -> None:
         self.session = session
         self._queue = session._queue
 

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorwire_engine.core.dtypes import Array, nearest_dtype
 from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.core.memory import MemoryDesc
 
 from .._core.scope import AnyTensor, Feed
+from .._core.session import SessionCore
 from .._core.tensor import Tensor
 from .._io.arrays import as_array, is_array
 from .._io.trees import by_path, flatten, unflatten
 from .._requests.batch import Batch, Reference, Slot
 from .eager import Eager
 from .trace import Trace, Traced
-
-if TYPE_CHECKING:
-    from .._session.session import Session
 
 USE_ASSIGN = "which later calls would not do. Return the new tensor, or overwrite the old one with assign, += or -="
 
@@ -30,7 +28,7 @@ class Arguments:
     passed to the function as it is. Calls with different `key`s need different traces.
     """
 
-    def __init__(self, session: Session[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, session: SessionCore[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.session = session
         self.leaves, self.structure = flatten((args, kwargs))
         self.slots: dict[int, Slot] = {}
@@ -63,7 +61,7 @@ def _hashable(value: object) -> object:
 class _Outermost(Trace):
     """Notes in `captured` the tensors that the function gets from closures, globals and attributes."""
 
-    def __init__(self, session: Session[Any]) -> None:
+    def __init__(self, session: SessionCore[Any]) -> None:
         super().__init__(Eager(session))
         self.captured: set[Slot] = set()
 
@@ -106,6 +104,7 @@ class Recording:
         self.captured, self.settings_read = trace.captured, trace.settings_read
         self._captured_arguments = self._captured_among(arguments)
         self.operation = trace.operation(constants=self._held, **fields)
+        trace.release()
 
     def mismatch(self, arguments: Arguments) -> str | None:
         """Why the program's inputs do not fit this call, although it has the same key. None if they do."""

@@ -129,6 +129,11 @@ class Trace(Scope):
         program = self._builder.program(self._outputs, **fields)
         return resolve(program.model_copy(update={"constants": tuple(sorted({*constants} - self._builder.updated))}))
 
+    def release(self) -> None:
+        """Lets go of the tensors from outside now, since a reference cycle would hold their memory for longer."""
+        self.sources.clear()
+        self._stand_ins.clear()
+
     def arguments(self) -> dict[str, AnyTensor]:
         """The program's arguments, for one run in the parent scope."""
         return {name: self._parent.fed(own) if isinstance(own, Feed) else own for name, own in self.sources.items()}
@@ -176,4 +181,6 @@ def as_program(scope: Scope, body: Callable[[], Any], **fields: Any) -> Any:
     """Traces `body`, runs it as one op of `scope`, and returns its result."""
     trace = Trace(scope)
     returned = trace.returned(trace.call(body))
-    return returned.filled(scope.run(trace.operation(**fields), trace.arguments()))
+    outputs = scope.run(trace.operation(**fields), trace.arguments())
+    trace.release()
+    return returned.filled(outputs)
