@@ -34,6 +34,8 @@ class Optimizer:
     state is taken; after a `load` that brought state, you must choose.
     """
 
+    _learning_rate: float
+
     def __init__(self, contract: _Contract, params: Any, learning_rate: float, resume: bool | None) -> None:
         tensors = _floating_tensors("params", params)
         self._session = next(iter(tensors.values()))._session

@@ -59,9 +59,7 @@ class Loaded(TensorList):
 async def get_checkpoint(
     call: ThisCall,
     session_id: str,
-    names: Annotated[
-        str | None, Query(description="Separated by commas. By default, all.")
-    ] = None,
+    names: Annotated[str | None, Query(description="Separated by commas. By default, all.")] = None,
 ) -> Response:
     """The tensors' values at this moment, in row-major order, with checksums."""
     session = call.session(session_id)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorwire_engine import primitives
 from tensorwire_engine.core.errors import InvalidArguments, brief
@@ -38,7 +38,7 @@ class Wanted(NamedTuple):
         return self.parameter.name and f"{self.parameter.name}.{self.field}"
 
 
-def allocate(session: SessionCore, wanted: Sequence[Wanted], resume: bool | None) -> list[AnyTensor]:
+def allocate(session: SessionCore[Any], wanted: Sequence[Wanted], resume: bool | None) -> list[AnyTensor]:
     """The state of a new optimizer: what the session holds under its names if it resumes, and otherwise zeros."""
     queue, record = session._queue, session._state_names
     names = {own.name for own in wanted if own.name}
@@ -65,7 +65,7 @@ def allocate(session: SessionCore, wanted: Sequence[Wanted], resume: bool | None
     return state
 
 
-def prepare_step(session: SessionCore, state: Collection[AnyTensor], names: Collection[str]) -> None:
+def prepare_step(session: SessionCore[Any], state: Collection[AnyTensor], names: Collection[str]) -> None:
     """Call this before an optimizer updates `state`, which it allocated under `names`."""
     own = set(map(id, state))
     for name in names:
@@ -77,7 +77,7 @@ def prepare_step(session: SessionCore, state: Collection[AnyTensor], names: Coll
                     _move(session, tensor, numbered)
 
 
-def name_all_state(session: SessionCore) -> None:
+def name_all_state(session: SessionCore[Any]) -> None:
     """Call this before saving or loading a checkpoint, so that it covers every optimizer that still exists."""
     for name in list(session._state_names.holders):
         for numbered, _, tensor in _live_holders(session, name):
@@ -85,7 +85,7 @@ def name_all_state(session: SessionCore) -> None:
                 _move(session, tensor, numbered)
 
 
-def _finds_its_state(session: SessionCore, wanted: Sequence[Wanted]) -> bool:
+def _finds_its_state(session: SessionCore[Any], wanted: Sequence[Wanted]) -> bool:
     """Whether an earlier client left this optimizer's state in the session. Refuses where that is in doubt."""
     record = session._state_names
     if loaded := record.loaded.intersection(own.name for own in wanted):
@@ -104,7 +104,7 @@ def _finds_its_state(session: SessionCore, wanted: Sequence[Wanted]) -> bool:
     return True
 
 
-def _was_left(session: SessionCore, name: str | None, desc: MemoryDesc) -> bool:
+def _was_left(session: SessionCore[Any], name: str | None, desc: MemoryDesc) -> bool:
     record = session._state_names
     return name is not None and record.listed.get(name) == desc and name not in record.written
 
@@ -114,14 +114,14 @@ def _was_uploaded(slot: Slot) -> bool:
     return slot.writer is not None and slot.fate is slot.writer.uploaded
 
 
-def _live_holders(session: SessionCore, name: str, first: int = 0) -> Iterator[tuple[str, Holder, AnyTensor]]:
+def _live_holders(session: SessionCore[Any], name: str, first: int = 0) -> Iterator[tuple[str, Holder, AnyTensor]]:
     """The optimizers that still hold state for `name`, each with its numbered name if the newest is number `first`."""
     for number, holder in enumerate(session._state_names.holders[name], first):
         if (tensor := holder.tensor()) is not None:
             yield f"{name}.{number}" if number else name, holder, tensor
 
 
-def _make_room(session: SessionCore, name: str) -> None:
+def _make_room(session: SessionCore[Any], name: str) -> None:
     """Takes `name` away from the optimizers that exist, since a newer one is being made."""
     record = session._state_names
     for numbered, holder, tensor in _live_holders(session, name, first=1):
@@ -135,7 +135,7 @@ def _make_room(session: SessionCore, name: str) -> None:
         holders.pop()
 
 
-def _move(session: SessionCore, tensor: AnyTensor, name: str | None) -> None:
+def _move(session: SessionCore[Any], tensor: AnyTensor, name: str | None) -> None:
     """Copies the tensor's value to another name on the server, which the handle then stands for."""
     queue, source = session._queue, tensor._slot
     target = queue.slot(source.desc, name)

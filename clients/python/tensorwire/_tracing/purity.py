@@ -15,8 +15,7 @@ import operator
 import re
 import types
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -30,7 +29,7 @@ _CONSTANTS = SCALARS | {
     types.UnionType,
     types.MemberDescriptorType,
     re.Pattern,
-    type(vars(collections.namedtuple("Pair", "first")).get("first")),  # type: ignore[name-match]
+    type(vars(collections.namedtuple("Pair", "first")).get("first")),
 }
 
 CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
@@ -45,12 +44,12 @@ PARTS: dict[type, tuple[str, ...]] = {
     collections.defaultdict: ("default_factory",),
 }
 """C classes whose state is in these attributes."""
-HOLDERS = frozenset(
+HOLDERS: frozenset[type] = frozenset(
     {
         types.MappingProxyType,
         operator.itemgetter,
         type(functools.cache(len)),
-        *(type(view) for view in ({}.keys(), {}.values(), {}.items())),
+        *map(type, (globals().keys(), globals().values(), globals().items())),
     }
 )
 """C classes whose state is the objects that they refer to."""
@@ -90,7 +89,7 @@ def _is_c_callable(value: object) -> bool:
     return isinstance(value, types.BuiltinFunctionType)
 
 
-def _pure_callables() -> Iterable[Callable[..., Any]]:
+def _pure_callables() -> Iterable[object]:
     for module in (builtins, math, cmath, operator, itertools, bisect, heapq, _abc):
         members = vars(module).items()
         yield from (own for name, own in members if _is_c_callable(own) and name not in _IMPURE_BUILTINS)
