@@ -247,7 +247,7 @@ class TestUpdates:
         ("change", "words"),
         [
             (lambda x: x.__itruediv__(255), "u8 cannot take values of f32"),
-            (lambda x: x.assign(np.array([0.5, 1.5])), "u8, which cannot hold 0.5"),
+            (lambda x: x.assign(np.array([0.5, 1.5])), "cannot hold 0.5"),
             (lambda x: x.__iadd__(np.ones((3, 2), np.uint8)), r"dims \[2\] cannot take \[3, 2\]"),
         ],
     )
@@ -299,10 +299,10 @@ class TestGradients:
 
 
 def test_a_compiled_function_within_another_keeps_its_options(session):
-    w = session.upload([[1 + 2**-10]])
+    w = session.upload([[1 + 2**-10], [0]])
     wide, narrow = (session.compile(lambda x: x @ w, compute_dtype=dtype) for dtype in (None, "bf16"))
     both = session.compile(lambda x: (wide(x), narrow(x)))
-    assert session.fetch(*both(np.ones((1, 1)))) == [1 + 2**-10, 1]
+    assert session.fetch(*both(np.ones((1, 2)))) == [1 + 2**-10, 1]
 
 
 @pytest.mark.parametrize(

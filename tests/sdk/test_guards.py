@@ -10,6 +10,7 @@ import enum
 import functools
 import io
 import itertools
+import logging
 import math
 import operator
 import os
@@ -34,6 +35,7 @@ from tensorwire._demo.network import Network
 from tensorwire._tracing import compiled
 
 GAIN = 2
+LOGGER = logging.getLogger(__name__)
 CHANGES = {}
 """Each makes a function that reads the number 2, and a function after which the first reads 3."""
 
@@ -237,6 +239,7 @@ edit("a bytearray", lambda: bytearray([2]), lambda held: held[0], set_item(0))
 edit("an array.array", lambda: array.array("i", [2]), lambda held: held[0], set_item(0))
 edit("a NumPy array", lambda: np.full(5000, 2), lambda held: held[-1], set_item(-1))
 edit("a read-only view", read_only_view, lambda held: held[0], lambda held: held.base.fill(3))
+edit("a view's base", lambda: np.full(2, 2)[:1], lambda held: held.base[1], lambda held: held.base.put(1, 3))
 edit("a NumPy shape", lambda: np.zeros((2, 3)), len, lambda held: held.resize((3, 2)))
 edit("an array of objects", lambda: np.array([Options()]), lambda a: a[0].gain, lambda a: set_gain(a[0]))
 edit("a text buffer", lambda: io.StringIO("2"), lambda held: int(held.getvalue()), lambda held: held.write("3"))
@@ -545,6 +548,7 @@ class TestNoRetrace:
                     raise ValueError(f"{self} needs a vector, got {x}")
                 self.log.append(x)
                 print("traced")
+                LOGGER.info("traced %s", x)
                 hidden = {"relu": ops.relu}[settings.activation](x * w[f"layer{0}"]) * getattr(self, "gain", 1)
                 return (hidden * table * np.sqrt(settings.scale) / math.pi).sum()
 

@@ -122,3 +122,15 @@ def test_an_optimizer_that_is_replaced_leaves_nothing_behind(session, usage):
 def test_state_does_not_overwrite_a_parameter(session):
     with pytest.raises(tw.InvalidArguments, match=r"needs the name 'w\.step'"):
         tw.optim.Adam([session.upload(1.0, name="w"), session.upload(1.0, name="w.step")])
+
+
+def test_f64_weights_have_f64_state_and_an_f64_rate(session):
+    w = session.upload(START, dtype="f64")
+    step = session.compile(tw.optim.Adam(w, 0.1).step)
+    for gradient in GRADIENTS[:3]:
+        step(session.upload(gradient, dtype="f64"))
+    np.testing.assert_allclose(w.numpy(), expected("aaa").expected, rtol=1e-13)
+    clipped, _ = tw.optim.clip_by_global_norm(session.upload([3.0], dtype="f64"), 0.1)
+    np.testing.assert_allclose(clipped.numpy(), 3 * 0.1 / (3 + 1e-6), rtol=1e-13)
+    tw.optim.SGD(w := session.upload([0.0], dtype="f64")).step(w + 1, learning_rate=0.1)
+    assert w.item() == -0.1

@@ -17,7 +17,7 @@ from tensorwire_engine.primitives.contract.tensor_lists import MAX_TENSORS, suff
 from tensorwire_engine.programs import functions
 
 from ._core.modes import TRACE, refuse_in_trace
-from ._core.scope import ONE_FLOAT, ONE_WHOLE, AnyTensor, Feed, scope_of
+from ._core.scope import ONE_FLOAT, ONE_WHOLE, AnyTensor, Feed, Scope, scope_of
 from ._core.tensor import Tensor
 from ._io.trees import by_path, flatten, unflatten
 from ._session.optimizer_state import Wanted, allocate, prepare_step
@@ -89,9 +89,7 @@ class Optimizer:
         prepare_step(self._session, self._state.values(), self._state_names)
         if learning_rate is None:
             widest = accumulator(*(tensor.dtype for tensor in self._params.values()))
-            rate = scope.fed(Feed(MemoryDesc([1], widest), lambda: self._learning_rate))
-        else:
-            rate = scope.tensor(learning_rate)
+            learning_rate = scope.fed(Feed(MemoryDesc([1], widest), lambda: self._learning_rate))
         shared = {}
         if (count := self._state.get(("", "step"))) is not None:
             shared["step"] = count.assign(count + 1)
@@ -104,7 +102,7 @@ class Optimizer:
                     raise InvalidArguments(f"params{path} is {list(weights.shape)}, but its gradient is {gradient}")
                 args |= {f"weights{suffix}": weights, f"diff_weights{suffix}": gradient}
                 args |= {field + suffix: self._state[path, field] for field in self._contract._state}
-            scope.run(self._contract, args | {"learning_rate": _scalar_for(args.values(), rate)})
+            scope.run(self._contract, args | {"learning_rate": _scalar(scope, learning_rate, args.values())})
 
 
 class SGD(Optimizer):
@@ -162,17 +160,19 @@ def clip_by_global_norm(gradients: Any, max_norm: float | AnyTensor, *, p: float
     scope = scope_of("clip_by_global_norm", gradients)
     tensors = list(dict.fromkeys(_floating_tensors("gradients", gradients).values()))  # a tied weight's counts once
     endings = dict(zip(tensors, suffixes(len(tensors)), strict=True))
-    limit = _scalar_for(tensors, scope.tensor(max_norm))
+    limit = _scalar(scope, max_norm, tensors)
     sources = {f"src{suffix}": tensor for tensor, suffix in endings.items()}
     results = scope.run(primitives.ClipByGlobalNorm(p=p), sources | {"max_norm": limit})
     leaves, structure = flatten(gradients)
     return unflatten((results[f"dst{endings[leaf]}"] for leaf in leaves), structure), results["norm"]
 
 
-def _scalar_for(operands: Iterable[AnyTensor], value: AnyTensor) -> AnyTensor:
+def _scalar(scope: Scope, value: float | AnyTensor, operands: Iterable[AnyTensor]) -> AnyTensor:
     """`value` as one element of the dtype in which an op over `operands` computes."""
     dtype = accumulator(*(operand.dtype for operand in operands))
-    scalar: AnyTensor = functions.reshape(functions.convert(value, dtype), 1)
+    if isinstance(value, numbers.Real):
+        return scope.constant(float(value), MemoryDesc([1], dtype))
+    scalar: AnyTensor = functions.reshape(functions.convert(scope.tensor(value), dtype), 1)
     return scalar
 
 

@@ -10,6 +10,7 @@ import collections
 import functools
 import heapq
 import itertools
+import logging
 import math
 import operator
 import re
@@ -59,6 +60,15 @@ TRANSPARENT = frozenset(
 )
 """The C classes whose instances have no state that the guards miss."""
 
+_LOGGING = ("debug", "info", "warning", "error", "critical", "exception", "log")
+WRITERS: dict[type, tuple[str, ...]] = {
+    list: ("append",),
+    collections.deque: ("append",),
+    logging.Logger: _LOGGING,
+    logging.RootLogger: _LOGGING,
+}
+"""Methods that tell their caller nothing about their object."""
+
 REFLECTIVE_FUNCTIONS = (getattr, hasattr, setattr, delattr, vars, dir, operator.attrgetter, operator.methodcaller)
 REFLECTIVE_ATTRIBUTES = frozenset(
     {"__dict__", "__dir__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
@@ -94,6 +104,7 @@ def _pure_callables() -> Iterable[object]:
         members = vars(module).items()
         yield from (own for name, own in members if _is_c_callable(own) and name not in _IMPURE_BUILTINS)
     yield from (functools.reduce, warnings.warn, *TRANSPARENT)
+    yield from (getattr(logging, name) for name in _LOGGING)
     yield from (getattr(np, name) for name in _NUMPY_CONSTRUCTORS)
     for own in (*vars(np).values(), *vars(np.linalg).values()):
         is_number_type = isinstance(own, type) and issubclass(own, np.number | np.bool_)

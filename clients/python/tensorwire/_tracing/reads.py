@@ -174,10 +174,9 @@ class ReadTracker:
             return
         if chain and kind in (ModuleType, SimpleNamespace) and chain[0] in vars(value):
             self._follow(self._variable(vars(value), chain[0], f"{path}.{chain[0]}"), chain[1:])
-        elif chain == ("append",) and kind in (list, deque):
-            # A log that the function only appends to. If other code does read it, it needs the items of this moment.
-            if id(value) not in self._append_only:
-                self._append_only[id(value)] = Items(path, value, tuple)
+        elif len(chain) == 1 and chain[0] in purity.WRITERS.get(kind, ()):
+            if kind in purity.CONTAINERS and id(value) not in self._append_only:
+                self._append_only[id(value)] = Items(path, value, tuple)  # in case code that runs later reads it
         else:
             self._reach(value, path)
 
@@ -286,6 +285,7 @@ class ReadTracker:
                 self._distrust(path)
             else:
                 self.guards.add(Contents(path, partial(_summary, value)))
+                self._add_attribute("base", Binding(f"{path}.base", lambda: value.base), is_reflected=False)
         elif kind in purity.HOLDERS:
             self._add_items(Items(path, value, _referents))
         elif container := next((base for base in purity.CONTAINERS if issubclass(kind, base)), None):
