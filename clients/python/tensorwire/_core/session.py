@@ -69,7 +69,6 @@ class SessionCore(Handle[Mode], ABC):
         self._built = queue.pins.built
         self._randomness = Randomness()
         self._state_names = StateNames()
-        self._loaded = self._state_names.loaded
 
     @property
     @abstractmethod
