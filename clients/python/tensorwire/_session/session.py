@@ -33,6 +33,7 @@ from .._tracing.eager import Eager
 from .._transport.effects import Blocking, Steps, disconnect
 from .._transport.reply import described
 from . import checkpoint as _checkpoint
+from .optimizer_state import name_all_state
 from .profile import Profile
 
 if TYPE_CHECKING:
@@ -240,6 +241,7 @@ class Session(SessionCore[Mode]):
             raise
         try:
             if self._keep and finish_work:
+                name_all_state(self)
                 yield from queue.wait([lane for lane in queue.lanes.values() if lane.last])
         except TensorwireError:
             yield from self._let_go()
