@@ -93,7 +93,7 @@ def test_another_descriptors_workspace_is_refused_at_the_call(session):
 def test_whole_numbers_are_not_rounded_into_an_argument(session, labels):
     loss = session.primitive(tw.CrossEntropy(src={"dims": [2, 3]}, labels={"dtype": "u8"}))
     assert loss(src=0, labels=[2.0, 1.0]).dst.numpy() == pytest.approx(np.log(3))
-    with pytest.raises(tw.InvalidArguments, match="labels: is u8, which cannot hold"):
+    with pytest.raises(tw.InvalidArguments, match="labels: u8 cannot hold"):
         loss(src=0, labels=labels)
 
 

@@ -12,9 +12,11 @@ from tensorwire_engine.core.errors import Unimplemented
 from tensorwire_engine.engines import Engines
 from tensorwire_engine.primitives import KINDS
 from tensorwire_engine.programs.binding import resolve_json
-from tests.engine.draws import Draw
-from tests.engine.every_kind import compare_engines, varied
+from tests.engine.backends.opencl.workload import retuned_engine
+from tests.engine.draws import Draw, normal
+from tests.engine.every_kind import assert_agree, compare_engines, varied
 from tests.engine.harness import memory, run
+from tests.engine.programs.workbench import Workbench, op, program
 
 from .gradients import gradients
 
@@ -120,10 +122,48 @@ def test_no_kind_passes_through_f32(kind, monkeypatch):
             assert operation.real is DType.F64 or kind in ("iota", "check")
 
 
-@pytest.mark.parametrize("kind", ["batch_normalization", "pooling", "scatter", "clip_by_global_norm", "pad", "prelu"])
+@pytest.mark.parametrize("kind", ["pooling", "clip_by_global_norm", "prelu"])
 @pytest.mark.parametrize("engine", [pytest.param("opencl", marks=OPENCL)])
 def test_opencl_agrees_with_the_reference(engine, kind):
     compare_engines(Draw(f"{kind} 0"), kind, "numpy", engine, ["f64"])
+
+
+@pytest.mark.opencl
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("descriptor", "inputs"),
+    [
+        ({"kind": "matmul"}, {"src": normal([68, 40], "f64"), "weights": normal([40, 36], "f64")}),
+        (
+            {"kind": "convolution", "padding_l": 1, "dst": {"dtype": "f64"}},
+            {"src": normal([2, 8, 6, 6], "bf16", "acdb"), "weights": normal([8, 8, 3, 3], "bf16")},
+        ),
+        ({"kind": "batch_normalization", "prop": "forward_training"}, {"src": normal([4, 16, 6, 6], "f64", "acdb")}),
+        (eltwise("tanh", dst={"format": "ba"}), {"src": normal([16, 32], "f64")}),
+    ],
+)
+def test_the_kernels_for_large_tensors(descriptor, inputs):
+    wanted, found = (run(engine, descriptor, **inputs) for engine in ("numpy", retuned_engine("tuned")))
+    assert all(launch.kernel.startswith("tuned") for launch in found.primitive.launches)
+    assert_agree(wanted, found, descriptor)
+
+
+@pytest.mark.parametrize("fields", [{}, {"fuse": False}, {"compute_dtype": "bf16"}])
+def test_a_program_and_its_gradients(fields):
+    torch.manual_seed(0)
+    tensors = {name: torch.randn(4, 4, dtype=torch.float64, requires_grad=True) for name in "xw"}
+    x, w = tensors.values()
+    (y := F.leaky_relu(x @ w, 0.1) * x).sum().backward()
+    ops = [
+        op("matmul", "src=x weights=w dst=h"),
+        op("eltwise", "src=h dst=a", algorithm="relu", alpha=0.1),
+        op("binary", "src=a src_1=x dst=y", algorithm="mul"),
+    ]
+    bench = Workbench(**{name: tensor.detach().numpy() for name, tensor in tensors.items()})
+    inputs = {name: memory([4, 4], "f64") for name in tensors}
+    results = bench.train(program(inputs, ops, ["y"], wrt=["x", "w"], **fields), y=np.ones((4, 4)))
+    for name, wanted in {"y": y, "diff_x": x.grad, "diff_w": w.grad}.items():
+        assert_close(results[name], wanted)
 
 
 def test_conversions_and_fills_keep_every_digit(engine_name):

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire_engine.core.dtypes import FLOAT8S, Array, DType, convert, nearest_dtype
+from tensorwire_engine.core.conversion import check_fits
+from tensorwire_engine.core.dtypes import FLOAT8S, Array, DType, nearest_dtype
 from tensorwire_engine.core.errors import InvalidArguments, TensorwireError, brief
 from tensorwire_engine.core.layout import MAX_RANK
 from tensorwire_engine.core.memory import MemoryDesc
@@ -48,10 +49,7 @@ def as_argument(values: Any, desc: MemoryDesc) -> Array:
     array = as_array(values, desc.dtype)
     if array.ndim and array.shape != desc.dims:
         raise InvalidArguments(f"needs an array of shape {list(desc.dims)}, got {list(array.shape)}")
-    if not desc.dtype.is_floating and not np.can_cast(array.dtype, desc.dtype.numpy):
-        changed = convert(array, desc.dtype) != array
-        if changed.any():
-            raise InvalidArguments(f"is {desc.dtype}, which cannot hold {array[changed][0]}")
+    check_fits(array, desc.dtype)
     return array if array.shape == desc.dims else np.broadcast_to(array, desc.dims)
 
 

@@ -28,9 +28,9 @@ class PortableProduct(ProductSkeleton):
 
     @cached_property
     def cut(self) -> tuple[Tile, int]:
-        timings, is_f32 = self.tuning.tiles["portable"], self.product.node.type.dtype(self.sweep.real) is DType.F32
-        if not (is_f32 and self.is_tuned):
-            timings = {PLAIN_TILE if is_f32 else _WIDE_TILE: DEFAULT_TABLE["portable"][PLAIN_TILE]}
+        timings = self.tuning.tiles["portable"]
+        if not (self._sums_in_f32 and self.is_tuned):
+            timings = {PLAIN_TILE if self._sums_in_f32 else _WIDE_TILE: DEFAULT_TABLE["portable"][PLAIN_TILE]}
         longest = _LONGEST_TUNED_CHAIN if self.is_tuned else _LONGEST_CHAIN
         fewest_parts = max(min(self.shape.k // longest, _CHEAP_PARTIAL_SUMS // self.sweep.rows), 1)
         return fastest(self.shape, timings, self.tuning.compute_units, fewest_parts)
@@ -38,6 +38,11 @@ class PortableProduct(ProductSkeleton):
     @property
     def depth(self) -> int:
         return self.cut[0].depth
+
+    @property
+    def _sums_in_f32(self) -> bool:
+        """The tile for 64-bit sums is too small to give every work-item a vector load."""
+        return self.product.node.type.dtype(self.sweep.real) is DType.F32
 
     def inner_loop(self, renderer: Renderer) -> dict[str, object]:
         type = self.product.node.type
@@ -56,7 +61,7 @@ class PortableProduct(ProductSkeleton):
         if not view:
             return {"RUN": 1, "FORMULA": ["if (is_due) {", *renderer.assignment("factor[0]", node, {}), "}"]}
         guard, item = f"if ({renderer.is_inside(node, 'is_due')})", renderer.address(view)
-        axis = factor.word_axis(_WORDS) if self.is_tuned and view.dtype.is_floating else None
+        axis = factor.word_axis(_WORDS) if self.is_tuned and self._sums_in_f32 else None
         if axis is None:
             return {"RUN": 1, "FORMULA": f"{guard} factor[0] = {widened(node, f'*{item}')};"}
         word = WORDS[_WORDS.elements * view.dtype.itemsize]
