@@ -30,6 +30,7 @@ from .reduce import ReduceSkeleton
 from .skeleton import Recipe, Skeleton
 from .sort_scan import recipes
 from .tensor_core_product import CoreProduct
+from .tensor_maps import TensorMaps
 from .tuning import tuning_for
 
 _log = logging.getLogger("tensorwire")
@@ -49,6 +50,7 @@ class OpenClDevice(Device):
         self.memory_bytes = device.global_mem_size
         self.largest_allocation = device.max_mem_alloc_size
         self.programs = Programs(self._context)
+        self._tensor_maps = TensorMaps(self._context, self.programs)
         self.tuning = tuning_for(device)
         self._tuning_lock = threading.Lock()
         self._queues: dict[bool, deque[OpenClQueue]] = defaultdict(lambda: deque(maxlen=_MOST_IDLE))
@@ -100,7 +102,7 @@ class OpenClDevice(Device):
         return [self._launch(recipe) for recipe in attention_recipes(job, self.tuning)]
 
     def _launch(self, recipe: Recipe) -> Launch:
-        launch = KernelLaunch(recipe, self._context, self.programs)
+        launch = KernelLaunch(recipe, self._context, self.programs, self._tensor_maps)
         name, is_last_resort = recipe.kernel, recipe.variant == "general"
 
         def wait() -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar, cast
 
 from ...compiler.expression import WindowedTerm
 from ...compiler.sweep import MatrixProduct, Sweep
+from ...compiler.view import View
 from .factors import Factor, linearized
 from .rendering import Renderer, widened
 from .skeleton import Loop, Recipe, Side, Skeleton
@@ -44,6 +45,10 @@ class ProductSkeleton(Skeleton):
     def inner_loop(self, renderer: Renderer) -> Mapping[str, object]:
         """The macros that its own kernel file asks for."""
 
+    def epilogue(self, renderer: Renderer, loaded: Sequence[View], statements: list[str]) -> dict[str, object]:
+        """The macros that finish a vector of sums, by `statements` on the tiles of the `loaded` operands."""
+        return {"RESULT": [*renderer.loads(loaded), *statements]}
+
     def best_parts(self) -> int:
         return self.cut[1]
 
@@ -69,13 +74,13 @@ class ProductSkeleton(Skeleton):
             **{f"{name.lower()}_along_k": int(factor.runs_along_k) for name, factor in self.factors.items()},
         }
         known = {product.node: "sum[lane]"}
-        result_loads = renderer.loads(renderer.loaded([store.value for store in sweep.stores], known))
+        loaded = renderer.loaded([store.value for store in sweep.stores], known)
         defines = {
             **{f"{name}_RANK": len(loops) for name, loops in sides.items()},
             "LEFT_SIDE": tile.m,
             "RIGHT_SIDE": tile.n,
             "DEPTH": self.depth,
-            "RESULT": [*result_loads, *renderer.tile(sweep.stores, known)],
+            **self.epilogue(renderer, loaded, renderer.tile(sweep.stores, known)),
             **self._windowed_term(renderer),
             **self.inner_loop(renderer),
         }

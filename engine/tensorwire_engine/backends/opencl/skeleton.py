@@ -20,6 +20,7 @@ from ...compiler.view import View
 from ...core.dtypes import Array, DType
 from .binaries import kernel_file
 from .rendering import Renderer, stored_type
+from .tensor_maps import TensorMap
 from .tuning import Tuning
 
 GROUP = 256
@@ -41,6 +42,8 @@ class Recipe(NamedTuple):
     resident: int = 0
     """Work-groups that a compute unit should hold at once, or 0 to leave that to the compiler."""
     is_table_by_value: bool = False
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """Further arguments, between the buffers and the table."""
 
     @property
     def kernel(self) -> str:

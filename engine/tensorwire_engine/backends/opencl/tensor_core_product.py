@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 from ...compiler.sort_scan import Book
 from ...compiler.sweep import MatrixProduct, Sweep
+from ...compiler.view import View
 from ...core.dtypes import DType
 from .factors import Factor, Words, arranged
 from .product import ProductSkeleton
 from .rendering import Renderer
 from .skeleton import WORDS, Recipe
 from .tensor_cores import Cores
+from .tensor_maps import TensorMap
 from .tiles import DEFAULT_TABLE, Tile, fastest
 from .tuning import Tuning
 
 _CHUNK_BYTES, _STAGE_BYTES = 16, 128
 _PANEL_COLUMNS = 64  # of an operand that is fetched along n
+_LONGEST_MAPPED = 2**30  # keeps the copy engine's coordinates inside 31 bits
 _PERSISTENT = "persistent_product"
 _LONGEST_WHOLE_SUM = 2**15  # so many products of bytes fit 32 bits
 
@@ -53,10 +57,20 @@ class CoreProduct(ProductSkeleton):
         return fastest(self.shape, timings, self.tuning.compute_units, fewest_parts, self.depth)
 
     def _fits(self, tile: Tile) -> bool:
-        left, right = (factor.word_axis(self._words) for factor in self.factors.values())
-        if tile.is_persistent:  # its producer only has asynchronous copies
-            return None not in (left, right) and f"{self.variant}_{_PERSISTENT}" not in self.tuning.refused
-        return tile.n % _PANEL_COLUMNS == 0 or right not in self.product.n
+        if tile.is_persistent:
+            is_offered = self.tuning.has_tensor_maps and f"{self.variant}_{_PERSISTENT}" not in self.tuning.refused
+            return is_offered and all(self._tensor_map(factor, _PANEL_COLUMNS) for factor in self.factors.values())
+        return tile.n % _PANEL_COLUMNS == 0 or self.factors["RIGHT"].word_axis(self._words) not in self.product.n
+
+    def _tensor_map(self, factor: Factor, side: int) -> TensorMap | None:
+        """For an operand that is a plain matrix, in a tile with this side."""
+        inner, axes = factor.word_axis(self._words), (*factor.side, *factor.k)
+        if factor.node.op != "load" or inner is None or len(axes) > 2:
+            return None
+        (outer,) = set(axes) - {inner}
+        row_bytes, pitch = factor.dims[inner] * self._itemsize, factor.node.data.strides[outer] * self._itemsize
+        map = TensorMap(row_bytes, factor.dims[outer], side if inner in factor.k else self.depth, pitch)
+        return map if pitch > 0 and max(map) < _LONGEST_MAPPED else None
 
     @property
     def depth(self) -> int:
@@ -66,8 +80,11 @@ class CoreProduct(ProductSkeleton):
         return arranged(*self._given, self._words, self.tuning, book)
 
     def recipe(self) -> Recipe:
-        recipe = super().recipe()
-        return recipe._replace(skeleton=_PERSISTENT) if self.cut[0].is_persistent else recipe
+        recipe, (tile, _) = super().recipe(), self.cut
+        if not tile.is_persistent:
+            return recipe
+        maps = map(self._tensor_map, self.factors.values(), (tile.m, tile.n))
+        return recipe._replace(skeleton=_PERSISTENT, tensor_maps=tuple(filter(None, maps)))
 
     def inner_loop(self, renderer: Renderer) -> dict[str, object]:
         tile, _ = self.cut
@@ -75,14 +92,22 @@ class CoreProduct(ProductSkeleton):
             **self._cores.macros(),
             "item_t": WORDS[self._itemsize],
             "STAGES": tile.stages,
-            "FETCHERS": "CREW" if tile.is_persistent else "GROUP",
             "OVERLAP": int(tile.overlap),
-            "UNROLLED_RESULTS": f'_Pragma("unroll {4 if self.has_short_results else 1}")',
         }
         for name, factor in self.factors.items():
             macros |= {f"{name}_{suffix}": value for suffix, value in self._fetch(renderer, factor).items()}
         turned = not macros["LEFT_ALONG_K"], not macros["RIGHT_ALONG_K"]
         return macros | self._cores.multiplication("MULTIPLY_TILE", tile.n, turned=turned)
+
+    def epilogue(self, renderer: Renderer, loaded: Sequence[View], statements: list[str]) -> dict[str, object]:
+        (tile, _), m, n = self.cut, self.product.m[-1], self.product.n
+        matrices = [view for view in loaded if view.strides[m] and len(n) == 1 and view.strides[n[0]] == 1]
+        return {
+            "EACH_EPILOGUE_OPERAND(DO)": " ".join(f"DO({renderer.operands[view]})" for view in loaded),
+            "EACH_EPILOGUE_MATRIX(DO)": " ".join(f"DO({renderer.operands[view]})" for view in matrices),
+            "RESULT": statements,
+            "RESULTS_AT_ONCE": 1 if not self.has_short_results else 8 if tile.is_persistent else 4,
+        }
 
     def _fetch(self, renderer: Renderer, factor: Factor) -> dict[str, object]:
         assert factor.view
@@ -92,5 +117,6 @@ class CoreProduct(ProductSkeleton):
             "RUN": self._words.elements,
             "ALONG_K": int(axis not in factor.side),
             "FETCH": "ITEMS" if axis is None else "CUT_WORDS" if factor.dims[axis] % self._words.elements else "WORDS",
+            "ADDRESS": address,
             "FORMULA": f"from = (global const item_t *){address}; is_due = {is_inside};",
         }

@@ -53,6 +53,8 @@ DEFAULT_TABLE: Table = {
         Tile(128, 192, 384, 1, stages=4, is_persistent=True): Timing(560, 400, 560, 9000),
         Tile(64, 256, 384, 1, stages=4, is_persistent=True): Timing(400, 200, 400, 8000),
         Tile(128, 64, 384, 1, stages=8, is_persistent=True): Timing(260, 200, 260, 7000),
+        Tile(64, 128, 384, 1, stages=8, is_persistent=True): Timing(260, 200, 260, 7000),
+        Tile(64, 64, 384, 1, stages=12, is_persistent=True): Timing(160, 200, 120, 7000),
         Tile(128, 256, 256, 1, stages=4, overlap=True): Timing(690, 5200, 610, 10500),
         Tile(128, 192, 256, 1, stages=5, overlap=True): Timing(560, 4300, 450, 9900),
         Tile(128, 128, 256, 2, stages=3): Timing(385, 2350, 390, 8500),

@@ -11,6 +11,7 @@ from .tables import table_of
 from .tiles import CPU_TABLE, DEFAULT_TABLE, Loop, Table
 
 _CORE_WORK_PER_ELEMENT = 2**6
+_TENSOR_MAP_DRIVER = 580  # some older assemblers scale a map's strides differently
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Tuning:
     tiles: Table = field(default_factory=lambda: DEFAULT_TABLE)
     cores: tuple[Loop, ...] = ()
     """The ways to the device's tensor cores, the fastest first."""
+    has_tensor_maps: bool = False
+    """Whether the device has Hopper's copy engine, and a driver on which tensor maps are known to be right."""
     copied_from: int = 2**22
     """A factor of which tensor cores fetch this many elements may be copied first, to a layout that suits them."""
     refused: frozenset[str] = frozenset()
@@ -67,4 +70,5 @@ def tuning_for(device: cl.Device) -> Tuning:
         plain_general_kernels=bool(device.type & cl.device_type.CPU),
         tiles=table_of(device.name, default_table(device)),
         cores=("wgmma", "mma") if generation == 90 else ("mma",) if generation >= 80 else (),
+        has_tensor_maps=generation == 90 and int(device.driver_version.partition(".")[0]) >= _TENSOR_MAP_DRIVER,
     )

@@ -16,6 +16,7 @@ static void copy_chunk(local uchar *to, global const void *from, bool is_inside)
     copy_cut_chunk(to, from, is_inside ? 16 : 0);
 }
 
+#define prefetch_line(at)
 #define END_COPIES
 #define AWAIT_COPIES(pending) barrier(CLK_LOCAL_MEM_FENCE);
 #define START_PRODUCTS

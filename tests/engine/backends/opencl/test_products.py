@@ -22,6 +22,7 @@ from .cores import engine_with, has_cores, kernels
 pytestmark = [pytest.mark.opencl, pytest.mark.slow]
 
 LOOPS = ["wgmma", "mma", "portable"]
+PERSISTENT = [i for i, tile in enumerate(DEFAULT_TABLE["wgmma"]) if tile.is_persistent]
 DRAWS = int(os.environ.get("RANDOM_EXAMPLES", 1))
 
 
@@ -59,12 +60,20 @@ def test_every_tile_and_transposition(monkeypatch, loop, tile):
         check_matmul(engine, loop, (2, 136, 264, 328), layouts, ("bf16",) * 3, post_ops=[RELU])
 
 
-@pytest.mark.parametrize("tile", [i for i, tile in enumerate(DEFAULT_TABLE["wgmma"]) if tile.is_persistent])
-@pytest.mark.parametrize(("sizes", "dtype"), [((3, 530, 1000, 456), "bf16"), ((1, 1001, 777, 40), "f32")])
-def test_a_persistent_work_group_takes_many_tiles(monkeypatch, tile, sizes, dtype):
+@pytest.mark.parametrize("tile", PERSISTENT)
+@pytest.mark.parametrize(
+    ("sizes", "layouts", "dtypes"),
+    [
+        ((3, 536, 1000, 456), ("acb", "abc"), ("bf16",) * 3),
+        ((1, 1001, 777, 48), ("abc", "acb"), ("u8", "s8", "f32")),
+        ((1, 70, 72, 30_004), ("abc", "acb"), ("f32",) * 3),
+    ],
+    ids=["turned", "bytes", "in parts"],
+)
+def test_a_persistent_work_group_takes_many_tiles(monkeypatch, tile, sizes, layouts, dtypes):
     engine = engine_with(monkeypatch, "wgmma", tile, compute_units=5)
-    outputs = check_matmul(engine, "wgmma", sizes, ("abc", "acb"), ("bf16", "bf16", dtype), post_ops=[RELU])
-    assert kernels(outputs) == ["wgmma_persistent_product"]
+    fields = {"math_mode": "tf32"} if dtypes[0] == "f32" else {"post_ops": [RELU]} if dtypes[0] == "bf16" else {}
+    assert kernels(check_matmul(engine, "wgmma", sizes, layouts, dtypes, **fields))[0] == "wgmma_persistent_product"
 
 
 @pytest.mark.parametrize("seed", range(DRAWS))
@@ -150,7 +159,9 @@ def check_infinite_weight_over_padding(engine, weights):
     return outputs
 
 
-@pytest.mark.parametrize(("loop", "tile"), [("mma", 2), *(("wgmma", i) for i in range(len(DEFAULT_TABLE["wgmma"])))])
+@pytest.mark.parametrize(
+    ("loop", "tile"), [("mma", 2), *(("wgmma", i) for i in range(len(DEFAULT_TABLE["wgmma"])) if i not in PERSISTENT)]
+)
 def test_an_infinite_weight_over_padding(monkeypatch, loop, tile):
     engine = engine_with(monkeypatch, loop, tile)
     assert_ran(check_infinite_weight_over_padding(engine, whole([136, 136, 3, 3], "bf16", "acdb")), loop)

@@ -17,7 +17,6 @@
 #define KEY_GRADIENTS 2
 #define BY_KEY (PASS == KEY_GRADIENTS)
 
-#define FETCHERS GROUP
 #define OWN (GROUP / CREW * 64)
 #define OWN_SHEETS (PASS == FORWARD ? 1 : 2)
 #define STREAMED_BYTES (STREAMED * WIDTH * 2)

@@ -1,11 +1,41 @@
 // A matrix product on tensor cores. Factors flow through STAGES pairs of sheets, each DEPTH long in k, and each crew
 // sums BANDS bands of the tile. With OVERLAP, one stage's products are still running while the next one's start.
 //
-// The host defines what the included files need, and RESULT, which stores LANES of `sum`.
+// The host defines what the included files need, and for each factor F_FETCH, one of the three ways below, and
+// F_FORMULA, which sets `from` and narrows `is_due`.
 
 #define BANDS (LEFT_SIDE / 64 / (GROUP / CREW))
 #define SUMS (BANDS * RIGHT_SIDE / 2)
 #define AHEAD (STAGES - 1 - OVERLAP)
+
+#define SPOT(F)                                                                                            \
+    uint row = id / 8 + fetch * (GROUP / 8) % ROWS(F), chunk = id % 8 + fetch * (GROUP / 8) / ROWS(F) * 8; \
+    uint side = F##_ALONG_K ? row : chunk * F##_RUN, depth = F##_ALONG_K ? chunk * F##_RUN : row;
+
+#define FIND_ITEM(F, start)    \
+    FIND_FETCH(F, start)       \
+    global const item_t *from; \
+    F##_FORMULA
+
+#define WORDS(F, sheet, start) EACH_FETCH(F) {                 \
+        FIND_ITEM(F, start)                                    \
+        copy_chunk(FETCHED_CHUNK(sheet, fetch), from, is_due); \
+    }
+
+#define CUT_WORDS(F, sheet, start) EACH_FETCH(F) {                                                    \
+        FIND_ITEM(F, start)                                                                           \
+        uint items = min(F##_ALONG_K ? end - (start + depth) : F##_sides - side, (index_t)F##_RUN);   \
+        copy_cut_chunk(FETCHED_CHUNK(sheet, fetch), from, is_due ? items * (uint)sizeof(item_t) : 0); \
+    }
+
+#define ITEMS(F, sheet, start) {                                                     \
+        union { uint4 word; item_t items[F##_RUN]; } own[FETCHES(F)];                \
+        EACH(i, F##_RUN) EACH_FETCH(F) {                                             \
+            FIND_ITEM(F, start + i)                                                  \
+            own[fetch].items[i] = is_due ? *from : 0;                                \
+        }                                                                            \
+        EACH_FETCH(F) *(local uint4 *)FETCHED_CHUNK(sheet, fetch) = own[fetch].word; \
+    }
 
 // Past the end it still closes a group of copies, so that waits count evenly.
 #define FETCH(stage, start)                           \
@@ -19,7 +49,11 @@
 #define PITCH (RIGHT_SIDE + 8)
 #define SUM_AT(row, column) ((local sum_t *)sheets + (row) * PITCH + ((column) ^ ((column) >> 3 & 4)))
 #define SUM_BYTES (LEFT_SIDE * PITCH * 4)
-#define ACROSS (64 / LANES)
+#define FIND_RESULT(i)                                               \
+    uint row = min(first_row + (i) * (GROUP / ACROSS), LEFT_sides - 1); \
+    index_t at[OPERANDS];                                            \
+    EACH_OPERAND at[o] = column_at[o];                               \
+    advance(at, LEFT_LOOPS, m + row);
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void core_product(BUFFERS, TABLE_ARGUMENT) {
@@ -30,6 +64,7 @@ void core_product(BUFFERS, TABLE_ARGUMENT) {
     FIND_SIDES(RIGHT, n)
 
     _Pragma("unroll 1") for (uint stage = 0; stage < AHEAD; stage++) { FETCH(stage, begin + stage * DEPTH) }
+    PREFETCH_EPILOGUE(GROUP)
     sum_t sums[SUMS];
     EACH(i, SUMS) sums[i] = 0;
     PIN(sums, SUMS)
@@ -54,24 +89,27 @@ void core_product(BUFFERS, TABLE_ARGUMENT) {
         local sum_t *to = SUM_AT((first_band + band) * 64 + ROW_OF(pair * 2), COLUMN_OF(pair * 2));
         *(local uint2 *)to = (uint2)(as_uint(own[0]), as_uint(own[1]));
     }
-#define TILE_ROW ((first_band + i / (RIGHT_SIDE / 2)) * 64 + ROW_OF(i))
-#define TILE_COLUMN COLUMN_OF(i % (RIGHT_SIDE / 2))
-    FIND_NANS(has_nan, sums, SUMS)
-    RETAKE_NANS(has_nan, SUMS, TILE_ROW, TILE_COLUMN, SUM_AT(TILE_ROW, TILE_COLUMN))
+#ifdef TERM
+    bool has_nan = false;
+    EACH(i, SUMS / 2) has_nan |= isunordered(sums[2 * i], sums[2 * i + 1]);
+    _Pragma("unroll 1") for (uint i = 0; has_nan && i < SUMS; i++) {
+        uint row = (first_band + i / (RIGHT_SIDE / 2)) * 64 + ROW_OF(i), column = COLUMN_OF(i % (RIGHT_SIDE / 2));
+        if (row >= LEFT_sides || column >= RIGHT_sides || !isnan(*SUM_AT(row, column))) continue;
+        index_t result_at[OPERANDS];
+        EACH_OPERAND result_at[o] = batch_at[o];
+        advance(result_at, LEFT_LOOPS, m + row);
+        advance(result_at, RIGHT_LOOPS, n + column);
+        SUM_WITHOUT_PADDING(total, result_at)
+        *SUM_AT(row, column) = total;
+    }
+#endif
     barrier(CLK_LOCAL_MEM_FENCE);
     _Pragma("unroll 1") for (uint column = id % ACROSS * LANES; column < RIGHT_sides; column += 64) {
         index_t column_at[OPERANDS];
         EACH_OPERAND column_at[o] = batch_at[o];
         advance(column_at, RIGHT_LOOPS, n + column);
-        UNROLLED_RESULTS for (uint row = id / ACROSS; row < LEFT_sides; row += GROUP / ACROSS) {
-            index_t at[OPERANDS];
-            EACH_OPERAND at[o] = column_at[o];
-            advance(at, LEFT_LOOPS, m + row);
-            union { uint4 words[2]; sum_t items[8]; } own;
-            if (LANES < 4) EACH(i, LANES) own.items[i] = *SUM_AT(row, column + i);
-            else EACH(i, LANES / 4) own.words[i] = *(local uint4 *)SUM_AT(row, column + i * 4);
-            sum_t *sum = own.items;
-            RESULT
-        }
+        uint rows_at_once = RESULTS_AT_ONCE * (GROUP / ACROSS);
+        _Pragma("unroll 1") for (uint first_row = id / ACROSS; first_row < LEFT_sides; first_row += rows_at_once)
+            FINISH_RESULTS(RESULTS_AT_ONCE, FIND_RESULT)
     }
 }

@@ -20,6 +20,8 @@ INLINE void copy_cut_chunk(local uchar *to, global const void *from, uint bytes)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(ADDRESS(to)), "l"(from), "r"(bytes) : "memory");
 }
 
+INLINE void prefetch_line(global const void *at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
+
 #define END_COPIES asm volatile("cp.async.commit_group;" ::: "memory");
 
 // Until every work-item's copies have landed, but for the last `pending` groups.

@@ -6,16 +6,12 @@
 // of this work-item's `fetch`. SIZES: m, n, k, part_length, m_tiles, n_tiles, batches, all_tiles,
 // batch_rank. The loops over m, n, k and the batch come in that order; the host defines their ranks.
 
-#ifndef FETCHERS
-#define FETCHERS GROUP
-#endif
-
 #define LEFT_LOOPS table->loops, M_RANK
 #define RIGHT_LOOPS table->loops + M_RANK, N_RANK
 #define K_LOOPS table->loops + M_RANK + N_RANK, K_RANK
 #define BATCH_LOOPS table->loops + M_RANK + N_RANK + K_RANK, BATCH_RANK
 
-#define FETCHES(F) (F##_SIDE * DEPTH / F##_RUN / FETCHERS)
+#define FETCHES(F) (F##_SIDE * DEPTH / F##_RUN / GROUP)
 #define EACH_FETCH(F) UNROLLED for (int fetch = 0; fetch < FETCHES(F); fetch++)
 
 // Work-groups go down a band of this many rows of tiles before they move right, so that neighbours in time share both

@@ -1,31 +1,31 @@
 // A matrix product on Hopper, with one work-group on each compute unit, which takes tile after tile.
 //
-// Its three crews (warp groups) have roles. The producer fetches operands into a ring of STAGES stages. The two
+// Its three crews (warp groups) have roles. The producer has the copy engine fetch operands into a ring of STAGES stages. The two
 // consumers take whole tiles in turn, so that one runs its epilogue while the other keeps the tensor cores busy.
 // Barriers in local memory say that a stage is full, that it is empty, and whose turn it is.
 //
-// The host defines what core_product.cl needs.
+// The host defines what the included files need, and for each factor F_ADDRESS.
 
 #define BANDS (LEFT_SIDE / 64)
 #define SUMS (BANDS * RIGHT_SIDE / 2)
 #define PRODUCER 2
 #define WARPS_OF_A_CREW 4
 
-// Every work-item starts with 168 registers, and the producer hands some of its own to the consumers.
-#if SUMS > 128
-#define PRODUCER_REGISTERS "56"
-#define CONSUMER_REGISTERS "224"
-#else
-#define PRODUCER_REGISTERS "88"
-#define CONSUMER_REGISTERS "208"
-#endif
-
 // A warp passes its 16 rows of sums through local memory, 64 columns at a time, so that results leave as vectors.
 // The XORs keep both the writes and the reads free of bank conflicts.
 #define PANEL_BYTES (16 * 64 * 4)
 #define SUM_AT(row, column) (panel + (row) * 64 + ((column) ^ (row) % 4 * 8 ^ ((column) >> 3 & 4)))
 #define PANEL_ROW(i) (ROW_OF(i) - WARP_ROW)
-#define ACROSS (64 / LANES)
+#define VECTORS (16 * ACROSS / 32)  // of a panel, for each lane
+#define AT_ONCE (RESULTS_AT_ONCE < VECTORS ? RESULTS_AT_ONCE : VECTORS)
+#define FIND_RESULT(i)                                                                      \
+    uint place = (first + (i)) * 32 + id % 32;                                              \
+    uint row = min(place / ACROSS, LEFT_sides - first_row - 1);                             \
+    uint column = min(place % ACROSS * LANES, RIGHT_sides - first_column - LANES);          \
+    index_t at[OPERANDS];                                                                   \
+    EACH_OPERAND at[o] = batch_at[o];                                                       \
+    advance(at, RIGHT_LOOPS, n + first_column + column);                                    \
+    advance(at, LEFT_LOOPS, m + first_row + row);
 
 #define PANELS_START (STAGES * STAGE_BYTES)
 #define BARRIERS_START (PANELS_START + 2 * WARPS_OF_A_CREW * PANEL_BYTES)
@@ -38,11 +38,6 @@
 
 INLINE void arrive(uint barrier) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(barrier) : "memory"); }
 
-// Arrives once this work-item's asynchronous copies have landed.
-INLINE void arrive_after_copies(uint barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(barrier) : "memory");
-}
-
 // Returns when the barrier's phase of this parity has ended. A new barrier counts as having ended one of parity 1.
 INLINE void await(uint barrier, uint parity) {
     for (uint tries = 0, has_ended = 0; !has_ended; tries++) {
@@ -52,37 +47,64 @@ INLINE void await(uint barrier, uint parity) {
     }
 }
 
+// Arrives, and makes the barrier also wait for copies of so many bytes.
+INLINE void expect_bytes(uint barrier, uint bytes) {
+    asm volatile("//sm_90a mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+
+INLINE void acquire_map(global const uchar *map) {
+    asm volatile("//sm_90a fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" :: "l"(map) : "memory");
+}
+
+// Starts to copy a box of the matrix at `from`, whose address is the last two coordinates: see tensor_map.cl.
+INLINE void copy_box(local uchar *to, global const uchar *map, ulong from, uint byte, uint row, uint barrier) {
+    asm volatile("//sm_90a cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 :: "r"(ADDRESS(to)), "l"(map), "r"(byte), "r"(row), "r"((uint)from / 16), "r"((uint)(from >> 32)),
+                    "r"(barrier) : "memory");
+}
+
+// A sheet along k is one box, and a turned one has a box for each panel.
+#define FETCH(F, first) EACH(panel, F##_ALONG_K ? 1 : F##_SIDE / 64)                                      \
+    copy_box(F##_SHEET(stage).start + panel * DEPTH * 128, F##_map, (ulong)F##_ADDRESS,                   \
+             (F##_ALONG_K ? start : first + panel * 64) * sizeof(item_t), F##_ALONG_K ? first : start, FULL(stage));
+
 INLINE void sync_warp(void) { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void persistent_product(BUFFERS, TABLE_ARGUMENT) {
+void persistent_product(BUFFERS, global const uchar *LEFT_map, global const uchar *RIGHT_map, TABLE_ARGUMENT) {
     LOCAL_SHEETS(sheets, BARRIERS_START + BARRIERS * 8)
     uint id = get_local_id(0) % CREW, crew = own_crew(), steps = table->part_length / DEPTH;
     if (get_local_id(0) < BARRIERS) {
-        uint arrivals = id < STAGES ? CREW : WARPS_OF_A_CREW;
+        uint arrivals = id < STAGES ? 1 : WARPS_OF_A_CREW;
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(BARRIER(id)), "r"(arrivals) : "memory");
+        HOPPER("fence.proxy.async.shared::cta;")
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
+    // Every work-item starts with 168 registers, and the producer hands most of its own to the consumers.
     if (crew == PRODUCER) {
-        HOPPER("setmaxnreg.dec.sync.aligned.u32 " PRODUCER_REGISTERS ";")
+        HOPPER("setmaxnreg.dec.sync.aligned.u32 40;")
+        if (id > 0) return;
+#ifndef NO_FENCE
+        acquire_map(LEFT_map);
+        acquire_map(RIGHT_map);
+#endif
         uint stage = 0, parity = 1;
         _Pragma("unroll 1") for (index_t number = get_group_id(0); number < table->all_tiles; number += get_num_groups(0)) {
             FIND_TILE(number)
-            FIND_SIDES(LEFT, m)
-            FIND_SIDES(RIGHT, n)
+            index_t *at = batch_at;
             // A last part that is shorter than the others is filled up with zeros.
-            _Pragma("unroll 1") for (index_t start = begin; start < begin + table->part_length; start += DEPTH) {
+            _Pragma("unroll 1") for (uint start = begin; start < begin + table->part_length; start += DEPTH) {
                 await(EMPTY(stage), parity);
-                LEFT_FETCH(LEFT, LEFT_SHEET(stage), start)
-                RIGHT_FETCH(RIGHT, RIGHT_SHEET(stage), start)
-                arrive_after_copies(FULL(stage));
+                expect_bytes(FULL(stage), STAGE_BYTES);
+                FETCH(LEFT, m)
+                FETCH(RIGHT, n)
                 NEXT_STAGE
             }
         }
-        asm volatile("cp.async.wait_all;" ::: "memory");
     } else {
-        HOPPER("setmaxnreg.inc.sync.aligned.u32 " CONSUMER_REGISTERS ";")
+        HOPPER("setmaxnreg.inc.sync.aligned.u32 232;")
         local sum_t *panel = (local sum_t *)(sheets + PANELS_START + get_local_id(0) / 32 * PANEL_BYTES);
         bool leads_warp = id % 32 == 0;
         sum_t sums[SUMS];
@@ -91,13 +113,12 @@ void persistent_product(BUFFERS, TABLE_ARGUMENT) {
             index_t number = get_group_id(0) + nth * (index_t)get_num_groups(0);
             if (number >= table->all_tiles) break;
             uint stage = nth * steps % STAGES, parity = nth * steps / STAGES & 1, stage_before = 0;
+            FIND_TILE(number)
+            PREFETCH_EPILOGUE(CREW)
             await(TURN(crew), (nth / 2 & 1) ^ !crew);
             PIN(sums, SUMS)
             _Pragma("unroll 1") for (uint done = 0; done < steps; done++) {
                 await(FULL(stage), parity);
-#ifndef NO_FENCE
-                HOPPER("fence.proxy.async.shared::cta;")
-#endif
                 START_PRODUCTS
                 MULTIPLY(MULTIPLY_TILE, sums, BANDS, RIGHT_SIDE, LEFT_SHEET(stage), RIGHT_SHEET(stage), 4, done)
                 END_PRODUCTS
@@ -111,8 +132,6 @@ void persistent_product(BUFFERS, TABLE_ARGUMENT) {
             PIN(sums, SUMS)
             if (leads_warp) arrive(EMPTY(stage_before));
 
-            FIND_TILE(number)
-            FIND_NANS(has_nan, sums, SUMS)
             _Pragma("unroll 1") for (uint piece = 0; piece < SUMS / 32; piece++) {
                 uint first_row = piece / (RIGHT_SIDE / 64) * 64 + WARP_ROW, first_column = piece % (RIGHT_SIDE / 64) * 64;
                 if (first_row >= LEFT_sides || first_column >= RIGHT_sides) continue;
@@ -124,23 +143,9 @@ void persistent_product(BUFFERS, TABLE_ARGUMENT) {
                     asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
                                  :: "r"(ADDRESS(to)), "r"(as_uint(two[0])), "r"(as_uint(two[1])) : "memory");
                 }
-                RETAKE_NANS(has_nan, 32, first_row + PANEL_ROW(i), first_column + COLUMN_OF(i),
-                            SUM_AT(PANEL_ROW(i), COLUMN_OF(i)))
                 sync_warp();
-                // Past the tile's edge, a lane repeats the last result. Without branches, the loads can all start early.
-                UNROLLED_RESULTS for (uint item = 0; item < 16 * ACROSS; item += 32) {
-                    uint row = min((item + id % 32) / ACROSS, LEFT_sides - first_row - 1);
-                    uint column = min((item + id % 32) % ACROSS * LANES, RIGHT_sides - first_column - LANES);
-                    index_t at[OPERANDS];
-                    EACH_OPERAND at[o] = batch_at[o];
-                    advance(at, RIGHT_LOOPS, n + first_column + column);
-                    advance(at, LEFT_LOOPS, m + first_row + row);
-                    union { uint4 words[2]; sum_t items[8]; } own;
-                    if (LANES < 4) EACH(i, LANES) own.items[i] = *SUM_AT(row, column + i);
-                    else EACH(i, LANES / 4) own.words[i] = *(local uint4 *)SUM_AT(row, column + i * 4);
-                    sum_t *sum = own.items;
-                    RESULT
-                }
+                _Pragma("unroll 1") for (uint first = 0; first < VECTORS; first += AT_ONCE)
+                    FINISH_RESULTS(AT_ONCE, FIND_RESULT)
             }
         }
     }

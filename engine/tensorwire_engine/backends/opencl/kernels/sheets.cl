@@ -14,7 +14,7 @@ INLINE local uchar *chunk_at(Sheet sheet, uint row, uint chunk) {
 }
 
 // Eight neighbours fetch a row of a panel, and a work-group fills the sheet from its start.
-#define FETCHED_CHUNK(sheet, fetch) (chunk_at(sheet, id / 8, id % 8) + (fetch) * FETCHERS * 16)
+#define FETCHED_CHUNK(sheet, fetch) (chunk_at(sheet, id / 8, id % 8) + (fetch) * GROUP * 16)
 
 // The same sheet from its `band`-th 64 rows of m on.
 INLINE Sheet from_band(Sheet sheet, uint band) {

@@ -1,59 +1,41 @@
-// What the tensor cores' two products share. A stage is one sheet of each, DEPTH long in k.
-//
-// The host defines item_t, an element's bits, and for each operand F, F_FETCH, one of the three ways below, and
-// F_FORMULA, which sets `from` and narrows `is_due`. FETCHERS work-items, numbered by `id`, share the work.
+// What the two products on tensor cores share. A stage is one sheet of each operand, DEPTH long in k.
+// The host defines item_t, an element's bits; EACH_EPILOGUE_OPERAND, and EACH_EPILOGUE_MATRIX for those with an element
+// for each result; RESULT, which stores LANES of `sum` given their tiles; and RESULTS_AT_ONCE.
 
 #define STAGE_BYTES ((LEFT_SIDE + RIGHT_SIDE) * 128)
 #define ROWS(F) (F##_ALONG_K ? F##_SIDE : DEPTH)
 #define LEFT_SHEET(stage) ((Sheet){sheets + (stage) * STAGE_BYTES, ROWS(LEFT), !LEFT_ALONG_K})
 #define RIGHT_SHEET(stage) ((Sheet){sheets + (stage) * STAGE_BYTES + LEFT_SIDE * 128, ROWS(RIGHT), !RIGHT_ALONG_K})
 
-#define SPOT(F)                                                                                            \
-    uint row = id / 8 + fetch * (FETCHERS / 8) % ROWS(F), chunk = id % 8 + fetch * (FETCHERS / 8) / ROWS(F) * 8; \
-    uint side = F##_ALONG_K ? row : chunk * F##_RUN, depth = F##_ALONG_K ? chunk * F##_RUN : row;
-
-#define FIND_ITEM(F, start)    \
-    FIND_FETCH(F, start)       \
-    global const item_t *from; \
-    F##_FORMULA
-
-#define WORDS(F, sheet, start) EACH_FETCH(F) {                 \
-        FIND_ITEM(F, start)                                    \
-        copy_chunk(FETCHED_CHUNK(sheet, fetch), from, is_due); \
+// Asks the L2 cache for the tile of each matrix that the epilogue will read. `count` work-items share the rows.
+#define PREFETCH(o)                                                                                        \
+    _Pragma("unroll 1") for (uint column = 0; column < RIGHT_sides; column += 128 / sizeof(*buffer##o)) \
+        prefetch_line(buffer##o + (at[o] + column));
+#define PREFETCH_EPILOGUE(count)                                           \
+    _Pragma("unroll 1") for (uint row = id; row < LEFT_sides; row += count) { \
+        index_t at[OPERANDS];                                              \
+        EACH_OPERAND at[o] = batch_at[o];                                  \
+        advance(at, LEFT_LOOPS, m + row);                                  \
+        advance(at, RIGHT_LOOPS, n);                                       \
+        EACH_EPILOGUE_MATRIX(PREFETCH)                                     \
     }
 
-#define CUT_WORDS(F, sheet, start) EACH_FETCH(F) {                                                    \
-        FIND_ITEM(F, start)                                                                           \
-        uint items = min(F##_ALONG_K ? end - (start + depth) : F##_sides - side, (index_t)F##_RUN);   \
-        copy_cut_chunk(FETCHED_CHUNK(sheet, fetch), from, is_due ? items * (uint)sizeof(item_t) : 0); \
+// The epilogue for `count` vectors of results. All their loads start before the first is needed, so they wait for
+// memory once. FIND(i) sets `at`, and the `row` and `column` of SUM_AT; past the tile's edge it repeats the last result.
+#define DECLARE_EARLY(o) Tile##o early##o[RESULTS_AT_ONCE];
+#define LOAD_EARLY(o) { LOAD(o) early##o[result] = tile##o; }
+#define TAKE_EARLY(o) Tile##o tile##o = early##o[result];
+#define FINISH_RESULTS(count, FIND) {                                                        \
+        EACH_EPILOGUE_OPERAND(DECLARE_EARLY)                                                 \
+        EACH(result, count) { FIND(result) EACH_EPILOGUE_OPERAND(LOAD_EARLY) }               \
+        EACH(result, count) {                                                                \
+            FIND(result)                                                                     \
+            union { uint4 words[2]; sum_t items[8]; } own;                                   \
+            if (LANES < 4) EACH(i, LANES) own.items[i] = *SUM_AT(row, column + i);           \
+            else EACH(i, LANES / 4) own.words[i] = *(local uint4 *)SUM_AT(row, column + i * 4); \
+            sum_t *sum = own.items;                                                          \
+            EACH_EPILOGUE_OPERAND(TAKE_EARLY)                                                \
+            RESULT                                                                           \
+        }                                                                                    \
     }
-
-#define ITEMS(F, sheet, start) {                                                     \
-        union { uint4 word; item_t items[F##_RUN]; } own[FETCHES(F)];                \
-        EACH(i, F##_RUN) EACH_FETCH(F) {                                             \
-            FIND_ITEM(F, start + i)                                                  \
-            own[fetch].items[i] = is_due ? *from : 0;                                \
-        }                                                                            \
-        EACH_FETCH(F) *(local uint4 *)FETCHED_CHUNK(sheet, fetch) = own[fetch].word; \
-    }
-
-// Takes a convolution's NaN sums again (see SUM_WITHOUT_PADDING), once they are in local memory. ROW, COLUMN and
-// PLACE are those of the work-item's i-th sum.
-#ifdef TERM
-#define RETAKE_NANS(has_nan, count, ROW, COLUMN, PLACE)                                  \
-    _Pragma("unroll 1") for (uint i = 0; has_nan && i < count; i++) {                    \
-        if (ROW >= LEFT_sides || COLUMN >= RIGHT_sides || !isnan(*PLACE)) continue;      \
-        index_t result_at[OPERANDS];                                                     \
-        EACH_OPERAND result_at[o] = batch_at[o];                                         \
-        advance(result_at, LEFT_LOOPS, m + ROW);                                         \
-        advance(result_at, RIGHT_LOOPS, n + COLUMN);                                     \
-        SUM_WITHOUT_PADDING(total, result_at)                                            \
-        *PLACE = total;                                                                  \
-    }
-#define FIND_NANS(has_nan, sums, count) \
-    bool has_nan = false;               \
-    EACH(i, count / 2) has_nan |= isunordered(sums[2 * i], sums[2 * i + 1]);
-#else
-#define RETAKE_NANS(has_nan, count, ROW, COLUMN, PLACE)
-#define FIND_NANS(has_nan, sums, count)
-#endif
+#define ACROSS (64 / LANES)
