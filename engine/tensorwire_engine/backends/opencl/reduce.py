@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ...compiler.expression import Expr, Type
@@ -14,7 +15,6 @@ from .tuning import Tuning
 _MOST_STEPS = 256  # a longer chain of f32 additions drifts
 _SHORT_ROW = 64
 _FEWEST_IN_A_RUN = 4
-_FEWEST_COLUMNS = 2
 
 
 class ReduceSkeleton(Skeleton):
@@ -23,9 +23,9 @@ class ReduceSkeleton(Skeleton):
     def __init__(self, sweep: Sweep, tuning: Tuning) -> None:
         super().__init__(sweep, tuning)
         inner = len(sweep.dims) - 1
-        if self.is_tuned and sweep.reduced:
-            self.lanes = self.widest(inner, self.streamed())
         self._rows_are_runs = inner in sweep.reduced
+        if self.is_tuned and sweep.reduced and (self._rows_are_runs or math.prod(sweep.dims) >= tuning.row_lanes_from):
+            self.lanes = self.widest(inner, self.streamed())
         self._row_lanes = 1 if self._rows_are_runs else self.lanes.size
         self._rows = sweep.rows // self._row_lanes
         self._length = sweep.row_length * self._row_lanes // self.lanes.size
@@ -81,10 +81,10 @@ class ReduceSkeleton(Skeleton):
             return min(power_of_two_above(min(wanted, self._length)), GROUP)
         if self._length <= _SHORT_ROW and self._rows >= work_items:
             return 1  # windows: there are rows enough for everyone
-        columns = min(tuning.columns, power_of_two_above(self._rows))
-        if self._length <= tuning.longest_walk * GROUP // _FEWEST_COLUMNS:
+        columns = min(tuning.columns * (1 + (self._row_lanes == 1)), power_of_two_above(self._rows))
+        if self._length <= tuning.longest_walk * GROUP // tuning.fewest_columns:
             # One launch can do it, with more and narrower work-groups.
-            while columns > _FEWEST_COLUMNS and self._rows < columns * tuning.compute_units:
+            while columns > tuning.fewest_columns and self._rows < columns * tuning.compute_units:
                 columns //= 2
         return min(GROUP // columns, power_of_two_above(self._length // 4))
 

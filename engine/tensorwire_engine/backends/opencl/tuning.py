@@ -40,6 +40,9 @@ class Tuning:
     """Tiles of a contiguous row that one work-item keeps in registers between passes."""
     columns: int = 16
     """Neighbouring work-items on neighbouring rows, where rows run across memory."""
+    fewest_columns: int = 4
+    row_lanes_from: int = 2**20
+    """In a smaller sweep a work-item takes one such row, and not a vector of them: more of them run less code."""
     unrolled_steps: int = 4
     argument_bytes: int = 760
     """Of all a kernel's arguments, past which pyopencl warns. A tuned kernel takes its table as one, if that fits."""

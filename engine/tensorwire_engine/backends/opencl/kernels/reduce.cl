@@ -104,8 +104,8 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
         UNROLLED for (int lane = ROW_LANES; lane < LANES; lane++) state[0] = REDUCER##_merge(state[0], state[lane]); \
         EACH_ROW_LANE slots[(member * ROW_LANES + lane) * teams + own_team] = state[lane];                           \
         barrier(CLK_LOCAL_MEM_FENCE);                                                                                \
-        for (uint gap = GROUP / 2 * ROW_LANES; gap >= teams * ROW_LANES; gap /= 2) {                                 \
-            for (uint slot = id; slot < gap; slot += GROUP)                                                          \
+        _Pragma("unroll 1") for (uint gap = GROUP / 2 * ROW_LANES; gap >= teams * ROW_LANES; gap /= 2) {             \
+            _Pragma("unroll 1") for (uint slot = id; slot < gap; slot += GROUP)                                      \
                 slots[slot] = REDUCER##_merge(slots[slot], slots[slot + gap]);                                       \
             barrier(CLK_LOCAL_MEM_FENCE);                                                                            \
         }                                                                                                            \
