@@ -23,7 +23,7 @@ from .sweep import Store, Sweep
 from .view import View
 
 STATUS = "(status)"
-"""The buffer in which a primitive says whether its index rules were broken: an s32 for each, 0 if not."""
+"""The buffer for checks that run on the device: an s32 for each index rule or `check` op, 0 if it held."""
 _FLAG = MemoryDesc([1], DType.S32)
 
 
@@ -67,7 +67,7 @@ class Preparation:
 
 @dataclass
 class Outline:
-    """What a program became."""
+    """The planned ops, prepared constants and live memory of a built program."""
 
     stages: list[Stage] = field(default_factory=list)
     preparations: list[Preparation] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Outline:
 
 
 class Number(NamedTuple):
-    """Stands in place of an input that is this number throughout."""
+    """Replaces an input whose elements all equal this number."""
 
     value: float
 
@@ -214,7 +214,7 @@ class Plan:
         return sums
 
     def status(self, broken: Expr) -> Store:
-        """Reports on the index rule, from a sweep that reduces all its axes."""
+        """Stores whether any element breaks the op's index rule. The sweep must reduce all its axes."""
         assert self._index_rule
         rules = self._schedule.index_rules
         rules.append(self._index_rule)

@@ -1,4 +1,4 @@
-"""What a backend must offer."""
+"""The interface that every back end implements."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Queue(ABC):
         """Returns when everything queued has run."""
 
     def span(self, work: Callable[[], None]) -> Span | None:
-        """Times what `work` queues, if anything, on a queue opened for profiling. This one is for a host's queue."""
+        """Times what `work` queues, on a queue opened for profiling. The default suits queues that run at once."""
         start = time.perf_counter_ns()
         work()
         end = time.perf_counter_ns()
@@ -80,7 +80,7 @@ class Device(ABC):
         """Raises `Unimplemented` if the device cannot compute in f64."""
 
     def arranged(self, sweep: Sweep, book: Book) -> list[Sweep]:
-        """A sweep with reductions in plain loops, as it suits the device, after any copies that it needs."""
+        """Any copies that repack a reduction's operands, then that sweep with its axes in the kernel's order."""
         return [sweep]
 
     @abstractmethod
@@ -89,19 +89,19 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, sweep: Sweep) -> Launch:
-        """Readies a sweep in plain loops. One in several parts has a single pass."""
+        """Compiles a sweep without blocked views. If it has several parts, none of its reductions is nested."""
 
     def corrections(self, sweep: Sweep) -> list[Launch]:
         """Launches that follow a sweep with reductions, to mend the rare results that its fast kernel gets wrong."""
         return []
 
     def compile_together(self, sweeps: Sequence[Sweep]) -> list[Launch]:
-        """Readies sweeps without reductions that may run in any order."""
+        """Compiles sweeps without reductions that may run in any order."""
         return [self.compile(sweep) for sweep in sweeps]
 
     @abstractmethod
     def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
-        """Readies a sort, a scan or a locate."""
+        """Compiles a sort, a scan or a locate."""
 
     def compile_attention(self, job: FusedAttention) -> list[Launch]:
         raise Declined("the device has no fused attention")

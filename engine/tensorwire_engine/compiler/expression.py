@@ -18,7 +18,7 @@ class Type(Enum):
     WHOLE = "whole"
     TRUTH = "truth"
     BITS = "bits"
-    """An element as it is stored, on its way to a tensor of the same dtype."""
+    """The raw bits of an element, copied unchanged to a tensor of the same dtype."""
     MOMENTS = "moments"
     """A count, a mean, and the sum of squared distances from that mean."""
 
@@ -137,8 +137,8 @@ def coordinate(steps: Mapping[int, tuple[int, int]], start: int = 0) -> Expr:
 def gather(view: View, places: Sequence[int | Expr], type: Type = Type.REAL, outside: float = 0) -> Expr:
     """Loads from a view without blocks. Its axis i follows the sweep's axis `places[i]`, or is indexed by that formula.
 
-    An index outside its axis touches no memory, and gives `outside`. Windows whose indices are all coordinates cost
-    about as much as a load.
+    An index outside its axis reads no memory, and gives `outside`. A gather whose indices are all coordinates is a
+    window, and costs about as much as a load.
     """
     assert not view.is_blocked
     if not view.elements:
@@ -150,7 +150,7 @@ def gather(view: View, places: Sequence[int | Expr], type: Type = Type.REAL, out
 
 
 def memory_strides(node: Expr) -> Dims:
-    """How far a load or a gather moves in memory along each axis, as far as that is regular."""
+    """The strides of a load or a gather along the sweep's axes. Indices that are not coordinates are ignored."""
     strides = node.data.strides
     for index, (_, stride) in zip(node.args[1:], node.data.indexed, strict=True):
         if index.op == "position":
@@ -159,12 +159,12 @@ def memory_strides(node: Expr) -> Dims:
 
 
 def constant(value: float, type: Type = Type.REAL) -> Expr:
-    """A number that belongs to the formula, and so to the kernel's source."""
+    """A number that is compiled into the kernel."""
     return Expr("constant", type, data=value)
 
 
 def parameter(value: float, type: Type = Type.REAL) -> Expr:
-    """A number from a descriptor. It reaches the kernel as data, so that another value compiles nothing."""
+    """A number from a descriptor. It is passed to the kernel as data, so another value needs no new kernel."""
     return Expr("parameter", type, data=value)
 
 
@@ -244,7 +244,7 @@ def nodes(roots: Iterable[Expr], known: Callable[[Expr], bool] = lambda _: False
 
 
 def rewrite(roots: list[Expr], replacement: Callable[[Expr], Expr | None], views: Mapping[View, View]) -> list[Expr]:
-    """The same formulas, with each node for which `replacement` has one exchanged, and likewise these `views`."""
+    """Copies the formulas, replacing each node for which `replacement` returns one, and each view in `views`."""
     new: dict[Expr, Expr] = {}
     for node in nodes(roots):
         args = tuple(new[arg] for arg in node.args)

@@ -1,7 +1,7 @@
 """Cuts a sweep into the launches that a device can run well.
 
-Blocks that plain loops cannot follow go through the scratchpad. Rows that are too few or too long for the device are
-reduced in parts, and a small second launch finishes them.
+An operand whose blocked layout strided loops cannot follow is first copied to the scratchpad. Rows that are too few or
+too long for the device are reduced in parts, and a small second launch merges the parts.
 """
 
 from __future__ import annotations
@@ -98,7 +98,7 @@ class Schedule:
 
     @contextmanager
     def _regular(self, sweep: Sweep) -> Iterator[Sweep]:
-        """The sweep, without its blocks where they are in the way."""
+        """The sweep, over unblocked copies of its operands if their blocks would need too many loop nests."""
         if count_boxes(sweep) <= (1 if sweep.reductions else _MOST_BOXES):
             yield sweep
         else:
@@ -122,7 +122,7 @@ class Schedule:
         self.launches += self.device.corrections(sweep)
 
     def _add_in_passes(self, sweep: Sweep) -> None:
-        """Peels off the first pass: reduces in parts, finishes what each row needs from that, and goes on."""
+        """Runs the first level of reductions in parts, merges them for each row, and schedules the rest."""
         early = [store for store in sweep.stores if not sweep.depth[store.value] and not sweep.is_per_row(store.view)]
         finished = self._first_reductions(sweep, early)
 

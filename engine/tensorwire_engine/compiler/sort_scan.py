@@ -1,4 +1,4 @@
-"""The jobs that no sweep can do, because a result depends on its neighbours or chooses its own place.
+"""Sorts, scans and locates: no sweep can do them, because a result depends on its neighbours, or its address on data.
 
 Their tensors are dense, row-major and never empty. Sweeps prepare and finish them, so these jobs meet no layout, and
 no dtype but f32, f64 and s64.

@@ -1,4 +1,4 @@
-"""The one job that a device does: visit every index of some dims, evaluate formulas there, and store them."""
+"""A sweep is a device's unit of work: for every index of some dims, evaluate formulas and store the results."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ class View(NamedTuple):
     offset: int = 0
     """In elements."""
     indexed: Digits = ()
-    """Further axes, along which a gather finds its own way."""
+    """The further axes that a gather indexes with formulas."""
 
     @classmethod
     def of(cls, desc: MemoryDesc, buffer: str, byte_offset: int = 0) -> View:
@@ -42,12 +42,12 @@ class View(NamedTuple):
 
     @property
     def end(self) -> int:
-        """Beyond the magnitude of every offset."""
+        """An upper bound on the magnitude of any offset."""
         digits = [digit for axis in (*self.axes, self.indexed) for digit in axis]
         return abs(self.offset) + 1 + sum(abs(extent * stride - stride) for extent, stride in digits)
 
     def strided(self, dims: Sequence[int], strides: Sequence[int], offset: int) -> View:
-        """The same buffer, walked another way."""
+        """A view of the same buffer with these dims, strides and offset."""
         axes = tuple((Digit(dim, stride),) if dim > 1 and stride else () for dim, stride in zip(dims, strides))  # noqa: B905
         return self._replace(dims=tuple(digits[0].extent if digits else 1 for digits in axes), axes=axes, offset=offset)
 
@@ -66,14 +66,14 @@ class View(NamedTuple):
         return self.padded(len(self.dims) + 1).permuted(order)
 
     def split(self, axis: int, *dims: int) -> View:
-        """With an axis that has no blocks as several, the outermost first."""
+        """Splits an axis that has no blocks into several, the outermost first."""
         if self.dims[axis] == 1:
             dims = (1,) * len(dims)
         strides = [self._stride(axis) * math.prod(dims[place + 1 :]) for place in range(len(dims))]
         return self._with_axis(axis, dims, strides)
 
     def sliced(self, axis: int, start: int, count: int, step: int = 1) -> View:
-        """`count` elements of an axis that has no blocks. One that broadcasts goes on doing so."""
+        """`count` elements of an axis that has no blocks. An axis that broadcasts is left as it is."""
         if self.dims[axis] == 1 and count:
             return self
         stride = self._stride(axis)

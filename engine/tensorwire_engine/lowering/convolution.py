@@ -1,4 +1,4 @@
-"""Convolution and deconvolution as implicit matrix products: one factor is a window, read where it lies.
+"""Convolution and deconvolution as implicit matrix products: one factor is a window, read in place.
 
 Each is the other's data gradient, so three sweeps serve all six directions. Channels are split into `[G, C/G]`.
 """
@@ -138,7 +138,7 @@ def _correlate(job: _Job) -> None:
 
 
 def _spread_by_phases(job: _Job) -> None:
-    """Each element of the image adds to a window of the result. A launch for each phase multiplies no zeros."""
+    """Each element of the image adds to a window of the result. A launch for each phase skips the gaps."""
     count = math.prod(min(window.stride, size) for window, size in zip(job.geometry, job.sizes, strict=True))
     if count > _MOST_PHASES:
         raise Declined(f"these strides make {count} phases, and each would be a launch")

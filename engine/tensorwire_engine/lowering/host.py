@@ -1,4 +1,4 @@
-"""Implementations for a processor alone, where a launch costs little and an index for each element a lot."""
+"""Implementations for the cpu engine, where launches are cheap and index arithmetic for each element is not."""
 
 from __future__ import annotations
 

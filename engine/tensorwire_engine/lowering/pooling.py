@@ -42,7 +42,7 @@ def pooling(op: Pooling, plan: Plan) -> None:
     sizes, counts = src.dims[2:], dst.dims[2:]
     if plan.forward:
         plan.sweep(_forward(op, plan, geometry, sizes, counts, spatial, reduced), over=reduced)
-    elif _suits_phases(geometry, counts) and math.prod(src.dims):
+    elif _suits_phases(geometry, counts) and all(src.dims):
         _backward_by_phases(op, plan, geometry, sizes, spatial, reduced)
     else:
         indices, taps = zip(*map(covering, geometry, sizes, counts, spatial, reduced), strict=True)

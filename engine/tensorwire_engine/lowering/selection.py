@@ -1,7 +1,7 @@
-"""What tensors of indices pick from a tensor, and the way back.
+"""Gathers by tensors of indices, and the scatters that are their gradients.
 
-Picking is a bounded load. The way back sorts the indices, so that each element of the result can look up what comes
-to it: nothing is written twice, and no sum depends on timing.
+A gather is a bounds-checked load. A scatter sorts the indices, so that each element of the result can look up its
+updates. It needs no atomics, and its sums are deterministic.
 """
 
 from __future__ import annotations
@@ -113,7 +113,7 @@ class _Runs(NamedTuple):
 
 
 class Arrivals:
-    """The way back: for each element of the source, the picked elements that came from it."""
+    """The inverse of a selection: for each element of the source, the picked elements that came from it."""
 
     def __init__(self, selection: Selection, ignored: int | None = None) -> None:
         """Nothing arrives at the slot `ignored`."""

@@ -1,4 +1,4 @@
-"""The form that a contract fills in: its tensors' memory descriptors, and the arguments of one prop."""
+"""What a contract declares: its tensors' memory descriptors, and the arguments of one prop."""
 
 from __future__ import annotations
 
