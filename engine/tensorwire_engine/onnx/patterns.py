@@ -10,11 +10,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ..core.dtypes import DType
 from ..programs import functions as F
+from .operators.elementwise import largest
 from .operators.layers import features, is_per_feature
 from .values import Origin, Value
 
@@ -181,7 +181,7 @@ def _leaves_a_key(mask: Value) -> bool:
     """Whether each row is sure to hold a number above −∞. False may also mean that this is unknown."""
     if mask.known is not None:
         return bool((np.atleast_1d(mask.known) != -math.inf).any(-1).all())
-    return _lower_bound(mask, steps=4) >= float(ml_dtypes.finfo(mask.dtype.numpy).min)
+    return _lower_bound(mask, steps=4) >= -largest(mask.dtype)
 
 
 def _lower_bound(value: Value, steps: int) -> float:

@@ -16,7 +16,10 @@ from ..structure import ELEMENT_TYPES
 from ..values import Value
 from .registry import operator
 
-_LARGEST = {DType.F8_E4M3: 448.0, DType.F8_E5M2: 57344.0}
+
+def largest(dtype: DType) -> float:
+    """The largest finite number of a floating dtype."""
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
 def rounded_once(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -108,8 +111,7 @@ def _is_inf(x: Value, *, detect_negative: int, detect_positive: int) -> Value:
 @operator("Clip")
 def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     """A bound that is left out is the dtype's largest finite number, so an infinity is clipped too."""
-    largest = float(ml_dtypes.finfo(x.dtype.numpy).max) if x.dtype.is_floating else None
-    defaults = (-largest, largest) if largest else (None, None)
+    defaults = (-largest(x.dtype), largest(x.dtype)) if x.dtype.is_floating else (None, None)
     pairs = zip((low, high), defaults, strict=True)
     return F.clip(x, *(default if not own else own if own.number is None else own.number for own, default in pairs))
 
@@ -195,5 +197,5 @@ def _cast(x: Value, dtype: DType, saturate: int = 1) -> Value:
 
 
 def to_float8(x: Value, dtype: DType, saturate: int) -> Value:
-    x, largest = F.convert(x, DType.F32), _LARGEST[dtype]
-    return F.convert(F.clip(x, -largest, largest) if saturate else x, dtype)
+    x = F.convert(x, DType.F32)
+    return F.convert(F.clip(x, -largest(dtype), largest(dtype)) if saturate else x, dtype)

@@ -62,7 +62,7 @@ def _reducing(reducer: Reducer) -> Callable[..., Value]:
 
 _REDUCERS: dict[str, Reducer] = {
     "Sum": F.sum,
-    "Prod": lambda x, *along: F.reduction("mul", x, *along, x.dtype),
+    "Prod": lambda x, axes, keepdims: F.reduction("mul", x, axes, keepdims, x.dtype),
     "Mean": _mean,
     "Max": _extreme(F.max, 0),
     "Min": _extreme(F.min, 1),

@@ -49,7 +49,8 @@ def conv_integer(
     groups: int,
 ) -> X:
     """The exact s32 convolution of 8-bit integers less their zero points. `weight_zero` may vary by output channel."""
-    masks, args = {}, {}
+    masks: dict[str, Any] = {}
+    args = {}
     for name, zero in (("src", x_zero), ("weights", weight_zero)):
         if zero is not None:
             masks[name] = {"mask": 0 if math.prod(zero.desc.dims) == 1 else 1 if groups == 1 else 3}

@@ -1,6 +1,7 @@
 """Runs PyTorch's operator database through `tensorwire.torch`, and fails if a sample is wrong or crashes."""
 
 import argparse
+import functools
 import logging
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
+from torch._export import utils as export_utils
 
 import tensorwire as tw
 
@@ -129,6 +131,8 @@ def main():
     tasks = [(name, mode) for mode in options.modes.split(",") for name in names if applies(OPERATORS[name], mode)]
     if options.slice:
         tasks = random.Random(options.seed).sample(tasks, min(options.slice, len(tasks)))
+    # Each export would search the whole dispatcher for operators again, which is a third of a small one's time.
+    export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
     torch.export.export(torch.nn.ReLU(), (torch.zeros(1),)).run_decompositions()  # the workers inherit its imports
     results = _run(tasks, options)
     faults, totals = list(_faults(results)), list(_totals(results, tasks))

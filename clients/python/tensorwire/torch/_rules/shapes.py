@@ -46,9 +46,6 @@ rules(
         "index_add": lambda x, axis, indices, source, alpha: _put_slices(
             x, axis, indices, scaled(source, alpha), "add"
         ),
-        "scatter.value": lambda x, axis, indices, value: _scatter(
-            x, axis, indices, F.full_like(x, value, indices.dims)
-        ),
     }
 )
 
@@ -153,6 +150,11 @@ def _scatter(x: Value, axis: int, indices: Value, source: Value, combine: Any = 
     updates = F.sliced(source, [slice(size) for size in indices.dims])
     descriptor = Scatter(algorithm="elements", axis=axis, combine=combine, wrap_negative=False, gradient_to_all=True)
     return F.reshape(F.scattered(descriptor, rows, updates, indices=indices), x.dims)
+
+
+@rule("scatter.value")
+def _scatter_value(x: Value, axis: int, indices: Value, value: float) -> Value:
+    return _scatter(x, axis, indices, F.full_like(x, value, indices.dims))
 
 
 @rule("scatter_add")
