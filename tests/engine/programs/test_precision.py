@@ -89,3 +89,13 @@ def test_a_product_of_two_casts_stays_f32(narrow):
     x = np.array([[2049, 1], [0, 1]], np.float32)
     y, _ = run(lambda x: F.matmul(F.cast(x, "f32"), F.transpose(F.cast(x, "f32"))), narrow, x=x)
     np.testing.assert_array_equal(y, x @ x.T)
+
+
+def test_f64_is_left_alone(narrow):
+    def model(x, w):
+        shifted = F.subtract(F.matmul(x, w), F.index(x, (0, 0)))
+        return F.add(F.cast(shifted, "f32"), 0.5)
+
+    y, dtypes = run(model, narrow, x=1.7e9 + np.array([[0.0, 1, 30]]), w=np.eye(3))
+    np.testing.assert_array_equal(y, [[0.5, 1.5, 30.5]])
+    assert dtypes == ["f64"]

@@ -163,6 +163,7 @@ def test_other_threads_keep_their_own_autocast(session):
     assert not torch.is_autocast_enabled("cpu")
 
 
+@pytest.mark.slow
 def test_a_llama_at_2048_tokens_is_as_close_to_f32_as_autocast(session, tmp_path):
     """Also as an ONNX model. An error far below autocast's would mean that nothing ran narrow."""
     found = list(comparisons(session, Llama(width=32, layers=1).eval(), tmp_path / "llama.onnx"))
