@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ..core.dtypes import DType
 from ..core.errors import InvalidArguments, LimitExceeded, brief
 from ..core.memory import MemoryDesc
-from ..primitives.contract.descriptor import Prop
+from ..primitives.contract.common_fields import Prop
 from ..primitives.contract.operation import WORKSPACE
 from ..primitives.contract.signature import Argument, Role, Signature
 from .definition import ProgramDefinition
