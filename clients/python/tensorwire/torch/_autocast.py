@@ -132,8 +132,8 @@ class Casts(TorchFunctionMode):
         mask = (args[3] if args[3:] else kwargs.get("attn_mask")) if name == "scaled_dot_product_attention" else None
 
         def is_operand(leaf: Any) -> bool:
-            is_eligible = isinstance(leaf, torch.Tensor) and leaf.dtype in _ELIGIBLE
-            return is_eligible and not (leaf is mask and leaf.dtype is torch.float32)
+            dtype = leaf.dtype if isinstance(leaf, torch.Tensor) else None
+            return dtype in _ELIGIBLE and not (leaf is mask and dtype is torch.float32)
 
         dtypes = {leaf.dtype for leaf in pytree.tree_leaves((args, kwargs)) if is_operand(leaf)}
         target = args[0].dtype if is_in_place else self._target(_POLICIES[name], dtypes)
