@@ -32,7 +32,7 @@ DOT = "dot"
 """Marks a sum of products that is a matrix product."""
 _WINDOWED = "windowed"
 APPROXIMATE = "approximate"
-"""Marks a division that need not be correctly rounded."""
+"""Marks a division or a square root that need not be correctly rounded."""
 
 
 class Expr:
@@ -193,8 +193,13 @@ total, product, largest, smallest = map(_function, ("sum", "product", "largest",
 
 
 def ratio(dividend: Operand, divisor: Expr) -> Expr:
-    """The quotient within two ulps, for a divisor of at least 1. A GPU's exact division is slow, and branches."""
+    """The quotient within two ulps, if 1 / divisor is no subnormal. A GPU's exact division is slow, and branches."""
     return Expr("div", Type.REAL, _alike((dividend, divisor)), APPROXIMATE)
+
+
+def inverse_root(value: Expr) -> Expr:
+    """1 / sqrt(value) within three ulps, and likewise without a branch."""
+    return ratio(1, Expr("sqrt", Type.REAL, (value,), APPROXIMATE))
 
 
 def dot(left: Expr, right: Expr) -> Expr:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..compiler.builder import Plan
-from ..compiler.expression import Expr, constant, load, maximum, minimum, moments, parameter, sqrt, total
+from ..compiler.expression import Expr, constant, inverse_root, load, maximum, minimum, moments, parameter, total
 from ..compiler.sweep import Store
 from ..compiler.view import View
 from ..primitives.kinds.normalization import Normalization
@@ -60,7 +60,7 @@ class Normalizer:
 
     @cached_property
     def inverse_deviation(self) -> Expr:
-        return 1 / sqrt(self.statistics.variance + parameter(self.op.epsilon))
+        return inverse_root(self.statistics.variance + parameter(self.op.epsilon))
 
     def normalized(self) -> Expr:
         y = self.centred * self.scaled(self.inverse_deviation)

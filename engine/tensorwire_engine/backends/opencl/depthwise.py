@@ -28,8 +28,8 @@ class Slide(NamedTuple):
 
     window: Expr
     other: Expr
-    index: int
-    """Which of the window's coordinates that is."""
+    coordinate: int
+    """Which of the window's indices that is."""
     output_axis: int
     tap_axis: int
     channel_axis: int
@@ -101,7 +101,10 @@ class Depthwise(Skeleton):
 
     def recipe(self) -> Recipe:
         slide = self._slide
-        index, index_stride = slide.window.args[1 + slide.index].data, slide.window.data.indexed[slide.index].stride
+        index, index_stride = (
+            slide.window.args[1 + slide.coordinate].data,
+            slide.window.data.indexed[slide.coordinate].stride,
+        )
         self.sweep = sweep = linearized(self.sweep, [slide.window])
         (total,) = sweep.reductions
         other, window = sorted(total.args[0].args, key=is_window)

@@ -175,8 +175,8 @@ class Renderer:
                 return f"{int(node.data)}L"
             case "mul" if term := WindowedTerm.of(node):
                 return f"{self._reach(term.window)[0]} ? {args[0]} * {args[1]} : 0"
-            case "div" if node.data == APPROXIMATE:
-                return f"ratio({', '.join(args)})"
+            case "div" | "sqrt" if node.data == APPROXIMATE:
+                return f"approximate_{node.op}({', '.join(args)})"
             case "philox" if node.args[0].op == "position":
                 return f"PHILOX_AT({self.operands[node.args[0].data]}, {args[1]}, {args[2]})"
             case "field":

@@ -10,7 +10,7 @@ from .binaries import nvidia_generation
 from .tables import table_of
 from .tiles import CPU_TABLE, DEFAULT_TABLE, Loop, Table
 
-_CORE_WORK_PER_ELEMENT = 2**6
+_CORE_WORK_PER_ELEMENT = 2**3
 _TENSOR_MAP_DRIVER = 580  # some older assemblers scale a map's strides differently
 
 
@@ -32,7 +32,7 @@ class Tuning:
     turned_lanes: int = 4
     """Neighbouring work-items along the lanes, and along the lines, where a map transposes."""
     turned_lines: int = 16
-    longest_walk: int = 32
+    longest_walk: int = 16
     """Steps of a work-item along a row, beyond which a reduction with few rows is cut into parts."""
     fewest_steps: int = 8
     """Of each work-item in such a part: merging a team's results costs a few steps. At least 2."""
@@ -40,7 +40,7 @@ class Tuning:
     """Tiles of a contiguous row that one work-item keeps in registers between passes."""
     columns: int = 16
     """Neighbouring work-items on neighbouring rows, where rows run across memory."""
-    fewest_columns: int = 4
+    fewest_columns: int = 8
     row_lanes_from: int = 2**20
     """In a smaller sweep a work-item takes one such row, and not a vector of them: more of them run less code."""
     unrolled_steps: int = 4

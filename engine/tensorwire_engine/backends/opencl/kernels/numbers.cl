@@ -75,7 +75,8 @@ INTEGER(u8, uchar)
 #if NVIDIA_SM >= 80 && !IS_DOUBLE
 INLINE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
-INLINE float ratio(float a, float b) { asm("rcp.approx.f32 %0, %0;" : "+f"(b)); return a * b; }
+INLINE float approximate_div(float a, float b) { asm("rcp.approx.f32 %0, %0;" : "+f"(b)); return a * b; }
+INLINE float approximate_sqrt(float x) { asm("sqrt.approx.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE bf16 narrow_bf16(float x) {
     bf16 stored;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored) : "f"(x));
@@ -97,7 +98,8 @@ INLINE float fitted_erfc(float x) {
 #else
 INLINE real maximum(real a, real b) { return (a > b) | (a != a) ? a : b; }
 INLINE real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
-INLINE real ratio(real a, real b) { return a / b; }
+INLINE real approximate_div(real a, real b) { return a / b; }
+INLINE real approximate_sqrt(real x) { return sqrt(x); }
 INLINE bf16 narrow_bf16(float x) { return select(rounded_bits(as_uint(x), 16), 0x7FC0u, x != x); }
 #endif
 

@@ -56,12 +56,13 @@ INLINE void acquire_map(global const uchar *map) {
     asm volatile("//sm_90a fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" :: "l"(map) : "memory");
 }
 
-// Starts to copy a box of the matrix at `from`, whose address is the last two coordinates: see tensor_map.cl.
+// Starts to copy a box of the matrix at `from`. Its distance from the map is two of the coordinates: see tensor_map.cl.
 INLINE void copy_box(local uchar *to, global const uchar *map, ulong from, uint byte, uint row, uint barrier) {
+    ulong distance = from - (ulong)map;
     asm volatile("//sm_90a cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%0], [%1, {%2, %3, %4, %5}], [%6];"
-                 :: "r"(ADDRESS(to)), "l"(map), "r"(byte), "r"(row), "r"((uint)from / 16), "r"((uint)(from >> 32)),
-                    "r"(barrier) : "memory");
+                 :: "r"(ADDRESS(to)), "l"(map), "r"(byte), "r"(row), "r"((uint)(distance >> 4) & 0x3FFFFFFF),
+                    "r"((uint)(distance >> 34)), "r"(barrier) : "memory");
 }
 
 // A sheet along k is one box, and a turned one has a box for each panel.

@@ -29,12 +29,12 @@ INLINE moments_State moments_empty(void) { return (moments_State){0, 0, 0}; }
 
 // Welford's update. All lanes share `seen`, and so the division.
 INLINE moments_State moments_take(moments_State a, real seen, real x) {
-    real distance = x - a.mean, mean = mad(distance, STEPS ? 1 / seen : ratio(1, seen), a.mean);
+    real distance = x - a.mean, mean = mad(distance, STEPS ? 1 / seen : approximate_div(1, seen), a.mean);
     return (moments_State){seen, mean, mad(distance, x - mean, a.spread)};
 }
 
 INLINE moments_State moments_merge(moments_State a, moments_State b) {
-    real count = a.count + b.count, share = ratio(b.count, fmax(count, (real)1)), distance = b.mean - a.mean;
+    real count = a.count + b.count, share = approximate_div(b.count, fmax(count, (real)1)), distance = b.mean - a.mean;
     real between = distance * (distance * a.count * share);
     return (moments_State){count, a.mean + distance * share, a.spread + b.spread + between};
 }
