@@ -63,38 +63,44 @@ def _with_alpha(function: Callable[..., Value]) -> Callable[..., Value]:
 _SAME_NAME = """abs ceil cos cosh erf exp expm1 floor gelu hardsigmoid hardswish leaky_relu log log1p logical_and
 logical_not logical_or logical_xor mish prelu relu round rsqrt sigmoid sign silu sin sinh sqrt tan tanh trunc"""
 
-_ONE_LINERS: dict[str, Callable[..., Any]] = {
-    "add.Tensor add.Scalar": _with_alpha(F.add),
-    "sub.Tensor sub.Scalar": _with_alpha(F.subtract),
-    "mul.Tensor mul.Scalar": F.multiply,
-    "div.Tensor div.Scalar": F.divide,
-    "floor_divide": _promoting(F.floor_divide),
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _promoting(F.remainder),
-    "fmod.Tensor fmod.Scalar": _promoting(F.fmod),
-    "maximum": _promoting(F.maximum),
-    "minimum": _promoting(F.minimum),
-    "pow.Tensor_Tensor pow.Scalar": F.power,
-    "eq.Tensor eq.Scalar": _promoting(F.equal),
-    "ne.Tensor ne.Scalar": _promoting(F.not_equal),
-    "lt.Tensor lt.Scalar": _promoting(F.less),
-    "le.Tensor le.Scalar": _promoting(F.less_equal),
-    "gt.Tensor gt.Scalar": _promoting(F.greater),
-    "ge.Tensor ge.Scalar": _promoting(F.greater_equal),
-    "bitwise_and.Tensor": _on_masks(F.logical_and),
-    "bitwise_or.Tensor bitwise_or.Scalar": _on_masks(F.logical_or),
-    "bitwise_xor.Tensor bitwise_xor.Scalar": _on_masks(F.logical_xor),
-    "bitwise_not": _on_masks(F.logical_not),
-    "where.self": F.where,
-    "neg": F.negative,
-    "reciprocal": lambda x: F.divide(1, x),
-    "log2": lambda x: F.logarithm(x, 2.0),
-    "log10": lambda x: F.logarithm(x, 10.0),
-    "exp2": lambda x: F.power(2.0, x),
-    "isnan": lambda x: F.not_equal(x, x),
-    "isinf": lambda x: F.equal(F.abs(F.as_floating(x)), math.inf),
-    "log_sigmoid_forward": lambda x: (F.eltwise("soft_relu", x, -1.0), None),
-}
-rules(_ONE_LINERS | {name: getattr(F, name) for name in _SAME_NAME.split()})
+rules({name: getattr(F, name) for name in _SAME_NAME.split()})
+rules(
+    {
+        "add.Tensor add.Scalar": _with_alpha(F.add),
+        "sub.Tensor sub.Scalar": _with_alpha(F.subtract),
+        "mul.Tensor mul.Scalar": F.multiply,
+        "div.Tensor div.Scalar": F.divide,
+        "floor_divide": _promoting(F.floor_divide),
+        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _promoting(F.remainder),
+        "fmod.Tensor fmod.Scalar": _promoting(F.fmod),
+        "maximum": _promoting(F.maximum),
+        "minimum": _promoting(F.minimum),
+        "pow.Tensor_Tensor pow.Scalar": F.power,
+        "eq.Tensor eq.Scalar": _promoting(F.equal),
+        "ne.Tensor ne.Scalar": _promoting(F.not_equal),
+        "lt.Tensor lt.Scalar": _promoting(F.less),
+        "le.Tensor le.Scalar": _promoting(F.less_equal),
+        "gt.Tensor gt.Scalar": _promoting(F.greater),
+        "ge.Tensor ge.Scalar": _promoting(F.greater_equal),
+        "bitwise_and.Tensor": _on_masks(F.logical_and),
+        "bitwise_or.Tensor bitwise_or.Scalar": _on_masks(F.logical_or),
+        "bitwise_xor.Tensor bitwise_xor.Scalar": _on_masks(F.logical_xor),
+        "bitwise_not": _on_masks(F.logical_not),
+        "where.self": F.where,
+        "neg": F.negative,
+    }
+)
+rules(
+    {
+        "reciprocal": lambda x: F.divide(1, x),
+        "log2": lambda x: F.logarithm(x, 2.0),
+        "log10": lambda x: F.logarithm(x, 10.0),
+        "exp2": lambda x: F.power(2.0, x),
+        "isnan": lambda x: F.not_equal(x, x),
+        "isinf": lambda x: F.equal(F.abs(F.as_floating(x)), math.inf),
+        "log_sigmoid_forward": lambda x: (F.eltwise("soft_relu", x, -1.0), None),
+    }
+)
 
 
 @rule("_to_copy")
