@@ -46,6 +46,8 @@ class Pins:
         self.built: weakref.WeakValueDictionary[str, Built] = weakref.WeakValueDictionary()
         """By the key of the operation."""
         self._held: weakref.WeakKeyDictionary[Operation, Built] = weakref.WeakKeyDictionary()
+        self._newest: Built | None = None
+        """Stays pinned until the next build, so that a loop which compiles the same function anew sends it once."""
         self._dropped: deque[tuple[str, str]] = deque()
         """Keys and ids. Finalizers append here, on any thread and at any moment, so they take no lock."""
         self._endpoint = endpoint
@@ -84,6 +86,7 @@ class Pins:
         reference = Reference(id, len(json.dumps(id)), answer["work"], launches, operation.descriptor)
         weakref.finalize(reference, self._dropped.append, (operation.key, id)).atexit = False
         built = self.built[operation.key] = Built(id, answer["implementation"], answer["scratchpad_bytes"], reference)
+        self._newest = built
         return built
 
     def _pin(self, descriptor: Descriptor) -> Steps[Any]:
