@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 Loop = Literal["wgmma", "mma", "portable"]
 """The inner loop of a product."""
 
-_LAUNCH_NS = 9000  # on the host, which is what a small model waits for
-_PARTIAL_SUM_NS = 0.004  # to write one and read it back
+_LAUNCH_NS = 5200  # of the launch that adds the parts
+_PARTIAL_SUM_NS = 0.002  # to write one and read it back
 _MOST_PARTIAL_SUMS = 2**25
 
 
@@ -49,21 +49,16 @@ PLAIN_TILE = Tile(64, 64, 256, 3, depth=16)
 
 DEFAULT_TABLE: Table = {
     "wgmma": {
-        Tile(128, 128, 384, 1, stages=6, is_persistent=True): Timing(360, 200, 360, 8000),
-        Tile(128, 192, 384, 1, stages=4, is_persistent=True): Timing(560, 400, 560, 9000),
-        Tile(64, 256, 384, 1, stages=4, is_persistent=True): Timing(400, 200, 400, 8000),
-        Tile(128, 64, 384, 1, stages=8, is_persistent=True): Timing(260, 200, 260, 7000),
-        Tile(64, 128, 384, 1, stages=8, is_persistent=True): Timing(260, 200, 260, 7000),
-        Tile(64, 64, 384, 1, stages=12, is_persistent=True): Timing(160, 200, 120, 7000),
-        Tile(128, 256, 256, 1, stages=4, overlap=True): Timing(690, 5200, 610, 10500),
-        Tile(128, 192, 256, 1, stages=5, overlap=True): Timing(560, 4300, 450, 9900),
-        Tile(128, 128, 256, 2, stages=3): Timing(385, 2350, 390, 8500),
-        Tile(128, 128, 128, 3, stages=2): Timing(420, 1820, 470, 9400),
-        Tile(128, 64, 128, 4, stages=2): Timing(260, 960, 330, 8000),
-        Tile(64, 128, 128, 3, stages=3): Timing(300, 990, 260, 7500),
-        Tile(64, 64, 128, 2, stages=6, overlap=True): Timing(170, 1200, 120, 7300),
-        Tile(128, 32, 128, 5, stages=2): Timing(230, 550, 300, 7300),
-        Tile(64, 32, 128, 1, stages=12, overlap=True): Timing(150, 2500, 90, 6800),
+        Tile(128, 128, 384, 1, stages=6, is_persistent=True): Timing(300, 1560, 220, 9790),
+        Tile(64, 128, 384, 1, stages=8, is_persistent=True): Timing(200, 800, 220, 8630),
+        Tile(128, 256, 256, 1, stages=4, overlap=True): Timing(710, 3540, 320, 9820),
+        Tile(128, 192, 256, 1, stages=5, overlap=True): Timing(540, 3140, 530, 8780),
+        Tile(128, 128, 256, 2, stages=3): Timing(390, 1650, 480, 8130),
+        Tile(128, 128, 128, 3, stages=2): Timing(430, 1310, 640, 8160),
+        Tile(128, 64, 128, 4, stages=2): Timing(270, 710, 480, 7280),
+        Tile(64, 128, 128, 3, stages=3): Timing(230, 770, 340, 7140),
+        Tile(64, 64, 128, 2, stages=6, overlap=True): Timing(160, 650, 190, 6520),
+        Tile(128, 32, 128, 5, stages=2): Timing(210, 480, 390, 7150),
     },
     "mma": {
         Tile(128, 128, 128, 2, stages=3): Timing(610, 1930, 730, 8000),
@@ -77,7 +72,7 @@ DEFAULT_TABLE: Table = {
         Tile(32, 32, 256, 4, depth=32, teams=4): Timing(375, 640, 380, 5900),
     },
 }
-"""Measured on an H100."""
+"""The `wgmma` timings are a fit to 75 products of common models on an H200. The others were measured on an H100."""
 
 CPU_TABLE: Table = {"portable": {PLAIN_TILE: DEFAULT_TABLE["portable"][PLAIN_TILE]}}
 """PoCL may take minutes to compile the other tiles."""

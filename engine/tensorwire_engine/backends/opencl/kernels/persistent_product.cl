@@ -40,11 +40,9 @@ INLINE void arrive(uint barrier) { asm volatile("mbarrier.arrive.shared.b64 _, [
 
 // Returns when the barrier's phase of this parity has ended. A new barrier counts as having ended one of parity 1.
 INLINE void await(uint barrier, uint parity) {
-    for (uint tries = 0, has_ended = 0; !has_ended; tries++) {
+    for (uint has_ended = 0; !has_ended;)
         asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                      : "=r"(has_ended) : "r"(barrier), "r"(parity) : "memory");
-        if (tries > 1 << 20) asm volatile("trap;");
-    }
 }
 
 // Arrives, and makes the barrier also wait for copies of so many bytes.
@@ -87,10 +85,8 @@ void persistent_product(BUFFERS, global const uchar *LEFT_map, global const ucha
     if (crew == PRODUCER) {
         HOPPER("setmaxnreg.dec.sync.aligned.u32 40;")
         if (id > 0) return;
-#ifndef NO_FENCE
         acquire_map(LEFT_map);
         acquire_map(RIGHT_map);
-#endif
         uint stage = 0, parity = 1;
         _Pragma("unroll 1") for (index_t number = get_group_id(0); number < table->all_tiles; number += get_num_groups(0)) {
             FIND_TILE(number)
