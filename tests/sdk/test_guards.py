@@ -14,6 +14,7 @@ import logging
 import math
 import operator
 import os
+import pathlib
 import random
 import sys
 import threading
@@ -26,6 +27,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
+import pydantic
 import pytest
 
 import tensorwire as tw
@@ -193,6 +195,14 @@ edit("a slot", Slotted, lambda held: held.gain, set_gain)
 edit("a deleted slot", Slotted, lambda held: getattr(held, "gain", 3), lambda held: delattr(held, "gain"))
 edit("a new attribute", Plain, lambda held: 2 + hasattr(held, "gain"), set_gain)
 edit("argparse", lambda: argparse.Namespace(gain=2), lambda held: vars(held)["gain"], set_gain)
+edit(
+    "argparse with a path",
+    lambda: argparse.Namespace(gain=2, to=pathlib.Path("a")),
+    lambda a: vars(a)["gain"],
+    set_gain,
+)
+edit("a pydantic model", pydantic.create_model("Model", gain=(int, 2)), lambda held: held.gain, set_gain)
+edit("a pydantic dump", pydantic.create_model("Model", gain=(int, 2)), lambda held: held.model_dump()["gain"], set_gain)
 edit("a namespace's ==", lambda: SimpleNamespace(gain=3.5), lambda n: 2 + (n == SimpleNamespace(gain=3)), set_gain)
 edit("a new __dict__", Options, lambda held: held.gain, lambda held: setattr(held, "__dict__", {"gain": 3}))
 edit("a class attribute", lambda: type("C", (), {"gain": 2})(), lambda c: c.gain, lambda c: set_gain(type(c)))
@@ -573,12 +583,17 @@ class TestNoRetrace:
 
     @pytest.mark.parametrize(
         "name",
-        ["its own __iter__", "its own __getattr__", "a dict with attributes", "vars", "a long list", "a set", "a slot"],
+        [
+            *("its own __iter__", "its own __getattr__", "a dict with attributes", "an item of a UserDict", "vars"),
+            *("argparse with a path", "a pydantic model", "a long list", "a set", "a slot", "a NumPy array"),
+        ],
     )
     def test_what_can_be_proved_is_traced_once_for_each_value(self, session, traces, name):
         read, write = CHANGES[name](None)
-        function = session.compile(read)
-        assert [function(), function(), write() and None, function(), function()] == [2, 2, None, 3, 3]
+        function = session.compile(lambda x: x * read())
+        assert session.fetch(function(1.0), function(1.0)) == [2, 2]
+        write()
+        assert session.fetch(function(1.0), function(1.0)) == [3, 3]
         assert len(traces) == 2
 
     def test_a_schedule_beside_reflection(self, session, traces):

@@ -48,6 +48,16 @@ def test_a_rejoined_session_goes_on(rejoin, turns):
     assert w.numpy() == expected(turns)
 
 
+def test_an_older_optimizer_that_has_not_stepped_since_outlasts_a_rejoin(connect):
+    with connect(keep=True) as first:
+        steps = adams(w := first.upload(START, name="w"), "a")
+        train(steps, "aa")
+        train(steps := steps | adams(w, "b"), "b", start=2)
+    w = connect(session=first.id, keep=False).tensor("w")
+    train(adams(w, "ab"), "ab", start=3)
+    assert w.numpy() == expected("aabab")
+
+
 def test_making_the_optimizer_twice_before_a_step_loses_nothing(rejoin):
     w = rejoin("aaa").tensor("w")
     adams(w, "a")

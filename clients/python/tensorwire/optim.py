@@ -17,7 +17,8 @@ from tensorwire_engine.primitives.contract.tensor_lists import MAX_TENSORS, suff
 from tensorwire_engine.programs import functions
 
 from ._core.modes import TRACE, refuse_in_trace
-from ._core.scope import ONE_FLOAT, ONE_WHOLE, AnyTensor, Feed, Scope, scope_of
+from ._core.scope import ONE_FLOAT, ONE_WHOLE, AnyTensor, Feed, scope_of
+from ._core.session import Dispatcher
 from ._core.tensor import Tensor
 from ._io.trees import by_path, flatten, unflatten
 from ._session.optimizer_state import Wanted, allocate, prepare_step
@@ -167,7 +168,7 @@ def clip_by_global_norm(gradients: Any, max_norm: float | AnyTensor, *, p: float
     return unflatten((results[f"dst{endings[leaf]}"] for leaf in leaves), structure), results["norm"]
 
 
-def _scalar(scope: Scope, value: float | AnyTensor, operands: Iterable[AnyTensor]) -> AnyTensor:
+def _scalar(scope: Dispatcher[Any], value: float | AnyTensor, operands: Iterable[AnyTensor]) -> AnyTensor:
     """`value` as one element of the dtype in which an op over `operands` computes."""
     dtype = accumulator(*(operand.dtype for operand in operands))
     if isinstance(value, numbers.Real):

@@ -14,6 +14,7 @@ import logging
 import math
 import operator
 import re
+import sys
 import types
 import warnings
 from collections.abc import Iterable
@@ -30,6 +31,7 @@ _CONSTANTS = SCALARS | {
     types.UnionType,
     types.MemberDescriptorType,
     re.Pattern,
+    type(sys.float_info),
     type(vars(collections.namedtuple("Pair", "first")).get("first")),
 }
 
@@ -89,7 +91,7 @@ _IMPURE_BUILTINS = ("__import__", "__loader__", "breakpoint", "eval", "exec", "g
 _NUMPY_CONSTRUCTORS = (
     *("arange", "array", "asanyarray", "asarray", "ascontiguousarray", "dtype", "errstate", "eye", "finfo", "full"),
     *("identity", "iinfo", "indices", "isscalar", "ndarray", "ndindex", "ones", "tri", "tril_indices", "triu_indices"),
-    "zeros",
+    *("empty", "zeros"),
 )
 
 
@@ -103,7 +105,7 @@ def _pure_callables() -> Iterable[object]:
     for module in (builtins, math, cmath, operator, itertools, bisect, heapq, _abc):
         members = vars(module).items()
         yield from (own for name, own in members if _is_c_callable(own) and name not in _IMPURE_BUILTINS)
-    yield from (functools.reduce, warnings.warn, *TRANSPARENT)
+    yield from (functools.reduce, types.GenericAlias, warnings.warn, *TRANSPARENT)
     yield from (getattr(logging, name) for name in _LOGGING)
     yield from (getattr(np, name) for name in _NUMPY_CONSTRUCTORS)
     for own in (*vars(np).values(), *vars(np.linalg).values()):
@@ -136,6 +138,14 @@ def is_trusted(function: types.FunctionType) -> bool:
     """Whether its code needs no guards. Enum's only looks up members, which `IMPLICIT_ATTRIBUTES` covers."""
     module = function.__globals__.get("__name__")
     return is_sdk(module) or module == "enum"
+
+
+def is_sdk_validation(frame: types.FrameType | None) -> bool:
+    """Whether this is pydantic at work on the SDK's descriptors, and not on a user's model that shares its code."""
+    in_pydantic = False
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("pydantic", "abc"):
+        frame, in_pydantic = frame.f_back, True
+    return in_pydantic and frame is not None and is_sdk(frame.f_globals.get("__name__"))
 
 
 def untrusted_classes(cls: type) -> list[type]:

@@ -90,7 +90,7 @@ class ReadTracker:
         not_yet_run = self._not_yet_run
 
         def hook(frame: FrameType, event: str, _: object) -> None:
-            if id(frame.f_code) in not_yet_run:
+            if id(frame.f_code) in not_yet_run and not purity.is_sdk_validation(frame):
                 self._before_running(not_yet_run.pop(id(frame.f_code)))
 
         set_hook(hook)
@@ -120,7 +120,7 @@ class ReadTracker:
             for name, chain in names.globals:
                 self._follow(binding := self._variable(function.__globals__, name, name), chain)
                 if binding.value is ABSENT:
-                    self._follow(self._variable(function.__builtins__, name, name), chain)
+                    self._follow(self._variable(function.__builtins__, name, name), chain)  # type: ignore[attr-defined]
             cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
             for name, chain in names.cells:
                 if name in cells:
@@ -306,13 +306,16 @@ class ReadTracker:
         is_sdk = purity.is_sdk(owner.__name__ if is_module else kind.__module__)
         if is_module and not is_sdk:  # all of a module's attributes would lead to all of Python
             self._modules.append(path)
+        # A path's class refers to modules, but a path is only text until a method, which is watched, uses it.
+        is_path_class = issubclass(kind, type) and owner.__module__.partition(".")[0] == "pathlib"
+        hides_from_reflection = is_path_class or (is_module and not is_sdk)
         is_bag = issubclass(kind, SimpleNamespace)  # its == and repr are C code that reads every attribute
         self.guards.add(AttributeNames(path, attributes, {EVERY_NAME} if is_bag else self._used_names))
         for name, value in list(attributes.items()):
             if name in _BOOKKEEPING or (is_sdk and name.startswith("_") and not is_special(name)):
                 continue
             binding = Binding(f"{path}.{name}", partial(attributes.get, name, ABSENT), partial(write, name))
-            self._add_attribute(name, binding, is_reflected=not is_special(name) and (is_sdk or not is_module))
+            self._add_attribute(name, binding, is_reflected=not (hides_from_reflection or is_special(name)))
             if is_bag or (is_special(name) and (callable(value) or hasattr(type(value), "__get__"))):
                 self._follow(binding, ())  # syntax calls special methods without naming them
 
