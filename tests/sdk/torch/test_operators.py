@@ -181,10 +181,10 @@ def test_values_and_gradients(session, family):
         return values, moves
 
     model, inputs = Expressions(FAMILIES[family]), (torch.zeros(1),)
-    start = copy.deepcopy(model.state_dict())
+    start, twin = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
     trainer = twt.Trainer(session, model, None, optimizer(model), inputs)
     trainer.step(*inputs)
-    local_step(model, None, optimizer(model), inputs)
-    (values, gradients), expected = by_source(trainer.state_dict()), by_source(model.state_dict())
+    local_step(twin, None, optimizer(twin), inputs)
+    (values, gradients), expected = by_source(trainer.state_dict()), by_source(twin.state_dict())
     assert_close(values, expected[0])
     assert_close(gradients, expected[1], 1e-4)
