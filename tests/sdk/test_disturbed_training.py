@@ -74,7 +74,7 @@ class Unreliable(Handler):
     """Mistreats a tenth of all requests, and a tenth of all answers."""
 
     def do_POST(self):
-        self.body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with suppress(ConnectionError):
             self.choose_fault()(self)
 
