@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,11 +22,15 @@ def path(monkeypatch, tmp_path):
 
 
 def test_large_products_get_large_tiles_and_a_long_k_gets_parts():
-    def cut(*shape, fewest_parts=1):
-        tile, parts = fastest(Shape(*shape), DEFAULT_TABLE["wgmma"], 132, fewest_parts, depth=64)
+    def cut(*shape, fewest_parts=1, may_persist=True):
+        timings = {
+            tile: timing for tile, timing in DEFAULT_TABLE["wgmma"].items() if may_persist or not tile.is_persistent
+        }
+        tile, parts = fastest(Shape(*shape), timings, 132, fewest_parts, depth=64)
         return tile.m * tile.n, parts
 
-    assert cut(1, 8192, 8192, 8192) == (128 * 256, 1)
+    assert cut(1, 8192, 8192, 8192) == (128 * 128, 1)
+    assert cut(1, 8192, 8192, 8192, may_persist=False) == (128 * 256, 1)
     assert cut(1, 128, 768, 768) == (64 * 64, 1)
     assert cut(1, 64, 64, 200_704)[1] > 64
     assert cut(1, 2**14, 2**14, 2**17, fewest_parts=4)[1] == 4
@@ -40,6 +45,13 @@ def test_a_stored_table_comes_back_for_its_device_alone(path, tmp_path):
         "portable": {PLAIN_TILE: Timing(1, 2, 3, 4)}
     }
     assert tables.table_of("another", DEFAULT_TABLE) is DEFAULT_TABLE
+
+
+def test_a_table_stored_at_version_1_still_opens(path):
+    path.write_bytes((Path(__file__).with_name("golden") / "tiles-version-1.json").read_bytes())
+    table = tables.table_of("Some GPU v2", DEFAULT_TABLE)
+    opened = {loop: {tile.name: list(timing) for tile, timing in tiles.items()} for loop, tiles in table.items()}
+    assert opened == json.loads(path.read_text())["timings"]
 
 
 @pytest.mark.parametrize("text", ["", VERSION_1[:40], VERSION_1.replace("1,", "2,", 1), VERSION_1.replace("4]", "-4]")])
