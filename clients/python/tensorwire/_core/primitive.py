@@ -87,7 +87,7 @@ class Primitive(Handle[Mode]):
         """
         session, queue = self._session, self._queue
         refuse_in_trace(self, "calling a built primitive", "give its descriptor to tw.ops.run")
-        lane = state_of(stream, session)
+        stream_state = state_of(stream, session)
         if queue.has_full_batches and queue.driver.blocks:
             queue.driver.run(queue.send_full_batches())
         if self._is_plain and (slots := self._exact_slots(arguments)):
@@ -95,7 +95,7 @@ class Primitive(Handle[Mode]):
             for argument, desc in self._operation.outputs.items():
                 slot = slots[argument] = queue.slot(desc)
                 outputs[argument] = Tensor(session, slot)
-            queue.execute(lane, self._built.reference, self._operation, slots)
+            queue.execute(stream_state, self._built.reference, self._operation, slots)
             return Outputs(outputs)
 
         arguments = _spread({argument: value for argument, value in arguments.items() if value is not None})
@@ -106,11 +106,11 @@ class Primitive(Handle[Mode]):
         for argument, values in arrays.items():
             slot = tensors[argument]._slot
             if slot.desc.size_bytes > PIECE_BYTES and queue.driver.blocks:
-                queue.driver.run(queue.upload(lane, slot, slot.desc, values))
+                queue.driver.run(queue.upload(stream_state, slot, slot.desc, values))
             else:
-                queue.upload_copy(lane, slot, slot.desc, values)
+                queue.upload_copy(stream_state, slot, slot.desc, values)
         slots = {argument: tensor._slot for argument, tensor in tensors.items()}
-        queue.execute(lane, self._built.reference, self._operation, slots)
+        queue.execute(stream_state, self._built.reference, self._operation, slots)
         return Outputs(
             {
                 argument: tensors[argument]

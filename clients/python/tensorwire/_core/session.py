@@ -82,7 +82,7 @@ class SessionCore(Handle[Mode], ABC):
     def _program_cache(self, capacity: int) -> LRU[Any, Any]:
         """A cache of programs by shape. It drops its older entries, and so their constants, if memory runs out."""
         cache: LRU[Any, Any] = LRU(capacity)
-        self._queue.courier.watch(cache)
+        self._queue.sender.watch(cache)
         return cache
 
     def _own(self, tensor: Owned) -> Owned:

@@ -19,26 +19,26 @@ class Stream(Handle[Mode]):
         self.name = name
         self._session = session
         self._queue = session._queue
-        self._lane = self._queue.lane(name)
+        self._state = self._queue.stream(name)
 
     @property
     def deadline_seconds(self) -> float | None:
         """How long a request may wait on the server before it starts. A later one raises `DeadlineExceeded`."""
-        return self._lane.deadline_seconds
+        return self._state.deadline_seconds
 
     @deadline_seconds.setter
     def deadline_seconds(self, seconds: float | None) -> None:
-        self._lane.deadline_seconds = checked_deadline(seconds)
+        self._state.deadline_seconds = checked_deadline(seconds)
 
     @io
     def flush(self) -> Steps[None]:
         """Sends what is queued here, and returns while the server works on it."""
-        yield from self._queue.flush([self._lane])
+        yield from self._queue.flush([self._state])
 
     @io
     def wait(self) -> Steps[None]:
         """Returns when all that is queued here has run, or raises its first failure."""
-        yield from self._queue.wait([self._lane])
+        yield from self._queue.wait([self._state])
 
     @io
     def cancel(self) -> Steps[None]:
@@ -46,7 +46,7 @@ class Stream(Handle[Mode]):
 
         Its outputs raise until they are written again. Its `inout` tensors keep their values, and uploads are kept.
         """
-        yield from self._queue.cancel([self._lane])
+        yield from self._queue.cancel([self._state])
 
     def __repr__(self) -> str:
         return f"<Stream {self.name!r}>"
@@ -59,4 +59,4 @@ def state_of(stream: Stream[Any] | None, session: SessionCore[Any]) -> StreamSta
     if not isinstance(stream, Stream) or stream._session is not session:
         hint = "; arguments go by keyword, as in src=x" if not isinstance(stream, Stream) else ""
         raise InvalidArguments(f"{brief(stream)} is no stream of this session{hint}")
-    return stream._lane
+    return stream._state

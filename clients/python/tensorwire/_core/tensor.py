@@ -78,7 +78,7 @@ class Tensor(Operators, TensorHandle[Mode]):
 
     def __del__(self) -> None:
         if self._slot.name.startswith(UNNAMED):
-            self._queue.courier.garbage.append(self._slot)
+            self._queue.sender.garbage.append(self._slot)
 
     def __repr__(self) -> str:
         return f"<Tensor {self.desc}>" if self.name is None else f"<Tensor {self.name!r} {self.desc}>"

@@ -9,7 +9,7 @@ from .batch import Batch, StreamState
 from .queue import Queue
 
 
-def fenced(queue: Queue, begin: Callable[[], Steps[Result]]) -> Steps[Result]:
+def with_barrier(queue: Queue, begin: Callable[[], Steps[Result]]) -> Steps[Result]:
     """Runs the steps of `begin()` after all that is queued, on every stream, and before all that is queued later.
 
     `begin` itself is called at that boundary. Later batches follow a gate: an empty batch whose lock is held.
@@ -19,15 +19,15 @@ def fenced(queue: Queue, begin: Callable[[], Steps[Result]]) -> Steps[Result]:
     def behind_the_gate() -> Steps[Result]:
         try:
             with queue.boundary(gate) as earlier:
-                lanes, steps = list(queue.lanes.values()), begin()
+                streams, steps = list(queue.streams.values()), begin()
             for batch in earlier:
-                yield from queue.courier.deliver(batch)
-            for lane in lanes:
-                queue.courier.report_lane(lane)
+                yield from queue.sender.deliver(batch)
+            for stream in streams:
+                queue.sender.report_stream(stream)
             return (yield from steps)
         finally:
             gate.release()
 
     queue.driver.check_open()
-    result: Result = yield Holding(gate.lane.lock, behind_the_gate())
+    result: Result = yield Holding(gate.stream.lock, behind_the_gate())
     return result

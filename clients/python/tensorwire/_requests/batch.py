@@ -39,7 +39,7 @@ class Slot:
     name: str
     desc: MemoryDesc
     workspace_key: str | None = None
-    fate: Outcome = VALID
+    outcome: Outcome = VALID
     exists: bool = False
     """Whether the server has it now."""
     writer: Batch | None = None
@@ -103,7 +103,7 @@ class Reference:
 class Batch:
     """Uploads, ops, fetches and frees that go to one stream as one request."""
 
-    lane: StreamState
+    stream: StreamState
     after: list[Batch]
     """The batches that the server must have accepted first."""
     uploads: list[Upload] = field(default_factory=list)
@@ -183,9 +183,9 @@ class Batch:
             JSON_LENGTH_HEADER: str(len(head)),
             SEQUENCE_HEADER: str(sequence),
         }
-        if self.lane.deadline_seconds and (self.ops or self.fetches):
-            headers["Tensorwire-Deadline"] = repr(self.lane.deadline_seconds)
-        return Call("POST", f"{self.lane.path}/execute", headers, pieces)
+        if self.stream.deadline_seconds and (self.ops or self.fetches):
+            headers["Tensorwire-Deadline"] = repr(self.stream.deadline_seconds)
+        return Call("POST", f"{self.stream.path}/execute", headers, pieces)
 
     def release(self) -> None:
         """Marks it done and drops its contents. Slots refer to batches, and must not keep all history alive."""

@@ -69,7 +69,7 @@ class Heartbeat:
 
     def _beat(self) -> Steps[None]:
         if _seconds_since(self._queue.endpoint) >= _TICK_SECONDS:  # else the user's own requests carry the frees
-            yield from self._queue.courier.sweep(self._endpoint)
+            yield from self._queue.sender.sweep(self._endpoint)
         if min(_seconds_since(self._queue.endpoint), _seconds_since(self._endpoint)) >= self._renewal_seconds:
             yield from self._endpoint.ask("GET", self._queue.path)
 
@@ -80,7 +80,7 @@ class Heartbeat:
             yield from self._endpoint.ask("DELETE", path)
             return
         if self._queue.driver.blocks and not self._queue.driver.is_closed:  # the user never called `close`
-            yield from self._queue.flush(list(self._queue.lanes.values()))
+            yield from self._queue.flush(list(self._queue.streams.values()))
         listing = yield from self._endpoint.ask("GET", f"{path}/tensors")
         for tensor in listing["tensors"]:
             if tensor["name"].startswith(self._queue.prefix):

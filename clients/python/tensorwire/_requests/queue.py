@@ -54,8 +54,8 @@ class Queue:
         self.endpoint = endpoint
         self.path = path
         self.prefix = f"{UNNAMED}{secrets.token_urlsafe(6)}."
-        self.lanes: dict[str, StreamState] = {}
-        self.default_lane = self.lane(DEFAULT_STREAM)
+        self.streams: dict[str, StreamState] = {}
+        self.default_lane = self.stream(DEFAULT_STREAM)
         self._lock = threading.Lock()
         self._named: WeakValueDictionary[str, Slot] = WeakValueDictionary()
         self._numbers = itertools.count()
@@ -73,13 +73,13 @@ class Queue:
         self._most_json_bytes = json_room - _ENVELOPE_BYTES
         self._most_tensor_bytes = min(limits["max_body_bytes"] // 2, _MOST_TENSOR_BYTES)
         self.pins = Pins(endpoint, path)
-        self.courier = Sender(endpoint, path, self.pins, self._lock, json_room)
+        self.sender = Sender(endpoint, path, self.pins, self._lock, json_room)
 
-    def lane(self, name: str) -> StreamState:
+    def stream(self, name: str) -> StreamState:
         fresh = StreamState(
             f"{self.path}/streams/{name}", self.driver.new_lock(), deadline_seconds=self._deadline_seconds
         )
-        return self.lanes.setdefault(name, fresh)
+        return self.streams.setdefault(name, fresh)
 
     def slot(self, desc: MemoryDesc, name: str | None = None) -> Slot:
         """A name in use keeps its slot, and its descriptor until it is written."""
@@ -95,28 +95,28 @@ class Queue:
         slot = self.slot(desc, name)
         with self._lock:
             if slot.writer is None or slot.writer.is_done:
-                slot.desc, slot.workspace_key, slot.fate, slot.exists = desc, None, VALID, True
+                slot.desc, slot.workspace_key, slot.outcome, slot.exists = desc, None, VALID, True
         return slot
 
-    def upload(self, lane: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> Steps[None]:
+    def upload(self, stream: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> Steps[None]:
         """Queues a copy of a small array, or sends a large one now. Either way the caller may then reuse `values`."""
         if desc.size_bytes <= PIECE_BYTES:
-            return self.upload_copy(lane, slot, desc, values)
+            return self.upload_copy(stream, slot, desc, values)
         self._check_upload(desc, values)
-        batch = self._add_upload(lane, Upload(slot, desc, values), alone=True)
+        batch = self._add_upload(stream, Upload(slot, desc, values), alone=True)
         try:
-            yield from self.courier.deliver(batch)
+            yield from self.sender.deliver(batch)
         except BaseException:
-            self.courier.withdraw_upload(batch, is_named=not slot.name.startswith(UNNAMED))
+            self.sender.withdraw_upload(batch, is_named=not slot.name.startswith(UNNAMED))
             raise
-        self.courier.report(batch)
+        self.sender.report(batch)
 
-    def upload_copy(self, lane: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> None:
+    def upload_copy(self, stream: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> None:
         self._check_upload(desc, values)
-        self._add_upload(lane, Upload(slot, desc, b"".join(pieces_of(values, desc))))
+        self._add_upload(stream, Upload(slot, desc, b"".join(pieces_of(values, desc))))
 
     def execute(
-        self, lane: StreamState, primitive: Reference, operation: Operation, slots: Mapping[str, Slot]
+        self, stream: StreamState, primitive: Reference, operation: Operation, slots: Mapping[str, Slot]
     ) -> Batch:
         """Queues one op, and returns its batch. `slots` has a slot for every argument."""
         names = {argument: slots[argument].name for argument in operation.arguments}
@@ -124,13 +124,13 @@ class Queue:
         text_bytes = len("".join(names)) + len("".join(names.values())) + 6 * len(names)
         json_bytes = _ENVELOPE_BYTES + primitive.json_bytes + text_bytes
         with self._lock:
-            batch = self._batch(lane, reads, writes, json_bytes, primitive=primitive)
+            batch = self._batch(stream, reads, writes, json_bytes, primitive=primitive)
             batch.ops.append({"primitive": primitive.value, "args": names})
             batch.operands += reads
             batch.results += writes
             for argument, desc in operation.outputs.items():
                 slot = slots[argument]
-                slot.desc, slot.fate = desc, batch.computed
+                slot.desc, slot.outcome = desc, batch.computed
                 slot.workspace_key = operation.workspace_key if argument == WORKSPACE else None
         return batch
 
@@ -141,8 +141,8 @@ class Queue:
         for start in range(0, len(slots), names_a_batch):
             group = slots[start : start + names_a_batch]
             with self._lock:
-                lane = chosen or (group[0].writer.lane if group[0].writer else self.default_lane)
-                batch = self._batch(lane, group, (), sum(len(slot.name) + 3 for slot in group))
+                stream = chosen or (group[0].writer.stream if group[0].writer else self.default_lane)
+                batch = self._batch(stream, group, (), sum(len(slot.name) + 3 for slot in group))
                 batch.fetches, batch.is_sealed = list(group), True
                 fetched = batch.arrays
             yield from self._finish(batch)
@@ -151,52 +151,52 @@ class Queue:
 
     def free(self, slot: Slot) -> Steps[None]:
         with self._lock:
-            batch = self._batch(slot.writer.lane if slot.writer else self.default_lane, (), [slot], 0, alone=True)
+            batch = self._batch(slot.writer.stream if slot.writer else self.default_lane, (), [slot], 0, alone=True)
             batch.frees.append(slot)
-            slot.fate = Outcome(TensorNotFound(f"tensor {brief(slot.name)} was freed"))
+            slot.outcome = Outcome(TensorNotFound(f"tensor {brief(slot.name)} was freed"))
         yield from self._finish(batch)
 
-    def flush(self, lanes: Collection[StreamState]) -> Steps[None]:
+    def flush(self, streams: Collection[StreamState]) -> Steps[None]:
         """Sends what is queued, and does not wait for it to run."""
-        for lane in lanes:
-            if batch := lane.last:
-                yield from self.courier.deliver(batch, wait=False)
-            self.courier.report_lane(lane)
+        for stream in streams:
+            if batch := stream.last:
+                yield from self.sender.deliver(batch, wait=False)
+            self.sender.report_stream(stream)
 
-    def wait(self, lanes: Collection[StreamState]) -> Steps[None]:
-        if len(lanes) > 1:
-            yield from self.flush(lanes)
-        for lane in lanes:
+    def wait(self, streams: Collection[StreamState]) -> Steps[None]:
+        if len(streams) > 1:
+            yield from self.flush(streams)
+        for stream in streams:
             with self._lock:
-                batch = self._batch(lane, (), (), 0)
+                batch = self._batch(stream, (), (), 0)
                 batch.is_sealed = batch.is_awaited = True
             yield from self._finish(batch)
 
-    def cancel(self, lanes: Collection[StreamState]) -> Steps[None]:
+    def cancel(self, streams: Collection[StreamState]) -> Steps[None]:
         """Cancels the ops that have not started, here and on the server, and waits for those that have."""
-        for lane in lanes:
-            yield from self.courier.cancel(lane)
-        for lane in lanes:
+        for stream in streams:
+            yield from self.sender.cancel(stream)
+        for stream in streams:
             with suppress(Cancelled):  # takes the server's report, which would else fail the next request
-                yield from self.endpoint.exchange(Call("POST", f"{lane.path}/wait", {}), is_replayed=True)
+                yield from self.endpoint.exchange(Call("POST", f"{stream.path}/wait", {}), is_replayed=True)
             with suppress(Cancelled):
-                yield from self.wait([lane])
+                yield from self.wait([stream])
 
-    def seal(self, lane: StreamState) -> None:
+    def seal(self, stream: StreamState) -> None:
         """Ends the stream's current batch, so that later work and the work queued so far cannot fail each other."""
         with self._lock:
-            if lane.last:
-                lane.last.is_sealed = True
+            if stream.last:
+                stream.last.is_sealed = True
 
     @contextmanager
     def boundary(self, gate: Batch) -> Iterator[list[Batch]]:
         """Makes all later work follow `gate`, and gives each stream's last batch. Nothing is queued meanwhile."""
         with self._lock:
-            earlier = [lane.last for lane in self.lanes.values() if lane.last]
+            earlier = [stream.last for stream in self.streams.values() if stream.last]
             for batch in earlier:
                 batch.is_sealed = True
-            for lane in self.lanes.values():
-                lane.last = Batch(lane, [gate, lane.last] if lane.last else [gate])
+            for stream in self.streams.values():
+                stream.last = Batch(stream, [gate, stream.last] if stream.last else [gate])
             yield earlier
 
     @property
@@ -205,24 +205,24 @@ class Queue:
 
     def send_full_batches(self) -> Steps[None]:
         for batch in list(self._full):
-            yield from self.courier.deliver(batch)
+            yield from self.sender.deliver(batch)
             with self._lock:
                 self._full = [full for full in self._full if not full.is_done]
-            self.courier.report_lane(batch.lane)
+            self.sender.report_stream(batch.stream)
 
     def _finish(self, batch: Batch) -> Steps[None]:
-        yield from self.courier.deliver(batch)
-        self.courier.report(batch)
+        yield from self.sender.deliver(batch)
+        self.sender.report(batch)
 
-    def _add_upload(self, lane: StreamState, upload: Upload, *, alone: bool = False) -> Batch:
+    def _add_upload(self, stream: StreamState, upload: Upload, *, alone: bool = False) -> Batch:
         slot, desc, _ = upload
         json_bytes = _ENVELOPE_BYTES + len(slot.name) + 20 * len(desc.dims) + len(desc.format or "")
         with self._lock:
-            if user := slot.users.get(lane):  # a request uploads first, which would overtake that use
+            if user := slot.users.get(stream):  # a request uploads first, which would overtake that use
                 user.is_sealed = True
-            batch = self._batch(lane, (), [slot], json_bytes, desc.size_bytes, alone=alone)
+            batch = self._batch(stream, (), [slot], json_bytes, desc.size_bytes, alone=alone)
             batch.uploads.append(upload)
-            slot.desc, slot.workspace_key, slot.fate = desc, None, batch.uploaded
+            slot.desc, slot.workspace_key, slot.outcome = desc, None, batch.uploaded
         return batch
 
     def _check_upload(self, desc: MemoryDesc, values: Array) -> None:
@@ -234,7 +234,7 @@ class Queue:
 
     def _batch(
         self,
-        lane: StreamState,
+        stream: StreamState,
         reads: Collection[Slot],
         writes: Collection[Slot],
         json_bytes: int,
@@ -245,22 +245,22 @@ class Queue:
     ) -> Batch:
         """Finds or starts the batch for work on these slots, and records the work's size and dependencies in it."""
         self.driver.check_open()
-        outcomes = {slot.fate: None for slot in reads}
+        outcomes = {slot.outcome: None for slot in reads}
         for outcome in outcomes:
             if outcome.error:
                 raise outcome.error._copy()
-        elsewhere = _dependencies_on_other_streams(lane, reads, writes) if len(self.lanes) > 1 else ()
+        elsewhere = _dependencies_on_other_streams(stream, reads, writes) if len(self.streams) > 1 else ()
         for other in elsewhere:  # a batch that others wait for takes no more work, so no two wait for each other
             other.is_sealed = True
 
-        batch = lane.last
+        batch = stream.last
         if batch and not batch.is_sealed and not self._has_room(batch, json_bytes, tensor_bytes, primitive):
             batch.is_sealed = True
             self._full.append(batch)
         if batch is None or batch.is_sealed or alone:
             if batch:
                 batch.is_sealed = True
-            batch = lane.last = Batch(lane, [batch] if batch else [], is_sealed=alone)
+            batch = stream.last = Batch(stream, [batch] if batch else [], is_sealed=alone)
         batch.after += elsewhere
         batch.json_bytes += json_bytes
         batch.tensor_bytes += tensor_bytes
@@ -272,9 +272,9 @@ class Queue:
                     batch.pins.add(primitive)
         batch.needs.update(outcomes)
         for slot in reads:
-            slot.users[lane] = batch
+            slot.users[stream] = batch
         for slot in writes:
-            slot.writer = slot.users[lane] = batch
+            slot.writer = slot.users[stream] = batch
         return batch
 
     def _has_room(self, batch: Batch, json_bytes: int, tensor_bytes: int, primitive: Reference | None) -> bool:
@@ -300,7 +300,7 @@ def _launches(primitive: Reference) -> int:
 
 
 def _dependencies_on_other_streams(
-    lane: StreamState, reads: Collection[Slot], writes: Collection[Slot]
+    stream: StreamState, reads: Collection[Slot], writes: Collection[Slot]
 ) -> Sequence[Batch]:
     earlier = {slot.writer for slot in reads}.union(*(slot.users.values() for slot in writes))
-    return [other for other in earlier if other and other.lane is not lane and not other.is_done]
+    return [other for other in earlier if other and other.stream is not stream and not other.is_done]

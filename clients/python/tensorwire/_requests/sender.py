@@ -70,16 +70,16 @@ class Sender:
                 due += earlier
             else:
                 ready = due.pop()
-                yield Holding(ready.lane.lock, self._send(ready, wait or ready.is_awaited))
+                yield Holding(ready.stream.lock, self._send(ready, wait or ready.is_awaited))
 
     def report(self, batch: Batch) -> None:
-        self.report_lane(batch.lane)
+        self.report_stream(batch.stream)
         if error := batch.failure:
             raise error._copy()
 
-    def report_lane(self, lane: StreamState) -> None:
+    def report_stream(self, stream: StreamState) -> None:
         with self._lock:
-            failure, lane.failure = lane.failure, None
+            failure, stream.failure = stream.failure, None
         if failure:
             raise failure._copy()
 
@@ -92,19 +92,19 @@ class Sender:
                 batch.uploads, batch.dropped, batch.call = [], [], None
                 batch.uploaded.error = TensorInvalid("the upload of this tensor was interrupted")
 
-    def cancel(self, lane: StreamState) -> Steps[None]:
+    def cancel(self, stream: StreamState) -> Steps[None]:
         """Drops the ops and fetches of unsent batches, and asks the server to cancel those that were sent."""
         error = Cancelled("the stream was cancelled before this work was sent")
         with self._lock:
-            batch = lane.last
+            batch = stream.last
             while batch and not batch.is_done:
                 if batch.call is None and (batch.ops or batch.fetches):
                     batch.computed.error = batch.failure = error
                     batch.is_sealed = True
                     batch.drop_computation()
-                batch = next((earlier for earlier in batch.after if earlier.lane is lane), None)
-            up_to = {SEQUENCE_HEADER: str(lane.sequence)}  # so that a delayed copy of this call harms no later work
-        yield from self._endpoint.exchange(Call("POST", f"{lane.path}/cancel", up_to))
+                batch = next((earlier for earlier in batch.after if earlier.stream is stream), None)
+            up_to = {SEQUENCE_HEADER: str(stream.sequence)}  # so that a delayed copy of this call harms no later work
+        yield from self._endpoint.exchange(Call("POST", f"{stream.path}/cancel", up_to))
 
     def sweep(self, endpoint: Endpoint) -> Steps[bool]:
         """Frees dropped tensors and pins now, outside any stream. Says whether there were any tensors."""
@@ -138,7 +138,7 @@ class Sender:
                     batch.arrays[:] = reply.arrays
                     self._settle(batch)
                 if timings := reply.fields.get("profile"):
-                    stream = {"stream": batch.lane.path.rpartition("/")[2]}
+                    stream = {"stream": batch.stream.path.rpartition("/")[2]}
                     for profile in list(self.profiles.values()):
                         profile += [timing | stream for timing in timings]
 
@@ -149,18 +149,18 @@ class Sender:
                 if error := next((outcome.error for outcome in batch.needs if outcome.error), None):
                     self._drop_computation(batch, error)
                 if not batch.is_done:
-                    lane = batch.lane
-                    lane.sequence = (lane.sequence // _SEQUENCE_STEP + 1) * _SEQUENCE_STEP + self._own_remainder
+                    stream = batch.stream
+                    stream.sequence = (stream.sequence // _SEQUENCE_STEP + 1) * _SEQUENCE_STEP + self._own_remainder
                     batch.frees = [slot for slot in batch.frees if slot.exists]
                     batch.dropped, batch.attempts = self._take_garbage(batch), 0
-                    batch.call = batch.encode(lane.sequence, wait, profile=bool(self.profiles))
+                    batch.call = batch.encode(stream.sequence, wait, profile=bool(self.profiles))
             return None if batch.is_done else batch.call
 
     def _can_try_again(self, batch: Batch, error: TensorwireError) -> Steps[bool]:
         """Tries to remove the cause of a refusal, and says whether to send the batch again."""
         if isinstance(error, AlreadyExecuted) and batch.attempts == 1:
             self._unsend(batch)
-            batch.lane.catch_up((yield from self._endpoint.ask("GET", batch.lane.path)))
+            batch.stream.catch_up((yield from self._endpoint.ask("GET", batch.stream.path)))
             return True
         if isinstance(error, OutOfMemory) and not error.accepted:  # a request frees only after it has allocated
             self._unsend(batch)
@@ -190,7 +190,7 @@ class Sender:
         error = error._copy()
         with self._lock:
             is_first_failure, batch.failure = batch.failure is None, error
-            batch.lane.failure = batch.lane.failure or error
+            batch.stream.failure = batch.stream.failure or error
             if error.accepted:
                 is_only_a_fetch = isinstance(error, TensorInvalid) and error.op is None
                 batch.computed.error = None if is_only_a_fetch else error
@@ -209,7 +209,7 @@ class Sender:
     def _drop_computation(self, batch: Batch, error: TensorwireError) -> None:
         """Leaves the uploads to be sent on their own: the fault is seldom theirs, and they may be the only copy."""
         batch.computed.error = batch.failure = error
-        batch.lane.failure = batch.lane.failure or error
+        batch.stream.failure = batch.stream.failure or error
         batch.drop_computation()
         if not batch.uploads:
             batch.release()

@@ -16,7 +16,7 @@ from .._core.modes import Mode
 from .._core.session import SessionCore
 from .._core.tensor import Tensor
 from .._io.files import Draft, read_header, read_pieces, verify_values
-from .._requests.barrier import fenced
+from .._requests.barrier import with_barrier
 from .._requests.batch import Slot
 from .._requests.queue import UNNAMED, Queue
 from .._transport.drivers import SyncDriver
@@ -47,7 +47,7 @@ def save(
 
     def receive(file: BinaryIO, seed: int, offset: int) -> Steps[None]:
         for tensor in (chosen or {}).values():
-            if error := tensor._slot.fate.error:  # the server may still hold an older value under its name
+            if error := tensor._slot.outcome.error:  # the server may still hold an older value under its name
                 raise error._copy()
         choice = {
             "tensors": None if chosen is None else {name: tensor._slot.name for name, tensor in chosen.items()},
@@ -59,7 +59,9 @@ def save(
         yield Blocking(partial(_download, queue, call, file))
 
     with Draft(path) as draft:
-        yield from fenced(queue, lambda: receive(draft.file, session._randomness.seed, session._randomness.offset))
+        yield from with_barrier(
+            queue, lambda: receive(draft.file, session._randomness.seed, session._randomness.offset)
+        )
         yield Blocking(partial(_finish, draft, needs_tensors=tensors is None))
 
 
@@ -90,7 +92,7 @@ def load(session: SessionCore[Mode], path: str | os.PathLike[str]) -> Steps[Chec
 
         by_name = {slot.name: slot for slot in slots.values()}
         name_all_state(session)
-        checkpoint = yield from fenced(queue, send)
+        checkpoint = yield from with_barrier(queue, send)
     checkpoint.metadata = {key: value for key, value in header.metadata.items() if not key.startswith(OWN_METADATA)}
     return checkpoint
 

@@ -111,7 +111,7 @@ def _was_left(session: SessionCore[Any], name: str | None, desc: MemoryDesc) -> 
 
 def _was_uploaded(slot: Slot) -> bool:
     """Whether its value is one that this client uploaded: new weights, to which no earlier state belongs."""
-    return slot.writer is not None and slot.fate is slot.writer.uploaded
+    return slot.writer is not None and slot.outcome is slot.writer.uploaded
 
 
 def _live_holders(session: SessionCore[Any], name: str, first: int = 0) -> Iterator[tuple[str, Holder, AnyTensor]]:
@@ -139,8 +139,8 @@ def _move(session: SessionCore[Any], tensor: AnyTensor, name: str | None) -> Non
     """Copies the tensor's value to another name on the server, which the handle then stands for."""
     queue, source = session._queue, tensor._slot
     target = queue.slot(source.desc, name)
-    if source.fate.error:  # it was freed, or is invalid
-        target.fate = source.fate
+    if source.outcome.error:  # it was freed, or is invalid
+        target.outcome = source.outcome
     else:
         queue.seal(queue.default_lane)
         Eager(session).execute(resolve(primitives.Reorder(src=source.desc)), {"src": source, "dst": target})

@@ -79,15 +79,15 @@ class Profile(Handle[Mode]):
         await self._queue.driver.run(self._stop(finish_work=kind is None))
 
     def _start(self) -> Steps[None]:
-        yield from self._queue.wait(list(self._queue.lanes.values()))
-        self._queue.courier.profiles[self] = self.timings
+        yield from self._queue.wait(list(self._queue.streams.values()))
+        self._queue.sender.profiles[self] = self.timings
 
     def _stop(self, finish_work: bool) -> Steps[None]:
         try:
             if finish_work:
-                yield from self._queue.flush(list(self._queue.lanes.values()))
+                yield from self._queue.flush(list(self._queue.streams.values()))
         finally:
-            del self._queue.courier.profiles[self]
+            del self._queue.sender.profiles[self]
 
 
 def _listed(step: Json) -> str:

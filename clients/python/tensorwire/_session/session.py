@@ -68,13 +68,13 @@ class Session(SessionCore[Mode]):
         It is stored as `dtype`, or else the nearest one to its own, and in the layout `format`, or else row-major.
         With a `name`, it replaces any tensor of that name, and lasts until it is freed.
         """
-        lane = state_of(stream, self)
+        stream_state = state_of(stream, self)
         stored = None if dtype is None else DType(dtype)  # type: ignore[arg-type]
         array = as_array(values, stored)
         desc = MemoryDesc(array.shape, stored or nearest_dtype(array.dtype), format)
         tensor = Tensor(self, self._queue.slot(desc, name))
         yield from self._queue.send_full_batches()
-        yield from self._queue.upload(lane, tensor._slot, desc, array)
+        yield from self._queue.upload(stream_state, tensor._slot, desc, array)
         return tensor
 
     @io
@@ -84,8 +84,8 @@ class Session(SessionCore[Mode]):
         On an idle `stream`, it waits for these values alone, and not for the work that was queued after them.
         """
         slots = [self._own(tensor)._slot for tensor in tensors]
-        lane = None if stream is None else state_of(stream, self)
-        return (yield from self._queue.fetch(slots, lane)) if slots else []
+        stream_state = None if stream is None else state_of(stream, self)
+        return (yield from self._queue.fetch(slots, stream_state)) if slots else []
 
     @io
     def primitive(self, descriptor: Descriptor | Mapping[str, Any]) -> Steps[Primitive[Mode]]:
@@ -162,9 +162,9 @@ class Session(SessionCore[Mode]):
     @io
     def stream(self, name: str) -> Steps[Stream[Mode]]:
         """Makes the stream, or finds it. Give it to a primitive as its first argument."""
-        if check_name(name) not in self._queue.lanes:
+        if check_name(name) not in self._queue.streams:
             stream = yield from self._queue.endpoint.ask("PUT", f"{self._queue.path}/streams/{name}")
-            self._queue.lane(name).catch_up(stream)
+            self._queue.stream(name).catch_up(stream)
         return Stream(self, name)
 
     @io
@@ -177,17 +177,17 @@ class Session(SessionCore[Mode]):
     @io
     def flush(self) -> Steps[None]:
         """Sends what is queued on every stream, and returns while the server works on it."""
-        yield from self._queue.flush(list(self._queue.lanes.values()))
+        yield from self._queue.flush(list(self._queue.streams.values()))
 
     @io
     def wait(self) -> Steps[None]:
         """Returns when all that is queued has run, or raises the first failure."""
-        yield from self._queue.wait(list(self._queue.lanes.values()))
+        yield from self._queue.wait(list(self._queue.streams.values()))
 
     @io
     def cancel(self) -> Steps[None]:
         """What `Stream.cancel` does, on every stream."""
-        yield from self._queue.cancel(list(self._queue.lanes.values()))
+        yield from self._queue.cancel(list(self._queue.streams.values()))
 
     @io
     def close(self) -> Steps[None]:
@@ -221,7 +221,7 @@ class Session(SessionCore[Mode]):
         return trace or Eager(self)
 
     def _named_tensors(self) -> Steps[dict[str, Tensor[Mode]]]:
-        yield from self._queue.flush(list(self._queue.lanes.values()))
+        yield from self._queue.flush(list(self._queue.streams.values()))
         listing = yield from self._queue.endpoint.ask("GET", f"{self._queue.path}/tensors")
         self._state_names.listed = {entry["name"]: described(entry) for entry in listing["tensors"]}
         return {
@@ -242,7 +242,7 @@ class Session(SessionCore[Mode]):
         try:
             if self._keep and finish_work:
                 name_all_state(self)
-                yield from queue.wait([lane for lane in queue.lanes.values() if lane.last])
+                yield from queue.wait([stream_state for stream_state in queue.streams.values() if stream_state.last])
         except TensorwireError:
             yield from self._let_go()
             raise

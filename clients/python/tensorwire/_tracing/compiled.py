@@ -99,8 +99,8 @@ class Compiled(Handle[Mode]):
         queue = self._queue
         # Each call stays queued until the next one, so that reading its result at once costs no second request.
         if self._last and not self._last.is_done:
-            yield from queue.courier.deliver(self._last, wait=False)
-            queue.courier.report_lane(self._last.lane)
+            yield from queue.sender.deliver(self._last, wait=False)
+            queue.sender.report_stream(self._last.stream)
         yield from queue.send_full_batches()
         trace, replaced = self._trace_for(arguments)
         if trace.program is None:
