@@ -91,7 +91,7 @@ def test_it_follows_the_mode_and_updates_buffers(session):
         x = torch.randn(5, 4)
         assert_close(remote(x), local(x))
     assert_close(remote.state_dict(), local.state_dict())
-    assert not model.total.any()
+    assert_close(model.state_dict(), local.state_dict())
 
 
 def test_draws_have_their_distributions_and_follow_the_seed(session):
@@ -141,7 +141,6 @@ class Remembering(nn.Module):
         (nn.Linear(3, 2), torch.ones(2, 4), tw.InvalidArguments, r"fails on inputs of torch.float32 \[2, 4\]"),
         (nn.Linear(3, 2, False), torch.ones(3).long(), tw.InvalidArguments, "needs floating inputs, got torch.int64"),
         (nn.Softmax(0), torch.ones(3).long(), tw.InvalidArguments, "needs floating inputs"),
-        (nn.Linear(3, 2).double(), torch.ones(3), tw.Unimplemented, r"weight is float64.*model.float\(\)"),
         (nn.Linear(3, 2, device="meta"), torch.ones(3), tw.InvalidArguments, "weight has no values"),
         (nn.Linear(3, 2), [1.0, 2.0, 3.0], tw.InvalidArguments, "needs at least one tensor"),
         (Function(lambda x: object()), torch.ones(2), tw.InvalidArguments, "outputs must be tensors"),

@@ -100,10 +100,11 @@ def test_backward_drops_what_forward_dropped(session):
     """The loss is linear in the weights, so it is their product with its gradient."""
     model, ones = nn.Sequential(nn.Linear(1, 64, bias=False), nn.Dropout(0.5)), torch.ones(1)
     trainer = twt.Trainer(session, model, lambda output, _: output.sum(), SGD(model.parameters(), 1), ones, ones)
+    before = model[0].weight.clone()
     loss = trainer.step(ones, ones)
-    gradient = (model[0].weight - trainer.state_dict()["0.weight"]).round()
+    gradient = (before - model[0].weight).round()
     assert gradient.unique().tolist() == [0, 2]
-    assert_close(loss, (model[0].weight * gradient).sum())
+    assert_close(loss, (before * gradient).sum())
 
 
 def test_micro_batches_are_averaged_and_then_clipped(session):

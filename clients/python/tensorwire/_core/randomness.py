@@ -1,10 +1,11 @@
-"""Where a session's dropout stands in its sequence of draws."""
+"""A session's position in its sequence of random draws."""
 
 from __future__ import annotations
 
 import operator
 import secrets
 import threading
+from collections.abc import Callable
 
 from tensorwire_engine.core.errors import InvalidArguments, brief
 
@@ -18,6 +19,8 @@ class Randomness:
         self._lock = threading.Lock()
         self.seed = secrets.randbits(63)
         self.offset = _FIRST_OFFSET
+        self.is_seeded = False
+        """Whether the user has chosen the seed, by `session.seed` or by loading a checkpoint."""
 
     def take(self, count: int = 1) -> int:
         """Reserves `count` offsets in a row, and returns the first."""
@@ -29,4 +32,10 @@ class Randomness:
         if not hasattr(seed, "__index__") or not 0 <= operator.index(seed) < 2**64:
             raise InvalidArguments(f"a seed is a whole number from 0 to 2**64 - 1, got {brief(seed)}")
         with self._lock:
-            self.seed, self.offset = operator.index(seed), offset
+            self.seed, self.offset, self.is_seeded = operator.index(seed), offset, True
+
+    def follow(self, draw_seed: Callable[[], int]) -> None:
+        """Starts a new sequence from another generator's draw, unless the user has chosen the seed."""
+        with self._lock:
+            if not self.is_seeded:
+                self.seed, self.offset = draw_seed(), _FIRST_OFFSET

@@ -4,7 +4,7 @@ try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "tensorwire.torch needs PyTorch: pip install 'tensorwire[torch]'", name="torch"
+        'tensorwire.torch needs PyTorch: run pip install ".[torch]" in your clone of tensorwire', name="torch"
     ) from error
 
 from ._buckets import pad_to_bucket

@@ -1,4 +1,4 @@
-"""A call's arguments and results, taken apart into their tensors and the rest."""
+"""Splits a call's arguments or results into their tensors and the structure around them."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ _DATA = (torch.Tensor, Tensor, np.ndarray, torch.SymInt)
 
 @dataclasses.dataclass(frozen=True)
 class Shell:
-    """Tuples, lists, dicts, dataclasses and Hugging Face's outputs, less their tensors. Equal shells hash alike."""
+    """Nested tuples, lists, dicts, dataclasses and Hugging Face outputs, without their tensors. It is hashable."""
 
     build: Callable[..., Any] | None
-    """None stands for a tensor."""
+    """Makes the container from `context` and its children. None stands for a tensor."""
     context: Any = None
     children: tuple[Shell, ...] = ()
 
@@ -36,7 +36,7 @@ class Shell:
 
 
 def take_apart(value: Any, tensors: list[Any], role: str) -> Shell:
-    """Adds those of `value` to `tensors`."""
+    """Appends the tensors in `value` to `tensors`, and gives its structure. `role` names `value` in an error."""
     if isinstance(value, _DATA):
         tensors.append(value)
         return Shell(None)
@@ -75,21 +75,32 @@ def _dataclass(context: tuple[type, Sequence[str]], children: list[Any]) -> Any:
 
 
 class Call:
-    """The arguments of one."""
+    """The positional and keyword arguments of one call to the model."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         found: list[Any] = []
         self.shell = take_apart((tuple(args), dict(kwargs)), found, "inputs")
         if not found:
             raise InvalidArguments(f"the model needs at least one tensor among its inputs, got {brief((args, kwargs))}")
+        self.originals = found
+        """The caller's own tensors and arrays."""
         self.tensors = [own if isinstance(own, Tensor) else as_array(own) for own in found]
         self.shapes = [tuple(own.shape) for own in found]
         self.dtypes = tuple(map(_dtype, found))
-        self.is_resident = any(isinstance(own, Tensor) for own in found)
+        self.is_remote = any(isinstance(own, Tensor) for own in found)
+        """Whether an input is a tensor of the session, so that the results are to stay on the server too."""
+
+    def write_back(self, position: int, values: torch.Tensor) -> None:
+        """Gives a local input the values that the model wrote into it."""
+        original = self.originals[position]
+        if isinstance(original, torch.Tensor):
+            original.detach().copy_(values)
+        else:
+            original[...] = as_array(values)
 
 
 def example_call(inputs: Any, *target: Any) -> Call:
-    """Of a tensor, a tuple of arguments, or a mapping of keyword arguments."""
+    """`inputs` is a tensor, a tuple of arguments, or a mapping of keyword arguments."""
     if isinstance(inputs, Mapping):
         return Call(target, inputs)
     return Call((*(inputs if isinstance(inputs, tuple) else [inputs]), *target), {})

@@ -14,8 +14,10 @@ from tensorwire_engine.core.errors import InvalidArguments, brief
 
 from .._session.session import Session
 from ._calls import Call, example_call
-from ._export import Function
-from ._resident import Resident
+from ._export import Export, Function
+from ._mirrors import LOCK
+from ._results import needs_gradient, without_gradient
+from ._uploaded import UploadedModel, copied_state
 
 Outputs = str | Sequence[str] | Callable[[Any], Any] | None
 
@@ -32,38 +34,48 @@ def load(
     """Uploads the model's weights, and builds its program for inputs like these: a tensor, a tuple, or keywords.
 
     `outputs` keeps one of the model's outputs by name, several as a dict, or what a function makes of them all.
-    `dtype` is that of the products, as under autocast.
+    `dtype` turns on mixed precision, as autocast does. Later changes to the model reach the server by themselves.
     """
-    remote = RemoteModel(Resident(session, {"model": model}, dtype, progress), choosing(model, outputs))
-    remote._prepared(example_call(example_inputs))
+    remote = RemoteModel(UploadedModel(session, {"model": model}, dtype, progress), choosing(model, outputs))
+    with LOCK:
+        remote._prepare(example_call(example_inputs))
     return remote
 
 
 class RemoteModel:
-    """What `load` gives. Call it as the model, whose train or eval mode it follows."""
+    """What `load` gives. Call it as the model, whose weights, attributes and train or eval mode it follows."""
 
-    def __init__(self, resident: Resident, function: Function, evaluates: bool = False) -> None:
-        self._resident, self._function, self._evaluates = resident, function, evaluates
+    def __init__(self, model: UploadedModel, function: Function, evaluates: bool = False) -> None:
+        """With `evaluates`, calls run in eval mode, and the weights count as needing no gradient."""
+        self._model, self._function, self._evaluates = model, function, evaluates
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives PyTorch's tensors. With a tensor of the session among the inputs, it gives such tensors."""
-        return self._prepared(Call(args, kwargs))()
+        model, call = self._model, Call(args, kwargs)
+        with LOCK:
+            export, queue = self._prepare(call)
+            results, new_inputs = queue()
+        results = model.deliver(export, call, results, new_inputs)
+        is_trainable = model.is_trainable and not self._evaluates
+        if torch.is_grad_enabled() and (is_trainable or any(map(needs_gradient, call.originals))):
+            results = list(map(without_gradient, results))
+        return export.shell.filled(iter(results))
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        """The model's, as the server has it. In train mode, calls change batch norm's running statistics."""
-        return self._resident.state_dict(self._resident.root["model"])
+        """A copy of the model's `state_dict()`, which later calls leave alone."""
+        return copied_state(self._model.root["model"])
 
     def __repr__(self) -> str:
-        return f"<RemoteModel {type(self._resident.root['model']).__name__} in {self._resident.session}>"
+        return f"<RemoteModel {type(self._model.root['model']).__name__} in {self._model.session}>"
 
-    def _prepared(self, call: Call) -> Callable[[], Any]:
-        resident = self._resident
-        export = resident.export(self._function, call, evaluates=self._evaluates)
-        run = resident.program(export, lambda *inputs: tuple(resident.write(export, inputs)), call)
-        return lambda: export.shell.filled(iter(resident.delivered(run(), export.dtypes, call)))
+    def _prepare(self, call: Call) -> tuple[Export, Callable[[], Any]]:
+        model = self._model
+        export = model.export(self._function, call, evaluates=self._evaluates)
+        return export, model.program(export, lambda *inputs: model.write(export, inputs)[:2], export, call)
 
 
 def choosing(model: torch.nn.Module, outputs: Outputs) -> Function:
+    """The function that calls the model, and keeps the chosen outputs."""
     choose = outputs if callable(outputs) else partial(_chosen, outputs)
     return lambda args, kwargs: choose(model(*args, **kwargs))
 
@@ -85,7 +97,7 @@ def _chosen(names: str | Sequence[str] | None, result: Any) -> Any:
 
 
 def fields_of(result: Any) -> Mapping[str, Any]:
-    """Of a mapping, a named tuple or a dataclass."""
+    """The named parts of a mapping, a named tuple or a dataclass. Anything else has none."""
     if isinstance(result, Mapping):
         return result
     return result._asdict() if hasattr(result, "_asdict") else vars(result) if is_dataclass(result) else {}

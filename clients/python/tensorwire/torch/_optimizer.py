@@ -1,123 +1,216 @@
-"""A `torch.optim` optimizer, whose settings stay with it, and whose state and arithmetic are on the server."""
+"""Runs the update of a `torch.optim` optimizer on the server. Its settings and its `state` remain the truth."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from tensorwire_engine.core.dtypes import DType
+from tensorwire_engine.core.dtypes import DType, accumulator
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from tensorwire_engine.core.memory import MemoryDesc, retyped
 from tensorwire_engine.primitives import SGD, AdamW, Descriptor, Fill
 from tensorwire_engine.primitives.contract.tensor_lists import MAX_TENSORS, suffixes
 from tensorwire_engine.programs import functions
 
-from .._core.scope import ONE_FLOAT, AnyTensor, Feed
-from ._resident import Resident
+from .._core.scope import AnyTensor, Feed
+from . import _mirrors
+from ._mirrors import Clock, Replica
+from ._snapshot import Snapshot
+from ._step_counts import StepCounts
+from ._uploaded import CAPTURED, UploadedModel
 
-_MOST_SETTINGS = 2
-"""Beyond that many, a scheduler is at work on more than the learning rate."""
+StateKey = tuple[str, str]
+"""A parameter's name, and a field of its state such as `exp_avg`."""
+
+_MAX_SETTINGS = 2
+"""More distinct settings than this mean that a scheduler changes more than the learning rate."""
+_FLAGS = ("maximize", "nesterov", "amsgrad", "decoupled_weight_decay")
+_FIELDS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 class _Group(NamedTuple):
-    names: tuple[str, ...]
-    state: tuple[str, ...]
+    """The settings of a parameter group that decide its ops."""
+
+    fields: tuple[str, ...]
     flags: frozenset[str]
     numbers: tuple[tuple[str, float], ...] | None
-    """Those that the primitive is built with. None, if the update is spelled out and takes them at each step."""
+    """The hyperparameters that the primitive is built with. None if the update is elementwise ops, fed at each step."""
 
 
-class Update(NamedTuple):
-    """All that decides the ops of one."""
+@dataclass(frozen=True)
+class Update:
+    """All that decides the ops of one optimizer step."""
 
     groups: tuple[_Group, ...]
-    subsets: int
+    cohorts: tuple[tuple[int, tuple[str, ...]], ...]
+    """The index of a group, and names of its parameters that have one step count and one dtype of state."""
+
+    def names(self) -> list[str]:
+        return [name for _, names in self.cohorts for name in names]
+
+    def state_keys(self) -> list[StateKey]:
+        return [(name, field) for index, names in self.cohorts for name in names for field in self.groups[index].fields]
 
 
 class Optimizer:
-    def __init__(self, resident: Resident, local: torch.optim.Optimizer) -> None:
+    def __init__(self, model: UploadedModel, local: torch.optim.Optimizer) -> None:
         if type(local) not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
             raise Unimplemented(f"the optimizer must be torch.optim's SGD, Adam or AdamW; got {type(local).__name__}")
         self.local = local
-        self.state: dict[tuple[str, str], AnyTensor] = {}
-        """By parameter and field."""
-        self.steps: AnyTensor
-        """How many each parameter has taken. They are counted on the server, where a failed step counts for none."""
-        self._resident = resident
-        self._names = {id(parameter): name for name, parameter in resident.parameters.items()}
-        self._places = {name: place for place, name in enumerate(resident.parameters)}
-        self._first_steps: list[int] = []
-        self._subsets: list[Collection[str]] = []
+        self.state: dict[StateKey, Replica] = {}
+        self._model = model
+        self._unpublished: dict[StateKey, torch.Tensor] = {}
+        """State that exists on the server, but that `local.state` gets only once a step has used it."""
+        self._steps: Replica | None = None
         self._settings: set[object] = set()
+        self._snapshot = Snapshot((), ())
+        self._refreshed_at = -1
+        self._updates: dict[object, Update] = {}
 
     def names(self) -> list[list[str]]:
-        """Of each group's parameters."""
+        """The names of each group's parameters."""
+        names = {id(own): name for name, own in self._model.parameters.items() if not name.startswith(CAPTURED)}
         try:
-            return [[self._names[id(own)] for own in group["params"]] for group in self.local.param_groups]
+            return [[names[id(own)] for own in group["params"]] for group in self.local.param_groups]
         except KeyError:
-            raise InvalidArguments("the optimizer has a parameter that is neither the model's nor the loss's") from None
+            fault = "the optimizer has a parameter that is neither the model's nor the loss's"
+            raise InvalidArguments(f"{fault}: if it has been replaced, make a new optimizer and trainer") from None
 
-    def upload(self) -> None:
-        """Goes on from whatever steps the optimizer took here."""
-        steps = [0] * len(self._places)
-        for name, parameter in self._resident.parameters.items():
-            state = {field: own for field, own in self.local.state.get(parameter, {}).items() if own is not None}
-            steps[self._places[name]] = int(state.pop("step", bool(state)))
-            for field, values in state.items():
-                self.state[name, field] = self._resident.session.upload(
-                    values, dtype="f32", format=self._like(name).format
-                )
-        self.count_from(steps)
+    def is_current(self) -> bool:
+        return self._refreshed_at == Clock.now and self._snapshot.holds()
 
-    def count_from(self, steps: list[int]) -> None:
-        self.steps = self._resident.session.upload(np.array(steps, np.int64))
-        self._first_steps = steps
-        self._subsets.append(())  # which no program was written for
-        self._resident.session.wait()
+    def refresh(self) -> None:
+        """Sends what has changed locally in the optimizer's state. The model must have been uploaded."""
+        if self.is_current():
+            return
+        local, session = self.local, self._model.session
+        self._names = self.names()
+        self._counts = StepCounts.of(local)
+        tensors = dict(self._unpublished)
+        for name in (name for names in self._names for name in names):
+            for field, values in local.state.get(self._model.parameters[name], {}).items():
+                if field in _FIELDS and values is not None:
+                    tensors[name, field] = values
+                    self._unpublished.pop((name, field), None)
+        before = {key: own.remote for key, own in self.state.items()}
+        state = {key: self._replica(key[0], own) for key, own in tensors.items() if key[0] in self._model.parameters}
+        steps = Replica.of(self._counts.vector, session, DType.S64)
+        _mirrors.check_in()
+        _mirrors.upload(session, [*state.values(), steps])
+        if steps is not self._steps or any(key not in state or state[key].remote is not before[key] for key in before):
+            self._model.forget_programs()
+        self.state, self._steps = state, steps
+        self._updates.clear()
+        lists = [group["params"] for group in local.param_groups]
+        entries = [
+            (vars(local), "state"),
+            (vars(local), "param_groups"),
+            *((own, "params") for own in local.param_groups),
+        ]
+        self._snapshot = Snapshot(entries, [local.param_groups, *lists, local.state, *local.state.values()])
+        self._refreshed_at = Clock.now
+
+    def plan(self, reached: frozenset[str]) -> Update:
+        """The update for gradients of these parameters. It creates the state that they lack."""
+        numbers = [tuple(_numbers(group).items()) for group in self.local.param_groups]
+        if len(self._settings) <= _MAX_SETTINGS:
+            self._settings.add(frozenset(numbers))
+        groups = tuple(
+            _Group(
+                _state_fields(group),
+                frozenset(filter(group.get, _FLAGS)),
+                own if len(self._settings) <= _MAX_SETTINGS and not group.get("dampening") else None,
+            )
+            for group, own in zip(self.local.param_groups, numbers, strict=True)
+        )
+        if (update := self._updates.get((groups, reached, self._counts.cohorts))) is None:
+            self._counts.split({self._position(name) for names in self._names for name in names if name in reached})
+            cohorts = defaultdict(list)
+            for index, names in enumerate(self._names):
+                for name in filter(reached.__contains__, dict.fromkeys(names)):
+                    cohorts[index, self._counts.cohorts[self._position(name)], self._state_desc(name).dtype].append(
+                        name
+                    )
+            update = Update(groups, tuple((index, tuple(names)) for (index, *_), names in cohorts.items()))
+            self.create_state(update.state_keys())
+            self._updates[groups, reached, self._counts.cohorts] = update
+        return update
+
+    def create_state(self, keys: Collection[StateKey]) -> None:
+        """Makes zeros on the server for those that are missing. Their local memory is untouched until it is read."""
+        if not (zeros := {key: self.zeros(key[0]) for key in keys if key not in self.state}):
+            return
+        self._model.session.wait()
+        with torch.inference_mode(False):
+            tensors = {key: torch.empty_like(self._model.parameters[key[0]]) for key in zeros}
+        replicas = {key: self._replica(key[0], tensor) for key, tensor in tensors.items()}
+        _mirrors.check_in()
+        for key, replica in replicas.items():
+            replica.assume(zeros[key])
+        self.state |= replicas
+        self._unpublished |= tensors
+
+    def publish(self, keys: Callable[[], Collection[StateKey]]) -> None:
+        """Puts new state in `local.state`, as PyTorch does at a parameter's first step."""
+        for name, field in keys() if self._unpublished else ():
+            if (tensor := self._unpublished.pop((name, field), None)) is not None:
+                state = self.local.state[parameter := self._model.parameters[name]]
+                self._counts.publish(parameter, state, has_step=field != "momentum_buffer")
+                state[field] = tensor
+
+    def written_by(self, update: Update) -> list[list[Replica]]:
+        assert self._steps
+        weights = [self._model.replicas[name] for name in update.names()]
+        return [weights, [self._steps, *(self.state[key] for key in update.state_keys())]]
+
+    def step_counts(self, names: Sequence[str]) -> list[int]:
+        """0 for a parameter that is not the optimizer's."""
+        counts, known = self._counts.vector.tolist(), set().union(*self._names)
+        return [int(counts[self._position(name)]) if name in known else 0 for name in names]
+
+    def set_step_counts(self, counts: Mapping[str, int]) -> None:
+        for name in set().union(*self._names):
+            self._counts.vector[self._position(name)] = counts[name]
 
     def zeros(self, name: str) -> AnyTensor:
-        """Like this parameter, in f32."""
-        return self._resident.session._scope.run(Fill(dst=self._like(name)), {})["dst"]
-
-    def plan(self, reached: Collection[str]) -> Update:
-        """For gradients of these parameters. It makes the state that they lack."""
-        numbers = [tuple(_numbers(group).items()) for group in self.local.param_groups]
-        if len(self._settings) <= _MOST_SETTINGS:
-            self._settings.add(frozenset(numbers))
-        groups = []
-        for group, names, own in zip(self.local.param_groups, self.names(), numbers, strict=True):
-            flags = {flag for flag in ("maximize", "nesterov", "amsgrad", "decoupled_weight_decay") if group.get(flag)}
-            is_built = len(self._settings) <= _MOST_SETTINGS and not group.get("dampening")
-            stepped = tuple(name for name in dict.fromkeys(names) if name in reached)
-            groups.append(_Group(stepped, _state_of(group), frozenset(flags), own if is_built else None))
-        if (subset := {name for group in groups for name in group.names}) not in self._subsets:
-            self._subsets.append(subset)
-        wanted = ((name, field) for group in groups for name in group.names for field in group.state)
-        if fresh := {key: self.zeros(key[0]) for key in wanted if key not in self.state}:
-            self._resident.session.wait()
-            self.state |= fresh
-        return Update(tuple(groups), len(self._subsets))
+        """A new tensor for state or gradients of this parameter."""
+        return self._model.session._scope.run(Fill(dst=self._state_desc(name)), {})["dst"]
 
     def write(self, update: Update, gradients: Mapping[str, AnyTensor]) -> None:
         """Adds the update's ops to the program that is being traced."""
-        self.steps.assign(self.steps + np.array([name in gradients for name in self._places]))
-        for index, group in enumerate(update.groups):
-            cohorts = defaultdict(list)  # those that began alike, and always stepped together, have one count
-            for name in group.names:
-                cohorts[self._first_steps[self._places[name]], *(name in own for own in self._subsets)].append(name)
-            for names in cohorts.values():
-                own = {name: -gradients[name] if "maximize" in group.flags else gradients[name] for name in names}
-                write = self._write_formulas if group.numbers is None else self._write_primitive
-                write(index, group, own, self.steps[self._places[names[0]]])
+        assert self._steps
+        steps, is_stepping = self._steps.remote, np.zeros(len(self._counts.positions), bool)
+        self._widest = accumulator(*(gradient.dtype for gradient in gradients.values()))
+        is_stepping[list(map(self._position, update.names()))] = True
+        steps.assign(steps + is_stepping)
+        for index, names in update.cohorts:
+            group = update.groups[index]
+            own = {name: -gradients[name] if "maximize" in group.flags else gradients[name] for name in names}
+            write = self._write_formulas if group.numbers is None else self._write_primitive
+            write(index, group, own, steps[self._position(names[0])])
+
+    def _position(self, name: str) -> int:
+        return self._counts.positions[id(self._model.parameters[name])]
+
+    def _replica(self, name: str, state: torch.Tensor) -> Replica:
+        desc = self._state_desc(name)
+        if state.shape != desc.dims:
+            raise InvalidArguments(f"{name} is {list(desc.dims)}, but its optimizer state is {list(state.shape)}")
+        return Replica.of(state, self._model.session, desc.dtype, desc.format)
 
     def _write_primitive(self, index: int, group: _Group, gradients: dict[str, AnyTensor], step: AnyTensor) -> None:
         numbers: dict[str, Any] = dict(group.numbers or ())
-        shared = {"learning_rate": self._fed(index, lambda own: own["lr"], ONE_FLOAT)}
+        shared = {
+            "learning_rate": self._fed(
+                index, lambda own: own["lr"], MemoryDesc([1], self._state_desc(next(iter(gradients))).dtype)
+            )
+        }
         primitive: Descriptor
         if "beta1" in numbers:
             is_coupled = "decoupled_weight_decay" not in group.flags
@@ -128,15 +221,18 @@ class Optimizer:
         for start in range(0, len(gradients), MAX_TENSORS):
             names, args = list(gradients)[start : start + MAX_TENSORS], dict(shared)
             for suffix, name in zip(suffixes(len(names)), names, strict=True):
-                args |= {f"weights{suffix}": self._resident.weights[name], f"diff_weights{suffix}": gradients[name]}
-                args |= {field + suffix: self.state[name, field] for field in group.state}
-            self._resident.session._scope.run(primitive, args)
+                args |= {
+                    f"weights{suffix}": self._model.replicas[name].remote,
+                    f"diff_weights{suffix}": gradients[name],
+                }
+                args |= {field + suffix: self.state[name, field].remote for field in group.fields}
+            self._model.session._scope.run(primitive, args)
 
     def _write_formulas(self, index: int, group: _Group, gradients: dict[str, AnyTensor], step: AnyTensor) -> None:
         rate, decay = (self._fed(index, lambda own, key=key: own[key]) for key in ("lr", "weight_decay"))  # type: ignore[misc]
-        direction = (self._adam if "exp_avg" in group.state else self._sgd)(index, group, step)
+        direction = (self._adam if "exp_avg" in group.fields else self._sgd)(index, group, step)
         for name, gradient in gradients.items():
-            weights = self._resident.weights[name]
+            weights = self._model.replicas[name].remote
             if "decoupled_weight_decay" in group.flags:
                 weights.assign(weights - (direction(name, gradient) + weights * decay) * rate)
             else:
@@ -147,9 +243,9 @@ class Optimizer:
         share = functions.where(step > 1, self._fed(index, lambda own: 1 - own["dampening"]), 1.0)
 
         def direction(name: str, gradient: AnyTensor) -> AnyTensor:
-            if not group.state:
+            if not group.fields:
                 return gradient
-            running = self.state[name, "momentum_buffer"]
+            running = self.state[name, "momentum_buffer"].remote
             running.assign(running * momentum + gradient * share)
             return running * momentum + gradient if "nesterov" in group.flags else running
 
@@ -165,7 +261,7 @@ class Optimizer:
         epsilon = self._fed(index, lambda own: own["eps"])
 
         def direction(name: str, gradient: AnyTensor) -> AnyTensor:
-            mean, square, *largest = (self.state[name, field] for field in group.state)
+            mean, square, *largest = (self.state[name, field].remote for field in group.fields)
             mean.assign((gradient - mean) * shares[0] + mean)
             square.assign((gradient * gradient - square) * shares[1] + square)
             square = largest[0].assign(functions.maximum(largest[0], square)) if largest else square
@@ -174,16 +270,18 @@ class Optimizer:
         return direction
 
     def _fed(self, index: int, read: Callable[[Any], Any], desc: MemoryDesc | None = None) -> AnyTensor:
-        """A number that is read from the group at each step."""
-        feed = Feed(desc or MemoryDesc([]), lambda: float(read(self.local.param_groups[index])))
-        return self._resident.session._scope.fed(feed)
+        """An input of the program, whose value is read from the parameter group at each step."""
+        feed = Feed(desc or MemoryDesc([], self._widest), lambda: float(read(self.local.param_groups[index])))
+        return self._model.session._scope.fed(feed)
 
-    def _like(self, name: str) -> MemoryDesc:
-        return retyped(self._resident.weights[name].desc, DType.F32)
+    def _state_desc(self, name: str) -> MemoryDesc:
+        """The parameter's dims and layout, in f32, or in f64 for an f64 parameter."""
+        desc = self._model.replicas[name].remote.desc
+        return retyped(desc, accumulator(desc.dtype))
 
 
 def _numbers(group: Mapping[str, Any]) -> dict[str, float]:
-    """Under the names that the primitive has for them."""
+    """The group's hyperparameters other than the learning rate, under the primitive's names for them."""
     if "betas" in group:
         numbers = {"beta1": group["betas"][0], "beta2": group["betas"][1], "epsilon": group["eps"]}
     else:
@@ -191,7 +289,7 @@ def _numbers(group: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in (numbers | {"weight_decay": group["weight_decay"]}).items()}
 
 
-def _state_of(group: Mapping[str, Any]) -> tuple[str, ...]:
+def _state_fields(group: Mapping[str, Any]) -> tuple[str, ...]:
     if "betas" in group:
         return "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])
     return ("momentum_buffer",) if group["momentum"] else ()

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented, brief
-from tensorwire_engine.programs import functions
 
 from .._core.scope import AnyTensor
 from .._session.session import Session
 from .._tracing.gradients import value_and_grad
 from ..optim import clip_by_global_norm
 from . import _saving
+from ._accumulation import Accumulator
 from ._calls import Call, example_call
 from ._export import Export, Function
+from ._mirrors import LOCK, Clock
 from ._model import Outputs, RemoteModel, choosing, fields_of
-from ._optimizer import Optimizer
-from ._resident import Resident
+from ._optimizer import Optimizer, Update
+from ._uploaded import UploadedModel, copied_state
+
+_REMOVE_HOOK = "which the server cannot run: remove it"
 
 
 class Trainer:
-    """Uploads the model, and trains it there. The local weights stay as they are, until they load `state_dict()`.
+    """Trains a model on a server. The local model and optimizer show the trained values whenever they are read.
 
     The loss is `loss_fn(model(*inputs), target)`, or with `loss_fn=None` the one that the model gives. Each step reads
     the modules' modes, each `requires_grad` and the optimizer's settings, so schedulers work as usual. `max_grad_norm`
@@ -53,22 +57,18 @@ class Trainer:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise InvalidArguments(f"max_grad_norm needs a number above 0, or None; got {brief(max_grad_norm)}")
         modules = {"model": model} | ({"loss_fn": loss_fn} if isinstance(loss_fn, torch.nn.Module) else {})
-        self._resident = resident = Resident(session, modules, dtype, progress)
-        self._optimizer = Optimizer(resident, optimizer)
+        self._model = uploaded = UploadedModel(session, modules, dtype, progress)
+        self._optimizer = Optimizer(uploaded, optimizer)
+        self._micro_batches = Accumulator(uploaded, self._optimizer.zeros)
         self._loss = _loss_function(model, loss_fn)
         self._max_grad_norm = max_grad_norm
-        self._evaluate = RemoteModel(resident, self._loss, evaluates=True)
-        self._predict = RemoteModel(resident, choosing(model, outputs), evaluates=True)
+        self._evaluate = RemoteModel(uploaded, self._loss, evaluates=True)
+        self._predict = RemoteModel(uploaded, choosing(model, outputs), evaluates=True)
         self._norm: AnyTensor | None = None
-        self._sums: dict[str, AnyTensor] = {}
-        self._pending: frozenset[str] = frozenset()
-        """The parameters whose sums hold gradients of micro-batches."""
-
-        call = example_call(example_inputs, *[example_target] * (loss_fn is not None))
-        self._differentiable(call)  # a refusal comes before the upload
-        self._micro_batches = session.upload(0.0)
-        self._optimizer.upload()
-        self._prepared_step(call)
+        self._reached: tuple[object, frozenset[str]] = None, frozenset()
+        """The optimizer's parameters that get a gradient, and the state of affairs for which that was worked out."""
+        with LOCK:
+            self._prepare_step(example_call(example_inputs, *[example_target] * (loss_fn is not None)))
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Updates the weights by one batch, in one request, and gives its loss. The target is the last of `args`.
@@ -76,29 +76,30 @@ class Trainer:
         With a tensor of the session among the inputs, the loss is one too, and is not waited for.
         """
         call = Call(args, kwargs)
-        loss, norm = self._prepared_step(call)()
-        (loss,) = self._resident.delivered([loss], [torch.float32], call)
-        self._norm, self._pending = norm, frozenset()
+        with LOCK:
+            export, update, queue = self._prepare_step(call)
+            loss, new_inputs, norm = queue()
+        (loss,) = self._model.deliver(export, call, [loss], new_inputs)
+        self._norm, self._micro_batches.pending = norm, frozenset()
+        self._optimizer.publish(update.state_keys)
         self._optimizer.local._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns
         return loss
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Keeps a micro-batch's gradients, and gives its loss. The next `step` takes the mean of those and its own."""
-        resident, call = self._resident, Call(args, kwargs)
-        export, names = self._differentiable(call)
-        if fresh := {name: self._optimizer.zeros(name) for name in names if name not in self._sums}:
-            resident.session.wait()
-            self._sums |= fresh
+        """Keeps a micro-batch's gradients, and gives its loss.
 
-        def body(*inputs: AnyTensor) -> AnyTensor:
-            loss, gradients = self._gradients(export, names, inputs)
-            for name, gradient in gradients.items():
-                self._sums[name] += gradient
-            self._micro_batches += 1
-            return loss
-
-        (loss,) = resident.delivered([resident.program((export, names), body, call)()], [torch.float32], call)
-        self._pending = self._pending.union(names)
+        The next `step` uses the gradient of the whole batch: these micro-batches and its own. Each mean in the loss
+        counts by its number of labels or elements, and each sum is added up.
+        """
+        call, micro_batches = Call(args, kwargs), self._micro_batches
+        with LOCK:
+            export, names = self._differentiable(call)
+            added = micro_batches.prepare(export, names)
+            key = export, names, "accumulate"
+            queue = self._model.program(key, lambda *inputs: micro_batches.add(export, names, inputs), export, call)
+            loss, new_inputs = queue()
+        (loss,) = self._model.deliver(export, call, [loss], new_inputs)
+        micro_batches.pending |= added
         return loss
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,78 +111,84 @@ class Trainer:
         return self._predict(*args, **kwargs)
 
     def grad_norm(self) -> float:
-        """That of the last step, before clipping. It needs a `max_grad_norm`, which may be infinite."""
+        """The last step's gradient norm, before clipping. It needs a `max_grad_norm`, which may be infinite."""
         if self._norm is None:
             raise InvalidArguments("there is a norm only after a step, and with a max_grad_norm")
         return float(self._norm)
 
     def state_dict(self, module: torch.nn.Module | None = None) -> OrderedDict[str, Any]:
-        """Downloads that of the model, or of one of its modules or the `loss_fn`."""
-        return self._resident.state_dict(self._resident.root["model"] if module is None else module)
+        """A copy of the model's `state_dict()`, or of that of `module`, which later steps leave alone."""
+        return copied_state(self._model.root["model"] if module is None else module)
 
     def save(self, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None) -> None:
-        """Writes the weights, the optimizer's state and settings, and the state of dropout, as one safetensors file."""
-        self._refuse_between_micro_batches("save")
-        _saving.save(path, self._resident, self._optimizer, metadata or {})
+        """Writes the weights, the optimizer's state and settings, and the random state, as one safetensors file."""
+        with LOCK:
+            self._upload_between_steps("save")
+            _saving.save(path, self._model, self._optimizer, metadata or {})
 
     def resume(self, path: str | os.PathLike[str]) -> dict[str, str]:
-        """Goes on from what `save` wrote, and gives its metadata. A file that does not fit changes nothing."""
-        self._refuse_between_micro_batches("resume")
-        return _saving.resume(path, self._resident, self._optimizer)
+        """Continues from what `save` wrote, and gives its metadata. A file that does not fit changes nothing."""
+        with LOCK:
+            self._upload_between_steps("resume")
+            return _saving.resume(path, self._model, self._optimizer)
 
     def __repr__(self) -> str:
-        return f"<Trainer of {type(self._resident.root['model']).__name__} in {self._resident.session}>"
+        return f"<Trainer of {type(self._model.root['model']).__name__} in {self._model.session}>"
 
-    def _differentiable(self, call: Call) -> tuple[Export, tuple[str, ...]]:
-        """The export, and the optimizer's parameters that it gives a gradient."""
-        export = self._resident.export(self._loss, call, differentiates=True)
-        optimized = set().union(*self._optimizer.names())
-        if not (names := tuple(name for name in export.reached if name in optimized)):
-            raise InvalidArguments("the loss depends on none of the optimizer's parameters, or they are all frozen")
-        self._refuse_hooks(names)
-        return export, names
+    def _differentiable(self, call: Call) -> tuple[Export, frozenset[str]]:
+        """Brings the server up to date. Gives the export, and the optimizer's parameters that it gives a gradient."""
+        export = self._model.export(self._loss, call, differentiates=True)
+        if self._optimizer.local._optimizer_step_pre_hooks or self._optimizer.local._optimizer_step_post_hooks:
+            raise Unimplemented(f"the optimizer has a hook on its step, {_REMOVE_HOOK}")
+        if self._reached[0] != (export, Clock.now) or not self._optimizer.is_current():
+            if not (names := frozenset(export.reached) & set().union(*self._optimizer.names())):
+                raise InvalidArguments("the loss depends on none of the optimizer's parameters, or they are all frozen")
+            self._refuse_gradient_hooks(names)
+            self._model.upload()  # only now, so that a refusal comes before any transfer
+            self._optimizer.refresh()
+            self._reached = (export, Clock.now), names
+        return export, self._reached[1]
 
-    def _gradients(self, export: Export, names: Collection[str], inputs: Sequence[AnyTensor]) -> tuple[AnyTensor, Any]:
-        parameters = {name: self._resident.weights[name] for name in names}
-        return value_and_grad(lambda _: self._resident.write(export, inputs)[0])(parameters)
-
-    def _prepared_step(self, call: Call) -> Callable[[], Any]:
+    def _prepare_step(self, call: Call) -> tuple[Export, Update, Callable[[], Any]]:
+        model, micro_batches = self._model, self._micro_batches
         export, names = self._differentiable(call)
-        pending = self._pending
-        update = self._optimizer.plan(pending.union(names))
+        pending = micro_batches.pending
+        update = self._optimizer.plan(names.union(name for _, name in pending) if pending else names)
 
-        def body(*inputs: AnyTensor) -> tuple[AnyTensor, AnyTensor | None]:
-            (loss, gradients), norm = self._gradients(export, names, inputs), None
-            if pending:
-                gradients = self._with_micro_batches(gradients)
+        def body(*inputs: AnyTensor) -> tuple[AnyTensor, list[AnyTensor], AnyTensor | None]:
+            differentiate = micro_batches.finish if pending else self._differentiate
+            (loss, new_inputs), gradients = differentiate(export, names, inputs)
+            norm = None
             if self._max_grad_norm is not None:
                 gradients, norm = clip_by_global_norm(gradients, self._max_grad_norm)
             self._optimizer.write(update, gradients)
-            return loss, norm
+            return loss, new_inputs, norm
 
-        return self._resident.program((export, update, pending), body, call)
+        writes = partial(self._optimizer.written_by, update)
+        return export, update, model.program((export, update, pending), body, export, call, writes)
 
-    def _with_micro_batches(self, gradients: dict[str, AnyTensor]) -> dict[str, AnyTensor]:
-        share = 1 / (self._micro_batches + 1)
-        sums = {name: own for name, own in self._sums.items() if name in self._pending}
-        totals = sums | {name: sums[name] + own if name in sums else own for name, own in gradients.items()}
-        means = {name: total * share for name, total in totals.items()}
-        for tensor in (*sums.values(), self._micro_batches):
-            tensor.assign(functions.full_like(tensor, 0))
-        return means
+    def _differentiate(self, export: Export, names: frozenset[str], inputs: Sequence[AnyTensor]) -> tuple[Any, Any]:
+        def forward(_: object) -> tuple[AnyTensor, list[AnyTensor]]:
+            (loss,), new_inputs, _ = self._model.write(export, inputs)
+            return loss, new_inputs
 
-    def _refuse_hooks(self, names: Sequence[str]) -> None:
-        remedy = "which the server cannot run: remove it"
-        if self._optimizer.local._optimizer_step_pre_hooks or self._optimizer.local._optimizer_step_post_hooks:
-            raise Unimplemented(f"the optimizer has a hook on its step, {remedy}")
-        for name in names:
-            parameter = self._resident.parameters[name]
-            if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-                raise Unimplemented(f"{name} has a hook on its gradient, {remedy}")
+        return value_and_grad(forward)(
+            {name: self._model.replicas[name].remote for name in export.reached if name in names}
+        )
 
-    def _refuse_between_micro_batches(self, what: str) -> None:
-        if self._pending:
+    def _refuse_gradient_hooks(self, names: Iterable[str]) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            for name in names:
+                parameter = self._model.parameters[name]
+                if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+                    raise Unimplemented(f"{name} has a hook on its gradient, {_REMOVE_HOOK}")
+
+    def _upload_between_steps(self, what: str) -> None:
+        if self._micro_batches.pending:
             raise InvalidArguments(f"{what} would lose the gradients of micro-batches: finish them with a step first")
+        self._model.refresh()
+        self._model.upload()
+        self._optimizer.refresh()
 
 
 def _loss_function(model: torch.nn.Module, loss_fn: Callable[[Any, Any], Any] | None) -> Function:

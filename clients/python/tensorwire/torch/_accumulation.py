@@ -1,0 +1,119 @@
+"""Adds up the gradients of micro-batches on the server, so that a step has the gradient of the whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tensorwire_engine.primitives.contract.operation import WORKSPACE, resolve
+from tensorwire_engine.programs import functions
+
+from .._core.modes import TRACE
+from .._core.scope import AnyTensor
+from .._tracing.trace import Trace
+from ._export import Export
+from ._loss_terms import LossTerms
+from ._uploaded import UploadedModel
+
+SumKey = tuple[int | None, str]
+"""Which of the loss's counts divides a gradient, or None for its plain sums; and the parameter's name."""
+
+
+class Accumulator:
+    """Holds a sum of gradients for each objective of the loss and each parameter, and each objective's count."""
+
+    def __init__(self, model: UploadedModel, zeros: Callable[[str], AnyTensor]) -> None:
+        self.pending: frozenset[SumKey] = frozenset()
+        """The sums that hold gradients of micro-batches."""
+        self._model, self._zeros = model, zeros
+        self._sums: dict[SumKey, AnyTensor] = {}
+        self._counts: dict[int, AnyTensor] = {}
+        self._generation = model.generation
+        self._terms: WeakKeyDictionary[Export, LossTerms] = WeakKeyDictionary()
+
+    def prepare(self, export: Export, names: frozenset[str]) -> frozenset[SumKey]:
+        """Creates the sums that `add` needs, and gives their keys."""
+        session, objectives = self._model.session, self._terms_of(export).keys
+        if self._generation != self._model.generation and not self.pending:  # the parameters may have new shapes
+            self._sums, self._generation = {}, self._model.generation
+            self._model.forget_programs()
+        keys = frozenset((objective, name) for objective in objectives for name in names)
+        if missing := keys - self._sums.keys():
+            sums = {key: self._zeros(key[1]) for key in missing}
+            counts = {own: session.upload(0.0) for own in objectives if own is not None and own not in self._counts}
+            session.wait()
+            self._sums |= sums
+            self._counts |= counts
+        return keys
+
+    def add(self, export: Export, names: frozenset[str], inputs: Sequence[AnyTensor]) -> Any:
+        """Traces one micro-batch. Gives its loss and the new values of its inputs."""
+        outputs, gradients, counts = self._differentiate(export, names, inputs)
+        for key, gradient in gradients.items():
+            self._sums[key] += gradient
+        for objective, count in counts.items():
+            self._counts[objective] += count
+        return outputs
+
+    def finish(self, export: Export, names: frozenset[str], inputs: Sequence[AnyTensor]) -> tuple[Any, Any]:
+        """Traces the last micro-batch and clears the sums. Gives what `add` does, and the whole batch's gradients."""
+        outputs, sums, counts = self._differentiate(export, names, inputs)
+        earlier = sorted(self.pending, key=str)
+        kept_counts = {objective: self._counts[objective] for objective, _ in earlier if objective is not None}
+        for key in earlier:
+            sums[key] = sums[key] + self._sums[key] if key in sums else self._sums[key]
+        for objective, kept in kept_counts.items():
+            counts[objective] = kept + counts.get(objective, 0)
+        shares = {objective: _reciprocal(count) for objective, count in counts.items()}
+        gradients: dict[str, AnyTensor] = {}
+        for (objective, name), total in sums.items():
+            part = total * (1 if objective is None else shares[objective])
+            gradients[name] = gradients[name] + part if name in gradients else part
+        for tensor in (*(self._sums[key] for key in earlier), *kept_counts.values()):
+            tensor.assign(functions.full_like(tensor, 0))
+        return outputs, gradients
+
+    def _terms_of(self, export: Export) -> LossTerms:
+        if export not in self._terms:
+            self._terms[export] = LossTerms(export)
+        return self._terms[export]
+
+    def _differentiate(
+        self, export: Export, names: frozenset[str], inputs: Sequence[AnyTensor]
+    ) -> tuple[Any, dict[SumKey, AnyTensor], dict[int, Any]]:
+        """One forward pass, and a backward pass over its workspace for each objective."""
+        terms, outer = self._terms_of(export), TRACE.get()
+        assert outer
+        trace = Trace(outer)
+        weights = {name: self._model.replicas[name].remote for name in export.reached if name in names}
+        wrt = {name: trace.stand_in(tensor)._symbol.name for name, tensor in weights.items()}
+
+        def body() -> Any:
+            (loss,), new_inputs, extra = self._model.write(export, inputs, list(terms.nodes))
+            numerators, counts = zip(*terms.objectives(dict(zip(terms.nodes, extra, strict=True))), strict=True)
+            return [own.tensor for own in numerators], [getattr(own, "tensor", own) for own in counts], loss, new_inputs
+
+        returned = trace.returned(trace.call(body))
+        of = [returned.names[position] for position in range(len(terms.keys))]
+        forward = trace.operation(prop="forward_training", wrt=list(wrt.values()), of=of)
+        backward = resolve(forward.descriptor.model_copy(update={"prop": "backward"}))
+        arguments = trace.arguments()
+        outputs = outer.run(forward, arguments)
+        gradients = {}
+        for objective, chosen in zip(terms.keys, of, strict=True):
+            seeds = {f"diff_{own}": functions.full_like(outputs[own], int(own == chosen)) for own in of}
+            results = outer.run(backward, arguments | seeds | {WORKSPACE: outputs[WORKSPACE]})
+            gradients |= {(objective, name): results[f"diff_{symbol}"] for name, symbol in wrt.items()}
+        _, counts, loss, new_inputs = returned.filled(outputs)
+        counted = {
+            objective: count for objective, count in zip(terms.keys, counts, strict=True) if objective is not None
+        }
+        return (loss, new_inputs), gradients, counted
+
+
+def _reciprocal(count: Any) -> Any:
+    """A batch with no label at all has a gradient of 0, as in PyTorch."""
+    if isinstance(count, int | float):
+        return 1 / (count or 1)
+    return 1 / functions.where(functions.equal(count, 0), 1.0, count)

@@ -1,0 +1,317 @@
+"""Splits an exported loss into terms that add up over micro-batches.
+
+A mean over a whole batch is the sum of the micro-batches' numerators, divided by the sum of their counts. A loss may
+have several means with different counts, such as one over masked tokens and one over sentences, as well as plain sums
+and penalties that do not depend on the batch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import accumulate
+from operator import mul
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from tensorwire_engine.programs import functions as F
+
+from ._export import Export
+from ._rules import RULES
+
+aten = torch.ops.aten
+
+Values = Mapping[Node, Any]
+Formula = Callable[[Values], Any]
+"""Computes an operand of `functions`, or a number, from the values of nodes."""
+
+_MEAN, _SUM = 1, 2
+"""PyTorch's codes for `reduction`."""
+_SAME_VALUES = {"_to_copy", "alias", "clone", "expand", "squeeze", "unsqueeze", "view"}
+_REARRANGES = _SAME_VALUES | {"permute", "select", "slice"}
+_EPSILON = 1e-3
+"""A constant below this that is added to a count only keeps it from being 0."""
+_ADDED, _PENALTY = "added", "penalty"
+
+
+class _Term(NamedTuple):
+    numerator: Formula
+    count: Formula | None
+    key: Hashable
+    """Terms with equal keys have equal counts in every batch."""
+
+
+class LossTerms:
+    """The loss as a few objectives, each a numerator and its count. Each objective needs a backward pass."""
+
+    def __init__(self, export: Export) -> None:
+        (loss,) = export.results
+        self.nodes: dict[Node, None] = {}
+        """The nodes whose values `objectives` needs."""
+        self._inputs = export.inputs
+        self._of_batch, self._of_weights = set(export.inputs), set[Node]()
+        for node in loss.graph.nodes:
+            if not self._of_batch.isdisjoint(node.all_input_nodes):
+                self._of_batch.add(node)
+            if _passes_gradient(node) and (node.op == "placeholder" or self._of_weights & {*node.all_input_nodes}):
+                self._of_weights.add(node)
+        self._batch = next((own for own in export.inputs if _shape(own)), None)
+
+        groups: dict[Hashable, list[_Term]] = {}
+        for term in self._split(loss) or [self._by_batch_size(loss)]:
+            groups.setdefault(term.key, []).append(term)
+        self._sums = groups.pop(_ADDED, [])
+        # A penalty is the same in each micro-batch, so any weighted mean gives it.
+        self._penalties = groups.pop(_PENALTY, [])
+        self._means = list(groups.values()) or ([[]] if self._penalties else [])
+        self.keys: list[int | None] = [*range(len(self._means)), *[None] * bool(self._sums)]
+        """For each objective, which count divides it. None for the sums."""
+
+    def objectives(self, values: Values) -> list[tuple[Any, Any]]:
+        """The numerator and the count of each. The sums have no count."""
+        found = []
+        for index, terms in enumerate(self._means):
+            count = terms[0].count(values) if terms and terms[0].count else 1
+            penalties = [_times(own.numerator(values), count) for own in self._penalties if not index]
+            found.append((_total([*(own.numerator(values) for own in terms), *penalties]), count))
+        if self._sums:
+            found.append((_total([own.numerator(values) for own in self._sums]), None))
+        return found
+
+    def _split(self, node: Any) -> list[_Term]:
+        """The terms of a node of one element. What has no gradient is left out."""
+        if node not in self._of_weights:
+            return []
+        if node not in self._of_batch:
+            return [_Term(self._scalar(node), None, _PENALTY)]
+        name, args = _name(node), node.args
+        if name in _SAME_VALUES and _is_scalar(args[0]):
+            return self._split(args[0])
+        if name == "neg":
+            return self._scaled(self._split(args[0]), -1)
+        if name in ("add", "sub"):
+            factor = node.kwargs.get("alpha", 1) * (1 if name == "add" else -1)  # type: ignore[operator]
+            return self._split(args[0]) + self._scaled(self._split(args[1]), factor)
+        if name == "mul":
+            for term, factor in (args, args[::-1]):
+                if self._is_coefficient(factor):
+                    return self._product(term, factor)
+        elif name == "div" and not node.kwargs.get("rounding_mode"):
+            return self._quotient(node, *args)
+        elif name in ("mean", "sum"):
+            return self._reduction(node)
+        elif (operands := _operands(node)).get("reduction") in (_MEAN, _SUM):
+            return [self._loss(node, operands)]
+        return [self._by_batch_size(node)]
+
+    def _product(self, term: Any, factor: Any) -> list[_Term]:
+        terms = self._split(term)
+        if isinstance(factor, int | float) and factor and _are_sums(terms) and self._is_fixed_count(abs(1 / factor)):
+            return self._divided(self._scaled(terms, math.copysign(1, factor)), round(abs(1 / factor)))
+        return self._scaled(terms, factor)
+
+    def _quotient(self, node: Node, dividend: Any, divisor: Any) -> list[_Term]:
+        terms = self._split(dividend)
+        if _are_sums(terms) and isinstance(divisor, int | float) and self._is_fixed_count(divisor):
+            return self._divided(terms, divisor)
+        if self._is_coefficient(divisor):
+            read = self._scalar(divisor)
+            return [
+                own._replace(numerator=lambda values, own=own: _over(own.numerator(values), read(values)))
+                for own in terms
+            ]  # type: ignore[misc]
+        count = _without_floor(divisor)
+        if _are_sums(terms) and count not in self._of_weights and self._is_count(count):
+            return self._divided(terms, count)
+        return [self._by_batch_size(node)]
+
+    def _reduction(self, node: Node) -> list[_Term]:
+        operand: Any = node.args[0]
+        is_mean = _name(node) == "mean"
+        if _name(operand) == "cat" and all(map(_is_scalar, parts := operand.args[0])):  # `torch.stack(losses)`
+            return self._scaled([term for own in parts for term in self._split(own)], 1 / len(parts) if is_mean else 1)
+        if self._is_pooled(operand):
+            return self._split(operand) if _is_scalar(operand) else [self._by_batch_size(node)]
+        return [self._by_size(node, operand) if is_mean else _Term(self._scalar(node), None, _ADDED)]
+
+    def _loss(self, node: Node, operands: dict[str, Any]) -> _Term:
+        """One of PyTorch's loss operators."""
+        if operands["reduction"] == _SUM:
+            return _Term(self._scalar(node), None, _ADDED)
+        if node.target is not aten.cross_entropy_loss.default or operands["target"].meta["val"].is_floating_point():
+            return self._by_size(node, node.args[0])
+        labels, weight, ignored = operands["target"], operands["weight"], operands["ignore_index"]
+        self.nodes |= dict.fromkeys(node.all_input_nodes)
+
+        def numerator(values: Values) -> Any:  # not the mean times the count, which is NaN without any label
+            summed = list((operands | {"reduction": _SUM}).values())
+            return _as_scalar(RULES[node.target](*map_arg(summed, values.__getitem__)))
+
+        def count(values: Values) -> Any:
+            counts = F.not_equal(values[labels], ignored)
+            if weight is None:
+                return F.sum(F.convert(counts, "f32"))
+            weights = F.gather(values[weight], F.where(counts, values[labels], 0), wrap_negative=False)
+            return F.detach(F.sum(F.where(counts, F.convert(weights, "f32"), 0)))
+
+        return _Term(numerator, count, (_source(labels), weight, ignored))
+
+    def _by_size(self, mean: Node, operand: Any) -> _Term:
+        self.nodes[operand] = None
+        return self._weighted(mean, lambda values: math.prod(values[operand].dims), str(math.prod(_shape(operand))))
+
+    def _by_batch_size(self, node: Node) -> _Term:
+        """For a term that is no mean or sum, such as a ratio of sums. No weighting gives the whole batch's gradient."""
+        if (batch := self._batch) is None:
+            return self._weighted(node, lambda values: 1, "1")
+        self.nodes[batch] = None
+        return self._weighted(node, lambda values: values[batch].dims[0], str(_shape(batch)[0]))
+
+    def _weighted(self, mean: Node, count: Formula, key: Hashable) -> _Term:
+        read = self._scalar(mean)
+        return _Term(lambda values: _times(read(values), count(values)), count, key)
+
+    def _divided(self, sums: Sequence[_Term], count: Any) -> list[_Term]:
+        key = count if isinstance(count, Node) and _shape_of(count) is not None else str(_value(count))
+        return [_Term(own.numerator, self._scalar(count), key) for own in sums]
+
+    def _scaled(self, terms: Sequence[_Term], factor: Any) -> list[_Term]:
+        read = self._scalar(factor)
+        return [
+            own._replace(numerator=lambda values, own=own: _times(own.numerator(values), read(values))) for own in terms
+        ]  # type: ignore[misc]
+
+    def _scalar(self, value: Any) -> Formula:
+        if not isinstance(value, Node):
+            return lambda values: value
+        self.nodes[value] = None
+        return lambda values: _as_scalar(values[value])
+
+    def _is_coefficient(self, value: Any) -> bool:
+        """Whether it is no statistic of the batch: a number, a weight, or a scalar input like `num_items_in_batch`."""
+        if value not in self._of_batch:
+            return True
+        if value in self._inputs:
+            return _shape_of(value) == ()
+        return bool(_is_pointwise(value) and all(map(self._is_coefficient, value.all_input_nodes)))
+
+    def _is_count(self, value: Any) -> bool:
+        """Whether it adds up over micro-batches: a size, or a sum such as that of a mask."""
+        if _shape_of(value) is None or _name(value) == "sum":
+            return True
+        batch_operands = [own for own in value.all_input_nodes if own in self._of_batch]
+        is_linear = _name(value) in {*_SAME_VALUES, "mul"} and len(batch_operands) == 1
+        return is_linear and self._is_count(batch_operands[0])
+
+    def _is_fixed_count(self, number: float) -> bool:
+        """Whether a number may have come from the batch size, which `len(x)` or a batch of one fixes in an export."""
+        if self._batch is None or not is_concrete_int(size := _shape(self._batch)[0]):
+            return False
+        if not math.isclose(number, round(number)) or number < 1:
+            return False
+        if int(size) > 1:
+            return round(number) % int(size) == 0
+        fixed = ([int(own) for own in _shape(node) if is_concrete_int(own)] for node in self._inputs)
+        return any(round(number) in accumulate(sizes, mul) for sizes in fixed)
+
+    def _is_pooled(self, node: Node) -> bool:
+        """Whether the elementwise operators that lead to this node have already averaged over the batch."""
+        pending, seen = [node], set()
+        while pending:
+            if (own := pending.pop()) in seen or own not in self._of_batch:
+                continue
+            seen.add(own)
+            name, operands = _name(own), _operands(own)
+            if _shape_of(own) is None or operands.get("reduction") in (_MEAN, _SUM):
+                return True
+            if name in ("mean", "sum"):
+                axes = [axis % max(len(_shape(own.args[0])), 1) for axis in operands.get("dim") or ()]
+                if not axes or (name == "mean" and 0 in axes):
+                    return True
+            elif name == "div" and isinstance(divisor := own.args[1], int | float) and self._is_fixed_count(divisor):
+                return True
+            if name in ("mean", "sum") or name in _REARRANGES:
+                pending.append(own.all_input_nodes[0])
+            elif _is_pointwise(own):
+                pending += own.all_input_nodes
+        return False
+
+
+def _are_sums(terms: Sequence[_Term]) -> bool:
+    return bool(terms) and all(term.key == _ADDED for term in terms)
+
+
+def _without_floor(count: Any) -> Any:
+    """The count in `count.clamp(min=1)` or `count + 1e-8`."""
+    name, operands = _name(count), _operands(count)
+    is_clamped = name in ("clamp", "clamp_min") and operands.get("max") is None
+    is_shifted = name == "add" and isinstance(operands["other"], float) and 0 < operands["other"] < _EPSILON
+    if is_clamped or is_shifted or name in _SAME_VALUES:
+        return _without_floor(count.args[0])
+    return count
+
+
+def _source(node: Any) -> Any:
+    return _source(node.args[0]) if _name(node) in _SAME_VALUES - {"expand"} else node
+
+
+def _passes_gradient(node: Node) -> bool:
+    value = node.meta.get("val")
+    if node.op == "placeholder":
+        return isinstance(value, torch.Tensor) and value.requires_grad
+    is_floating = isinstance(value, tuple | list) or (isinstance(value, torch.Tensor) and value.is_floating_point())
+    return is_floating and _name(node) != "detach" and not _name(node).endswith("_like")
+
+
+def _is_pointwise(node: Node) -> bool:
+    return _name(node) in _SAME_VALUES or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _name(node: Any) -> str:
+    return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+
+
+def _operands(node: Any) -> dict[str, Any]:
+    """An operator's arguments by name, in the order of its schema and with its defaults."""
+    arguments = node.target._schema.arguments if _name(node) else ()
+    given = {argument.name: value for argument, value in zip(arguments, node.args, strict=False)} | dict(node.kwargs)
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in arguments}
+
+
+def _value(value: Any) -> Any:
+    return value.meta["val"] if isinstance(value, Node) else value
+
+
+def _shape_of(node: Any) -> tuple[Any, ...] | None:
+    """None for a number, such as a size."""
+    return tuple(value.shape) if isinstance(value := _value(node), torch.Tensor) else None
+
+
+def _shape(node: Any) -> tuple[Any, ...]:
+    return _shape_of(node) or ()
+
+
+def _is_scalar(node: Any) -> bool:
+    return all(is_concrete_int(size) and int(size) == 1 for size in _shape(node))
+
+
+def _as_scalar(value: Any) -> Any:
+    if isinstance(value, int | float):
+        return value
+    is_wide = value.dtype.is_floating and value.dtype.numpy.itemsize >= 4
+    return F.reshape(value if is_wide else F.convert(value, "f32"), ())
+
+
+def _times(value: Any, factor: Any) -> Any:
+    return value if isinstance(factor, int | float) and factor == 1 else F.multiply(value, factor)
+
+
+def _over(value: Any, divisor: Any) -> Any:
+    return F.divide(value, divisor)
+
+
+def _total(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else F.add(_total(values[:-1]), values[-1])

@@ -1,0 +1,82 @@
+"""Micro-batches of unequal sizes give the gradient that PyTorch gives for the whole batch."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.sdk.torch import models
+from tests.sdk.torch.comparing import assert_close, called, local_step, trainer_for
+
+pytestmark = pytest.mark.slow
+
+CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0])
+
+
+def targets(labels):
+    return F.one_hot(labels.clamp(min=0), 3).float()
+
+
+def masked_mean(output, labels):
+    mask = (labels >= 0).float()
+    return (F.cross_entropy(output, labels, reduction="none") * mask).sum() / mask.sum().clamp(min=1)
+
+
+def composite(model):
+    def loss(output, labels):
+        means = F.cross_entropy(output, labels, CLASS_WEIGHTS) + 0.3 * F.mse_loss(output, targets(labels))
+        return means - output.tanh().sum() / 50 + 0.1 * model.weight.square().sum()
+
+    return loss
+
+
+LOSSES = {
+    "cross-entropy": lambda _: nn.CrossEntropyLoss(label_smoothing=0.1),
+    "nll with weights": lambda _: lambda output, labels: F.nll_loss(output.log_softmax(1), labels, CLASS_WEIGHTS),
+    "bce": lambda _: lambda output, labels: F.binary_cross_entropy_with_logits(output, targets(labels)),
+    "sum": lambda _: nn.CrossEntropyLoss(reduction="sum"),
+    "sum over len": lambda _: lambda output, labels: (output - targets(labels)).square().sum() / len(output),
+    "batchmean": lambda _: (
+        lambda output, labels: F.kl_div(output.log_softmax(1), targets(labels), reduction="batchmean")
+    ),
+    "mean, then sum": lambda _: lambda output, _: output.square().mean(0).sum(),
+    "masked mean": lambda _: masked_mean,
+    "composite": composite,
+}
+
+
+def check(session, model, loss, parts, whole):
+    twin = copy.deepcopy(model)
+    before = copy.deepcopy(model.state_dict())
+    trainer = trainer_for(session, model, loss(model), torch.optim.SGD(model.parameters(), 0.1), parts[0])
+    for _ in range(2):
+        for part in parts[:-1]:
+            called(trainer.accumulate, part)
+        called(trainer.step, parts[-1])
+        local_step(twin, loss(twin), torch.optim.SGD(twin.parameters(), 0.1), whole)
+    moved = (
+        torch.cat([(own[name] - before[name]).flatten() for name in before])
+        for own in (model.state_dict(), twin.state_dict())
+    )
+    assert_close(*moved, 1e-4)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses(session, name):
+    """The second micro-batch has no label at all."""
+    x, labels = torch.randn(9, 4), torch.tensor([0, 2, -100, 1, 1, -100, -100, 2, 0])
+    sizes = [5, 2, 1, 1] if name in ("batchmean", "cross-entropy") else [5, 2, 2]
+    check(
+        session, nn.Linear(4, 3), LOSSES[name], list(zip(x.split(sizes), labels.split(sizes), strict=True)), (x, labels)
+    )
+
+
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_hugging_faces_own_loss(session, is_counted):
+    whole = models.text(5, 6, "tokens")
+    count = {"num_items_in_batch": (whole["labels"][:, 1:] != -100).sum()} if is_counted else {}
+    parts = [{name: own[rows] for name, own in whole.items()} | count for rows in (slice(2), slice(2, 5))]
+    assert len({int(own["attention_mask"].sum()) for own in parts}) == 2
+    check(session, models.gpt2(), lambda _: None, parts, whole)
