@@ -3,6 +3,7 @@
 pytest -s tests/sdk/torch/check_pretrained.py
 """
 
+import copy
 import time
 
 import pytest
@@ -101,10 +102,11 @@ def distilbert_run():
 @pytest.mark.parametrize("run", [resnet18_run, distilbert_run])
 def test_fine_tuning(connect, engine_name, run):
     model, loss_fn, optimizer, batches, tolerance = run()
-    trainer = trainer_for(connect(engine=engine_name), model.train(), loss_fn, optimizer(model), batches[0])
+    twin = copy.deepcopy(model.train())
+    trainer = trainer_for(connect(engine=engine_name), model, loss_fn, optimizer(model), batches[0])
     ours = torch.stack([called(trainer.step, batch) for batch in batches])
-    local = optimizer(model)
-    theirs = torch.stack([local_step(model, loss_fn, local, batch) for batch in batches])
+    local = optimizer(twin)
+    theirs = torch.stack([local_step(twin, loss_fn, local, batch) for batch in batches])
     print(f"\n{run.__name__} on {engine_name}: loss {ours[0]:.4f} to {ours[-1]:.4f}, error {error(ours, theirs):.1e}")
     assert ours[-5:].mean() < ours[:5].mean()
     assert error(ours, theirs) <= tolerance

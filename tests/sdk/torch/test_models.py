@@ -1,5 +1,6 @@
 """Whole models against local PyTorch, and the programs that they become."""
 
+import copy
 from collections import Counter
 
 import httpx
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 import tensorwire.torch as twt
 from tests.sdk.torch import models
-from tests.sdk.torch.comparing import assert_close, check_outputs, check_training, error
+from tests.sdk.torch.comparing import assert_close, check_outputs, check_training, error, local_step
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +54,7 @@ def test_bert_trains_on_ragged_lengths(connect, exports):
 
 
 def test_bert_is_a_few_fused_steps(session, steps_of):
-    check_outputs(session, models.bert().eval(), models.text(3, 7))
+    _remote = check_outputs(session, models.bert().eval(), models.text(3, 7))  # it holds the program
     steps = steps_of(session)
     assert [step["mask"]["dims"] for step in steps if step["kind"] == "attention"] == [[3, 1, 1, 7]]
     layer = steps[next(place for place, step in enumerate(steps) if step["kind"] == "attention") + 1 :]
@@ -62,7 +63,8 @@ def test_bert_is_a_few_fused_steps(session, steps_of):
 
 def test_gpt2_has_causal_attention_and_a_fused_gelu(session, steps_of):
     model, batch = models.gpt2(), models.text(2, 6)
-    assert_close(twt.load(session, model, batch, outputs="logits")(**batch), model(**batch).logits)
+    remote = twt.load(session, model, batch, outputs="logits")
+    assert_close(remote(**batch), model(**batch).logits)
     steps = steps_of(session)
     assert [(step["causal"], step["mask"]["dims"]) for step in steps if "query" in step] == [(True, [2, 1, 1, 6])]
     assert [op["algorithm"] for step in steps for op in step.get("post_ops", ())].count("gelu_tanh") == 1
@@ -97,10 +99,8 @@ def test_bfloat16_runs_the_products_narrow_and_keeps_the_weights_wide(session, s
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     trainer = twt.Trainer(session, model, F.cross_entropy, optimizer, narrow, labels, dtype=torch.bfloat16)
     assert {step["weights"].get("dtype") for step in steps_of(session) if step["kind"] == "convolution"} == {"bf16"}
+    twin = copy.deepcopy(model)
     for _ in range(3):
-        optimizer.zero_grad()
-        expected = F.cross_entropy(model(images), labels)
-        expected.backward()
-        optimizer.step()
+        expected = local_step(twin, F.cross_entropy, torch.optim.SGD(twin.parameters(), 0.05), (images, labels))
         assert 0 < error(torch.tensor(float(trainer.step(narrow, labels))), expected) < 0.02
     assert trainer.state_dict()["0.0.weight"].dtype is torch.float32
