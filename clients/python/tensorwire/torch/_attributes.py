@@ -32,11 +32,10 @@ from torch.utils import _pytree as pytree
 from tensorwire_engine.core.errors import Unimplemented
 
 from ._export import Function
-from ._snapshot import Snapshot
+from ._snapshot import HOOKS, REGISTRIES, Snapshot
 from ._tracing import state_of
 
-REGISTRIES = ("_parameters", "_buffers", "_modules")
-_GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
+_GLOBAL_HOOKS = [f"_global{name}" for name in HOOKS]
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, torch.dtype, torch.device)
 _OPAQUE = (torch.Tensor, type, ModuleType, Enum)
 _OPAQUE_PACKAGES = ("builtins", "logging", "threading", "typing", "torch._", "tensorwire.")

@@ -22,13 +22,13 @@ from .._requests.batch import Reference
 from .._session.session import Session
 from .._tracing.recording import Arguments, Recording
 from . import _mirrors
-from ._attributes import REGISTRIES, AttributeGuard, OutsideState, Reads
+from ._attributes import AttributeGuard, OutsideState, Reads
 from ._calls import Call
 from ._dtypes import stored_as, to_torch
 from ._export import Export, Function, Variant
 from ._mirrors import LOCK, Clock, Copy, Mirror, Replica, WriteSet
 from ._progress import progress
-from ._snapshot import Snapshot
+from ._snapshot import REGISTRIES, Snapshot
 from ._tracing import state_of
 from ._values import Constants
 from ._watching import access
