@@ -44,6 +44,7 @@ LOSSES = {
     "mean, then sum": lambda _: lambda output, _: output.square().mean(0).sum(),
     "masked mean": lambda _: masked_mean,
     "composite": composite,
+    "trained factor": lambda model: lambda output, _: model.bias[0].exp() * (output.square().mean() + 2),
 }
 
 
@@ -71,6 +72,13 @@ def test_losses(session, name):
     check(
         session, nn.Linear(4, 3), LOSSES[name], list(zip(x.split(sizes), labels.split(sizes), strict=True)), (x, labels)
     )
+
+
+@pytest.mark.opencl
+def test_several_backward_passes_share_one_forward_pass_on_opencl(connect):
+    x, labels = models.points(4)
+    parts = list(zip(x.split(2), labels.split(2), strict=True))
+    check(connect(engine="opencl"), nn.Linear(4, 3), composite, parts, (x, labels))
 
 
 @pytest.mark.parametrize("is_counted", [False, True])

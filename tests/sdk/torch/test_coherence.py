@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 
+import httpx
 import numpy as np
 import pytest
 import safetensors.torch
@@ -287,6 +288,19 @@ def test_trained_values_outlive_the_session(connect, ending):
     twins.trainer = trainer_for(connect(), twins.model, F.cross_entropy, twins.optimizer, points())
     twins.step()
     twins.check()
+
+
+def test_lost_values_cannot_be_read_but_can_be_overwritten(connect, server):
+    session = connect()
+    twins = Twins(session)
+    twins.step()
+    headers = {"Authorization": f"Bearer {server.token}"}
+    httpx.delete(f"{server.url}/v1/sessions/{session.id}", headers=headers, trust_env=False).raise_for_status()
+    for read in (twins.model.state_dict, session.close, twins.model.state_dict):
+        with pytest.raises(tw.SessionNotFound):
+            read()
+    twins.model.load_state_dict(twins.twin.state_dict())
+    assert_close(twins.model(X), twins.twin(X), 0)
 
 
 def test_trained_values_outlive_the_interpreters_exit():

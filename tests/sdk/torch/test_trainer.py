@@ -1,6 +1,7 @@
 """The trainer, step by step beside local PyTorch."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -147,6 +148,23 @@ def test_a_resumed_run_repeats_the_uninterrupted_one(connect, tmp_path):
     assert model.training
 
 
+def test_a_version_1_checkpoint_resumes(session):
+    """The file is from two steps of this run."""
+    model, batch = nn.Linear(2, 2), (torch.tensor([[1.0, -2], [0.5, 3]]), torch.arange(2))
+    twin = copy.deepcopy(model)
+    twin.load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
+    optimizer, twin_optimizer = adam(model), adam(twin)
+    trainer = trainer_for(session, model, F.cross_entropy, optimizer, batch)
+    trainer.resume(Path(__file__).parents[1] / "golden" / "trainer-version-1.safetensors")
+    for _ in range(2):
+        local_step(twin, F.cross_entropy, twin_optimizer, batch)
+    assert_close(model.state_dict(), twin.state_dict(), 1e-4)
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert_close(
+            *(dict(sorted(own.items())) for own in (optimizer.state[ours], twin_optimizer.state[theirs])), 1e-4
+        )
+
+
 def test_a_checkpoint_that_does_not_fit_changes_nothing(session, tmp_path):
     twins, other, path = Twins(session, mlp(), sgd), nn.Sequential(nn.Linear(4, 3)), tmp_path / "run.safetensors"
     trainer_for(session, other, F.cross_entropy, sgd(other), points()).save(path)
@@ -188,7 +206,8 @@ def test_tensors_that_share_memory_are_refused_only_if_they_overlap(session):
 def test_hooks_that_would_not_run_are_refused(session):
     twins = Twins(session, mlp(), sgd)
     weight, optimizer = twins.models[0][0].weight, twins.optimizers[0]
-    for add in (weight.register_hook, weight.register_post_accumulate_grad_hook, optimizer.register_step_post_hook):
+    of_weight = weight.register_hook, weight.register_post_accumulate_grad_hook
+    for add in (*of_weight, optimizer.register_step_post_hook, twins.models[0][0].register_backward_hook):
         with add(print), pytest.raises(tw.Unimplemented, match="has a hook"):
             twins.trainer.step(*points())
     twins.step()

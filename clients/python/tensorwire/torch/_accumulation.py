@@ -67,8 +67,8 @@ class Accumulator:
             counts[objective] = kept + counts.get(objective, 0)
         shares = {objective: _reciprocal(count) for objective, count in counts.items()}
         gradients: dict[str, AnyTensor] = {}
-        for (objective, name), total in sums.items():
-            part = total * (1 if objective is None else shares[objective])
+        for (divisor, name), total in sums.items():
+            part = total * (1 if divisor is None else shares[divisor])
             gradients[name] = gradients[name] + part if name in gradients else part
         for tensor in (*(self._sums[key] for key in earlier), *kept_counts.values()):
             tensor.assign(functions.full_like(tensor, 0))
@@ -100,7 +100,7 @@ class Accumulator:
         backward = resolve(forward.descriptor.model_copy(update={"prop": "backward"}))
         arguments = trace.arguments()
         outputs = outer.run(forward, arguments)
-        gradients = {}
+        gradients: dict[SumKey, AnyTensor] = {}
         for objective, chosen in zip(terms.keys, of, strict=True):
             seeds = {f"diff_{own}": functions.full_like(outputs[own], int(own == chosen)) for own in of}
             results = outer.run(backward, arguments | seeds | {WORKSPACE: outputs[WORKSPACE]})

@@ -13,7 +13,7 @@ import random
 import sysconfig
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from enum import Enum
 from functools import lru_cache, partial
@@ -187,11 +187,11 @@ class AttributeGuard:
             self._expect(walk, description)
         return is_equal
 
-    def _expect(self, walk: _Walk, description: list[Hashable]) -> None:
+    def _expect(self, walk: _Walk, description: list[object]) -> None:
         self._walk, self._description = walk, description  # the walk keeps alive what is described by its id
         self._snapshot = Snapshot(walk.entries, walk.containers)
 
-    def _walked(self) -> tuple[_Walk, list[Hashable]]:
+    def _walked(self) -> tuple[_Walk, list[object]]:
         walk = _Walk(lambda _: None)
         description = [walk.describe(self._function)]
         description += [walk.entry(vars(torch.nn.modules.module), name) for name in _GLOBAL_HOOKS]
@@ -222,7 +222,7 @@ class _Walk:
         now = ((what, read(), before) for what, read, before in self._counters)
         return next((what for what, value, before in now if type(value) is type(before) and value != before), None)
 
-    def attribute(self, owner: object, name: str) -> Hashable:
+    def attribute(self, owner: object, name: str) -> object:
         cls, own = type(owner), vars(owner)
         is_module = isinstance(owner, torch.nn.Module)
         if name == "__dict__":
@@ -242,13 +242,13 @@ class _Walk:
             self.class_values.append(inherited)
         return self.entry(own, name), self.describe(inherited)
 
-    def entry(self, holder: dict[str, Any], name: str) -> Hashable:
+    def entry(self, holder: dict[str, Any], name: str) -> object:
         self.entries.append((holder, name))
         if type(holder.get(name)) in (int, float):
             self._note_counter(f"changes {name}", partial(holder.get, name))
         return self.describe(holder.get(name, _MISSING))
 
-    def describe(self, value: Any) -> Hashable:
+    def describe(self, value: Any) -> object:
         cls = type(value)
         if issubclass(cls, _PLAIN):
             return cls, repr(value)  # by which NaN equals NaN, and 0.0 differs from -0.0
@@ -284,7 +284,7 @@ class _Walk:
                 return cls, id(value), self.describe(call)
         return cls, id(value)
 
-    def _captured_by(self, function: FunctionType) -> Iterator[Hashable]:
+    def _captured_by(self, function: FunctionType) -> Iterator[object]:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self.containers.append(cell)
             if type(_contents(cell)) in (int, float):

@@ -22,26 +22,26 @@ _DATA = (torch.Tensor, Tensor, np.ndarray, torch.SymInt)
 
 
 @dataclasses.dataclass(frozen=True)
-class Shell:
+class TreeSpec:
     """Nested tuples, lists, dicts, dataclasses and Hugging Face outputs, without their tensors. It is hashable."""
 
     build: Callable[..., Any] | None
     """Makes the container from `context` and its children. None stands for a tensor."""
     context: Any = None
-    children: tuple[Shell, ...] = ()
+    children: tuple[TreeSpec, ...] = ()
 
     def filled(self, tensors: Iterator[Any]) -> Any:
         children = [child.filled(tensors) for child in self.children]
         return self.build(self.context, children) if self.build else next(tensors)
 
 
-def take_apart(value: Any, tensors: list[Any], role: str) -> Shell:
+def take_apart(value: Any, tensors: list[Any], role: str) -> TreeSpec:
     """Appends the tensors in `value` to `tensors`, and gives its structure. `role` names `value` in an error."""
     if isinstance(value, _DATA):
         tensors.append(value)
-        return Shell(None)
+        return TreeSpec(None)
     if isinstance(value, (*_SETTINGS, np.generic)):
-        return Shell(_setting, (type(value), value))
+        return TreeSpec(_setting, (type(value), value))
     children, structure = pytree.tree_flatten(value, is_leaf=lambda child: child is not value)
     build: Callable[..., Any]
     context: Any
@@ -55,7 +55,7 @@ def take_apart(value: Any, tensors: list[Any], role: str) -> Shell:
     else:
         rule = f"the model's {role} must be tensors, numbers and strings, alone or in containers"
         raise InvalidArguments(f"{rule}; got a {type(value).__name__}")
-    return Shell(build, context, tuple(take_apart(child, tensors, role) for child in children))
+    return TreeSpec(build, context, tuple(take_apart(child, tensors, role) for child in children))
 
 
 def _setting(context: tuple[type, Any], _: object) -> Any:
@@ -79,7 +79,7 @@ class Call:
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         found: list[Any] = []
-        self.shell = take_apart((tuple(args), dict(kwargs)), found, "inputs")
+        self.structure = take_apart((tuple(args), dict(kwargs)), found, "inputs")
         if not found:
             raise InvalidArguments(f"the model needs at least one tensor among its inputs, got {brief((args, kwargs))}")
         self.originals = found

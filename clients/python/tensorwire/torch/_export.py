@@ -21,7 +21,7 @@ from tensorwire_engine.programs import functions
 from .._core.scope import AnyTensor
 from ._aliases import refuse_shared_memory
 from ._autocast import Casts, autocast
-from ._calls import Shell, take_apart
+from ._calls import TreeSpec, take_apart
 from ._lowering import Lowering
 from ._patterns import rewrite
 from ._rules import DECOMPOSITIONS, RULES
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 
     function: Function
     """Calls the modules."""
-    shell: Shell
+    structure: TreeSpec
     dtypes: tuple[torch.dtype, ...]
     ranks: tuple[int, ...]
     modes: tuple[bool, ...]
@@ -66,15 +66,15 @@ class _FlatModule(torch.nn.Module):
         narrow = self._variant.autocast
         try:
             with autocast(narrow) if narrow else nullcontext() as casts, ExportMode(differentiates, fakes):
-                result = self._variant.function(*self._variant.shell.filled(iter(tensors)))
+                result = self._variant.function(*self._variant.structure.filled(iter(tensors)))
         except GuardOnDataDependentSymNode as error:
             fault = "the model branches on the values of a tensor, but a program is the same for all values"
             raise Unimplemented(f"{fault}{_source_line(error)}") from None
         results: list[torch.Tensor] = []
-        shell = take_apart(result, results, "outputs")
+        structure = take_apart(result, results, "outputs")
         results = [self._widened(own, casts) for own in results] if casts else results
         self._record(
-            shell, reached_by_gradient(result, self) if differentiates else [], reassignments.to_updates(results)
+            structure, reached_by_gradient(result, self) if differentiates else [], reassignments.to_updates(results)
         )
         return results
 
@@ -94,7 +94,7 @@ class Export:
         self, root: torch.nn.ModuleDict, variant: Variant, shapes: Sequence[Dims], varying: Sequence[Collection[int]]
     ) -> None:
         """`varying` lists, for each input, the axes whose sizes are traced as symbols."""
-        self.shell: Shell
+        self.structure: TreeSpec
         """The structure of the function's result."""
         self.reached: list[str]
         """The parameters that get a gradient."""
@@ -181,8 +181,8 @@ class Export:
     def _exported(
         self, root: torch.nn.ModuleDict, variant: Variant, shapes: Sequence[Dims], varying: Sequence[Collection[int]]
     ) -> Any:
-        def record(shell: Shell, reached: list[str], replaced: list[str]) -> None:
-            self.shell, self.reached, self._replaced = shell, reached, replaced
+        def record(structure: TreeSpec, reached: list[str], replaced: list[str]) -> None:
+            self.structure, self.reached, self._replaced = structure, reached, replaced
 
         device = next((parameter.device for parameter in root.parameters()), "cpu")
         pairs = zip(shapes, varying, strict=True)

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
@@ -37,7 +38,8 @@ _EPSILON = 1e-3
 _ADDED, _PENALTY = "added", "penalty"
 
 
-class _Term(NamedTuple):
+@dataclass(frozen=True)
+class _Term:
     numerator: Formula
     count: Formula | None
     key: Hashable
@@ -52,6 +54,7 @@ class LossTerms:
         self.nodes: dict[Node, None] = {}
         """The nodes whose values `objectives` needs."""
         self._inputs = export.inputs
+        self._left_out = 0
         self._of_batch, self._of_weights = set(export.inputs), set[Node]()
         for node in loss.graph.nodes:
             if not self._of_batch.isdisjoint(node.all_input_nodes):
@@ -84,6 +87,7 @@ class LossTerms:
     def _split(self, node: Any) -> list[_Term]:
         """The terms of a node of one element. What has no gradient is left out."""
         if node not in self._of_weights:
+            self._left_out += 1
             return []
         if node not in self._of_batch:
             return [_Term(self._scalar(node), None, _PENALTY)]
@@ -93,12 +97,12 @@ class LossTerms:
         if name == "neg":
             return self._scaled(self._split(args[0]), -1)
         if name in ("add", "sub"):
-            factor = node.kwargs.get("alpha", 1) * (1 if name == "add" else -1)  # type: ignore[operator]
+            factor = node.kwargs.get("alpha", 1) * (1 if name == "add" else -1)
             return self._split(args[0]) + self._scaled(self._split(args[1]), factor)
         if name == "mul":
             for term, factor in (args, args[::-1]):
                 if self._is_coefficient(factor):
-                    return self._product(term, factor)
+                    return self._product(node, term, factor)
         elif name == "div" and not node.kwargs.get("rounding_mode"):
             return self._quotient(node, *args)
         elif name in ("mean", "sum"):
@@ -107,24 +111,20 @@ class LossTerms:
             return [self._loss(node, operands)]
         return [self._by_batch_size(node)]
 
-    def _product(self, term: Any, factor: Any) -> list[_Term]:
-        terms = self._split(term)
-        if isinstance(factor, int | float) and factor and _are_sums(terms) and self._is_fixed_count(abs(1 / factor)):
+    def _product(self, node: Node, term: Any, factor: Any) -> list[_Term]:
+        is_count = isinstance(factor, int | float) and factor and self._is_fixed_count(abs(1 / factor))
+        if is_count and _are_sums(terms := self._split(term)):
             return self._divided(self._scaled(terms, math.copysign(1, factor)), round(abs(1 / factor)))
-        return self._scaled(terms, factor)
+        return self._with_coefficient(node, term, factor, F.multiply)
 
     def _quotient(self, node: Node, dividend: Any, divisor: Any) -> list[_Term]:
-        terms = self._split(dividend)
-        if _are_sums(terms) and isinstance(divisor, int | float) and self._is_fixed_count(divisor):
+        is_count = isinstance(divisor, int | float) and self._is_fixed_count(divisor)
+        if is_count and _are_sums(terms := self._split(dividend)):
             return self._divided(terms, divisor)
         if self._is_coefficient(divisor):
-            read = self._scalar(divisor)
-            return [
-                own._replace(numerator=lambda values, own=own: _over(own.numerator(values), read(values)))
-                for own in terms
-            ]  # type: ignore[misc]
+            return self._with_coefficient(node, dividend, divisor, F.divide)
         count = _without_floor(divisor)
-        if _are_sums(terms) and count not in self._of_weights and self._is_count(count):
+        if count not in self._of_weights and self._is_count(count) and _are_sums(terms := self._split(dividend)):
             return self._divided(terms, count)
         return [self._by_batch_size(node)]
 
@@ -178,11 +178,21 @@ class LossTerms:
         key = count if isinstance(count, Node) and _shape_of(count) is not None else str(_value(count))
         return [_Term(own.numerator, self._scalar(count), key) for own in sums]
 
-    def _scaled(self, terms: Sequence[_Term], factor: Any) -> list[_Term]:
+    def _with_coefficient(self, node: Node, term: Any, coefficient: Any, apply: Callable[..., Any]) -> list[_Term]:
+        """A coefficient that is trained needs the whole value of `term`, so no part of that may be left out."""
+        left_out = self._left_out
+        terms = self._split(term)
+        if coefficient in self._of_weights and self._left_out > left_out:
+            return [self._by_batch_size(node)]
+        return self._scaled(terms, coefficient, apply)
+
+    def _scaled(self, terms: Sequence[_Term], factor: Any, apply: Callable[..., Any] = F.multiply) -> list[_Term]:
         read = self._scalar(factor)
-        return [
-            own._replace(numerator=lambda values, own=own: _times(own.numerator(values), read(values))) for own in terms
-        ]  # type: ignore[misc]
+
+        def scaled(term: _Term) -> _Term:
+            return replace(term, numerator=lambda values: apply(term.numerator(values), read(values)))
+
+        return list(map(scaled, terms))
 
     def _scalar(self, value: Any) -> Formula:
         if not isinstance(value, Node):
@@ -307,10 +317,6 @@ def _as_scalar(value: Any) -> Any:
 
 def _times(value: Any, factor: Any) -> Any:
     return value if isinstance(factor, int | float) and factor == 1 else F.multiply(value, factor)
-
-
-def _over(value: Any, divisor: Any) -> Any:
-    return F.divide(value, divisor)
 
 
 def _total(values: Sequence[Any]) -> Any:

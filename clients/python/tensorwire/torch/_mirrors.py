@@ -16,7 +16,7 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -25,7 +25,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorwire_engine.core.dtypes import Array, DType
-from tensorwire_engine.core.errors import TensorwireError
+from tensorwire_engine.core.errors import TensorwireError, Unavailable
 
 from .._core.scope import AnyTensor
 from .._io.arrays import as_array
@@ -185,9 +185,9 @@ class Mirror:
         if self.layout.span != (0, untyped.nbytes()):  # the guard would also stop the storage's other users
             return
         if is_stale:
-            torch._C._set_storage_data_ptr_access_error_msg(untyped._cdata, _STALE)  # type: ignore[attr-defined]
+            torch._C._set_storage_data_ptr_access_error_msg(untyped._cdata, _STALE)
         else:
-            torch._C._clear_storage_data_ptr_access_error_msg(untyped._cdata)  # type: ignore[attr-defined]
+            torch._C._clear_storage_data_ptr_access_error_msg(untyped._cdata)
 
     @contextmanager
     def _unguarded(self) -> Iterator[None]:
@@ -332,7 +332,7 @@ def upload(session: Session, replicas: Iterable[Replica]) -> None:
 
 def download(mirrors: Iterable[Mirror]) -> None:
     """Updates the local values of those that are stale."""
-    by_session: dict[Session, dict[Mirror, AnyTensor]] = {}
+    by_session: dict[Any, dict[Mirror, AnyTensor]] = {}
     for mirror in mirrors:
         if mirror.newest is not None:
             by_session.setdefault(mirror.newest._session, {})[mirror] = mirror.newest
@@ -398,8 +398,12 @@ def _detach(reference: Callable[[], Session | None]) -> None:
         if (session := reference()) is None:
             return
         if stale := _newer_in(session):
-            with suppress(TensorwireError):  # a step that failed unawaited changed nothing, and must not stop this
+            try:
                 session.wait()
+            except Unavailable:
+                raise
+            except TensorwireError:  # a step that failed unawaited changed nothing, and must not stop the download
+                pass
             download(stale)
         for mirror in list(_MIRRORS):
             mirror.copies -= {copy for copy in mirror.copies if copy.session is session}

@@ -59,7 +59,7 @@ class RemoteModel:
         is_trainable = model.is_trainable and not self._evaluates
         if torch.is_grad_enabled() and (is_trainable or any(map(needs_gradient, call.originals))):
             results = list(map(without_gradient, results))
-        return export.shell.filled(iter(results))
+        return export.structure.filled(iter(results))
 
     def state_dict(self) -> OrderedDict[str, Any]:
         """A copy of the model's `state_dict()`, which later calls leave alone."""

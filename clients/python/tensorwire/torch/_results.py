@@ -50,7 +50,7 @@ class RemoteResult(torch.Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _unmarked(self).__reduce_ex__(protocol)
+        return _unmarked(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _unmarked(self).clone()

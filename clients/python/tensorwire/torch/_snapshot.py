@@ -18,8 +18,9 @@ class Snapshot:
 
     def __init__(self, entries: Iterable[tuple[dict[str, Any], str]], containers: Iterable[object]) -> None:
         """`entries` has a dict and a key, which may be absent. `containers` has dicts, lists, sets and cells."""
-        # Most entries are a module's unused registries and hooks. It is enough, and quicker, to see that they are empty.
-        unused, used = [], []
+        # Most entries are a module's unused registries and hooks. It is quicker to see that they stay empty.
+        unused: list[tuple[dict[str, Any], str]] = []
+        used: list[tuple[dict[str, Any], str]] = []
         for holder, key in entries:
             (unused if key in _OF_MODULES and not holder.get(key) else used).append((holder, key))
         self._unused_dicts, self._unused_keys = [own for own, _ in unused], [key for _, key in unused]

@@ -177,6 +177,9 @@ class Trainer:
         )
 
     def _refuse_gradient_hooks(self, names: Iterable[str]) -> None:
+        for name, module in self._model.root.named_modules():
+            if module._backward_hooks or module._backward_pre_hooks:
+                raise Unimplemented(f"{name} has a hook on its backward pass, {_REMOVE_HOOK}")
         with torch._C.DisableTorchFunctionSubclass():
             for name in names:
                 parameter = self._model.parameters[name]

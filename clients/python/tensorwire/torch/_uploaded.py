@@ -28,6 +28,7 @@ from ._dtypes import stored_as, to_torch
 from ._export import Export, Function, Variant
 from ._mirrors import LOCK, Clock, Copy, Mirror, Replica, WriteSet
 from ._progress import progress
+from ._results import RemoteResult
 from ._snapshot import REGISTRIES, Snapshot
 from ._tracing import state_of
 from ._values import Constants
@@ -133,7 +134,7 @@ class UploadedModel:
                 modes = (False,) * self._own_modules + modes[self._own_modules :]
             dtypes = tuple(torch.float32 if dtype is self._narrow else dtype for dtype in call.dtypes)
             ranks, trainable = tuple(map(len, call.shapes)), self.trainable if differentiates else None
-            variant = Variant(function, call.shell, dtypes, ranks, modes, trainable, self._autocast)
+            variant = Variant(function, call.structure, dtypes, ranks, modes, trainable, self._autocast)
             known = self._exports.get_or_make(variant, list)
             fitting = (own for own in reversed(known) if own.export.guards.hold_for(call.shapes))
             found = next((own for own in fitting if own.attributes.holds()), None) or self._trace(variant, call, known)
@@ -211,7 +212,8 @@ class UploadedModel:
                 call.write_back(position, to_torch(next(arrays), call.dtypes[position]))
         if call.is_remote:
             return list(results)
-        pairs = zip(results, export.dtypes, strict=True)
+        dtypes: Sequence[Any] = export.dtypes
+        pairs = zip(results, dtypes, strict=True)
         return [to_torch(next(arrays), dtype) if isinstance(own, Tensor) else own for own, dtype in pairs]
 
     def _as_input(self, values: Any, dtype: torch.dtype) -> Any:
@@ -224,6 +226,8 @@ class UploadedModel:
         modules, state = list(self.root.modules()), state_of(self.root)
         for name, tensor in state.items():
             _check(name, tensor)
+            if isinstance(tensor, RemoteResult):  # a buffer that was filled by a remote call
+                tensor.detach_()
         filters = {id(own._parameters.get("weight")) for own in modules if type(own) is torch.nn.Conv2d}
         self.replicas = {
             name: Replica.of(tensor, self.session, format="ohwi" if id(tensor) in filters else None)
