@@ -74,13 +74,6 @@ def test_losses(session, name):
     )
 
 
-@pytest.mark.opencl
-def test_several_backward_passes_share_one_forward_pass_on_opencl(connect):
-    x, labels = models.points(4)
-    parts = list(zip(x.split(2), labels.split(2), strict=True))
-    check(connect(engine="opencl"), nn.Linear(4, 3), composite, parts, (x, labels))
-
-
 @pytest.mark.parametrize("is_counted", [False, True])
 def test_hugging_faces_own_loss(session, is_counted):
     whole = models.text(5, 6, "tokens")

@@ -203,6 +203,7 @@ def test_tensors_that_share_memory_are_refused_only_if_they_overlap(session):
         trainer_for(session, model, F.cross_entropy, sgd(model), points())
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
 def test_hooks_that_would_not_run_are_refused(session):
     twins = Twins(session, mlp(), sgd)
     weight, optimizer = twins.models[0][0].weight, twins.optimizers[0]

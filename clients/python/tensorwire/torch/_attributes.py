@@ -73,6 +73,7 @@ class Reads:
     def recorded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the function. Meanwhile the classes of interest have a `__getattribute__` that takes notes."""
         self._end_if_outside()
+        self.attributes = {}  # an export may make a second attempt
         self._thread: int | None = None
         self._walk = _Walk(self._follow)
         self._followed: dict[int, object] = {}
