@@ -355,6 +355,13 @@ def test_a_result_refuses_a_gradient_and_otherwise_is_a_plain_tensor(session):
     assert head.bias.grad == 6
 
 
+def test_a_result_serves_as_a_constant_of_a_loss(session):
+    model, target = mlp(), twt.load(session, mlp(), X)(X)
+    expected = F.mse_loss(model(X), target)
+    trainer = twt.Trainer(session, model, lambda output, _: F.mse_loss(output, target), sgd(model), X, X)
+    assert_close(trainer.step(X, X), expected)
+
+
 def test_inputs_that_the_model_changes_come_back(session):
     model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 3))
     trainer = trainer_for(session, model, F.cross_entropy, sgd(model), (X, torch.arange(3)))

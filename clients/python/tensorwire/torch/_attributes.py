@@ -32,6 +32,7 @@ from torch.utils import _pytree as pytree
 from tensorwire_engine.core.errors import Unimplemented
 
 from ._export import Function
+from ._results import unmark
 from ._snapshot import HOOKS, REGISTRIES, Snapshot
 from ._tracing import state_of
 
@@ -142,7 +143,7 @@ class Reads:
             is_new_parameter = isinstance(tensor, torch.nn.Parameter) and id(tensor) not in self.constants
             if is_new_parameter and id(tensor) in self._walk.seen:
                 self.outside.append(tensor)
-            self.constants[id(tensor)] = tensor
+            self.constants[id(tensor)] = unmark(tensor)  # an export takes no subclass
         is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
         if is_in_place and operands and self._is_outside(operands[0]) and id(operands[0]) in self._walk.seen:
             self.outside.append(operands[0])

@@ -19,11 +19,14 @@ from ._watching import access
 _DETACHES = {torch.Tensor.detach, torch.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
 _DETACHES_IN_PLACE = {torch.Tensor.detach_, torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _TAKES_GRADIENT = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_TRANSPOSES = {getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real")}
 _READS_ONLY_FIRST = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 _READS_NO_VALUES = ("new_", "empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like", "__get__")
 
 
 class RemoteResult(torch.Tensor):
+    """A tensor that should have had a gradient."""
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -32,9 +35,8 @@ class RemoteResult(torch.Tensor):
         if func in _TAKES_GRADIENT:
             _refuse()
         if func in _DETACHES_IN_PLACE or func == torch.Tensor.__repr__:
-            return func(_unmarked(args[0], in_place=func in _DETACHES_IN_PLACE), *args[1:], **kwargs)
-        operands = pytree.tree_leaves((args, kwargs))
-        access(operands)
+            return func(unmark(args[0]) if func in _DETACHES_IN_PLACE else _plain_view(args[0]), *args[1:], **kwargs)
+        access(pytree.tree_leaves((args, kwargs)))
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
             is_view = name == "__get__" and func in _TRANSPOSES
@@ -50,16 +52,13 @@ class RemoteResult(torch.Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _unmarked(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return _plain_view(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _unmarked(self).clone()
+        return _plain_view(self).clone()
 
     def __format__(self, spec: str) -> str:
-        return format(_unmarked(self), spec)
-
-
-_TRANSPOSES = {getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real")}
+        return format(_plain_view(self), spec)
 
 
 def without_gradient(result: Any) -> Any:
@@ -73,11 +72,15 @@ def needs_gradient(value: object) -> bool:
     return isinstance(value, RemoteResult) or (isinstance(value, torch.Tensor) and value.requires_grad)
 
 
-def _unmarked(tensor: torch.Tensor, in_place: bool = False) -> torch.Tensor:
-    if not in_place:
-        return tensor.as_subclass(torch.Tensor)
-    tensor.__class__ = torch.Tensor
-    return tensor
+def unmark(value: Any) -> Any:
+    """Makes a marked tensor a plain one, in place."""
+    if type(value) is RemoteResult:
+        value.__class__ = torch.Tensor  # type: ignore[assignment]
+    return value
+
+
+def _plain_view(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor)
 
 
 def _refuse(*_: object) -> NoReturn:

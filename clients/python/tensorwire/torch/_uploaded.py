@@ -28,7 +28,7 @@ from ._dtypes import stored_as, to_torch
 from ._export import Export, Function, Variant
 from ._mirrors import LOCK, Clock, Copy, Mirror, Replica, WriteSet
 from ._progress import progress
-from ._results import RemoteResult
+from ._results import unmark
 from ._snapshot import REGISTRIES, Snapshot
 from ._tracing import state_of
 from ._values import Constants
@@ -225,9 +225,7 @@ class UploadedModel:
         """Lists the modules and their tensors, and forgets all that was made for an earlier list."""
         modules, state = list(self.root.modules()), state_of(self.root)
         for name, tensor in state.items():
-            _check(name, tensor)
-            if isinstance(tensor, RemoteResult):  # a buffer that was filled by a remote call
-                tensor.detach_()
+            _check(name, unmark(tensor))
         filters = {id(own._parameters.get("weight")) for own in modules if type(own) is torch.nn.Conv2d}
         self.replicas = {
             name: Replica.of(tensor, self.session, format="ohwi" if id(tensor) in filters else None)
