@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+import torchvision
+import transformers
 
 
 class Setup(NamedTuple):
@@ -63,8 +65,6 @@ def parse(name: str) -> Workload:
 
 
 def _vision(name: str, batch: int) -> Setup:
-    import torchvision
-
     model = torchvision.models.get_model(name)
     if name.startswith("vit"):  # its head starts as zeros, which would hide a wrong answer
         model.heads.head.reset_parameters()
@@ -74,8 +74,6 @@ def _vision(name: str, batch: int) -> Setup:
 
 
 def _text(name: str, shape: tuple[int, ...]) -> Setup:
-    import transformers
-
     tokens = torch.randint(30_000, shape)
     if name == "bert":
         model = transformers.BertForSequenceClassification(transformers.BertConfig())

@@ -140,6 +140,11 @@ class Renderer:
         loads = self.loads(self.loaded([formula], known))
         return [*loads, *self.tile([], known, [formula], [f"{variable} = {self.names[formula]};"])]
 
+    def moving_along(self, axes: Collection[int]) -> str:
+        """A bit for each of the first 64 operands that has a stride along these axes."""
+        moving = (index for view, index in self.operands.items() if any(view.strides[axis] for axis in axes))
+        return f"{sum(1 << index for index in moving if index < 64)}UL"
+
     def address(self, view: View) -> str:
         operand = self.operands[view]
         return f"(buffer{operand} + at[{operand}])"

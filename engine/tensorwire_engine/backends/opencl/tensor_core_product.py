@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from ...compiler.sort_scan import Book
@@ -22,6 +23,7 @@ from .tuning import Tuning
 _CHUNK_BYTES, _STAGE_BYTES = 16, 128
 _PANEL_COLUMNS = 64  # of an operand that is fetched along n
 _LONGEST_MAPPED = 2**30  # keeps the copy engine's coordinates inside 31 bits
+_MANY_COLUMNS = 2**12
 _PERSISTENT = "persistent_product"
 _LONGEST_WHOLE_SUM = 2**15  # so many products of bytes fit 32 bits
 
@@ -77,7 +79,8 @@ class CoreProduct(ProductSkeleton):
         return _STAGE_BYTES // self._itemsize
 
     def arranged(self, book: Book) -> list[Sweep]:
-        return arranged(*self._given, self._words, self.tuning, book)
+        *copies, product = arranged(*self._given, self._words, self.tuning, book)
+        return [*copies, *_with_aligned_columns(product, self._words.elements)]
 
     def recipe(self) -> Recipe:
         recipe, (tile, _) = super().recipe(), self.cut
@@ -100,13 +103,15 @@ class CoreProduct(ProductSkeleton):
         return macros | self._cores.multiplication("MULTIPLY_TILE", tile.n, turned=turned)
 
     def epilogue(self, renderer: Renderer, loaded: Sequence[View], statements: list[str]) -> dict[str, object]:
-        (tile, _), m, n = self.cut, self.product.m[-1], self.product.n
-        matrices = [view for view in loaded if view.strides[m] and len(n) == 1 and view.strides[n[0]] == 1]
+        m, n = self.product.m, self.product.n
+        matrices = [view for view in loaded if view.strides[m[-1]] and len(n) == 1 and view.strides[n[0]] == 1]
         return {
             "EACH_EPILOGUE_OPERAND(DO)": " ".join(f"DO({renderer.operands[view]})" for view in loaded),
             "EACH_EPILOGUE_MATRIX(DO)": " ".join(f"DO({renderer.operands[view]})" for view in matrices),
             "RESULT": statements,
-            "RESULTS_AT_ONCE": 1 if not self.has_short_results else 8 if tile.is_persistent else 4,
+            "RESULTS_AT_ONCE": 4 if self.has_short_results else 1,
+            "ALONG_M": renderer.moving_along(m),
+            "ALONG_N": renderer.moving_along(n),
         }
 
     def _fetch(self, renderer: Renderer, factor: Factor) -> dict[str, object]:
@@ -120,3 +125,20 @@ class CoreProduct(ProductSkeleton):
             "ADDRESS": address,
             "FORMULA": f"from = (global const item_t *){address}; is_due = {is_inside};",
         }
+
+
+def _with_aligned_columns(sweep: Sweep, lanes: int) -> list[Sweep]:
+    """Splits off the last columns of a wide result, as of an odd vocabulary, so that the rest are stored as vectors."""
+    product, target = MatrixProduct.find(sweep), sweep.stores[0].view
+    assert product
+    axis, columns = product.n[-1], sweep.dims[product.n[-1]]
+    pitch = math.gcd(target.offset, *(stride for own, stride in enumerate(target.strides) if own != axis))
+    if columns < _MANY_COLUMNS or columns % lanes == 0 or target.strides[axis] != 1 or pitch % lanes:
+        return [sweep]
+
+    def share(start: int, count: int) -> Sweep:
+        dims = (*sweep.dims[:axis], count, *sweep.dims[axis + 1 :])
+        return replace(sweep.with_views(lambda view: view.sliced(axis, start, count)), dims=dims)
+
+    aligned = columns - columns % lanes
+    return [share(aligned, columns - aligned), share(0, aligned)]

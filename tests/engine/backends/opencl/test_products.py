@@ -76,6 +76,15 @@ def test_a_persistent_work_group_takes_many_tiles(monkeypatch, tile, sizes, layo
     assert kernels(check_matmul(engine, "wgmma", sizes, layouts, dtypes, **fields))[0] == "wgmma_persistent_product"
 
 
+@pytest.mark.parametrize("loop", LOOPS[:2])
+def test_the_odd_columns_of_a_wide_result_are_computed_apart(monkeypatch, loop):
+    src, weights = whole([70, 24], "bf16"), whole([24, 4099], "bf16", "ba", seed=1)
+    op = {"kind": "matmul", "dst": memory([70, 4099], "f32", [4104, 1])}
+    outputs = run(engine_with(monkeypatch, loop), op, src=src, weights=weights)
+    np.testing.assert_array_equal(outputs["dst"], src.values.astype(np.float64) @ weights.values.astype(np.float64))
+    assert len([kernel for kernel in kernels(outputs) if kernel.startswith(loop)]) == 2
+
+
 @pytest.mark.parametrize("seed", range(DRAWS))
 @pytest.mark.parametrize("copied_from", [0, 2**40], ids=["copied", "in place"])
 @pytest.mark.parametrize("loop", LOOPS)

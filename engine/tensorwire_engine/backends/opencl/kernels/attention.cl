@@ -70,9 +70,9 @@
 #define KEY_OF(i) (BY_KEY ? band_start + ROW_OF(i) : start + COLUMN_OF(i))
 
 // Past the edges, formulas read the last query or key again.
-#define AT_SCORE(i)                                                                              \
-    index_t at[OPERANDS];                                                                        \
-    index_t query = min(QUERY_OF(i), table->queries - 1), key = min(KEY_OF(i), table->keys - 1); \
+#define AT_SCORE(i)                                                                                   \
+    index_t at[OPERANDS];                                                                             \
+    index_t query = min(QUERY_OF(i), table->queries - 1), key = min(KEY_OF(i), table->keys - 1);      \
     EACH_OPERAND at[o] = head_at[o] + (ALONG_QUERIES >> o & 1 ? query * table->line_strides[o] : 0) + \
                          (ALONG_KEYS >> o & 1 ? key * table->lane_strides[o] : 0);
 
@@ -91,19 +91,21 @@ INLINE uint kept_run(ulong first, int count, ulong seed, ulong offset, uint thre
     }
     return bits >> (RAGGED_DRAWS ? first % 4 : 0) & ((1UL << count) - 1);
 }
-#define KEPT_RUN(query, key, count) \
-    kept_run(((ulong)(head * turns + turn) * table->queries + (query)) * table->keys + (key), count, seed, counter, threshold)
+#define KEPT_RUN(query, key, count)                                                                  \
+    kept_run(((ulong)(head * turns + turn) * table->queries + (query)) * table->keys + (key), count, \
+             seed, counter, threshold)
 
-// Each lane draws for 32 of its warp's 16 x 64 scores, in runs along the keys, and then collects the words that hold its own.
+// Each lane draws for 32 of its warp's 16 x 64 scores, in runs along the keys.
+// It then collects the words that hold the bits of its own scores.
 #if BY_KEY
-#define DRAW                                                                                                  \
-    index_t first_query = start + id % 32 * 2, first_key = band_start + WARP_ROW;                            \
+#define DRAW                                                                                                     \
+    index_t first_query = start + id % 32 * 2, first_key = band_start + WARP_ROW;                                \
     uint drawn = KEPT_RUN(first_query, first_key, 16) | KEPT_RUN(first_query + 1, first_key, 16) << 16, kept[8]; \
     EACH(i, 8) kept[i] = from_lane(drawn, i * 4 + id % 4) >> id % 32 / 4;
 #define IS_KEPT(i) (kept[(i) / 4] & 1u << ((i) % 2 * 16 + HALF_OF(i) * 8))
 #else
-#define DRAW                                                                                                  \
-    uint drawn = KEPT_RUN(band_start + ROW_OF(id & 2), start + id % 2 * 32, 32), kept[4];                     \
+#define DRAW                                                                              \
+    uint drawn = KEPT_RUN(band_start + ROW_OF(id & 2), start + id % 2 * 32, 32), kept[4]; \
     EACH(i, 4) kept[i] = from_lane(drawn, id / 4 * 4 + i) >> id % 4 * 2;
 #define IS_KEPT(i) (kept[HALF_OF(i) * 2 + (i) / 16] & 1u << ((i) / 4 % 4 * 8 + (i) % 2))
 #endif

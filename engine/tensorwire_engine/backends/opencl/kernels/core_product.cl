@@ -49,11 +49,8 @@
 #define PITCH (RIGHT_SIDE + 8)
 #define SUM_AT(row, column) ((local sum_t *)sheets + (row) * PITCH + ((column) ^ ((column) >> 3 & 4)))
 #define SUM_BYTES (LEFT_SIDE * PITCH * 4)
-#define FIND_RESULT(i)                                               \
-    uint row = min(first_row + (i) * (GROUP / ACROSS), LEFT_sides - 1); \
-    index_t at[OPERANDS];                                            \
-    EACH_OPERAND at[o] = column_at[o];                               \
-    advance(at, LEFT_LOOPS, m + row);
+#define FIND_RESULT(first_row, i) uint row = first_row + (i) * (GROUP / ACROSS);
+#define TAKE_LOADED(o) Tile##o tile##o = loaded##o[result];
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void core_product(BUFFERS, TABLE_ARGUMENT) {
@@ -105,11 +102,11 @@ void core_product(BUFFERS, TABLE_ARGUMENT) {
 #endif
     barrier(CLK_LOCAL_MEM_FENCE);
     _Pragma("unroll 1") for (uint column = id % ACROSS * LANES; column < RIGHT_sides; column += 64) {
-        index_t column_at[OPERANDS];
-        EACH_OPERAND column_at[o] = batch_at[o];
-        advance(column_at, RIGHT_LOOPS, n + column);
         uint rows_at_once = RESULTS_AT_ONCE * (GROUP / ACROSS);
-        _Pragma("unroll 1") for (uint first_row = id / ACROSS; first_row < LEFT_sides; first_row += rows_at_once)
-            FINISH_RESULTS(RESULTS_AT_ONCE, FIND_RESULT)
+        _Pragma("unroll 1") for (uint first_row = id / ACROSS; first_row < LEFT_sides; first_row += rows_at_once) {
+            EACH_EPILOGUE_OPERAND(DECLARE_TILES)
+            LOAD_BATCH(FIND_RESULT, first_row)
+            FINISH_BATCH(FIND_RESULT, first_row, TAKE_LOADED)
+        }
     }
 }

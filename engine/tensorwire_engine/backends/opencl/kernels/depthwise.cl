@@ -13,8 +13,8 @@
 #define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
 #define LOWEST (TAP_STEP < 0 ? (TAPS - 1) * TAP_STEP : 0)
 #define SPAN ((OUTPUTS - 1) * OUTPUT_STEP + (TAPS - 1) * (TAP_STEP < 0 ? -TAP_STEP : TAP_STEP) + 1)
-#define WIDENED_LANES(to, o, WIDEN, is_inside) {         \
-        GATHER(o, loaded, is_inside, 0)                  \
+#define WIDENED_LANES(to, o, WIDEN, is_inside) {                \
+        GATHER(o, loaded, is_inside, 0)                         \
         EACH(lane, LANES) to[lane] = WIDEN(loaded.items[lane]); \
     }
 

@@ -50,11 +50,11 @@
 
 // A window's padding is fetched as zeros, and 0 * infinity is NaN. So where the host defines TERM and IS_TERM_INSIDE, a
 // sum that is NaN is taken again, a term at a time, without the padding. `from` has the offsets of that result.
-#define SUM_WITHOUT_PADDING(total, from)                                                \
-    real total = 0;                                                                     \
+#define SUM_WITHOUT_PADDING(total, from)                                                  \
+    real total = 0;                                                                       \
     _Pragma("unroll 1") for (index_t step = begin; step < end && !isnan(total); step++) { \
-        index_t at[OPERANDS];                                                           \
-        EACH_OPERAND at[o] = from[o];                                                   \
-        advance(at, K_LOOPS, step);                                                     \
-        if (IS_TERM_INSIDE) total += TERM;                                              \
+        index_t at[OPERANDS];                                                             \
+        EACH_OPERAND at[o] = from[o];                                                     \
+        advance(at, K_LOOPS, step);                                                       \
+        if (IS_TERM_INSIDE) total += TERM;                                                \
     }

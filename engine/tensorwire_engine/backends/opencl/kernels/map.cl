@@ -2,19 +2,19 @@
 // SIZES: tiles, and the rank of their loops.
 
 // Not a function: Oclgrind cannot run one that was inlined with restrict parameters.
-#define MAP_TILE(tile) {                        \
-        index_t at[OPERANDS];                   \
-        EACH_OPERAND at[o] = table->starts[o];  \
-        advance(at, table->loops, RANK, tile);  \
-        BODY                                    \
+#define MAP_TILE(tile) {                       \
+        index_t at[OPERANDS];                  \
+        EACH_OPERAND at[o] = table->starts[o]; \
+        advance(at, table->loops, RANK, tile); \
+        BODY                                   \
     }
 
-#define MAP_TILES(group)                                                                       \
-    index_t first = (index_t)(group) * (GROUP * REPEATS) + (uint)get_local_id(0);              \
-    if (first + (REPEATS - 1) * GROUP < table->tiles) {                                        \
+#define MAP_TILES(group)                                                                           \
+    index_t first = (index_t)(group) * (GROUP * REPEATS) + (uint)get_local_id(0);                  \
+    if (first + (REPEATS - 1) * GROUP < table->tiles) {                                            \
         UNROLLED for (int repeat = 0; repeat < REPEATS; repeat++) MAP_TILE(first + repeat * GROUP) \
-    } else if (REPEATS > 1) {                                                                  \
-        _Pragma("unroll 1") for (; first < table->tiles; first += GROUP) MAP_TILE(first)       \
+    } else if (REPEATS > 1) {                                                                      \
+        _Pragma("unroll 1") for (; first < table->tiles; first += GROUP) MAP_TILE(first)           \
     }
 
 #ifndef JOBS

@@ -87,7 +87,7 @@ INLINE_LOOP void advance(index_t *at, IN_TABLE Loop *loops, int count, index_t i
 #define POSITION(o) (signed_index_t)ITEM_OFFSET(o, SLOT(o))
 
 // Where lanes count on from a multiple of 4, four neighbours name the same run of Philox, which is computed once.
-#define PHILOX_AT(o, seed, offset)                                                                        \
+#define PHILOX_AT(o, seed, offset)                                                                          \
     (run##o % 4 == 0 && !turned##o ? philox_word(ITEM_OFFSET(o, (SLOT(o) & ~3)), SLOT(o) % 4, seed, offset) \
                                    : philox(POSITION(o), seed, offset))
 

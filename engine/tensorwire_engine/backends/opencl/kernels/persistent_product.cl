@@ -1,8 +1,8 @@
 // A matrix product on Hopper, with one work-group on each compute unit, which takes tile after tile.
 //
-// Its three crews (warp groups) have roles. The producer has the copy engine fetch operands into a ring of STAGES stages. The two
-// consumers take whole tiles in turn, so that one runs its epilogue while the other keeps the tensor cores busy.
-// Barriers in local memory say that a stage is full, that it is empty, and whose turn it is.
+// Its three crews (warp groups) have roles. The producer has the copy engine fetch operands into a ring of STAGES
+// stages. The two consumers take whole tiles in turn, so that one runs its epilogue while the other keeps the tensor
+// cores busy. Barriers in local memory say that a stage is full, that it is empty, and whose turn it is.
 //
 // The host defines what the included files need, and for each factor F_ADDRESS.
 
@@ -11,21 +11,22 @@
 #define PRODUCER 2
 #define WARPS_OF_A_CREW 4
 
-// A warp passes its 16 rows of sums through local memory, 64 columns at a time, so that results leave as vectors.
-// The XORs keep both the writes and the reads free of bank conflicts.
+// A warp passes its sums through local memory, a panel of 16 rows by 64 columns at a time, so that results leave as
+// vectors. The XORs keep both the writes and the reads free of bank conflicts.
 #define PANEL_BYTES (16 * 64 * 4)
-#define SUM_AT(row, column) (panel + (row) * 64 + ((column) ^ (row) % 4 * 8 ^ ((column) >> 3 & 4)))
-#define PANEL_ROW(i) (ROW_OF(i) - WARP_ROW)
-#define VECTORS (16 * ACROSS / 32)  // of a panel, for each lane
-#define AT_ONCE (RESULTS_AT_ONCE < VECTORS ? RESULTS_AT_ONCE : VECTORS)
-#define FIND_RESULT(i)                                                                      \
-    uint place = (first + (i)) * 32 + id % 32;                                              \
-    uint row = min(place / ACROSS, LEFT_sides - first_row - 1);                             \
-    uint column = min(place % ACROSS * LANES, RIGHT_sides - first_column - LANES);          \
-    index_t at[OPERANDS];                                                                   \
-    EACH_OPERAND at[o] = batch_at[o];                                                       \
-    advance(at, RIGHT_LOOPS, n + first_column + column);                                    \
-    advance(at, LEFT_LOOPS, m + first_row + row);
+#define SWIZZLED(row, column) ((row) * 64 + ((column) ^ (row) % 4 * 8 ^ ((column) >> 3 & 4)))
+#define SUM_AT(row, column) (panel + SWIZZLED((row) % 16, (column) % 64))
+#define PANEL_BATCHES (16 * ACROSS / 32 / RESULTS_AT_ONCE)
+#define BATCHES (SUMS / 32 * PANEL_BATCHES)
+#define FIND_RESULT(batch, i)                                                      \
+    uint own_panel = (batch) / PANEL_BATCHES;                                      \
+    uint place = ((batch) % PANEL_BATCHES * RESULTS_AT_ONCE + (i)) * 32 + id % 32; \
+    uint row = own_panel / (RIGHT_SIDE / 64) * 64 + WARP_ROW + place / ACROSS;     \
+    uint column = own_panel % (RIGHT_SIDE / 64) * 64 + place % ACROSS * LANES;
+
+// The operands of one batch are loaded while the batch before it is finished.
+#define KEEP_TILES(o) Tile##o kept##o[RESULTS_AT_ONCE]; EACH(i, RESULTS_AT_ONCE) kept##o[i] = loaded##o[i];
+#define TAKE_KEPT(o) Tile##o tile##o = kept##o[result];
 
 #define PANELS_START (STAGES * STAGE_BYTES)
 #define BARRIERS_START (PANELS_START + 2 * WARPS_OF_A_CREW * PANEL_BYTES)
@@ -64,8 +65,8 @@ INLINE void copy_box(local uchar *to, global const uchar *map, ulong from, uint 
 }
 
 // A sheet along k is one box, and a turned one has a box for each panel.
-#define FETCH(F, first) EACH(panel, F##_ALONG_K ? 1 : F##_SIDE / 64)                                      \
-    copy_box(F##_SHEET(stage).start + panel * DEPTH * 128, F##_map, (ulong)F##_ADDRESS,                   \
+#define FETCH(F, first) EACH(panel, F##_ALONG_K ? 1 : F##_SIDE / 64)                    \
+    copy_box(F##_SHEET(stage).start + panel * DEPTH * 128, F##_map, (ulong)F##_ADDRESS, \
              (F##_ALONG_K ? start : first + panel * 64) * sizeof(item_t), F##_ALONG_K ? first : start, FULL(stage));
 
 INLINE void sync_warp(void) { asm volatile("bar.warp.sync -1;" ::: "memory"); }
@@ -88,7 +89,8 @@ void persistent_product(BUFFERS, global const uchar *LEFT_map, global const ucha
         acquire_map(LEFT_map);
         acquire_map(RIGHT_map);
         uint stage = 0, parity = 1;
-        _Pragma("unroll 1") for (index_t number = get_group_id(0); number < table->all_tiles; number += get_num_groups(0)) {
+        _Pragma("unroll 1")
+        for (index_t number = get_group_id(0); number < table->all_tiles; number += get_num_groups(0)) {
             FIND_TILE(number)
             index_t *at = batch_at;
             // A last part that is shorter than the others is filled up with zeros.
@@ -103,6 +105,7 @@ void persistent_product(BUFFERS, global const uchar *LEFT_map, global const ucha
     } else {
         HOPPER("setmaxnreg.inc.sync.aligned.u32 232;")
         local sum_t *panel = (local sum_t *)(sheets + PANELS_START + get_local_id(0) / 32 * PANEL_BYTES);
+        uint first_pair = ADDRESS(SUM_AT(ROW_OF(0), COLUMN_OF(0)));
         bool leads_warp = id % 32 == 0;
         sum_t sums[SUMS];
         EACH(i, SUMS) sums[i] = 0;
@@ -112,6 +115,8 @@ void persistent_product(BUFFERS, global const uchar *LEFT_map, global const ucha
             uint stage = nth * steps % STAGES, parity = nth * steps / STAGES & 1, stage_before = 0;
             FIND_TILE(number)
             PREFETCH_EPILOGUE(CREW)
+            EACH_EPILOGUE_OPERAND(DECLARE_TILES)
+            LOAD_BATCH(FIND_RESULT, 0)
             await(TURN(crew), (nth / 2 & 1) ^ !crew);
             PIN(sums, SUMS)
             _Pragma("unroll 1") for (uint done = 0; done < steps; done++) {
@@ -129,20 +134,20 @@ void persistent_product(BUFFERS, global const uchar *LEFT_map, global const ucha
             PIN(sums, SUMS)
             if (leads_warp) arrive(EMPTY(stage_before));
 
-            _Pragma("unroll 1") for (uint piece = 0; piece < SUMS / 32; piece++) {
-                uint first_row = piece / (RIGHT_SIDE / 64) * 64 + WARP_ROW, first_column = piece % (RIGHT_SIDE / 64) * 64;
-                if (first_row >= LEFT_sides || first_column >= RIGHT_sides) continue;
+            _Pragma("unroll 1") for (uint batch = 0; batch < BATCHES; batch++) {
+                EACH_EPILOGUE_OPERAND(KEEP_TILES)
+                LOAD_BATCH(FIND_RESULT, min(batch + 1, BATCHES - 1u))
                 sync_warp();
-                // Given `own == piece`, the compiler would index `sums` by `piece`, and so move them out of registers.
-                EACH(own, SUMS / 32) if (1u << piece & 1u << own) EACH(pair, 16) {
+                // Given `==`, the compiler would index `sums` by `batch`, and so move them out of the registers.
+                EACH(own, SUMS / 32) if (batch % PANEL_BATCHES == 0 && 1u << batch / PANEL_BATCHES & 1u << own)
+                     EACH(pair, 16) {
                     sum_t *two = sums + own * 32 + pair * 2;
-                    local sum_t *to = SUM_AT(PANEL_ROW(pair * 2), COLUMN_OF(pair * 2));
+                    uint to = (first_pair ^ SWIZZLED(0, pair / 2 * 8) * 4) + pair % 2 * 8 * 64 * 4;
                     asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
-                                 :: "r"(ADDRESS(to)), "r"(as_uint(two[0])), "r"(as_uint(two[1])) : "memory");
+                                 :: "r"(to), "r"(as_uint(two[0])), "r"(as_uint(two[1])) : "memory");
                 }
                 sync_warp();
-                _Pragma("unroll 1") for (uint first = 0; first < VECTORS; first += AT_ONCE)
-                    FINISH_RESULTS(AT_ONCE, FIND_RESULT)
+                FINISH_BATCH(FIND_RESULT, batch, TAKE_KEPT)
             }
         }
     }

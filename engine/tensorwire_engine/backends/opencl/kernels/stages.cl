@@ -1,6 +1,7 @@
 // What the two products on tensor cores share. A stage is one sheet of each operand, DEPTH long in k.
 // The host defines item_t, an element's bits; EACH_EPILOGUE_OPERAND, and EACH_EPILOGUE_MATRIX for those with an element
-// for each result; RESULT, which stores LANES of `sum` given their tiles; and RESULTS_AT_ONCE.
+// for each result; RESULT, which stores LANES of `sum` given their tiles;
+// RESULTS_AT_ONCE; and ALONG_M and ALONG_N, with a bit for each operand that moves along that side.
 
 #define STAGE_BYTES ((LEFT_SIDE + RIGHT_SIDE) * 128)
 #define ROWS(F) (F##_ALONG_K ? F##_SIDE : DEPTH)
@@ -8,34 +9,53 @@
 #define RIGHT_SHEET(stage) ((Sheet){sheets + (stage) * STAGE_BYTES + LEFT_SIDE * 128, ROWS(RIGHT), !RIGHT_ALONG_K})
 
 // Asks the L2 cache for the tile of each matrix that the epilogue will read. `count` work-items share the rows.
-#define PREFETCH(o)                                                                                        \
+#define PREFETCH(o)                                                                                     \
     _Pragma("unroll 1") for (uint column = 0; column < RIGHT_sides; column += 128 / sizeof(*buffer##o)) \
         prefetch_line(buffer##o + (at[o] + column));
-#define PREFETCH_EPILOGUE(count)                                           \
+#define PREFETCH_EPILOGUE(count)                                              \
     _Pragma("unroll 1") for (uint row = id; row < LEFT_sides; row += count) { \
-        index_t at[OPERANDS];                                              \
-        EACH_OPERAND at[o] = batch_at[o];                                  \
-        advance(at, LEFT_LOOPS, m + row);                                  \
-        advance(at, RIGHT_LOOPS, n);                                       \
-        EACH_EPILOGUE_MATRIX(PREFETCH)                                     \
+        index_t at[OPERANDS];                                                 \
+        EACH_OPERAND at[o] = batch_at[o];                                     \
+        advance(at, LEFT_LOOPS, m + row);                                     \
+        advance(at, RIGHT_LOOPS, n);                                          \
+        EACH_EPILOGUE_MATRIX(PREFETCH)                                        \
     }
 
-// The epilogue for `count` vectors of results. All their loads start before the first is needed, so they wait for
-// memory once. FIND(i) sets `at`, and the `row` and `column` of SUM_AT; past the tile's edge it repeats the last result.
-#define DECLARE_EARLY(o) Tile##o early##o[RESULTS_AT_ONCE];
-#define LOAD_EARLY(o) { LOAD(o) early##o[result] = tile##o; }
-#define TAKE_EARLY(o) Tile##o tile##o = early##o[result];
-#define FINISH_RESULTS(count, FIND) {                                                        \
-        EACH_EPILOGUE_OPERAND(DECLARE_EARLY)                                                 \
-        EACH(result, count) { FIND(result) EACH_EPILOGUE_OPERAND(LOAD_EARLY) }               \
-        EACH(result, count) {                                                                \
-            FIND(result)                                                                     \
-            union { uint4 words[2]; sum_t items[8]; } own;                                   \
-            if (LANES < 4) EACH(i, LANES) own.items[i] = *SUM_AT(row, column + i);           \
-            else EACH(i, LANES / 4) own.words[i] = *(local uint4 *)SUM_AT(row, column + i * 4); \
-            sum_t *sum = own.items;                                                          \
-            EACH_EPILOGUE_OPERAND(TAKE_EARLY)                                                \
-            RESULT                                                                           \
-        }                                                                                    \
+// Knowing which operands stand still, the compiler loads a bias once for many rows.
+#define ADVANCE_ALONG(at, along, SIDE, index) {                        \
+        index_t moves[OPERANDS];                                       \
+        EACH_OPERAND moves[o] = 0;                                     \
+        advance(moves, SIDE##_LOOPS, index);                           \
+        EACH_OPERAND if (o >= 64 || along >> o & 1) at[o] += moves[o]; \
     }
-#define ACROSS (64 / LANES)
+#define FIND_OPERANDS(row, column)                                          \
+    index_t at[OPERANDS];                                                   \
+    EACH_OPERAND at[o] = batch_at[o];                                       \
+    ADVANCE_ALONG(at, ALONG_N, RIGHT, n + min(column, RIGHT_sides - LANES)) \
+    ADVANCE_ALONG(at, ALONG_M, LEFT, m + min(row, LEFT_sides - 1))
+
+// The epilogue takes a batch of RESULTS_AT_ONCE vectors, whose loads all start before the first is needed.
+// FIND(batch, i) sets a vector's `row` and `column` in the tile. Loads past the tile's edge repeat the last ones.
+#define DECLARE_TILES(o) Tile##o loaded##o[RESULTS_AT_ONCE];
+#define LOAD_TILE(o) { LOAD(o) loaded##o[result] = tile##o; }
+#define LOAD_BATCH(FIND, batch) EACH(result, RESULTS_AT_ONCE) { \
+        FIND(batch, result)                                     \
+        FIND_OPERANDS(row, column)                              \
+        EACH_EPILOGUE_OPERAND(LOAD_TILE)                        \
+    }
+#define FINISH_BATCH(FIND, batch, TAKE_TILE) {                                                                        \
+        union { uint4 words[2]; sum_t items[8]; } staged[RESULTS_AT_ONCE];                                            \
+        EACH(result, RESULTS_AT_ONCE) {  /* volatile, or each load would sink into its branch below */                \
+            FIND(batch, result)                                                                                       \
+            if (LANES < 4) EACH(i, LANES) staged[result].items[i] = *(volatile local sum_t *)SUM_AT(row, column + i); \
+            else EACH(i, LANES / 4) staged[result].words[i] = *(volatile local uint4 *)SUM_AT(row, column + i * 4);   \
+        }                                                                                                             \
+        EACH(result, RESULTS_AT_ONCE) {                                                                               \
+            FIND(batch, result)                                                                                       \
+            FIND_OPERANDS(row, column)                                                                                \
+            EACH_EPILOGUE_OPERAND(TAKE_TILE)                                                                          \
+            sum_t *sum = staged[result].items;                                                                        \
+            if (row < LEFT_sides && column < RIGHT_sides) { RESULT }                                                  \
+        }                                                                                                             \
+    }
+#define ACROSS (64 / LANES)  // vectors in a row of 64 columns

@@ -5,8 +5,9 @@
 // of a batch. The base cannot be 0: a box that lies wholly outside the matrix faults unless the base is mapped.
 
 #define SET(field, bits, value) "//sm_90a tensormap.replace.tile." field ".global.b1024." bits " [%0], " value ";\n"
-#define AXIS(axis, size, box) \
-    SET("global_dim", "b32", axis ", " size) SET("box_dim", "b32", axis ", " box) SET("element_stride", "b32", axis ", 1")
+#define AXIS(axis, size, box)                                                     \
+    SET("global_dim", "b32", axis ", " size) SET("box_dim", "b32", axis ", " box) \
+    SET("element_stride", "b32", axis ", 1")
 
 kernel __attribute__((reqd_work_group_size(1, 1, 1)))
 void tensor_map(global uchar *map, uint row_bytes, uint rows, uint box_rows, ulong pitch) {
@@ -16,5 +17,6 @@ void tensor_map(global uchar *map, uint row_bytes, uint rows, uint box_rows, ulo
                  SET("global_stride", "b64", "2, %6")
                  SET("interleave_layout", "b32", "0") SET("swizzle_mode", "b32", "3") SET("fill_mode", "b32", "0")
                  "//sm_90a fence.proxy.tensormap::generic.release.gpu;"
-                 :: "l"(map), "r"(row_bytes), "r"(rows), "r"(box_rows), "l"(pitch), "l"(16UL), "l"(1UL << 34) : "memory");
+                 :: "l"(map), "r"(row_bytes), "r"(rows), "r"(box_rows), "l"(pitch), "l"(16UL), "l"(1UL << 34)
+                 : "memory");
 }
