@@ -146,7 +146,8 @@ INLINE uint4 philox4(ulong base, ulong seed, ulong offset) {
 
 INLINE long philox_word(ulong base, uint word, ulong seed, ulong offset) {
     uint4 words = philox4(base, seed, offset);
-    return word == 0 ? words.x : word == 1 ? words.y : word == 2 ? words.z : words.w;
+    // Not a chain of comparisons: LLVM makes that a switch on two bits, which Oclgrind misreads.
+    return word & 2 ? (word & 1 ? words.w : words.z) : (word & 1 ? words.y : words.x);
 }
 
 INLINE long philox(ulong index, ulong seed, ulong offset) { return philox_word(index & ~3UL, index & 3, seed, offset); }
