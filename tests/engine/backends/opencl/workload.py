@@ -43,6 +43,7 @@ def exercise(engine):
 
 
 if __name__ == "__main__":
+    sys.modules["triton"] = None  # PyTorch would import it, and its LLVM crashes beside Oclgrind's
     chosen = retuned_engine(sys.argv[1])
     chosen.device.programs._compilers = Workers(1, "compiler")  # Oclgrind crashes if it compiles two kernels at once
     importlib.import_module(sys.argv[2]).exercise(chosen)
