@@ -1,17 +1,24 @@
 # Each target does its own set-up in .venv. PYTHON names the interpreter: 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+# A worker for each core, so the references (PyTorch, NumPy's BLAS) get one thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test quick lint bench fuzz opinfo soak image pins check-images check-cluster drivers deploy-tools
+.PHONY: demo test test-all quick lint bench fuzz opinfo soak image pins check-images check-cluster drivers deploy-tools
 
 demo: .venv/.product
 	$(BIN)/tensorwire demo
 
-test: .venv/.dev drivers deploy-tools
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
-
 quick: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not slow and not opencl"
+	$(PYTEST) -m "not slow and not opencl and not exhaustive"
+
+# Every kind of check. Most kernels run once, on small tensors, and PoCL compiles them twice as fast unoptimized.
+test: .venv/.dev drivers deploy-tools
+	POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable $(PYTEST) -m "not exhaustive" --durations 20
+
+# Every case of every check. Run it on a machine with a GPU, after a change to the kernels, and before a release.
+test-all: .venv/.dev drivers deploy-tools
+	$(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

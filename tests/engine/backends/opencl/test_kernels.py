@@ -26,6 +26,7 @@ KIND_TESTS = sorted(
     path for path in ROOT.glob("tests/engine/primitives/test_*.py") if "\ndef exercise(" in path.read_text("utf-8")
 )
 EXERCISES = [WORKLOAD, *(f"tests.engine.primitives.{path.stem}" for path in KIND_TESTS)]
+RECURRENT = "tests.engine.primitives.test_recurrent"  # hundreds of launches, which Oclgrind takes a minute to simulate
 
 
 @pytest.mark.slow
@@ -36,7 +37,14 @@ def test_small_tensors_on_the_paths_of_large_ones(tuning):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("oclgrind") and not os.environ.get("CI"), reason="needs Oclgrind")
-@pytest.mark.parametrize(("tuning", "module"), [("general", WORKLOAD), *(("tuned", module) for module in EXERCISES)])
+@pytest.mark.parametrize(
+    ("tuning", "module"),
+    [
+        ("general", WORKLOAD),
+        *(("tuned", module) for module in EXERCISES if module != RECURRENT),
+        pytest.param("tuned", RECURRENT, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_kernels_stay_in_bounds_and_do_not_race(tuning, module, tmp_path):
     log = tmp_path / "log"
     # Fully optimised code holds 128-bit integers, which Oclgrind cannot interpret.
