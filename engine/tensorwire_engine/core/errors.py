@@ -107,6 +107,12 @@ class PrimitiveNotFound(NotFound):
     code = "primitive_not_found"
 
 
+class CallNotFound(NotFound):
+    """The session does not know this bound call: send the op again with `bind`."""
+
+    code = "call_not_found"
+
+
 class TensorInvalid(TensorwireError):
     """The request that should have written the tensor failed."""
 
@@ -117,6 +123,12 @@ class AlreadyExecuted(TensorwireError):
     """The stream has moved past this sequence number."""
 
     code = "already_executed"
+
+
+class OutOfOrder(TensorwireError):
+    """The request that this one must follow is not the last that its stream accepted."""
+
+    code = "out_of_order"
 
 
 class Cancelled(TensorwireError):

@@ -15,6 +15,7 @@ from ..primitives.contract.operation import WORKSPACE, Operation
 from ..programs.binding import check_arguments, resolve_inline
 from ..wire.request import Fetch, Op, Request
 from .cache import Build
+from .calls import BoundCall, CallTable
 from .constants import Constants
 from .engine import built
 from .job import Fetched, Step, Work
@@ -40,8 +41,11 @@ class Admission:
         uploads: list[Tensor],
         tensors: Mapping[str, Tensor],
         start_build: Callable[[Operation | str], Build],
+        calls: CallTable,
         adapt: Adapter | None = None,
     ) -> None:
+        self._calls = calls
+        self.new_calls: dict[str, BoundCall] = {}
         self._start_build = start_build
         self._bound: list[_Bound] = []
         self.written = {entry.name: tensor for entry, tensor in zip(request.inputs, uploads, strict=True)}
@@ -84,6 +88,13 @@ class Admission:
 
     def _bind(self, index: int, op: Op) -> None:
         args, written, before = op.args, self.written, self._before
+        if op.call:
+            if op.bind is not None:
+                self.new_calls[op.call] = BoundCall(op.bind)
+            call = self.new_calls.get(op.call) or self._calls.get(op.call)
+            if twice := next(filter(call.args.__contains__, args), None):
+                raise invalid(twice, f"the call {brief(op.call)} binds this argument already")
+            args = call.args | args
         tensors = {name: own for name in args.values() if (own := written.get(name) or before.get(name)) is not None}
         if isinstance(op.primitive, str):
             build = self._start_build(op.primitive)

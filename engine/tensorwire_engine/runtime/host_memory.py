@@ -30,6 +30,8 @@ class HostShare:
     evictable: weakref.WeakSet[CacheEntry] = field(default_factory=weakref.WeakSet)
     pinned_bytes: int = 0
     """In the compressed descriptors of its sessions' pins."""
+    call_bytes: int = 0
+    """In its sessions' bound calls."""
 
 
 @dataclass(eq=False)

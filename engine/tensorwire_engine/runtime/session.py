@@ -30,6 +30,7 @@ from ..primitives.contract.operation import Operation
 from ..wire.request import Request, check_name
 from .admission import Adapter, Admission
 from .cache import Build
+from .calls import BoundCall, CallTable
 from .engine import Engine
 from .job import Answer, Job, JobOptions, Work, too_late
 from .pins import Pin, PinTable
@@ -54,6 +55,10 @@ class Submission:
     adapt: Adapter | None = None
     deadline: float = math.inf
     """The time by which it must start, on the monotonic clock."""
+    after: int | None = None
+    """The sequence number of the request that the stream must have accepted last."""
+    unanswered: int | None = None
+    """The client may still retry the requests from this sequence number on."""
     arrived_at: float = field(default_factory=time.monotonic)
     job: Job | None = None
     answer: Future[Answer] | None = None
@@ -82,6 +87,7 @@ class Session:
         self._deleted: list[Future[None]] = []
         """When each deleted stream's work ends. Until then it holds a thread and a queue, and so counts as a stream."""
         self._pins = PinTable(engine.limits.max_primitives, engine.launch_budget.share_of(self._token))
+        self._calls = CallTable(engine.launch_budget.share_of(self._token))
         self._running: set[Future[None]] = set()
         self._turns = threading.Semaphore(engine.limits.max_running_requests)
         self._waiting: set[Future[None]] = set()
@@ -182,6 +188,9 @@ class Session:
             self._check_open()
             self._pins.remove(id)
 
+    def calls(self) -> dict[str, dict[str, str]]:
+        return {name: call.args for name, call in self._calls.all().items()}
+
     def check_room(self, size: int) -> None:
         self.engine.pool.check_room(size, self._account)
 
@@ -190,11 +199,11 @@ class Session:
         self._check_open()
         return Upload(self.engine, self._account, desc)
 
-    def replay(self, stream: str, sequence: int | None) -> Future[Answer] | None:
+    def replay(self, stream: str, sequence: int | None, unanswered: int | None = None) -> Future[Answer] | None:
         """Lets a caller learn that a request is a retry before it receives the request's tensors."""
         with self._lock:
             self._check_open()
-            return self.stream(stream).replay(sequence)
+            return self.stream(stream).replay(sequence, unanswered)
 
     def any_running(self) -> Future[None] | None:
         """The end of a request, which may free memory."""
@@ -215,7 +224,7 @@ class Session:
             if self._is_checking:
                 return self._end_of_check()
             stream = Stream(self.engine) if submission.stream is None else self.stream(submission.stream)
-            submission.answer = stream.replay(submission.sequence)
+            submission.answer = stream.replay(submission.sequence, submission.unanswered)
             self._is_checking = True
         try:
             if submission.answer is None and (blocker := self._accept(submission, stream)):
@@ -242,13 +251,21 @@ class Session:
             self._is_sealed = True
         self._wake_all()
 
-    def resume(self, tensors: Mapping[str, Tensor], streams: Mapping[str, StreamState], pins: Iterable[Pin]) -> None:
+    def resume(
+        self,
+        tensors: Mapping[str, Tensor],
+        streams: Mapping[str, StreamState],
+        pins: Iterable[Pin],
+        calls: Mapping[str, Mapping[str, str]],
+    ) -> None:
         """Fills a new session from a saved one."""
         with self._lock:
             self._tensors.update(tensors)
             self._streams.update((name, Stream(self.engine, state)) for name, state in streams.items())
             for pin in pins:
                 self._pins.restore(pin)
+            for name, args in calls.items():
+                self._calls.add(name, BoundCall(args))
 
     def close(self) -> None:
         """Frees everything, as soon as the requests and downloads that are under way let go of it."""
@@ -256,6 +273,7 @@ class Session:
             self.engine.pool.close(self._account)
             self._tensors, self._streams = {}, {}  # a check under way still reads the old ones
             self._pins.clear()
+            self._calls.clear()
         self._wake_all()
 
     def _check_open(self) -> None:
@@ -288,6 +306,7 @@ class Session:
     def _accept(self, submission: Submission, stream: Stream) -> Future[Any] | None:
         request = submission.request
         _check_wanted(submission, stream)
+        stream.check_follows(submission.after)
         # An awaited request reports the failure of any earlier `"wait": false` request, so those must end first.
         if request.wait and (earlier := stream.last_pending(unawaited_only=True)):
             return earlier
@@ -316,14 +335,15 @@ class Session:
 
     def _admit(self, submission: Submission, stream: Stream) -> Future[Any] | None:
         request, uploads = submission.request, [upload.tensor for upload in submission.uploads]
-        admission = Admission(request, uploads, self._tensors, partial(self._start_build, submission), submission.adapt)
+        start_build = partial(self._start_build, submission)
+        admission = Admission(request, uploads, self._tensors, start_build, self._calls, submission.adapt)
         self._check_count(admission.written, request.free)
         if admission.unfinished_build():
             return submission.unfinished_build() or answered(Answer())
         work = admission.finish(self.engine.pool, self._take, self._check_work)
         if size := max((step.primitive.scratchpad_bytes for step in work.steps), default=0):
             work.scratchpad = stream.scratchpad_for(size, Use.by(work), self._take)
-        self._commit(submission, stream, admission.written, work)
+        self._commit(submission, stream, admission, work)
         return None
 
     def _report_failure(self, submission: Submission, stream: Stream) -> bool:
@@ -334,7 +354,7 @@ class Session:
             if submission.sequence is None:
                 raise failure._copy()  # to raise a local would tie it, this frame and the uploads in a cycle
             submission.answer = answered(Answer(error=failure))
-            stream.hold(submission.sequence, submission.answer)
+            stream.hold(submission.sequence, submission.answer, is_accepted=False)
             return True
 
     def _check_count(self, written: Mapping[str, Tensor], freed: Sequence[str]) -> None:
@@ -344,23 +364,27 @@ class Session:
             if growth > 0:
                 check_limit("the number of the session's tensors", len(self._tensors) + growth, limit, "max_tensors")
 
-    def _commit(self, submission: Submission, stream: Stream, written: Mapping[str, Tensor], work: Work) -> None:
+    def _commit(self, submission: Submission, stream: Stream, admission: Admission, work: Work) -> None:
         request = submission.request
         with self._lock:
             self._check_open()
             _check_wanted(submission, stream)
-            submission.answer = stream.replay(submission.sequence)  # it may have been cancelled during its check
+            # It may have been cancelled during its check.
+            submission.answer = stream.replay(submission.sequence, submission.unanswered)
             if submission.answer:
                 return
+            stream.check_follows(submission.after)
             options = JobOptions(
                 request.wait, self._turns, submission.sequence, submission.arrived_at, submission.deadline
             )
             job = submission.job = Job(self.engine, work, options)
-            self._tensors.update(written)
+            self._tensors.update(admission.written)
+            for name, call in admission.new_calls.items():
+                self._calls.add(name, call)
             for name in request.free:
                 self._tensors.pop(name, None)
             submission.answer = job.answer if request.wait else answered(Answer())
-            stream.hold(submission.sequence, submission.answer)
+            stream.hold(submission.sequence, submission.answer, is_accepted=True)
             self._running.add(job.ended)
             job.ended.add_done_callback(self._finished)
             stream.enqueue(job)

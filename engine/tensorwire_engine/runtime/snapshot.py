@@ -34,6 +34,7 @@ class Snapshot:
             "tensors": {name: self._number(tensor) for name, tensor in session.values().items()},
             "streams": {name: self._stream(stream.state()) for name, stream in session.streams().items()},
             "primitives": {id: pin.descriptor() for id, pin in session.pinned().items()},
+            "calls": session.calls(),
         }
         self._by_serial = {tensor.serial: number for tensor, number in self._numbers.items()}
         self.fields["values"] = [self._value(tensor) for tensor in self._numbers]
@@ -58,8 +59,14 @@ class Snapshot:
         }
 
     def _stream(self, state: StreamState) -> Json:
-        held = state.held and self._answer(state.held.result())
-        return {"sequence": state.sequence, "held": held, "unreported": _error_fields(state.unreported)}
+        held = {number: self._answer(answer.result()) for number, answer in state.held.items()}
+        return {
+            "sequence": state.sequence,
+            "held": None if state.sequence is None else held.pop(state.sequence, None),
+            "held_earlier": list(held.items()),
+            "unreported": _error_fields(state.unreported),
+            "is_accepted": state.is_accepted,
+        }
 
     def _answer(self, answer: Answer) -> Json:
         outputs = [
@@ -78,11 +85,15 @@ def restore(session: Session, fields: Json, values: IO[bytes]) -> None:
     for tensor, value in zip(tensors, fields["values"], strict=True):
         if made_from := value["made_from"]:
             tensor.made_from = {name: -1 if at is None else tensors[at].serial for name, at in made_from.items()}
-    states = {
-        name: StreamState(stream["sequence"], _held(session, stream["held"], tensors), _error(stream["unreported"]))
-        for name, stream in fields["streams"].items()
-    }
-    session.resume({name: tensors[number] for name, number in fields["tensors"].items()}, states, pins)
+    states = {name: _stream(session, stream, tensors) for name, stream in fields["streams"].items()}
+    named = {name: tensors[number] for name, number in fields["tensors"].items()}
+    session.resume(named, states, pins, fields.get("calls", {}))
+
+
+def _stream(session: Session, fields: Json, tensors: list[Tensor]) -> StreamState:
+    answers = [*fields.get("held_earlier", ()), (fields["sequence"], fields["held"])]
+    held = {number: _held(session, answer, tensors) for number, answer in answers if answer is not None}
+    return StreamState(fields["sequence"], held, _error(fields["unreported"]), fields.get("is_accepted", True))
 
 
 def _tensor(session: Session, desc: MemoryDesc, fields: Json, values: IO[bytes]) -> Tensor:
@@ -99,9 +110,7 @@ def _tensor(session: Session, desc: MemoryDesc, fields: Json, values: IO[bytes])
     return tensor
 
 
-def _held(session: Session, fields: Json | None, tensors: list[Tensor]) -> Future[Answer] | None:
-    if fields is None:
-        return None
+def _held(session: Session, fields: Json, tensors: list[Tensor]) -> Future[Answer]:
     outputs = tuple(
         Download.of(output["name"], MemoryDesc(**output["desc"]), tensors[output["value"]], session.engine)
         for output in fields["outputs"]

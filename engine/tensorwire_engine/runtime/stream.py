@@ -7,26 +7,32 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ..compiler.limits import option
-from ..core.errors import AlreadyExecuted, Busy, Cancelled, TensorwireError
+from ..core.errors import AlreadyExecuted, Busy, Cancelled, OutOfOrder, TensorwireError
 from .engine import Engine
 from .job import Answer, Job
 from .pool import Block, Use
 
+MAX_HELD_ANSWERS = 16
 _BACKLOG_SHARE = 8
 
 
 class StreamState(NamedTuple):
-    """What must be saved of an idle stream: its last sequence number, that request's answer, and any failure."""
+    """What must be saved of an idle stream."""
 
     sequence: int | None = None
-    held: Future[Answer] | None = None
+    held: Mapping[int, Future[Answer]] = MappingProxyType({})
+    """The answers that a retry may still ask for, by sequence number."""
     unreported: TensorwireError | None = None
+    is_accepted: bool = True
+    """Whether `sequence` went to an accepted request, and not to a cancellation or to the report of a failure."""
 
 
 def answered(answer: Answer) -> Future[Answer]:
@@ -45,7 +51,9 @@ class Stream:
         self._lock = threading.Lock()
         self._jobs: deque[Job] = deque()
         self._queued_bytes = 0
-        self._sequence, self._held, self._unreported = state or StreamState()
+        self._sequence, self._held, self._unreported, self._is_accepted = state or StreamState()
+        self._arriving: list[int | None] = []
+        self._change: Future[None] | None = None
         self.cancelled_at = -math.inf
         """A request that arrived before this time and is not yet accepted is refused."""
         self.scratchpad: Block | None = None
@@ -66,7 +74,7 @@ class Stream:
         return self._unreported is not None
 
     def state(self) -> StreamState:
-        return StreamState(self._sequence, self._held, self._unreported)
+        return StreamState(self._sequence, self._held, self._unreported, self._is_accepted)
 
     def last_pending(self, *, unawaited_only: bool = False) -> Future[None] | None:
         with self._lock:
@@ -80,27 +88,64 @@ class Stream:
             return None
         return failure._copy(detail=f"an earlier request on this stream failed: {failure.detail}", accepted=False)
 
-    def replay(self, sequence: int | None) -> Future[Answer] | None:
-        """The answer to a request that was accepted before; None if this one is new."""
+    def replay(self, sequence: int | None, unanswered: int | None) -> Future[Answer] | None:
+        """The answer to a request that was accepted before; None if this one is new.
+
+        A new request shows that the client has the answers before `unanswered`, or all of them, so those are dropped.
+        """
         if sequence is None:
             return None
         if self._sequence is None or sequence > self._sequence:
-            self._held = None
+            first = sequence if unanswered is None else unanswered
+            self._held = {number: answer for number, answer in self._held.items() if number >= first}
             return None
-        if sequence < self._sequence or self._held is None:
+        if sequence not in self._held:
             raise AlreadyExecuted(f"sequence number {sequence} is past: this stream has accepted {self._sequence}")
-        return self._held
+        return self._held[sequence]
 
-    def hold(self, sequence: int | None, answer: Future[Answer]) -> None:
+    def hold(self, sequence: int | None, answer: Future[Answer], *, is_accepted: bool) -> None:
         if sequence is not None:
-            self._sequence, self._held = sequence, answer
+            self._held = dict([*self._held.items(), (sequence, answer)][-MAX_HELD_ANSWERS:])
+            self._sequence, self._is_accepted = sequence, is_accepted
+            self._announce_change()
+
+    def check_follows(self, sequence: int | None) -> None:
+        """Raises `OutOfOrder` unless the last request to take a number took this one, and was accepted."""
+        if sequence is not None and not (sequence == self._sequence and self._is_accepted):
+            raise OutOfOrder(f"request {sequence} is not the last that this stream accepted, so this one did not run")
+
+    @contextmanager
+    def arrival(self, sequence: int | None) -> Iterator[None]:
+        """Notes that a request is on its way to being accepted, so that those which follow it wait for it."""
+        self._arriving.append(sequence)
+        self._announce_change()
+        try:
+            yield
+        finally:
+            self._arriving.remove(sequence)
+            self._announce_change()
+
+    def is_arriving(self, sequence: int) -> bool:
+        return sequence in self._arriving
+
+    def next_change(self) -> Future[None]:
+        """Done when a request next arrives, is accepted or is refused."""
+        with self._lock:
+            self._change = self._change or Future()
+            return self._change
+
+    def _announce_change(self) -> None:
+        with self._lock:
+            change, self._change = self._change, None
+        if change:
+            change.set_result(None)
 
     def cancel(self, up_to: int | None) -> int:
         """Withdraws the requests that have not started, or those with a sequence number up to this. Counts them."""
         if up_to is None:
             self.cancelled_at = time.monotonic()
         elif self._sequence is None or up_to > self._sequence:  # it may be on its way
-            self.hold(up_to, answered(Answer(error=cancelled())))
+            self.hold(up_to, answered(Answer(error=cancelled())), is_accepted=False)
         with self._lock:
             jobs = [job for job in self._jobs if up_to is None or (job.sequence is not None and job.sequence <= up_to)]
         return sum(job.withdraw(cancelled()) for job in reversed(jobs))  # or a later one might start in the gap

@@ -3,3 +3,5 @@
 MEDIA_TYPE = "application/x-tensorwire"
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 SEQUENCE_HEADER = "Tensorwire-Sequence"
+AFTER_HEADER = "Tensorwire-After"
+UNANSWERED_HEADER = "Tensorwire-Unanswered"

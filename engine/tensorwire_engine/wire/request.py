@@ -47,6 +47,9 @@ def _names_at_once(args: Any, one_by_one: Callable[[Any], dict[str, str]]) -> di
     return one_by_one(args)
 
 
+Arguments = Annotated[dict[str, Name], WrapValidator(_names_at_once)]
+
+
 class Input(MemorySpec):
     """A tensor to upload."""
 
@@ -61,8 +64,18 @@ class Op(Model):
     # Left as it came, so that a descriptor seen before is not validated again.
     primitive: Annotated[str | dict[str, Any], PlainValidator(_id_or_descriptor, json_schema_input_type=str)]
     """An id, or a descriptor that may leave out the memory descriptors of its bound inputs."""
-    args: Annotated[dict[str, Name], WrapValidator(_names_at_once)]
+    args: Arguments
     """The tensor for each argument. An output that is left out is not kept."""
+    call: Name | None = None
+    """A bound call, whose arguments are added to `args`."""
+    bind: Arguments | None = None
+    """The arguments to store under the name `call`, for this op and later ones."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.bind is not None and self.call is None:
+            raise ValueError("bind needs call, the name under which to store its arguments")
+        return self
 
 
 class Fetch(Model):

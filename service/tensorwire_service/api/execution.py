@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import time
+from contextlib import nullcontext
 from functools import partial
 
 from fastapi import Response
@@ -11,7 +13,8 @@ from tensorwire_engine.compiler.limits import check_limit
 from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest, brief
 from tensorwire_engine.runtime.job import Answer, too_late
 from tensorwire_engine.runtime.session import Session, Submission
-from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER, SEQUENCE_HEADER
+from tensorwire_engine.runtime.stream import Stream
+from tensorwire_engine.wire.framing import AFTER_HEADER, JSON_LENGTH_HEADER, SEQUENCE_HEADER, UNANSWERED_HEADER
 from tensorwire_engine.wire.request import Request, parse_request
 
 from ..http import inputs, media
@@ -20,6 +23,7 @@ from ..threads import in_turn, result_of, wait_until
 from .answers import binary_answer, check_json_size, json_answer
 from .call import Call
 
+_PREDECESSOR_SECONDS = 2
 _QUICK_ENTRIES = 128
 _ARGUMENTS_AN_ENTRY = 4
 _COUNTED = {"inputs": "max_inputs", "ops": "max_ops", "fetch": "max_fetches"}
@@ -29,19 +33,25 @@ async def execute(call: Call, session: Session, stream: str | None) -> Response:
     """Without a stream the request has no session to outlive it, and no sequence number."""
     wants_json = media.accepted(call.headers, media.JSON, media.BINARY) == media.JSON
     check_size = partial(check_json_size, call) if wants_json else None
-    sequence = call.number(SEQUENCE_HEADER) if stream else None
+    sequence, after, unanswered = _place_in_stream(call) if stream else (None, None, None)
     deadline = call.deadline()
     json_length = _json_length(call)
-    request, sources = await call.json(partial(_interpret, call.service.settings, json_length is not None), json_length)
 
-    if stream and (earlier := session.replay(stream, sequence)):
-        await call.body.discard()
-        answer = (await result_of(earlier)).checked()
-    elif stream or request.wait:
-        uploads = await inputs.receive(call.body, session, sources)
-        answer = await run(session, Submission(request, uploads, stream, sequence, check_size, deadline))
-    else:
-        raise InvalidArguments('"wait": false needs a session, since /v1/compute keeps nothing')
+    with session.stream(stream).arrival(sequence) if stream and sequence is not None else nullcontext():
+        interpret = partial(_interpret, call.service.settings, json_length is not None)
+        request, sources = await call.json(interpret, json_length)
+        if stream and (earlier := session.replay(stream, sequence, unanswered)):
+            await call.body.discard()
+            answer = (await result_of(earlier)).checked()
+        elif stream or request.wait:
+            uploads = await inputs.receive(call.body, session, sources)
+            submission = Submission(request, uploads, stream, sequence, check_size, deadline, after, unanswered)
+            if stream and after is not None:
+                await _wait_for_predecessor(session.stream(stream), after, deadline)
+            answer = await run(session, submission)
+            del submission
+        else:
+            raise InvalidArguments('"wait": false needs a session, since /v1/compute keeps nothing')
 
     status = 200 if request.wait else 202
     if check_size is None:
@@ -63,6 +73,28 @@ async def run(session: Session, submission: Submission) -> Answer:
     return (await result_of(submission.answer)).checked()
 
 
+async def _wait_for_predecessor(stream: Stream, sequence: int, deadline: float) -> None:
+    """Returns when that request has been accepted or refused, or if it has not begun to arrive after a short while."""
+    patience = time.monotonic() + _PREDECESSOR_SECONDS
+    while True:
+        change = stream.next_change()
+        if is_arriving := stream.is_arriving(sequence):
+            patience = -math.inf
+        until = deadline if is_arriving else min(patience, deadline)
+        if (stream.sequence is not None and stream.sequence >= sequence) or time.monotonic() >= until:
+            return
+        await wait_until(until, change)
+
+
+def _place_in_stream(call: Call) -> tuple[int | None, int | None, int | None]:
+    sequence, after, unanswered = map(call.number, (SEQUENCE_HEADER, AFTER_HEADER, UNANSWERED_HEADER))
+    if sequence is None and (after is not None or unanswered is not None):
+        raise MalformedRequest(f"{AFTER_HEADER} and {UNANSWERED_HEADER} need a {SEQUENCE_HEADER}")
+    if sequence is not None and after is not None and after >= sequence:
+        raise MalformedRequest(f"{AFTER_HEADER} must be below {SEQUENCE_HEADER}; got {after} and {sequence}")
+    return sequence, after, unanswered
+
+
 def is_program(descriptor: object) -> bool:
     """Even a short one may take long to resolve."""
     return isinstance(descriptor, dict) and descriptor.get("kind") == "program"
@@ -72,7 +104,7 @@ def _is_quick(request: Request) -> bool:
     """Whether the event loop may check it."""
     entries = len(request.inputs) + len(request.fetch) + len(request.free)
     for op in request.ops:
-        entries += 1 + len(op.args) // _ARGUMENTS_AN_ENTRY
+        entries += 1 + (len(op.args) + len(op.bind or ())) // _ARGUMENTS_AN_ENTRY
         if entries > _QUICK_ENTRIES or is_program(op.primitive):
             return False
     return entries <= _QUICK_ENTRIES

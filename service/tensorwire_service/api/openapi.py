@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.programs.kinds import KINDS
-from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER, SEQUENCE_HEADER
+from tensorwire_engine.wire.framing import AFTER_HEADER, JSON_LENGTH_HEADER, SEQUENCE_HEADER, UNANSWERED_HEADER
 from tensorwire_engine.wire.request import Input, Request
 
 from ..http import media
@@ -44,6 +44,8 @@ def _number_header(name: str, description: str) -> Json:
 
 JSON_LENGTH = _number_header(JSON_LENGTH_HEADER, "For a binary body: the length of the JSON at its start.")
 SEQUENCE = _number_header(SEQUENCE_HEADER, "Must increase within a stream. A repeated request does not run twice.")
+AFTER = _number_header(AFTER_HEADER, "Accepts the request only right after the one with this sequence number.")
+UNANSWERED = _number_header(UNANSWERED_HEADER, "Keeps the answers from this sequence number on, for retries.")
 DEADLINE: Json = {
     "name": DEADLINE_HEADER,
     "in": "header",

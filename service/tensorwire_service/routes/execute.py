@@ -4,7 +4,7 @@ from fastapi import Request, Response
 
 from ..api import execution
 from ..api.call import ThisCall, call_of
-from ..api.openapi import BYTES, DEADLINE, JSON_LENGTH, REQUEST, SEQUENCE, takes
+from ..api.openapi import AFTER, BYTES, DEADLINE, JSON_LENGTH, REQUEST, SEQUENCE, UNANSWERED, takes
 from ..api.schemas import Outputs
 from ..http import media
 from . import EngineName, Handler, Route, make_router
@@ -31,7 +31,7 @@ _BINARY_TOO = {"content": {media.BINARY: BYTES}}
     "/v1/sessions/{session_id}/streams/{stream}/execute",
     response_model=Outputs,
     responses={200: _BINARY_TOO, 202: {"model": Outputs, "description": 'Queued, for `"wait": false`', **_BINARY_TOO}},
-    openapi_extra=takes(REQUEST, headers=(JSON_LENGTH, SEQUENCE, DEADLINE)),
+    openapi_extra=takes(REQUEST, headers=(JSON_LENGTH, SEQUENCE, AFTER, UNANSWERED, DEADLINE)),
 )
 async def execute(call: ThisCall, session_id: str, stream: str) -> Response:
     """Uploads `inputs`, runs `ops`, answers with the tensors in `fetch`, and drops those in `free`."""
