@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,16 +15,20 @@ from ..primitives import Descriptor
 from ..primitives.contract.operation import Operation, resolve
 from ..primitives.contract.signature import IndexRule
 from .attention import FusedAttention
-from .device import Buffers, Declined, Device, Launch, Queue
+from .device import Address, Buffers, Cost, Declined, Device, Launch, PythonLaunch, Queue
 from .expression import Expr, Type, largest, load, parameter, total
 from .schedule import Schedule, partial_store
+from .scratch import SCRATCHPAD
 from .sort_scan import Pass
+from .stages import Identity, Location, Number, Placeholders, SharedTemplates, Template, Templates
 from .sweep import Store, Sweep
 from .view import View
 
 STATUS = "(status)"
 """The buffer for checks that run on the device: an s32 for each index rule or `check` op, 0 if it held."""
 _FLAG = MemoryDesc([1], DType.S32)
+_FAR = 2**40
+"""A template that is lowered at this offset has 64-bit indices, and so can be relocated anywhere."""
 
 
 def previous(argument: str) -> str:
@@ -74,16 +78,6 @@ class Outline:
     live_bytes: int = 0
 
 
-class Number(NamedTuple):
-    """Replaces an input whose elements all equal this number."""
-
-    value: float
-
-
-Place = View | Number | None
-"""None is an output that need not be written."""
-
-
 @dataclass(frozen=True, eq=False)
 class Primitive:
     """Immutable, and free of tensor data: any number of streams may run it at once."""
@@ -104,22 +98,27 @@ class Primitive:
             launch.run(queue, buffers)
 
 
-def build(operation: Operation, device: Device, implementations: Implementations) -> Primitive:
+def build(
+    operation: Operation, device: Device, implementations: Implementations, shared: SharedTemplates | None = None
+) -> Primitive:
+    """`shared` holds templates of earlier builds with this device and these implementations."""
     while True:
-        primitive = _planned(operation, device, implementations)
+        templates = Templates(SharedTemplates() if shared is None else shared, device.configuration)
+        primitive = _planned(operation, device, implementations, templates)
         with suppress(Declined):
             for part in (primitive, *(preparation.primitive for preparation in primitive.outline.preparations)):
                 for launch in part.launches:
                     launch.wait_until_compiled()
+            templates.share()
             return primitive
 
 
-def _planned(operation: Operation, device: Device, implementations: Implementations) -> Primitive:
+def _planned(operation: Operation, device: Device, implementations: Implementations, templates: Templates) -> Primitive:
     schedule = Schedule(device)
     for name, (desc, role) in operation.arguments.items():
         if role != "input" and is_padded(desc):
             schedule.launches.append(_clearing(name, desc.size_bytes))
-    plan = Plan(operation, schedule, implementations, places=None)
+    plan = Plan(operation, schedule, implementations, places=None, templates=templates)
     name = f"{device.kind}:{plan._dispatch()}"
     launches, rules = tuple(schedule.launches), tuple(schedule.index_rules)
     return Primitive(operation, name, launches, schedule.scratch.peak, rules, plan.outline)
@@ -133,19 +132,20 @@ class Plan:
         operation: Operation,
         schedule: Schedule,
         implementations: Implementations,
-        places: Mapping[str, Place] | None,
+        places: Mapping[str, Location] | None,
         is_strict: bool = True,
+        templates: Templates | None = None,
     ) -> None:
         self._operation = operation
         self._schedule = schedule
         self._implementations = implementations
         self._places = places
+        self._templates = templates
         self._is_strict = is_strict and operation.descriptor.math_mode == "strict"
         self.forward = operation.descriptor.prop.startswith("forward")
         self.real = operation.real
         """The dtype of its arithmetic, and of the intermediates that it keeps in the scratchpad."""
         self.outline = Outline()
-        self._index_rule = operation.index_rule
 
     def has(self, argument: str) -> bool:
         return argument in self._operation.arguments
@@ -215,34 +215,105 @@ class Plan:
 
     def status(self, broken: Expr) -> Store:
         """Stores whether any element breaks the op's index rule. The sweep must reduce all its axes."""
-        assert self._index_rule
+        assert self._operation.index_rule
         rules = self._schedule.index_rules
-        rules.append(self._index_rule)
+        rules.append(self._operation.index_rule)
         return Store(View.of(_FLAG, STATUS, (len(rules) - 1) * _FLAG.size_bytes), largest(broken.to(Type.REAL)))
 
     def nest(self, descriptor: Descriptor, **places: View) -> None:
         """Runs another primitive, each argument starting where its view does. Its scratch is booked inside ours."""
-        Plan(resolve(descriptor), self._schedule, self._implementations, places, self._is_strict)._dispatch()
+        starts = {name: Address(view.buffer, view.offset * view.dtype.itemsize) for name, view in places.items()}
+        Plan(resolve(descriptor), self._schedule, self._implementations, starts, self._is_strict)._dispatch()
 
     def stage(
-        self, operation: Operation, places: Mapping[str, Place], origins: tuple[str, ...], rule: IndexRule | None
+        self, operation: Operation, places: Mapping[str, Location], origins: tuple[str, ...], rule: IndexRule | None
     ) -> None:
         """Nests one op of a program. `rule` is its index rule, in the program's terms."""
-        plan = Plan(operation, self._schedule, self._implementations, places, self._is_strict)
-        plan._index_rule = rule
-        first = len(self._schedule.launches)
-        name = f"{self._schedule.device.kind}:{plan._dispatch()}"
-        self.outline.stages.append(Stage(operation, name, origins, range(first, len(self._schedule.launches))))
+        placeholders = Placeholders.of(operation, places)
+
+        def lower(schedule: Schedule, start: int) -> str:
+            locations = placeholders.locations(places, start)
+            return Plan(operation, schedule, self._implementations, locations, self._is_strict)._dispatch()
+
+        key = operation.key, placeholders.pattern, self._is_strict
+        template, launches = self._relocate(key, lower, placeholders.moves)
+        self._schedule.index_rules += (
+            rule if rule and own == operation.index_rule else own for own in template.index_rules
+        )
+        self.outline.stages.append(Stage(operation, template.implementation, origins, launches))
+
+    def stage_sweeps(
+        self,
+        sweeps: tuple[Sweep, ...],
+        addresses: Mapping[str, Address],
+        operation: Operation,
+        implementation: str,
+        origins: tuple[str, ...],
+    ) -> None:
+        """Adds a stage that is one sweep, or several independent ones without reductions. Equal stages pass one tuple.
+
+        `addresses` says where each buffer of the sweeps starts. They must be aligned for any vector access.
+        """
+
+        def lower(schedule: Schedule, start: int) -> str:
+            moved = [sweep.with_views(lambda view: view.shifted(start)) for sweep in sweeps] if start else sweeps
+            if len(moved) == 1:
+                schedule.add(*moved)
+            else:
+                schedule.add_together(moved)
+            return implementation
+
+        template, launches = self._relocate(Identity(sweeps), lower, dict(addresses))
+        self.outline.stages.append(Stage(operation, template.implementation, origins, launches))
 
     def build_apart(self, operation: Operation) -> Primitive:
-        return _planned(operation, self._schedule.device, self._implementations)
+        assert self._templates
+        return _planned(operation, self._schedule.device, self._implementations, self._templates)
+
+    def _relocate(
+        self, key: Hashable, lower: Callable[[Schedule, int], str], moves: dict[str, Address]
+    ) -> tuple[Template, range]:
+        """Adds the launches of the template for `key`, moved to the stage's memory. Says where in the list they are.
+
+        If there is no template yet, `lower` writes one, using each placeholder buffer from the given offset on.
+        """
+        schedule, first = self._schedule, len(self._schedule.launches)
+        moves[SCRATCHPAD] = Address(SCRATCHPAD, schedule.scratch.next_offset)
+        moves[STATUS] = Address(STATUS, len(schedule.index_rules) * _FLAG.size_bytes)
+        template = self._template(key, lower, 0)
+        try:
+            launches = [launch.relocated(moves) for launch in template.launches]
+        except Declined:
+            template = self._template(key, lower, _FAR)
+            back = {name: Address(buffer, offset - _FAR) for name, (buffer, offset) in moves.items()}
+            launches = [launch.relocated(back | {STATUS: moves[STATUS]}) for launch in template.launches]
+        schedule.device.charge(template.cost)
+        schedule.launches += launches
+        schedule.scratch.reserve(template.scratchpad_bytes)
+        return template, range(first, first + len(launches))
+
+    def _template(self, key: Hashable, lower: Callable[[Schedule, int], str], start: int) -> Template:
+        """Leaves the device's count of the build's cost as it was."""
+        assert self._templates
+        if found := self._templates.find((key, start)):
+            return found
+        device, schedule = self._schedule.device, Schedule(self._schedule.device)
+        before = device.cost
+        with schedule.scratch.scope(skip=start):
+            name = f"{device.kind}:{lower(schedule, start)}"
+        cost = Cost(device.cost.work - before.work, device.cost.launches - before.launches)
+        device.charge(Cost(-cost.work, -cost.launches))
+        launches, rules, size = tuple(schedule.launches), tuple(schedule.index_rules), schedule.scratch.peak - start
+        template = Template(name, launches, max(size, 0), rules, cost, self._templates.configuration)
+        self._templates.add((key, start), template)
+        return template
 
     def _place(self, buffer: str, desc: MemoryDesc) -> View:
         if self._places is None:
             return View.of(desc, buffer)
         place = self._places[buffer]
-        assert isinstance(place, View), f"{buffer} has no memory"
-        return View.of(desc, place.buffer, place.offset * place.dtype.itemsize)
+        assert isinstance(place, Address), f"{buffer} has no memory"
+        return View.of(desc, *place)
 
     def _dispatch(self) -> str:
         descriptor, schedule = self._operation.descriptor, self._schedule
@@ -264,4 +335,4 @@ class Plan:
 
 
 def _clearing(buffer: str, size: int) -> Launch:
-    return Launch("clear", lambda queue, buffers: queue.clear(buffers[buffer], size))
+    return PythonLaunch("clear", lambda queue, buffers: queue.clear(buffers[buffer], size))

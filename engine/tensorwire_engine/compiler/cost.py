@@ -17,7 +17,7 @@ from ..primitives.kinds.attention import Attention
 from ..primitives.kinds.recurrent import Recurrent
 from ..programs.model import Program
 from .attention import FusedAttention
-from .device import Device, Launch
+from .device import Cost, Device, Launch
 from .limits import Limits, check_limit, option
 from .sort_scan import Book, Pass
 from .sweep import MatrixProduct, Sweep
@@ -84,8 +84,7 @@ class Meter:
         self._reserve = reserve
         self._check_running = check_running
         self._deadline = time.monotonic() + limits.max_build_seconds
-        self._launches = 0
-        self.work = 0
+        self.cost = Cost()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
@@ -108,12 +107,14 @@ class Meter:
         self._count(job.multiply_adds + 8 * _STEP * math.prod(job.dims), len(launches))
         return launches
 
-    def _count(self, work: int, launches: int) -> None:
+    def charge(self, cost: Cost) -> None:
         self._check_running()
         if time.monotonic() > self._deadline:
             seconds = self._limits.max_build_seconds
             raise LimitExceeded(f"the build takes more than {seconds:g} s; {option('max_build_seconds')} raises that")
-        self.work += work + launches * (_HOST_LAUNCH if self._device.is_host else _DEVICE_LAUNCH)
-        check_work("this primitive so far", self.work, self._limits, self._device)
-        self._launches += launches
-        self._reserve(self._launches)
+        self.cost = Cost(self.cost.work + cost.work, self.cost.launches + cost.launches)
+        check_work("this primitive so far", self.cost.work, self._limits, self._device)
+        self._reserve(self.cost.launches)
+
+    def _count(self, work: int, launches: int) -> None:
+        self.charge(Cost(work + launches * (_HOST_LAUNCH if self._device.is_host else _DEVICE_LAUNCH), launches))

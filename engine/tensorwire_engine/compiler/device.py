@@ -51,11 +51,61 @@ class Queue(ABC):
         return lambda: (start, end)
 
 
-class Launch(NamedTuple):
+class Address(NamedTuple):
+    buffer: str
+    offset: int = 0
+    """In bytes."""
+
+
+Moves = Mapping[str, Address]
+"""For each buffer of a launch, where its first byte is to lie."""
+
+
+class Launch(ABC):
+    """One kernel, with its sizes and the names of its buffers."""
+
+    __slots__ = ()
+
     kernel: str
-    run: Callable[[Queue, Buffers], None]
-    wait_until_compiled: Callable[[], None] = lambda: None
-    """Raises `Declined` if it did not compile, but the device would now choose another kernel."""
+
+    @abstractmethod
+    def run(self, queue: Queue, buffers: Buffers) -> None: ...
+
+    @abstractmethod
+    def relocated(self, moves: Moves) -> Launch:
+        """The same kernel on other memory. Raises `Declined` if its indices are too narrow to reach there."""
+
+    def wait_until_compiled(self) -> None:  # noqa: B027
+        """Raises `Declined` if it did not compile, but the device would now choose another kernel."""
+
+
+class PythonLaunch(Launch):
+    """Calls a function on the queue's thread. It can be relocated if its buffers are arrays of bytes."""
+
+    def __init__(self, kernel: str, function: Callable[[Queue, Buffers], None]) -> None:
+        self.kernel, self._function = kernel, function
+
+    def run(self, queue: Queue, buffers: Buffers) -> None:
+        self._function(queue, buffers)
+
+    def relocated(self, moves: Moves) -> Launch:
+        return PythonLaunch(self.kernel, lambda queue, buffers: self._function(queue, _Moved(buffers, moves)))
+
+
+class _Moved(dict[str, Memory]):
+    def __init__(self, buffers: Buffers, moves: Moves) -> None:
+        self._buffers, self._moves = buffers, moves
+
+    def __missing__(self, name: str) -> Memory:
+        buffer, offset = self._moves[name]
+        return self.setdefault(name, self._buffers[buffer][offset:])
+
+
+class Cost(NamedTuple):
+    """As `cost.py` counts it."""
+
+    work: int = 0
+    launches: int = 0
 
 
 class Device(ABC):
@@ -64,6 +114,19 @@ class Device(ABC):
     largest_allocation: int
     is_host: bool
     """Whether its memory is an array of bytes that the host can read and write."""
+
+    @property
+    def configuration(self) -> object:
+        """While this stays the same object, equal sweeps compile to equal launches."""
+        return None
+
+    @property
+    def cost(self) -> Cost:
+        """Of the build so far. Only the `Meter` that wraps the device during a build counts it."""
+        return Cost()
+
+    def charge(self, cost: Cost) -> None:  # noqa: B027
+        """Counts launches that the build reuses as if it had compiled them."""
 
     @abstractmethod
     def allocate(self, size: int) -> Memory: ...

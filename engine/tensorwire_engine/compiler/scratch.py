@@ -19,9 +19,18 @@ class Booking:
         self.peak = 0
         self._top = 0
 
+    @property
+    def next_offset(self) -> int:
+        return -(-self._top // _ALIGNMENT) * _ALIGNMENT
+
+    def reserve(self, size: int) -> None:
+        """Room at `next_offset` that is free again at once: for launches that were scheduled apart."""
+        if size:
+            self.peak = max(self.peak, self.next_offset + size)
+
     def book(self, desc: MemoryDesc, copies: int = 1) -> View:
         """Room for `copies` tensors, one after another; returns the first."""
-        start = -(-self._top // _ALIGNMENT) * _ALIGNMENT
+        start = self.next_offset
         self._top = start + desc.size_bytes * copies
         self.peak = max(self.peak, self._top)
         return View.of(desc, SCRATCHPAD, start)

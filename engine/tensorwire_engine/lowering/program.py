@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from functools import cache
 
-from ..compiler.builder import Number, Place, Plan, Preparation, previous
+from ..compiler.builder import Plan, Preparation, previous
+from ..compiler.device import Address
+from ..compiler.stages import Location, Number
 from ..compiler.view import View
 from ..core.dtypes import DType
 from ..core.errors import TensorwireError
@@ -21,7 +23,7 @@ def program(op: Program, plan: Plan) -> None:
     with plan.scope():
         scratchpad = plan.scratch(MemoryDesc([max(arena.used_bytes, default=0)], DType.U8))
 
-    def place(value: Value) -> Place:
+    def place(value: Value) -> Location:
         return _place(value, op, planned, scratchpad)
 
     for node, top in zip(planned.nodes, arena.used_bytes, strict=True):
@@ -41,7 +43,7 @@ def program(op: Program, plan: Plan) -> None:
     plan.outline.live_bytes = arena.live_bytes
 
 
-def _place(value: Value, op: Program, planned: ProgramPlan, scratchpad: View) -> Place:
+def _place(value: Value, op: Program, planned: ProgramPlan, scratchpad: View) -> Location:
     root = value.root
     if root in planned.unread:
         return None
@@ -49,10 +51,10 @@ def _place(value: Value, op: Program, planned: ProgramPlan, scratchpad: View) ->
         number = planned.literals[root]
         return Number(number if isinstance(number, int) else float(number))
     if not root.slot:
-        return View.of(value.desc, scratchpad.buffer, scratchpad.offset + planned.arena.offsets[root] + value.offset)
+        return Address(scratchpad.buffer, scratchpad.offset + planned.arena.offsets[root] + value.offset)
     argument, is_result, offset = root.slot
     is_replaced = not is_result and argument in op.updates and op.prop != "backward"
-    return View.of(value.desc, previous(argument) if is_replaced else argument, offset + value.offset)
+    return Address(previous(argument) if is_replaced else argument, offset + value.offset)
 
 
 def _index_rule(node: Node, plan: Plan) -> IndexRule | None:

@@ -14,6 +14,7 @@ from ..compiler.builder import Implementations, Primitive, build
 from ..compiler.cost import Meter, check_descriptor
 from ..compiler.device import Device
 from ..compiler.limits import Limits, check_limit, option
+from ..compiler.stages import SharedTemplates
 from ..core.errors import (
     Busy,
     DeviceLost,
@@ -57,6 +58,7 @@ class Engine:
         self.lost: DeviceLost | None = None
         """Set for good once the device has died."""
         self._implementations = implementations
+        self._templates = SharedTemplates()
         self._no_token = Budget(None, "")
 
     def stop(self) -> None:
@@ -144,7 +146,8 @@ class Engine:
             for name, argument in operation.arguments.items():
                 self.check_size(argument.desc, name)
             check_descriptor(operation, self.limits, self.device)
-            primitive = replace(build(operation, cast(Device, meter), self._implementations), work=meter.work)
+            primitive = build(operation, cast(Device, meter), self._implementations, self._templates)
+            primitive = replace(primitive, work=meter.cost.work)
         except Exception as error:
             self.launch_budget.release(reservation)
             return self.explain(error)

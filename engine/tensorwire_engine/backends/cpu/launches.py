@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from ctypes import addressof, c_char
 
-from ...compiler.device import Buffers, Launch, Queue
+from ...compiler.device import Buffers, Launch, Moves, Queue
 from ...compiler.sweep import Sweep
 from ...compiler.view import View
 from ...core.lru import LRU
@@ -15,6 +15,30 @@ from .steps import span
 from .threads import Threads
 
 _PROGRAMS_KEPT = 512
+
+
+class ProgramLaunch(Launch):
+    __slots__ = ("_places", "_program", "_threads", "kernel")
+
+    def __init__(self, program: Program, places: Sequence[tuple[str, int, int]], threads: Threads) -> None:
+        """`places` has, for each of the program's tensors, its buffer and the bytes at which it starts and ends."""
+        self.kernel = program.name
+        self._program, self._places, self._threads = program, places, threads
+
+    def relocated(self, moves: Moves) -> Launch:
+        places = []
+        for name, start, end in self._places:
+            buffer, offset = moves[name]
+            places.append((buffer, start + offset, end + offset))
+        return ProgramLaunch(self._program, tuple(places), self._threads)
+
+    def run(self, queue: Queue, buffers: Buffers) -> None:
+        addresses = []
+        for buffer, start, end in self._places:
+            if len(memory := buffers[buffer]) < end or start < 0:  # the loops would go past it
+                raise IndexError(f"{buffer} has {len(memory)} bytes, and the sweep spans {start} to {end}")
+            addresses.append(addressof(c_char.from_buffer(memory)) + start)
+        self._threads.run_program(self._program, addresses)
 
 
 class Launches:
@@ -28,21 +52,12 @@ class Launches:
         anonymous = {
             view: view._replace(buffer=name, offset=view.offset - spans[name][0]) for name, view in tensors.items()
         }
-        program, run_program = self._program(sweep, anonymous), self._threads.run_program
+        program = self._program(sweep, anonymous)
         places = []
         for name in program.buffers:
             (first, last), size = spans[name], tensors[name].dtype.itemsize
             places.append((tensors[name].buffer, first * size, (last + 1) * size))
-
-        def run(_: Queue, buffers: Buffers) -> None:
-            addresses = []
-            for buffer, start, end in places:
-                if len(memory := buffers[buffer]) < end or start < 0:  # the loops would go past it
-                    raise IndexError(f"{buffer} has {len(memory)} bytes, and the sweep spans {start} to {end}")
-                addresses.append(addressof(c_char.from_buffer(memory)) + start)
-            run_program(program, addresses)
-
-        return Launch(program.name, run)
+        return ProgramLaunch(program, places, self._threads)
 
     def _program(self, sweep: Sweep, anonymous: dict[View, View]) -> Program:
         def compile() -> Program:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...compiler.device import Buffers, Launch, Queue
+from ...compiler.device import Buffers, Launch, PythonLaunch, Queue
 from ...compiler.expression import Expr, WindowedTerm
 from ...compiler.sweep import Sweep
 from ...compiler.view import View
@@ -32,7 +32,7 @@ def corrections(sweep: Sweep) -> list[Launch]:
         if not np.isfinite(strided(other.data, buffers)).all():
             evaluator.run(queue, buffers)
 
-    return [Launch("padding check", run)]
+    return [PythonLaunch("padding check", run)]
 
 
 def _reaches_padding(window: Expr) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...compiler.device import Device, Launch, Queue
+from ...compiler.device import Device, Launch, PythonLaunch, Queue
 from ...compiler.sort_scan import Book, Pass
 from ...compiler.sweep import Sweep
 from ...core.dtypes import Array
@@ -72,7 +72,7 @@ class NumpyDevice(Device):
         return 1  # the evaluator carries a long row's totals from tile to tile
 
     def compile(self, sweep: Sweep) -> Launch:
-        return Launch("numpy", Evaluator(sweep).run)
+        return PythonLaunch("numpy", Evaluator(sweep).run)
 
     def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
         return [compile_pass(job, book, self._run_tasks)]

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from ...compiler.device import Buffers, Launch, Queue
+from ...compiler.device import Buffers, Launch, PythonLaunch, Queue
 from ...compiler.sort_scan import Book, Locate, Pass, Scan, Sort
 from ...compiler.view import View
 from ...core.dtypes import Array, DType
@@ -52,7 +52,7 @@ def compile_pass(job: Pass, book: Book, run_tasks: RunTasks) -> Launch:
     def run(_: Queue, buffers: Buffers) -> None:
         run_tasks(partial(run_tile, [_array(view, buffers) for view in views]), math.prod(tiles.counts))
 
-    return Launch(type(job).__name__.lower(), run)
+    return PythonLaunch(type(job).__name__.lower(), run)
 
 
 def _array(view: View, buffers: Buffers) -> Array:

@@ -57,6 +57,10 @@ class OpenClDevice(Device):
         self._staging: deque[Array] = deque(maxlen=_MOST_IDLE)
         self._mapping_queue = cl.CommandQueue(self._context)
 
+    @property
+    def configuration(self) -> object:
+        return self.tuning
+
     def allocate(self, size: int) -> cl.Buffer:
         return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
 
@@ -102,18 +106,12 @@ class OpenClDevice(Device):
         return [self._launch(recipe) for recipe in attention_recipes(job, self.tuning)]
 
     def _launch(self, recipe: Recipe) -> Launch:
-        launch = KernelLaunch(recipe, self._context, self.programs, self._tensor_maps)
         name, is_last_resort = recipe.kernel, recipe.variant == "general"
 
-        def wait() -> None:
-            try:
-                launch.wait_until_compiled()
-            except (cl.RuntimeError, cl.LogicError) as error:  # the second is how NVIDIA's assembler refuses
-                if is_last_resort or not self._is_alive():
-                    raise
-                raise self._refuse(name, error) from None
+        def explain(error: cl.Error) -> Exception:
+            return error if is_last_resort or not self._is_alive() else self._refuse(name, error)
 
-        return Launch(name, launch.run, wait)
+        return KernelLaunch.of(recipe, self._context, self.programs, self._tensor_maps, explain)
 
     def _refuse(self, kernel: str, error: Exception) -> Declined:
         _log.warning("the driver cannot build %s, so slower kernels serve until the server restarts: %s", kernel, error)

@@ -2,37 +2,92 @@
 
 from __future__ import annotations
 
-from operator import itemgetter
+from array import array
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 import pyopencl as cl
 from pyopencl import enqueue_nd_range_kernel
 
-from ...compiler.device import Buffers
-from .binaries import Programs, Source, kernel_file
-from .skeleton import Recipe
-from .tensor_maps import TensorMaps
+from ...compiler.device import Buffers, Declined, Launch, Moves
+from .binaries import Kernel, Programs, Source, kernel_file
+from .skeleton import Offset, Recipe
+from .tensor_maps import TensorMap, TensorMaps
+
+_TABLE_FLAGS = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
 
 
-class KernelLaunch:
-    def __init__(self, recipe: Recipe, context: cl.Context, programs: Programs, maps: TensorMaps) -> None:
-        value_bytes = recipe.table.nbytes * recipe.is_table_by_value
+@dataclass(frozen=True, slots=True)
+class _Shared:
+    """What a launch has in common with its relocated copies."""
+
+    context: cl.Context
+    compiling: Future[Kernel]
+    explain: Callable[[cl.Error], Exception]
+    """Gives the exception to raise for a failed compilation."""
+    maps: TensorMaps
+    tensor_maps: tuple[TensorMap, ...]
+    work_items: tuple[int]
+    group: tuple[int]
+    is_table_by_value: bool
+    word_type: str
+    """Of the table, as the `array` module names it."""
+
+
+class KernelLaunch(Launch):
+    __slots__ = ("_buffers", "_constants", "_kernel", "_offsets", "_shared", "_table", "kernel")
+
+    def __init__(
+        self, kernel: str, shared: _Shared, table: bytes, buffers: Sequence[str], offsets: Sequence[Offset] = ()
+    ) -> None:
+        """Only a launch with `offsets` can be relocated."""
+        self.kernel = kernel
+        self._shared, self._table, self._buffers, self._offsets = shared, table, tuple(buffers), offsets
+
+    @classmethod
+    def of(
+        cls,
+        recipe: Recipe,
+        context: cl.Context,
+        programs: Programs,
+        maps: TensorMaps,
+        explain: Callable[[cl.Error], Exception],
+    ) -> KernelLaunch:
+        """Starts to compile the recipe's kernel."""
+        table, by_value = recipe.table, recipe.is_table_by_value
         text = recipe.prelude + kernel_file(recipe.skeleton)
-        self._compiling = programs.kernel(Source(recipe.skeleton, text, recipe.resident, value_bytes))
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        table = recipe.table.tobytes() if value_bytes else cl.Buffer(context, flags, hostbuf=recipe.table)
-        tensor_maps = recipe.tensor_maps
-        self._make_constants = lambda: (*map(maps.buffer, tensor_maps), table)
-        first, *others = recipe.buffers
-        self._pick = itemgetter(first, *others) if others else lambda buffers: (buffers[first],)
-        self._work_items, self._group = (recipe.groups * recipe.group,), (recipe.group,)
+        compiling = programs.kernel(Source(recipe.skeleton, text, recipe.resident, table.nbytes * by_value))
+        sizes = (recipe.groups * recipe.group,), (recipe.group,)
+        shared = _Shared(context, compiling, explain, maps, recipe.tensor_maps, *sizes, by_value, table.dtype.char)
+        return cls(recipe.kernel, shared, table.tobytes(), recipe.buffers, recipe.offsets)
+
+    def relocated(self, moves: Moves) -> Launch:
+        assert self._offsets
+        words = array(self._shared.word_type, self._table)
+        modulus = 256**words.itemsize  # a window that starts in the padding has a negative offset
+        for word, buffer, itemsize, headroom in self._offsets:
+            if (shift := moves[buffer].offset // itemsize) >= headroom:
+                raise Declined("the kernel has 32-bit indices")
+            words[word] = (words[word] + shift) % modulus
+        return KernelLaunch(self.kernel, self._shared, words.tobytes(), [moves[own].buffer for own in self._buffers])
 
     def wait_until_compiled(self) -> None:
         """A failure carries the build log."""
-        self._kernel, self._lock = self._compiling.result()
-        self._set_args, self._constants = self._kernel.set_args, self._make_constants()
+        shared = self._shared
+        try:
+            self._kernel = shared.compiling.result()
+            maps = tuple(map(shared.maps.buffer, shared.tensor_maps))
+        except (cl.RuntimeError, cl.LogicError) as error:  # the second is how NVIDIA's assembler refuses
+            raise shared.explain(error) from None
+        if shared.is_table_by_value:
+            self._constants: tuple[object, ...] = (*maps, self._table)
+        else:
+            self._constants = (*maps, cl.Buffer(shared.context, _TABLE_FLAGS, hostbuf=self._table))
 
     def run(self, queue: Any, buffers: Buffers) -> None:
-        with self._lock:
-            self._set_args(*self._pick(buffers), *self._constants)
-            queue.record(enqueue_nd_range_kernel(queue.commands, self._kernel, self._work_items, self._group))
+        (kernel, lock), shared = self._kernel, self._shared
+        with lock:
+            kernel.set_args(*map(buffers.__getitem__, self._buffers), *self._constants)
+            queue.record(enqueue_nd_range_kernel(queue.commands, kernel, shared.work_items, shared.group))

@@ -78,4 +78,9 @@ class _JointKernel:
             table=np.concatenate([directory, *(recipe.table for recipe in recipes)]),
             buffers=shared + [recipe.buffers[place] for recipe in padded for place in self._own],
             groups=groups,
+            offsets=[
+                offset._replace(word=start + offset.word)
+                for start, recipe in zip(table_starts, recipes, strict=False)
+                for offset in recipe.offsets
+            ],
         )

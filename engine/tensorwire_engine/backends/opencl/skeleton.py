@@ -28,6 +28,16 @@ _MOST_LOOPS = 64
 WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4", 32: "uint8", 64: "uint16"}
 
 
+class Offset(NamedTuple):
+    """A word of a table that holds an operand's offset into its buffer, in elements."""
+
+    word: int
+    buffer: str
+    itemsize: int
+    headroom: float = math.inf
+    """By less than this the offset may grow, before the kernel's indices are too narrow."""
+
+
 class Recipe(NamedTuple):
     skeleton: str
     variant: str
@@ -44,6 +54,7 @@ class Recipe(NamedTuple):
     is_table_by_value: bool = False
     tensor_maps: tuple[TensorMap, ...] = ()
     """Further arguments, between the buffers and the table."""
+    offsets: Sequence[Offset] = ()
 
     @property
     def kernel(self) -> str:
@@ -130,7 +141,7 @@ class Skeleton(ABC):
         sweep, views = self.sweep, self.sweep.views
         stored = {store.view for store in sweep.stores}
         part_strides = [sweep.rows * (view in stored and sweep.is_per_row(view)) for view in views]
-        ends = (view.end + (sweep.parts - 1) * stride for view, stride in zip(views, part_strides, strict=True))
+        ends = [view.end + (sweep.parts - 1) * stride for view, stride in zip(views, part_strides, strict=True)]
         is_wide = max(groups * self.group, self.largest_index(), *ends) >= self.tuning.wide_from
 
         words = [*renderer.numbers, 0, *(view.offset for view in views)]
@@ -174,6 +185,11 @@ class Skeleton(ABC):
             *map(kernel_file, self.includes),
             "",
         ]
+        limit, first = math.inf if is_wide else self.tuning.wide_from, len(renderer.numbers) + 1
+        offsets = [
+            Offset(first + index, view.buffer, view.dtype.itemsize, limit - ends[index])
+            for index, view in buffers.items()
+        ]
         names = [view.buffer for view in buffers.values()]
         return Recipe(
             self.name,
@@ -186,6 +202,7 @@ class Skeleton(ABC):
             self.group,
             self.resident,
             is_by_value,
+            offsets=offsets,
         )
 
     def _operand(self, index: int, view: View) -> str:

@@ -11,7 +11,7 @@ from ...compiler.sort_scan import Book, Locate, Pass, Scan, Sort
 from ...compiler.view import View
 from ...core.dtypes import DType
 from ...core.memory import MemoryDesc
-from .skeleton import GROUP, Recipe, define, power_of_two_above
+from .skeleton import GROUP, Offset, Recipe, define, power_of_two_above
 
 _FIRST_WAYS = 16  # runs of one key take no searching
 _WAYS = 4
@@ -93,4 +93,6 @@ def _recipe(
 ) -> Recipe:
     prelude = "".join(f"{define(name, value)}\n" for name, value in {"GROUP": GROUP, **macros}.items())
     table = np.array([*(view.offset for view in views), *sizes], np.uint64)
-    return Recipe(kernel, "general", prelude, {}, table, [view.buffer for view in views], -(-work_items // GROUP))
+    buffers = [view.buffer for view in views]
+    offsets = [Offset(word, view.buffer, view.dtype.itemsize) for word, view in enumerate(views)]
+    return Recipe(kernel, "general", prelude, {}, table, buffers, -(-work_items // GROUP), offsets=offsets)
