@@ -117,6 +117,8 @@ def _refuse_whole_numbers(node: Node) -> None:
     name = _named(node).removeprefix("aten.")
     operands = (own.meta["val"] for own in node.all_input_nodes if _has_tensors(own))
     needs_floats = name in _SMOOTH or (name in _PRODUCTS and any(own.is_floating_point() for own in operands))
+    if name in _PRODUCTS and node.meta["val"].dtype is torch.bool:
+        raise InvalidArguments(f"aten.{name}{_place(node)} needs numbers, got torch.bool")
     if needs_floats and not node.meta["val"].is_floating_point():
         raise InvalidArguments(f"aten.{name}{_place(node)} needs floating inputs, got {node.meta['val'].dtype}")
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tensorwire_engine.core.dtypes import DType
+from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.programs import functions as F
 
 from .._dtypes import stored_as
@@ -21,7 +22,6 @@ rules(
     {
         "native_dropout": lambda x, p, train: (F.dropout(x, p, training=train is not False), None),
         "bernoulli.p": lambda x, p, _: _coins(x, x.dims, p),
-        "uniform": lambda x, low, high, _: F.add(scaled(_uniform(x, x.dtype), high - low), low),
         "exponential": lambda x, rate, _: F.divide(F.log(_uniform(x)), -rate),
         "randn_like": lambda x, *_: _normal(x),
         "normal_functional": lambda x, mean, deviation, _: F.add(scaled(_normal(x), deviation), mean),
@@ -32,6 +32,13 @@ rules(
 @rule("rand_like")
 def _rand_like(x: Value, dtype: torch.dtype | None, *_: object) -> Value:
     return _uniform(x, stored_as(dtype) if dtype else x.dtype)
+
+
+@rule("uniform")
+def _uniform_between(x: Value, low: float, high: float, _: object) -> Value:
+    if low > high:
+        raise InvalidArguments(f"needs a lower bound no greater than the upper, got {low} and {high}")
+    return F.add(scaled(_uniform(x, x.dtype), high - low), low)
 
 
 @rule("bernoulli")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.programs import functions as F
 
 from .._values import Value
@@ -103,6 +104,8 @@ def _safe_softmax(x: Value, axis: int, dtype: torch.dtype | None) -> Value:
 
 @rule("bucketize.Tensor")
 def _bucketize(x: Value, bounds: Value, _: bool, right: bool) -> Value:
+    if len(bounds.dims) != 1:
+        raise InvalidArguments(f"needs a vector of boundaries, got dims {list(bounds.dims)}")
     is_before = (F.less if right else F.less_equal)(F.unsqueeze(x, -1), bounds)
     return F.sum(F.logical_not(is_before), -1)
 
