@@ -71,6 +71,17 @@ def test_floats_at_their_extremes(session):
     assert_alike(session, cases)
 
 
+def test_float64_keeps_its_digits(session):
+    x = torch.rand(3, 4, dtype=torch.float64) + 0.5
+    cases = {
+        "timestamps": (lambda t: t - t[0], 1.7e9 + tensor([0, 1, 30], dtype=torch.float64)),
+        "widened": (lambda t: (t.double() - 1.7e9) * 0.1, tensor([1_700_000_001])),
+        "formulas": (lambda x: x.sinh() + x.log1p() + x**0.3 + F.gelu(x) + x.log2() + x * tensor([0.1]).double(), x),
+        "layers": (lambda x: F.layer_norm(x @ x.T, (3,)).softmax(0) + x.var(), x),
+    }
+    assert_alike(session, cases, 1e-12)
+
+
 def test_a_long_axis_is_interpolated_without_a_square_matrix(session):
     def resampled(x):
         return F.interpolate(x, 150_001, mode="linear", align_corners=True)
@@ -117,6 +128,9 @@ def test_gradients_at_kinks(session):
         "cdist": (lambda z: torch.cdist(z, z), torch.randint(-4, 5, (26, 3)).float()),
         "norm": (lambda x: x.norm(0.5), tensor([0.0, 2, -3])),
         "fmod": (lambda x: x.fmod(2), tensor([0.0, -3])),
+        "xlogy": (lambda x: torch.xlogy(x, tensor([3.0, 0, 2])), tensor([0.0, 0, 1])),
+        "duplicates": (lambda x: torch.zeros(2).index_put((tensor([1, 1]),), x), tensor([2.0, 2])),
+        "clamp": (lambda x: x.clamp(0, 1) + 2 * x.clamp(tensor(0.0), tensor(1.0)), tensor([0.0, 1, 0.5, 2])),
         "target": (lambda t: F.binary_cross_entropy(tensor([0.0, 1, 0.3]), t, reduction="sum"), torch.full((3,), 0.5)),
     }
     model, unused = Loss(cases), torch.zeros(1)

@@ -9,9 +9,11 @@ import torch
 from torch._decomp import get_decompositions
 
 _GRID_SAMPLER = torch.ops.aten.grid_sampler_2d.default
+_LINSPACE = torch.ops.aten.linspace
 _BILINEAR = _ZEROS = 0
 
 _sample_grid = get_decompositions([_GRID_SAMPLER])[_GRID_SAMPLER]
+_spread_evenly = get_decompositions([_LINSPACE])[_LINSPACE.Tensor_Tensor]
 
 
 def _grid_sampler(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align_corners: bool) -> Any:
@@ -22,4 +24,14 @@ def _grid_sampler(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, 
     return result.where(grid.isfinite().all(-1).unsqueeze(1), torch.nan)
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {_GRID_SAMPLER: _grid_sampler}
+def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """For an integer dtype, PyTorch's kernel drops the fractions of both ends first, and its decomposition does not."""
+    if dtype and not dtype.is_floating_point and not dtype.is_complex:
+        start, end = (own.long() if isinstance(own, torch.Tensor) else int(own) for own in (start, end))
+    return _spread_evenly(start, end, steps, dtype=dtype, **options)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    _GRID_SAMPLER: _grid_sampler,
+    **{getattr(_LINSPACE, overload): _linspace for overload in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")},
+}

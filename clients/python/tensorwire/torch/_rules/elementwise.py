@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tensorwire_engine.core.dtypes import INTEGERS, DType, accumulator
-from tensorwire_engine.core.errors import Unimplemented
+from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from tensorwire_engine.programs import functions as F
 
 from .._dtypes import stored_as
@@ -118,6 +118,8 @@ def _divide(a: Value, b: Any, rounding: str | None) -> Value:
 @rule("pow.Tensor_Scalar")
 def _power(x: Value, exponent: float) -> Value:
     """PyTorch takes square roots for ±0.5, which differ from C's `pow` at −∞ and −0."""
+    if x.dtype in INTEGERS and isinstance(exponent, int) and exponent > np.iinfo(x.dtype.numpy).max:
+        raise InvalidArguments(f"the exponent {exponent} does not fit {x.dtype}")
     return F.sqrt(x) if exponent == 0.5 else F.rsqrt(x) if exponent == -0.5 else F.power(x, exponent)
 
 
@@ -216,7 +218,7 @@ def _sinc(x: Value) -> Value:
 @rule("bitwise_and.Scalar")
 def _bitwise_and(x: Value, mask: int) -> Value:
     """A mask of the lowest bits is a remainder."""
-    if x.dtype is not DType.BOOL and 0 <= mask < 2**62 and not mask & (mask + 1):
+    if x.dtype is not DType.BOOL and isinstance(mask, int) and 0 <= mask < 2**62 and not mask & (mask + 1):
         return F.remainder(x, mask + 1)
     return _on_masks(F.logical_and)(x, mask)
 
