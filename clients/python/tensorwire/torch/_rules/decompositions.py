@@ -24,14 +24,19 @@ def _grid_sampler(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, 
     return result.where(grid.isfinite().all(-1).unsqueeze(1), torch.nan)
 
 
-def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    """For an integer dtype, PyTorch's kernel drops the fractions of both ends first, and its decomposition does not."""
-    if dtype and not dtype.is_floating_point and not dtype.is_complex:
-        start, end = (own.long() if isinstance(own, torch.Tensor) else int(own) for own in (start, end))
-    return _spread_evenly(start, end, steps, dtype=dtype, **options)
+def _kept_whole(*_: Any, **__: Any) -> Any:
+    """For an operator that is folded, so that PyTorch's kernel computes it. Its decomposition rounds differently."""
+    return NotImplemented
+
+
+def _linspace(*args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """Between tensors. As integers, the decomposition's results may be off by 1, so those are folded or refused."""
+    return NotImplemented if dtype and not dtype.is_floating_point else _spread_evenly(*args, dtype=dtype, **options)
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     _GRID_SAMPLER: _grid_sampler,
+    _LINSPACE.default: _kept_whole,
+    torch.ops.aten.logspace.default: _kept_whole,
     **{getattr(_LINSPACE, overload): _linspace for overload in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")},
 }
