@@ -19,6 +19,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import tensorwire as tw
 import tensorwire.torch as twt
+from tensorwire.torch._mirrors import _CAN_GUARD
 from tests.sdk.torch.comparing import assert_close, local_step, sgd, trainer_for
 from tests.sdk.torch.models import mlp, points
 
@@ -88,6 +89,7 @@ def test_every_kind_of_read_sees_the_trained_values(session):
         assert_close(*(read(*pair) for pair in twins.pairs), 1e-4)
 
 
+@pytest.mark.skipif(not _CAN_GUARD, reason="this PyTorch cannot guard a storage")
 def test_a_read_that_pytorch_does_not_announce_is_refused(session):
     twins = Twins(session)
     twins.step()

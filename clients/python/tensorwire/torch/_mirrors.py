@@ -45,6 +45,7 @@ _STALE = (
     "this tensor's newest values are on a tensorwire server, and PyTorch does not announce this kind of read: "
     "read weight.detach() in place of weight"
 )
+_CAN_GUARD = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")  # PyTorch 2.11 cannot lift a guard
 _UNREACHABLE = (
     "This tensor's newest values are on the server, and downloading them failed. If they are lost, the model's "
     "load_state_dict can still overwrite them."
@@ -182,7 +183,7 @@ class Mirror:
     def _guard(self, is_stale: bool) -> None:
         """Makes the few reads that skip `__torch_function__`, such as `torch.tensor(weight)`, raise on stale values."""
         untyped = self.layout.storage.untyped
-        if self.layout.span != (0, untyped.nbytes()):  # the guard would also stop the storage's other users
+        if not _CAN_GUARD or self.layout.span != (0, untyped.nbytes()):  # it would stop the storage's other users
             return
         if is_stale:
             torch._C._set_storage_data_ptr_access_error_msg(untyped._cdata, _STALE)

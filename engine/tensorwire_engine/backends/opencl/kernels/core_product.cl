@@ -49,7 +49,7 @@
 #define PITCH (RIGHT_SIDE + 8)
 #define SUM_AT(row, column) ((local sum_t *)sheets + (row) * PITCH + ((column) ^ ((column) >> 3 & 4)))
 #define SUM_BYTES (LEFT_SIDE * PITCH * 4)
-#define FIND_RESULT(first_row, i) uint row = first_row + (i) * (GROUP / ACROSS);
+#define FIND_RESULT(first_row, i) uint own_row = first_row + (i) * (GROUP / ACROSS), own_column = first_column;
 #define TAKE_LOADED(o) Tile##o tile##o = loaded##o[result];
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
@@ -101,7 +101,8 @@ void core_product(BUFFERS, TABLE_ARGUMENT) {
     }
 #endif
     barrier(CLK_LOCAL_MEM_FENCE);
-    _Pragma("unroll 1") for (uint column = id % ACROSS * LANES; column < RIGHT_sides; column += 64) {
+    _Pragma("unroll 1")
+    for (uint first_column = id % ACROSS * LANES; first_column < RIGHT_sides; first_column += 64) {
         uint rows_at_once = RESULTS_AT_ONCE * (GROUP / ACROSS);
         _Pragma("unroll 1") for (uint first_row = id / ACROSS; first_row < LEFT_sides; first_row += rows_at_once) {
             EACH_EPILOGUE_OPERAND(DECLARE_TILES)

@@ -18,11 +18,11 @@
 #define SUM_AT(row, column) (panel + SWIZZLED((row) % 16, (column) % 64))
 #define PANEL_BATCHES (16 * ACROSS / 32 / RESULTS_AT_ONCE)
 #define BATCHES (SUMS / 32 * PANEL_BATCHES)
+#define FIRST_ROW(batch) ((batch) / PANEL_BATCHES / (RIGHT_SIDE / 64) * 64 + WARP_ROW)
+#define FIRST_COLUMN(batch) ((batch) / PANEL_BATCHES % (RIGHT_SIDE / 64) * 64)
 #define FIND_RESULT(batch, i)                                                      \
-    uint own_panel = (batch) / PANEL_BATCHES;                                      \
     uint place = ((batch) % PANEL_BATCHES * RESULTS_AT_ONCE + (i)) * 32 + id % 32; \
-    uint row = own_panel / (RIGHT_SIDE / 64) * 64 + WARP_ROW + place / ACROSS;     \
-    uint column = own_panel % (RIGHT_SIDE / 64) * 64 + place % ACROSS * LANES;
+    uint own_row = FIRST_ROW(batch) + place / ACROSS, own_column = FIRST_COLUMN(batch) + place % ACROSS * LANES;
 
 // The operands of one batch are loaded while the batch before it is finished.
 #define KEEP_TILES(o) Tile##o kept##o[RESULTS_AT_ONCE]; EACH(i, RESULTS_AT_ONCE) kept##o[i] = loaded##o[i];
@@ -137,6 +137,7 @@ void persistent_product(BUFFERS, global const uchar *LEFT_map, global const ucha
             _Pragma("unroll 1") for (uint batch = 0; batch < BATCHES; batch++) {
                 EACH_EPILOGUE_OPERAND(KEEP_TILES)
                 LOAD_BATCH(FIND_RESULT, min(batch + 1, BATCHES - 1u))
+                if (FIRST_ROW(batch) >= LEFT_sides || FIRST_COLUMN(batch) >= RIGHT_sides) continue;
                 sync_warp();
                 // Given `==`, the compiler would index `sums` by `batch`, and so move them out of the registers.
                 EACH(own, SUMS / 32) if (batch % PANEL_BATCHES == 0 && 1u << batch / PANEL_BATCHES & 1u << own)

@@ -28,34 +28,28 @@
         advance(moves, SIDE##_LOOPS, index);                           \
         EACH_OPERAND if (o >= 64 || along >> o & 1) at[o] += moves[o]; \
     }
-#define FIND_OPERANDS(row, column)                                          \
-    index_t at[OPERANDS];                                                   \
-    EACH_OPERAND at[o] = batch_at[o];                                       \
-    ADVANCE_ALONG(at, ALONG_N, RIGHT, n + min(column, RIGHT_sides - LANES)) \
-    ADVANCE_ALONG(at, ALONG_M, LEFT, m + min(row, LEFT_sides - 1))
 
 // The epilogue takes a batch of RESULTS_AT_ONCE vectors, whose loads all start before the first is needed.
-// FIND(batch, i) sets a vector's `row` and `column` in the tile. Loads past the tile's edge repeat the last ones.
+// FIND(batch, i) sets a vector's `own_row` and `own_column` in the tile. Past the tile's edge, a work-item repeats the
+// last result: a branch would keep the compiler from interleaving the vectors' arithmetic.
+#define FIND_OPERANDS(FIND, batch)                                                          \
+    FIND(batch, result)                                                                     \
+    uint row = min(own_row, LEFT_sides - 1), column = min(own_column, RIGHT_sides - LANES); \
+    index_t at[OPERANDS];                                                                   \
+    EACH_OPERAND at[o] = batch_at[o];                                                       \
+    ADVANCE_ALONG(at, ALONG_N, RIGHT, n + column)                                           \
+    ADVANCE_ALONG(at, ALONG_M, LEFT, m + row)
 #define DECLARE_TILES(o) Tile##o loaded##o[RESULTS_AT_ONCE];
 #define LOAD_TILE(o) { LOAD(o) loaded##o[result] = tile##o; }
-#define LOAD_BATCH(FIND, batch) EACH(result, RESULTS_AT_ONCE) { \
-        FIND(batch, result)                                     \
-        FIND_OPERANDS(row, column)                              \
-        EACH_EPILOGUE_OPERAND(LOAD_TILE)                        \
-    }
-#define FINISH_BATCH(FIND, batch, TAKE_TILE) {                                                                        \
-        union { uint4 words[2]; sum_t items[8]; } staged[RESULTS_AT_ONCE];                                            \
-        EACH(result, RESULTS_AT_ONCE) {  /* volatile, or each load would sink into its branch below */                \
-            FIND(batch, result)                                                                                       \
-            if (LANES < 4) EACH(i, LANES) staged[result].items[i] = *(volatile local sum_t *)SUM_AT(row, column + i); \
-            else EACH(i, LANES / 4) staged[result].words[i] = *(volatile local uint4 *)SUM_AT(row, column + i * 4);   \
-        }                                                                                                             \
-        EACH(result, RESULTS_AT_ONCE) {                                                                               \
-            FIND(batch, result)                                                                                       \
-            FIND_OPERANDS(row, column)                                                                                \
-            EACH_EPILOGUE_OPERAND(TAKE_TILE)                                                                          \
-            sum_t *sum = staged[result].items;                                                                        \
-            if (row < LEFT_sides && column < RIGHT_sides) { RESULT }                                                  \
-        }                                                                                                             \
+#define LOAD_BATCH(FIND, batch) \
+    EACH(result, RESULTS_AT_ONCE) { FIND_OPERANDS(FIND, batch) EACH_EPILOGUE_OPERAND(LOAD_TILE) }
+#define FINISH_BATCH(FIND, batch, TAKE_TILE) EACH(result, RESULTS_AT_ONCE) {                \
+        FIND_OPERANDS(FIND, batch)                                                          \
+        union { uint4 words[2]; sum_t items[8]; } own;                                      \
+        if (LANES < 4) EACH(i, LANES) own.items[i] = *SUM_AT(row, column + i);              \
+        else EACH(i, LANES / 4) own.words[i] = *(local uint4 *)SUM_AT(row, column + i * 4); \
+        sum_t *sum = own.items;                                                             \
+        EACH_EPILOGUE_OPERAND(TAKE_TILE)                                                    \
+        RESULT                                                                              \
     }
 #define ACROSS (64 / LANES)  // vectors in a row of 64 columns
