@@ -1,5 +1,6 @@
 import functools
 import os
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,17 @@ NO_OPENCL = "no OpenCL device"
 @functools.cache
 def has_opencl():
     return any(engine["kind"] == "opencl" for engine in Engines().describe())
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Of a test with `opencl_every(n)`, every n-th case on OpenCL is kept, and the others become `exhaustive`."""
+    cases = Counter()
+    for item in items:
+        if (every := item.get_closest_marker("opencl_every")) and item.get_closest_marker("opencl"):
+            if cases[item.function] % every.args[0]:
+                item.add_marker(pytest.mark.exhaustive)
+            cases[item.function] += 1
 
 
 def pytest_runtest_setup(item):

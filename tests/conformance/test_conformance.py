@@ -19,7 +19,6 @@ CASES = [
     for index in sorted(FOLDER.glob("*.jsonl"))
     for line in index.read_text().splitlines()
 ]
-ENGINES = ["numpy", "cpu", pytest.param("opencl", marks=[pytest.mark.opencl, pytest.mark.slow])]
 DTYPES = {
     "f32": np.float32,
     "f16": np.float16,
@@ -31,6 +30,29 @@ DTYPES = {
     "s8": np.int8,
     "u8": np.uint8,
 }
+
+
+def traits(case):
+    """Its operations, the fields and post-ops that they use, and the dtypes that it reads and writes."""
+    for primitive in (op["primitive"] for op in case["request"]["ops"]):
+        yield primitive["kind"], primitive.get("prop"), primitive.get("algorithm")
+        yield from ((primitive["kind"], field) for field in primitive)
+        yield from (("post-op", post_op["kind"]) for post_op in primitive.get("post_ops", ()))
+    yield from (("input", desc["dtype"]) for desc in case["request"]["inputs"])
+    yield from (("output", desc["dtype"]) for desc in case["outputs"])
+
+
+def engines_and_cases():
+    """OpenCL compiles a kernel for most cases, so there a case is `exhaustive` unless it is the first with a trait."""
+    yield from (
+        pytest.param(engine, case, id=f"{engine}-{case['id']}") for engine in ("numpy", "cpu") for case in CASES
+    )
+    seen = set()
+    for case in CASES:
+        repeats = [pytest.mark.exhaustive] if seen.issuperset(traits(case)) else []
+        seen.update(traits(case))
+        marks = [pytest.mark.opencl, pytest.mark.slow, *repeats]
+        yield pytest.param("opencl", case, id=f"opencl-{case['id']}", marks=marks)
 
 
 @functools.lru_cache(1)
@@ -49,8 +71,7 @@ def test_no_case_is_missing():
     assert len(CASES) == 735
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-@pytest.mark.parametrize("engine_name", ENGINES)
+@pytest.mark.parametrize(("engine_name", "case"), list(engines_and_cases()))
 def test_case(client, engine_name, case):
     inputs, expected = (arrays(case["file"])[f"{case['key']}.{side}"].tobytes() for side in ("in", "out"))
     body, headers = framed(case["request"], inputs)

@@ -82,6 +82,7 @@ def test_operands_in_opposite_orders(engine_name, dims):
     check(engine_name, op, src=normal(dims), src_1=normal(dims, "f16", "ba", seed=1))
 
 
+@pytest.mark.opencl_every(5)
 @pytest.mark.parametrize("length", [2, 7, 32, 33, 100, 256, 1000, 1025, 4096, 5001, 33_000, 270_001])
 @pytest.mark.parametrize("layout", ["ab", "ba"])
 def test_rows_of_many_lengths(engine_name, length, layout):
@@ -127,6 +128,7 @@ def test_statistics_and_gradients_of_a_million_values(engine_name, layout):
     check(engine_name, prelu, src=src, weights=per_channel(MILLION, 2), diff_dst=diff_dst)
 
 
+@pytest.mark.opencl_every(3)
 @pytest.mark.parametrize(
     ("left", "right"),
     [
@@ -158,6 +160,7 @@ def test_products(engine_name, left, right):
         check(engine_name, op, bias=bias, **operands)
 
 
+@pytest.mark.opencl_every(3)
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 10**6, 1), (4, 10**6, 3), (40, 10**5, 40)])
 def test_long_products_sum_accurately(engine_name, m, k, n):
     """A weight gradient is such a product, with K the size of the batch."""

@@ -119,6 +119,7 @@ def test_empty_tensors(empty, causal):
 
 
 @pytest.mark.slow
+@pytest.mark.opencl_every(2)
 @pytest.mark.parametrize(
     ("sizes", "fields"), [((1, 2, 2, 384, 384, 64, 32), {"causal": True}), ((1, 1, 1, 2, 300_000, 4, 4), {})]
 )

@@ -188,6 +188,7 @@ def test_the_scratchpad_does_not_grow_with_the_batch(kind, prop, layout, weights
 
 
 @pytest.mark.slow
+@pytest.mark.opencl_every(3)
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize(
     ("op", "src", "weights", "dst"),

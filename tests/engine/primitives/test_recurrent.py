@@ -140,6 +140,7 @@ def test_empty_tensors(kind, empty):
 
 
 @pytest.mark.slow
+@pytest.mark.opencl_every(2)
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_large_sizes(engine_name, kind):
     op = {"kind": kind, "direction": "bidirectional_sum"}
