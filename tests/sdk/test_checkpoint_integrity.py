@@ -8,6 +8,8 @@ from safetensors.numpy import load_file, save_file
 import tensorwire as tw
 from tensorwire._io.files import read_header, verify_values
 from tensorwire_service.routes import checkpoint as routes
+from tensorwire_service.server import EmbeddedServer
+from tensorwire_service.settings import Settings
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -99,3 +101,32 @@ def test_save_refuses_what_load_would_refuse(limited, path, limit, elements):
             session.save(path, {chr(0x100 + index): tensor for index in range(count)})
             assert len(session.load(path)) == count
     assert count > 10 and len(session.load(path)) == count - 1
+
+
+@pytest.mark.parametrize("limit", ["memory_limit", "session_memory_limit"])
+def test_a_nearly_full_session_loads_what_it_saved(engine_name, path, limit):
+    values = np.arange(2**19, dtype=np.float32).reshape(512, 1024)
+    with (
+        EmbeddedServer(Settings(**{limit: "4.5MiB"})) as server,
+        tw.connect(server.url, token=server.token, engine=engine_name) as session,
+    ):
+        session.upload(values, name="w", format="ba"), session.upload(-values, name="v")
+        session.save(path)
+        for name in "wv":
+            layout = session.tensor(name).desc.format
+            session.tensor(name).free()
+            session.upload(np.zeros_like(values), name=name, format=layout)
+        good = path.read_bytes()
+        path.write_bytes(flipped(good, -1))
+        with pytest.raises(tw.InvalidArguments, match="damaged"):
+            session.load(path)
+        save_file({"w": values, "more": values}, path)
+        with pytest.raises(tw.OutOfMemory):
+            session.load(path)
+        assert not session.tensor("v").numpy().any() and not session.tensor("w").numpy().any()
+
+        path.write_bytes(good)
+        session.wait()
+        w, v = map(session.load(path).get, "wv")
+        assert w.desc.format == "ba"
+        assert np.array_equal(w.numpy(), values) and np.array_equal(v.numpy(), -values)

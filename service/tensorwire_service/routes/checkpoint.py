@@ -1,7 +1,8 @@
 """Saves and loads many tensors as one safetensors file."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any
@@ -11,10 +12,11 @@ from fastapi import Query, Response
 from pydantic import Field, ValidationError
 
 from tensorwire_engine.compiler.limits import check_limit
-from tensorwire_engine.core.dtypes import DType
-from tensorwire_engine.core.errors import Busy, LimitExceeded, TensorNotFound, brief, from_validation
+from tensorwire_engine.core.dtypes import Array, DType
+from tensorwire_engine.core.errors import Busy, LimitExceeded, OutOfMemory, TensorNotFound, brief, from_validation
 from tensorwire_engine.core.memory import MemoryDesc, Model
 from tensorwire_engine.core.packing import unpack
+from tensorwire_engine.runtime.pool import block_size
 from tensorwire_engine.runtime.session import Session, Submission
 from tensorwire_engine.runtime.transfers import Download, Piece, Upload
 from tensorwire_engine.wire.checksums import checksum_mismatch, crc32
@@ -28,8 +30,9 @@ from ..api.openapi import BYTES, takes
 from ..api.schemas import TensorList
 from ..http import inputs, media
 from ..http.body import Body
+from ..sessions import staging
 from ..settings import Settings
-from ..threads import QUICK_BYTES, in_turn, offload
+from ..threads import QUICK_BYTES, in_turn, offload, result_of
 from . import make_router
 
 router = make_router("checkpoint", "/v1/sessions/{session_id}/checkpoint")
@@ -88,18 +91,14 @@ async def put_checkpoint(call: ThisCall, session_id: str) -> dict[str, Any]:
     stored = await in_turn(call.tenant, partial(_as_stored, session, header))
     call.body.expect(header.data_bytes, _VALUES)
 
-    uploads, reorders = [], []
-    for entry in header.entries:  # allocate first, so that a file that does not fit is refused at once
-        desc = stored[entry.name]
-        row_major = MemoryDesc(desc.dims, desc.dtype)
-        uploads.append(await inputs.allocate(session, desc if desc == row_major else row_major))
-        if desc != row_major:
-            reorder = {"kind": "reorder", "dst": desc.to_json()}
-            reorders.append(Op(primitive=reorder, args={"src": entry.name, "dst": entry.name}))
-    for entry, upload in zip(header.entries, uploads, strict=True):
-        await _receive(call.body, entry, upload, (header.checksums or {}).get(entry.name))
-    await call.body.end(_VALUES)
+    receive = _receive_in_memory if await _fits_beside_the_old(session, stored) else _receive_through_disk
+    uploads = await receive(call.body, session, header, stored)
 
+    reorders = [
+        Op(primitive={"kind": "reorder", "dst": desc.to_json()}, args={"src": name, "dst": name})
+        for (name, desc), upload in zip(stored.items(), uploads, strict=True)
+        if upload.tensor.desc != desc
+    ]
     request = Request(inputs=tuple(Input(name=name) for name in stored), ops=tuple(reorders))
     await run(session, Submission(request, uploads, stream=None))
     tensors = [{"name": name, **desc.to_json(), "size_bytes": desc.size_bytes} for name, desc in stored.items()]
@@ -212,20 +211,59 @@ def _as_stored(session: Session, header: Header) -> dict[str, MemoryDesc]:
     return stored
 
 
-async def _receive(body: Body, entry: Entry, upload: Upload, expected_checksum: int | None) -> None:
-    what = f"tensor {brief(entry.name)}"
-    if expected_checksum is None and entry.dtype == upload.tensor.desc.dtype.numpy:
-        await body.fill(upload, what)
-        return
-    checksum, is_quick = 0, entry.end - entry.start <= QUICK_BYTES
+async def _fits_beside_the_old(session: Session, stored: Mapping[str, MemoryDesc]) -> bool:
+    """If memory is short, first waits for the session's running requests, which may free some."""
+    size = sum(block_size(each.size_bytes) for desc in stored.values() for each in {desc, _row_major(desc)})
+    while True:
+        running = session.any_running()
+        with suppress(OutOfMemory):
+            session.check_room(size)
+            return True
+        if not running:
+            return False
+        await result_of(running)
+
+
+async def _receive_in_memory(
+    body: Body, session: Session, header: Header, stored: Mapping[str, MemoryDesc]
+) -> list[Upload]:
+    uploads = [await inputs.allocate(session, _row_major(desc)) for desc in stored.values()]
+    for entry, upload in zip(header.entries, uploads, strict=True):
+        dtype = upload.tensor.desc.dtype
+        if header.checksums is None and entry.dtype == dtype.numpy:
+            await body.fill(upload, f"tensor {brief(entry.name)}")
+        else:
+            await _receive(body, header, entry, dtype, upload.fill)
+    await body.end(_VALUES)
+    return uploads
+
+
+async def _receive_through_disk(
+    body: Body, session: Session, header: Header, stored: Mapping[str, MemoryDesc]
+) -> list[Upload]:
+    staging.check_room_to_replace(session, stored)
+    with staging.staging_file(session) as file:
+        for entry in header.entries:
+            await _receive(body, header, entry, stored[entry.name].dtype, lambda values: file.write(values.data))
+        await body.end(_VALUES)
+        return await offload(partial(staging.replace_from, file, session, stored))
+
+
+async def _receive(body: Body, header: Header, entry: Entry, dtype: DType, write: Callable[[Array], object]) -> None:
+    """Hands `write` the tensor's bytes as `dtype`, a piece at a time, and verifies its checksum."""
+
+    def store(piece: bytes, checksum: int) -> int:
+        write(entry.converted(piece, dtype))
+        return zlib.crc32(piece, checksum)
+
+    what, checksum, is_quick = f"tensor {brief(entry.name)}", 0, entry.end - entry.start <= QUICK_BYTES
     for offset in range(entry.start, entry.end, _PIECE_BYTES):
         piece = await body.read(min(_PIECE_BYTES, entry.end - offset), what)
-        checksum = await offload(partial(_store, entry, piece, upload, checksum), unless=is_quick)
-    if expected_checksum not in (None, checksum):
+        checksum = await offload(partial(store, piece, checksum), unless=is_quick)
+    if header.checksums is not None and header.checksums[entry.name] != checksum:
         raise checksum_mismatch(what)
 
 
-def _store(entry: Entry, piece: bytes, upload: Upload, checksum: int) -> int:
-    """Adds the piece to the upload, and returns the checksum of the tensor so far."""
-    upload.fill(entry.converted(piece, upload.tensor.desc.dtype))
-    return zlib.crc32(piece, checksum)
+def _row_major(desc: MemoryDesc) -> MemoryDesc:
+    plain = MemoryDesc(desc.dims, desc.dtype)
+    return desc if desc == plain else plain
