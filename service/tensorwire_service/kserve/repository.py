@@ -131,9 +131,17 @@ def _load(name: str, version: str, file: Path, config: Config, triton: TritonCon
     model, engine = onnx.load(file, config.outputs), engines.get(config.engine)
     max_batch_size = triton.max_batch_size and (config.batching or triton).max_batch_size
     signature = Signature(model, triton.inputs, triton.outputs, max_batch_size)
+    if (config.batching or config.padding) and _quantizes_dynamically(model):
+        _log.warning("the model %a quantizes dynamically, so each request runs alone and unpadded", name)
+        config = config.model_copy(update={"batching": None, "padding": None, "warm_up": False})
     shaper, runner = Shaper(model, config), Runner(model, engine, config.compute_dtype)
     runner.load(shaper.all_dims() if config.warm_up else ())
     return Served(name, version, signature, config, engine, Batcher(runner, shaper, config), LRU(_PARSED_REQUESTS_KEPT))
+
+
+def _quantizes_dynamically(model: onnx.Model) -> bool:
+    """Such a model takes its scales from whole tensors, so other requests and padding would change its answers."""
+    return any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.all_nodes())
 
 
 def _reason(error: Exception, name: str, path: Path) -> str:

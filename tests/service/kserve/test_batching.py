@@ -7,7 +7,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from benchmarks.encoder import Encoder
-from tests.engine.onnx.models import assert_close, normal, saved
+from tests.engine.onnx.models import assert_close, normal, reference, saved
 
 from .helpers import TABLE, asking, lookup, refused, triton_inputs
 
@@ -146,3 +146,15 @@ def test_settings_that_cannot_work_are_refused_at_load(serve, tmp_path):
         assert words in entry["reason"]
         assert str(tmp_path) not in entry["reason"]
     assert served.used_bytes() == 0
+
+
+def test_a_dynamically_quantized_model_answers_each_request_as_it_would_alone(serve, tmp_path):
+    text = """(float[batch, length] x) => (float[batch, length] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, scale, zero)
+    }"""
+    path = saved(tmp_path / "m.onnx", text)
+    (tmp_path / "m.toml").write_text(f'engine = "cpu"\n{WHEN_FULL}{PADDED}values = {{x = 50}}')
+    served, requests = serve(), [normal(2, 3), 1000 * normal(2, 5)]
+    pending = [served.triton.async_infer("m", triton_inputs(x=x)) for x in requests]
+    for x, answer in zip(requests, pending, strict=True):
+        assert_close(answer.get_result().as_numpy("y"), reference(path, {"x": x})["y"])
