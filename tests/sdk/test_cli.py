@@ -104,6 +104,16 @@ def test_narrow_safetensors_agree_with_pytorch(run, dtype):
     assert y.float().tolist() == np.load("y.npy").tolist() == np.maximum(X, 0).tolist()
 
 
+def test_a_flipped_bit_in_a_checkpoint_is_refused(run, session, folder):
+    path = folder / "run.safetensors"
+    session.save(path, {"w": session.upload(X)})
+    assert run(RELU, "src=run.safetensors", "-o", "y.npy") is None
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+    assert "run.safetensors: the checkpoint is damaged: tensor 'w'" in run(RELU, "src=run.safetensors", "-o", "y.npy")
+
+
 def test_empty_and_scalar_tensors(run):
     np.save("empty.npy", np.zeros((0, 3)))
     np.save("scalar.npy", -2.0)

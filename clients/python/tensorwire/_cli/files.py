@@ -15,7 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tensorwire_engine.core.dtypes import FLOAT8S, Array, DType
-from tensorwire_engine.core.errors import InvalidArguments
+from tensorwire_engine.core.errors import InvalidArguments, brief
+from tensorwire_engine.wire.checksums import checksum_mismatch, crc32
 from tensorwire_engine.wire.safetensors import Header, is_safetensors
 
 from .._io.arrays import as_array
@@ -67,12 +68,17 @@ class _Safetensors(Mapping[str, Array]):
 
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
-            self._entries = {entry.name: entry for entry in read_header(file).entries}
+            header = read_header(file)
             self._data = np.memmap(path, np.uint8, mode="r")[file.tell() :]
+        self._entries = {entry.name: entry for entry in header.entries}
+        self._checksums = header.checksums
 
     def __getitem__(self, name: str) -> Array:
         entry = self._entries[name]
-        return self._data[entry.start : entry.end].view(entry.dtype).reshape(entry.dims)
+        raw = self._data[entry.start : entry.end]
+        if self._checksums is not None and crc32([raw.data]) != self._checksums[name]:
+            raise checksum_mismatch(f"tensor {brief(name)}")
+        return raw.view(entry.dtype).reshape(entry.dims)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
