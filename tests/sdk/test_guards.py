@@ -1,5 +1,6 @@
 """A compiled function sees every kind of change to what it reads, and is not traced again without one."""
 
+import abc
 import argparse
 import array
 import contextvars
@@ -414,6 +415,29 @@ def a_scheduler(_):
 def the_mode_of_a_torch_module(_):
     model = pytest.importorskip("torch").nn.Sequential(pytest.importorskip("torch").nn.Dropout())
     return lambda: 3 - model[0].training, model.eval
+
+
+def rename(held):
+    held.__name__ = "abc"
+
+
+edit(
+    "a function's name", lambda: types.FunctionType(rename.__code__, {}, "ab"), lambda held: len(held.__name__), rename
+)
+edit("a class's name", lambda: type("ab", (), {}), lambda held: len(held.__name__), rename)
+edit("an array's flags", lambda: np.ones(1), lambda held: 3 - held.flags.writeable, lambda held: held.setflags(False))
+edit(
+    "a bound format method",
+    lambda: Plain(gain=2, show="{0.gain}".format),
+    lambda held: int(held.show(held)),
+    set_gain,
+)
+edit(
+    "a virtual subclass",
+    lambda: abc.ABCMeta("Base", (), {}),
+    lambda held: 2 + issubclass(Plain, held),
+    lambda held: held.register(Plain),
+)
 
 
 @pytest.mark.parametrize("name", CHANGES)

@@ -15,6 +15,7 @@ from __future__ import annotations
 import gc
 import operator
 import sys
+from abc import ABCMeta, get_cache_token
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -72,6 +73,7 @@ class ReadTracker:
         self._followed: set[tuple[Binding, Chain]] = set()
         self._append_only: dict[int, Items] = {}
         self._torch_generator: Contents | None = None
+        self._has_abc_guard = False
         for name in purity.IMPLICIT_ATTRIBUTES:
             self._use_attribute(name, ())
 
@@ -234,6 +236,8 @@ class ReadTracker:
         owner, name = function.__self__, function.__name__
         if purity.is_pure(owner):
             return
+        if isinstance(owner, str) and name in ("format", "format_map"):  # the template may name attributes
+            self._use_every_attribute()
         method = getattr(type(owner), name, None)
         if type(method) not in _C_MEMBERS or isinstance(owner, type | ModuleType):
             self._distrust(path)
@@ -243,6 +247,9 @@ class ReadTracker:
 
     def _visit_class(self, cls: type, path: str) -> None:
         self._reach(type(cls), path)
+        if isinstance(cls, ABCMeta) and not self._has_abc_guard:
+            self._has_abc_guard = True
+            self.guards.add(Contents("the classes registered with abstract base classes", get_cache_token))
         self._follow(Binding(f"the bases of {cls.__name__}", partial(getattr, cls, "__mro__")), STORED)
         if not (classes := purity.untrusted_classes(cls)):
             return
@@ -255,6 +262,7 @@ class ReadTracker:
                 self._distrust(path)
                 return
             self._add_attributes(members, cls.__name__, cls)
+            self._add_c_attributes(cls, cls.__name__, ("__name__", "__qualname__"))
             for name, member in members.items():
                 if type(member) is FunctionType:  # trusted code may call a method that no untrusted code names
                     self._reach(member, f"{cls.__name__}.{name}")
@@ -280,12 +288,13 @@ class ReadTracker:
 
         if kind is FunctionType and not purity.is_trusted(value):
             self._not_yet_run[id(value.__code__)].append(value)
+            self._add_c_attributes(value, path, ("__name__", "__qualname__", "__module__", "__doc__"))
         elif issubclass(kind, np.ndarray):
             if kind is not np.ndarray or value.dtype.hasobject:
                 self._distrust(path)
             else:
                 self.guards.add(Contents(path, partial(_summary, value)))
-                self._add_attribute("base", Binding(f"{path}.base", lambda: value.base), is_reflected=False)
+                self._add_c_attributes(value, path, ("base", "strides", "flags"))
         elif kind in purity.HOLDERS:
             self._add_items(Items(path, value, _referents))
         elif container := next((base for base in purity.CONTAINERS if issubclass(kind, base)), None):
@@ -318,6 +327,11 @@ class ReadTracker:
             self._add_attribute(name, binding, is_reflected=not (hides_from_reflection or is_special(name)))
             if is_bag or (is_special(name) and (callable(value) or hasattr(type(value), "__get__"))):
                 self._follow(binding, ())  # syntax calls special methods without naming them
+
+    def _add_c_attributes(self, owner: Any, path: str, names: tuple[str, ...]) -> None:
+        """Adds attributes that can change, but are in no `__dict__`."""
+        for name in names:
+            self._add_attribute(name, Binding(f"{path}.{name}", partial(getattr, owner, name)), is_reflected=False)
 
     def _add_attribute(self, name: str, binding: Binding, is_reflected: bool) -> None:
         self._attributes[name].append(binding)
