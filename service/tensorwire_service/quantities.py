@@ -1,6 +1,6 @@
 """Reads sizes, durations and counts as people type them. Text that is understood only in part is refused.
 
-Each parser is a pydantic validator: it converts text, and leaves a number for pydantic to check.
+Each parser serves a pydantic validator: it converts text, and leaves a number for pydantic to check.
 """
 
 from __future__ import annotations
@@ -46,6 +46,13 @@ def parse_bytes(value: object) -> object:
         raise _refusal(needs, text)
     unit = _BYTES[match[2].lower()]
     return _whole(match[1], needs) if unit == 1 else int(_number(match[1]) * unit)
+
+
+def parse_percentage(text: str) -> float:
+    number = text.strip().removesuffix("%").strip()
+    if not (re.fullmatch(_NUMBER, number) and 1 <= _number(number) <= 100):  # 0.8% is probably meant as 80%
+        raise _refusal("a percentage from 1% to 100%", text)
+    return float(_number(number))
 
 
 def parse_count(value: object) -> object:

@@ -6,17 +6,27 @@ import dataclasses
 import ipaddress
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetPydanticSchema,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from tensorwire_engine.compiler.limits import Limits
+from tensorwire_engine.compiler.limits import Limits, Percentage
 from tensorwire_engine.core.errors import brief
 
 from .logs import Format
-from .quantities import parse_bytes, parse_count, parse_seconds
+from .quantities import parse_bytes, parse_count, parse_percentage, parse_seconds
 
 _SMALLEST_TENSOR_BYTES = 512  # the pool's smallest block
 
@@ -32,6 +42,12 @@ def _holds_a_tensor(size: int) -> int:
     if size < _SMALLEST_TENSOR_BYTES:
         raise ValueError(f"{size} bytes hold no tensor: give the size a unit, as in {size}GiB")
     return size
+
+
+def _size_or_percentage(value: object, as_size: Callable[[object], int]) -> int | Percentage:
+    if isinstance(value, str) and value.endswith("%"):
+        return Percentage(parse_percentage(value))
+    return value if isinstance(value, Percentage) else as_size(value)
 
 
 def _host_names(names: object) -> object:
@@ -59,6 +75,9 @@ def _limit(name: str, description: str) -> Any:
 
 Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes)]
 MemoryBytes = Annotated[Bytes, AfterValidator(_holds_a_tensor)]
+DeviceMemory = Annotated[
+    int | Percentage, GetPydanticSchema(lambda _, schema_of: schema_of(MemoryBytes)), WrapValidator(_size_or_percentage)
+]
 Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_seconds)]
@@ -106,8 +125,8 @@ class Settings(BaseSettings):
     access_log: bool | None = Field(default=None, description="Log each request: true or false. Default: with json.")
     verbose: bool = Field(default=False, description="Log the implementation and the time of each primitive that runs.")
     cpu_threads: Count | None = Field(default=None, description="Threads of the cpu engine. Default: the usable cores.")
-    memory_limit: MemoryBytes | None = Field(
-        default=None, description="The memory that each engine may use, such as 8GiB. Default: 90% of the device's."
+    memory_limit: DeviceMemory | None = Field(
+        default=None, description="The memory that each engine may use: 8GiB, or 80% of its device. Default: 90%."
     )
     session_memory_limit: MemoryBytes | None = Field(default=None, description="The memory that one session may use.")
     max_parked_bytes: Bytes = Field(default=128 * 2**30, description="The disk that one token's sessions may fill.")

@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from tensorwire_engine.compiler.limits import Percentage
 from tensorwire_service.settings import Settings
+
+from .helpers import ok
 
 MEANT = {
     "memory_limit": {
@@ -14,6 +17,7 @@ MEANT = {
         "1,024MB": 1024 * 10**6,
         "1.005GB": 1005 * 10**6,
         ".5Gi": 2**29,
+        **dict.fromkeys(["80%", "80 %", "80.0%\r"], Percentage(80)),
         " ": None,
     },
     "max_ops": dict.fromkeys(["10000", "10,000", "10_000", "1e4", "10000.0", "10000\r"], 10_000),
@@ -30,12 +34,13 @@ MEANT = {
 }
 REFUSED = {
     "memory_limit": {
-        "80%": "percentage",
+        **dict.fromkeys(["0%", "0.8%", "101%", "80%%", "80,5%", "%", "80% of it"], "percentage"),
         "1,5GB": "decimal mark",
         "0,500GB": "decimal mark",
         "80": "a unit",
         **dict.fromkeys(["0.8", "1.500", "8GiB of RAM", "8 GiB 512MiB", "8Gbit", "-8GiB", "1 024MB", "GiB"], "8GiB"),
     },
+    "session_memory_limit": {"80%": "percentage"},
     "max_ops": dict.fromkeys(["10.000", "1.5", "10k", "1,00", "2**14", "-1", "1e999999999"], "whole number"),
     "max_work": {"1.5": "whole number", "inf": "whole number"},
     "park_seconds": dict.fromkeys(["1h30", "1M", "1 month", "1:30", "1,5h", "-1h", "nan", "7d or so"], "duration"),
@@ -59,3 +64,11 @@ def test_an_option_and_a_variable_give_what_was_meant(monkeypatch, name, text, v
 def test_what_is_unclear_is_refused(name, text, cause):
     with pytest.raises(ValidationError, match=f"(?s){name}.*{cause}"):
         Settings(**{name: text})
+
+
+def test_a_percentage_is_of_the_device(client_of):
+    client = client_of(memory_limit="25%")
+    client.session()
+    device = ok(client.get("/v1/engines"))["engines"][0]
+    assert client.metric("tensorwire_memory_limit_bytes") == device["memory_bytes"] // 4
+    assert ok(client.get("/v1/limits"))["memory_limit"] == "25%"

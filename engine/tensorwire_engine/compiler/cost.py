@@ -83,8 +83,8 @@ class Meter:
         self._limits = limits
         self._reserve = reserve
         self._check_running = check_running
-        self._deadline = time.monotonic() + limits.max_build_seconds
         self.cost = Cost()
+        self._deadline = time.thread_time() + limits.max_build_seconds  # this clock stops during Ctrl-Z
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
@@ -109,7 +109,7 @@ class Meter:
 
     def charge(self, cost: Cost) -> None:
         self._check_running()
-        if time.monotonic() > self._deadline:
+        if time.thread_time() > self._deadline:
             seconds = self._limits.max_build_seconds
             raise LimitExceeded(f"the build takes more than {seconds:g} s; {option('max_build_seconds')} raises that")
         self.cost = Cost(self.cost.work + cost.work, self.cost.launches + cost.launches)

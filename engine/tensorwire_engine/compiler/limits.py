@@ -10,11 +10,21 @@ from ..programs.model import MAX_DEPTH, MAX_UNFOLDED_OPS
 
 
 @dataclass(frozen=True)
+class Percentage:
+    """A share of a device's memory."""
+
+    percent: float
+
+    def __str__(self) -> str:
+        return f"{self.percent:g}%"
+
+
+@dataclass(frozen=True)
 class Limits:
     """Each is a setting of the same name."""
 
     max_tensor_bytes: int = 16 * 2**30
-    memory_limit: int | None = None
+    memory_limit: int | Percentage | None = None
     """For each engine. None is 90% of the device's memory."""
     session_memory_limit: int | None = None
     max_tensors: int = 2**18
@@ -45,6 +55,10 @@ class Limits:
     """In the large primitives that an engine keeps built. See `runtime/host_memory.py`."""
     cache_capacity: int = 1024
     """In primitives, for each engine."""
+
+    def memory_limit_on(self, device_bytes: int) -> int:
+        limit = self.memory_limit or Percentage(90)
+        return int(device_bytes * limit.percent / 100) if isinstance(limit, Percentage) else limit
 
 
 def option(setting: str) -> str:

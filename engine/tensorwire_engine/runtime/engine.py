@@ -46,7 +46,7 @@ class Engine:
         self.id = id
         self.device = device
         self.limits = limits
-        self.pool = Pool(device, limits.memory_limit or device.memory_bytes * 9 // 10, self._diagnose)
+        self.pool = Pool(device, limits.memory_limit_on(device.memory_bytes), self._diagnose)
         self._builders = FairWorkers(limits.max_builds, f"{id} build")
         self.cache = PrimitiveCache(limits.cache_capacity, self._builders)
         self.launch_budget = LaunchBudget(limits.max_built_launches, self.cache.evict)

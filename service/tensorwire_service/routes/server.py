@@ -10,6 +10,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from tensorwire_engine.compiler.limits import Percentage
 from tensorwire_engine.core.errors import NotFound
 
 from ..api import openapi
@@ -34,10 +35,10 @@ async def list_engines(call: ThisCall) -> dict[str, Any]:
 
 
 @router.get("/v1/limits")
-async def get_limits(call: ThisCall) -> dict[str, int | float | None]:
-    """Each limit, by the name of its setting, and the caller's quotas. A `memory_limit` of null is 90% of a device."""
+async def get_limits(call: ThisCall) -> dict[str, int | float | str | None]:
+    """Each limit, by the name of its setting, and the caller's quotas. `memory_limit` may be "80%"; null is 90%."""
     limits = {
-        name: value
+        name: str(value) if isinstance(value, Percentage) else value
         for name, value in call.service.settings
         if name.startswith(("max_", "min_")) or name.endswith(("_limit", "_capacity", "_seconds"))
     }
