@@ -1,0 +1,4 @@
+import time
+
+STARTED = time.monotonic()
+"""Before PyTorch is imported, which counts against `--seconds`."""

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import logging
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ from torch._export import utils as export_utils
 
 import tensorwire as tw
 
+from . import STARTED
 from .samples import MODES, OPERATORS, applies
 from .verdicts import Verdict, check
 
@@ -37,7 +39,7 @@ def _options():
     parser.add_argument("--symbolic", action="store_true", help="exports with symbolic sizes, which is slower")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stops after this time")
     parser.add_argument("--timeout", type=float, default=600, help="seconds after which a pair counts as crashed")
-    parser.add_argument("--report", type=Path, help="a file for the report, which then also lists the refusals")
+    parser.add_argument("--report", type=Path, help="a file for totals, faults and refusals, rewritten as the run goes")
     return parser.parse_args()
 
 
@@ -62,13 +64,13 @@ class _Worker:
 
     def stop(self):
         self._process.kill()
-        self._process.join()
+        self._process.join(1)
         return self._process.exitcode
 
 
 def _run(tasks, options):
-    """Gives the verdicts of the tasks that finish in time."""
-    pending, busy, results, end = tasks[::-1], [], {}, time.monotonic() + options.seconds
+    """Yields each task that finishes in time, with its verdicts."""
+    pending, busy, end = tasks[::-1], [], STARTED + options.seconds
 
     def assign(worker=None):
         if pending:
@@ -85,17 +87,18 @@ def _run(tasks, options):
             own for own in busy if own.connection in ready or time.monotonic() > own.began + options.timeout
         ]:
             busy.remove(worker)
+            task = worker.task
             try:
                 if worker.connection not in ready:
                     raise TimeoutError
-                results[worker.task] = worker.connection.recv()
+                verdicts = worker.connection.recv()
                 assign(worker)
             except (EOFError, OSError) as error:
-                results[worker.task] = [Verdict("crashed", "", f"{type(error).__name__}, exit code {worker.stop()}")]
+                verdicts = [Verdict("crashed", "", f"{type(error).__name__}, exit code {worker.stop()}")]
                 assign()
+            yield task, verdicts
     for worker in busy:
         worker.stop()
-    return results
 
 
 def _faults(results):
@@ -133,13 +136,26 @@ def main():
         tasks = random.Random(options.seed).sample(tasks, min(options.slice, len(tasks)))
     # Each export would search the whole dispatcher for operators again, which is a third of a small one's time.
     export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
+    export_utils._is_preservable_cia_op = functools.cache(export_utils._is_preservable_cia_op)
     torch.export.export(torch.nn.ReLU(), (torch.zeros(1),)).run_decompositions()  # the workers inherit its imports
-    results = _run(tasks, options)
-    faults, totals = list(_faults(results)), list(_totals(results, tasks))
-    if options.report:
-        options.report.write_text("\n".join([*totals, *faults, *_refusals(results), ""]))
-    print("\n".join(totals if options.report else faults + totals))
-    return bool(faults) or not results
+    gc.freeze()  # or each full collection walks all of PyTorch's objects
+    results, reported = {}, 0
+
+    def report():
+        if options.report:
+            lines = [*_totals(results, tasks), *_faults(results), *_refusals(results), ""]
+            options.report.write_text("\n".join(lines))
+
+    for task, verdicts in _run(tasks, options):
+        results[task] = verdicts
+        for line in _faults({task: verdicts}):
+            print(line, flush=True)
+        if time.monotonic() > reported + 5:
+            report()
+            reported = time.monotonic()
+    report()
+    print("\n".join(_totals(results, tasks)))
+    return any(_faults(results)) or not results
 
 
 sys.exit(main())

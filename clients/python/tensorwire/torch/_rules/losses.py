@@ -67,7 +67,7 @@ def _multilabel_margin_loss(x: Value, labels: Value, reduction: int) -> tuple[Va
     counts = F.equal(F.cumsum(F.convert(F.less(labels, 0), DType.S64), -1), 0)
     is_listed = F.equal(F.unsqueeze(F.where(counts, labels, -1), -1), x.constant(np.arange(classes)))
     chosen = F.take_along_axis(x, F.where(counts, labels, 0), -1)
-    shortfalls = F.relu(F.add(F.subtract(F.unsqueeze(x, -2), F.unsqueeze(chosen, -1)), 1))
+    shortfalls = _positive_part(F.add(F.subtract(F.unsqueeze(x, -2), F.unsqueeze(chosen, -1)), 1))
     is_pair = F.logical_and(F.unsqueeze(counts, -1), F.logical_not(F.any(is_listed, -2, True)))
     return _reduced(F.divide(F.sum(F.where(is_pair, shortfalls, 0), (-2, -1)), classes), _REDUCTIONS[reduction]), None
 
@@ -77,11 +77,16 @@ def _multi_margin_loss(x: Value, labels: Value, p: int, margin: float, weight: V
     """PyTorch's own decomposition has a gradient where the margin is just met, and its kernel has none."""
     rows, classes = F.with_rank(F.widened(x), 2), F.reshape(labels, (math.prod(labels.dims), 1))
     chosen = F.take_along_axis(rows, classes, 1, wrap_negative=False)
-    shortfalls = F.relu(F.add(F.subtract(rows, chosen), margin))
+    shortfalls = _positive_part(F.add(F.subtract(rows, chosen), margin))
     is_label = F.equal(classes, x.constant(np.arange(rows.dims[1])))
     losses = F.mean(F.where(is_label, 0, shortfalls if p == 1 else F.square(shortfalls)), 1)
     losses = F.multiply(losses, F.gather(F.flatten(weight), F.flatten(labels))) if weight else losses
     return _reduced(F.reshape(losses, labels.dims), _REDUCTIONS[reduction])
+
+
+def _positive_part(x: Value) -> Value:
+    """Unlike `relu`, and like the kernels of PyTorch's margin losses, it takes NaN as 0."""
+    return F.where(F.greater(x, 0), x, 0)
 
 
 def _reduced(losses: Value, kind: str) -> Value:
