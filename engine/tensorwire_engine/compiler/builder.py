@@ -15,8 +15,22 @@ from ..primitives import Descriptor
 from ..primitives.contract.operation import Operation, resolve
 from ..primitives.contract.signature import IndexRule
 from .attention import FusedAttention
-from .device import Address, Buffers, Cost, Declined, Device, Launch, PythonLaunch, Queue
+from .device import (
+    NEVER,
+    Address,
+    Addresses,
+    Buffers,
+    Cost,
+    Declined,
+    Device,
+    Halt,
+    Launch,
+    PythonLaunch,
+    Queue,
+    Replay,
+)
 from .expression import Expr, Type, largest, load, parameter, total
+from .in_place import Aliases, InPlace, find_in_place
 from .schedule import Schedule, partial_store
 from .scratch import SCRATCHPAD
 from .sort_scan import Pass
@@ -88,14 +102,28 @@ class Primitive:
     scratchpad_bytes: int
     index_rules: tuple[IndexRule, ...]
     outline: Outline
+    segments: Mapping[str, int]
+    """The size of each of the scratchpad's buffers."""
+    aliases: tuple[Aliases, ...]
+    make_replay: Callable[[Sequence[Launch]], Replay]
     work: int = 0
     """Of one execution, its preparations included, as `cost.py` counts it."""
 
-    def execute(self, queue: Queue, buffers: Buffers, check: Callable[[], None] = lambda: None) -> None:
-        """`check` may raise, to stop before a launch."""
-        for launch in self.launches:
-            check()
-            launch.run(queue, buffers)
+    @cached_property
+    def replay(self) -> Replay:
+        """Made at the first run, so that a program which is built and never run does not pay for it."""
+        return self.make_replay(self.launches)
+
+    @cached_property
+    def in_place(self) -> InPlace:
+        updates = {name: previous(name) for name in self.operation.written if name in self.operation.inputs}
+        return find_in_place(self.launches, self.aliases, updates, STATUS)
+
+    def execute(
+        self, queue: Queue, buffers: Buffers, halt: Halt = NEVER, known: Addresses = (), launches: range | None = None
+    ) -> None:
+        """Queues its launches, or some of them. `known` is as for `Replay.run`."""
+        self.replay.run(queue, buffers, range(len(self.launches)) if launches is None else launches, halt, known)
 
 
 def build(
@@ -121,7 +149,10 @@ def _planned(operation: Operation, device: Device, implementations: Implementati
     plan = Plan(operation, schedule, implementations, places=None, templates=templates)
     name = f"{device.kind}:{plan._dispatch()}"
     launches, rules = tuple(schedule.launches), tuple(schedule.index_rules)
-    return Primitive(operation, name, launches, schedule.scratch.peak, rules, plan.outline)
+    scratch, aliases = schedule.scratch, tuple(schedule.aliases)
+    return Primitive(
+        operation, name, launches, scratch.peak, rules, plan.outline, scratch.segments(), aliases, device.replay
+    )
 
 
 class Plan:
@@ -174,6 +205,15 @@ class Plan:
     def scratch(self, desc: MemoryDesc) -> View:
         """A tensor in the scratchpad, which lasts until this primitive has run."""
         return self._schedule.scratch.book(desc)
+
+    @property
+    def segment_bytes(self) -> int:
+        """The scratchpad is several buffers of this size, and no tensor may straddle two."""
+        return self._schedule.scratch.segment_bytes
+
+    def scratch_address(self, offset: int, size: int) -> Address:
+        """For a program that lays out the scratchpad itself. `offset` counts through all the segments."""
+        return self._schedule.scratch.address(offset, size)
 
     def unblocked(self, view: View) -> View:
         """`view`, or a copy of it without blocks."""
@@ -278,18 +318,19 @@ class Plan:
         If there is no template yet, `lower` writes one, using each placeholder buffer from the given offset on.
         """
         schedule, first = self._schedule, len(self._schedule.launches)
-        moves[SCRATCHPAD] = Address(SCRATCHPAD, schedule.scratch.next_offset)
         moves[STATUS] = Address(STATUS, len(schedule.index_rules) * _FLAG.size_bytes)
         template = self._template(key, lower, 0)
+        moves[SCRATCHPAD] = schedule.scratch.reserve(template.scratchpad_bytes)
         try:
             launches = [launch.relocated(moves) for launch in template.launches]
         except Declined:
             template = self._template(key, lower, _FAR)
+            moves[SCRATCHPAD] = schedule.scratch.reserve(template.scratchpad_bytes)
             back = {name: Address(buffer, offset - _FAR) for name, (buffer, offset) in moves.items()}
             launches = [launch.relocated(back | {STATUS: moves[STATUS]}) for launch in template.launches]
         schedule.device.charge(template.cost)
         schedule.launches += launches
-        schedule.scratch.reserve(template.scratchpad_bytes)
+        schedule.aliases += (own.relocated(moves, first) for own in template.aliases)
         return template, range(first, first + len(launches))
 
     def _template(self, key: Hashable, lower: Callable[[Schedule, int], str], start: int) -> Template:
@@ -304,7 +345,9 @@ class Plan:
         cost = Cost(device.cost.work - before.work, device.cost.launches - before.launches)
         device.charge(Cost(-cost.work, -cost.launches))
         launches, rules, size = tuple(schedule.launches), tuple(schedule.index_rules), schedule.scratch.peak - start
-        template = Template(name, launches, max(size, 0), rules, cost, self._templates.configuration)
+        template = Template(
+            name, launches, max(size, 0), rules, tuple(schedule.aliases), cost, self._templates.configuration
+        )
         self._templates.add((key, start), template)
         return template
 
@@ -330,9 +373,10 @@ class Plan:
                 reasons.append(f"{implementation.name}: {reason}")
                 del schedule.launches[launched:], schedule.index_rules[ruled:]
                 schedule.scratch.peak = booked
+                schedule.aliases = [own for own in schedule.aliases if own.launches.stop <= launched]
         because = "; ".join(reasons) or "there is none"
         raise Unimplemented(f"no {schedule.device.kind} implementation takes this {descriptor.kind} ({because})")
 
 
 def _clearing(buffer: str, size: int) -> Launch:
-    return PythonLaunch("clear", lambda queue, buffers: queue.clear(buffers[buffer], size))
+    return PythonLaunch("clear", lambda queue, buffers: queue.clear(buffers[buffer], size), [buffer])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..core.dtypes import Array
-from ..core.errors import OutOfMemory, TensorwireError
+from ..core.errors import Cancelled, OutOfMemory, TensorwireError
 from .attention import FusedAttention
 from .sort_scan import Book, Pass
 from .sweep import Sweep
@@ -35,6 +38,14 @@ class Queue(ABC):
     @abstractmethod
     def read(self, memory: Memory, offset: int, into: Array) -> None:
         """Copies bytes from the device, and returns when they are here."""
+
+    def start_write(self, memory: Memory, data: Array) -> None:
+        """Queues a `write` to the start of the memory. The bytes must stay as they are until `finish`."""
+        self.write(memory, 0, data)
+
+    def start_read(self, memory: Memory, into: Array) -> None:
+        """Queues a `read` from the start of the memory. The bytes are here after `finish`."""
+        self.read(memory, 0, into)
 
     @abstractmethod
     def clear(self, memory: Memory, size: int) -> None: ...
@@ -68,6 +79,11 @@ class Launch(ABC):
 
     kernel: str
 
+    @property
+    @abstractmethod
+    def buffers(self) -> Sequence[str]:
+        """Those that it reads or writes."""
+
     @abstractmethod
     def run(self, queue: Queue, buffers: Buffers) -> None: ...
 
@@ -82,14 +98,19 @@ class Launch(ABC):
 class PythonLaunch(Launch):
     """Calls a function on the queue's thread. It can be relocated if its buffers are arrays of bytes."""
 
-    def __init__(self, kernel: str, function: Callable[[Queue, Buffers], None]) -> None:
-        self.kernel, self._function = kernel, function
+    def __init__(self, kernel: str, function: Callable[[Queue, Buffers], None], buffers: Iterable[str]) -> None:
+        self.kernel, self._function, self._buffers = kernel, function, tuple(filter(None, buffers))
+
+    @property
+    def buffers(self) -> Sequence[str]:
+        return self._buffers
 
     def run(self, queue: Queue, buffers: Buffers) -> None:
         self._function(queue, buffers)
 
     def relocated(self, moves: Moves) -> Launch:
-        return PythonLaunch(self.kernel, lambda queue, buffers: self._function(queue, _Moved(buffers, moves)))
+        moved = [moves[name].buffer for name in self._buffers]
+        return PythonLaunch(self.kernel, lambda queue, buffers: self._function(queue, _Moved(buffers, moves)), moved)
 
 
 class _Moved(dict[str, Memory]):
@@ -99,6 +120,73 @@ class _Moved(dict[str, Memory]):
     def __missing__(self, name: str) -> Memory:
         buffer, offset = self._moves[name]
         return self.setdefault(name, self._buffers[buffer][offset:])
+
+
+Addresses = Sequence[int]
+"""The device's handle for each of a replay's buffers, in the order of its slots."""
+
+
+class Halt:
+    """A flag that stops a replay before its next launch. Native loops read it at `address`."""
+
+    def __init__(self) -> None:
+        self._word = array("q", [0])
+        self.address = self._word.buffer_info()[0]
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self._word[0])
+
+    def set(self) -> None:
+        self._word[0] = 1
+
+    def check(self) -> None:
+        if self._word[0]:  # not as `Unavailable`, which a client would retry
+            raise Cancelled("the server was stopped before this request had run")
+
+
+NEVER = Halt()
+
+
+class Replay:
+    """Runs a primitive's launches. It holds no tensor's memory, so any number of streams may use it at once.
+
+    This class calls each launch from Python. A back end may flatten its launches into a table, which a native loop
+    walks without the GIL.
+    """
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._launches = launches
+        self._slots: dict[str, int] = {}
+        """The buffers that the native loop needs, each with its index in `Addresses`."""
+
+    def addresses(self, buffers: Buffers, known: Addresses = ()) -> array[int]:
+        """A copy of `known`, with these buffers filled in. Only the buffers that `items()` lists are visited."""
+        addresses = array("Q", known or bytes(8 * len(self._slots)))
+        for name, memory in buffers.items():
+            if (slot := self._slots.get(name)) is not None:
+                addresses[slot] = self._address(name, memory)
+        return addresses
+
+    def run(self, queue: Queue, buffers: Buffers, launches: range, halt: Halt, known: Addresses = ()) -> None:
+        """`known` has the addresses of the buffers that `buffers` can look up but does not list."""
+        addresses, index = self.addresses(buffers, known), launches.start
+        if 0 in addresses:
+            raise KeyError(next(name for name, slot in self._slots.items() if not addresses[slot]))
+        while (index := self._run_natively(queue, addresses, index, launches.stop, halt)) < launches.stop:
+            halt.check()
+            self._launches[index].run(queue, buffers)
+            index += 1
+
+    def _slot(self, buffer: str) -> int:
+        return self._slots.setdefault(buffer, len(self._slots))
+
+    def _address(self, name: str, memory: Memory) -> int:
+        raise NotImplementedError
+
+    def _run_natively(self, queue: Queue, addresses: array[int], start: int, stop: int, halt: Halt) -> int:
+        """Returns the index of the first launch that it did not run: `stop`, or one that is left to Python."""
+        return start
 
 
 class Cost(NamedTuple):
@@ -139,6 +227,14 @@ class Device(ABC):
     def staging(self) -> Array:
         """Host bytes that the device copies at full speed. They are reused once the caller drops them."""
 
+    def host_memory(self, size: int) -> Array:
+        """Room for one small transfer, which the device copies at full speed where it can. Never blocks."""
+        return np.empty(size, np.uint8)
+
+    def replay(self, launches: Sequence[Launch]) -> Replay:
+        """Prepares compiled launches for being run many times."""
+        return Replay(launches)
+
     def require_f64(self) -> None:  # noqa: B027
         """Raises `Unimplemented` if the device cannot compute in f64."""
 
@@ -159,7 +255,10 @@ class Device(ABC):
         return []
 
     def compile_together(self, sweeps: Sequence[Sweep]) -> list[Launch]:
-        """Compiles sweeps without reductions that may run in any order."""
+        """Compiles sweeps without reductions that may run in any order.
+
+        A destination may be the memory of a source, where `in_place.Aliases` allows it.
+        """
         return [self.compile(sweep) for sweep in sweeps]
 
     @abstractmethod

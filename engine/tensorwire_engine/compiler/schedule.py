@@ -15,6 +15,7 @@ from ..core.memory import MemoryDesc
 from ..primitives.contract.signature import IndexRule
 from .device import Device, Launch
 from .expression import REDUCTIONS, Expr, Type, constant, load, moment_fields
+from .in_place import Aliases
 from .loops import boxes, count_boxes
 from .scratch import Booking
 from .sort_scan import Pass
@@ -28,8 +29,9 @@ class Schedule:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.launches: list[Launch] = []
-        self.scratch = Booking()
+        self.scratch = Booking(device.largest_allocation)
         self.index_rules: list[IndexRule] = []
+        self.aliases: list[Aliases] = []
 
     def add(self, sweep: Sweep) -> None:
         if not sweep.rows:
@@ -57,7 +59,10 @@ class Schedule:
                 together += boxes(sweep)
             else:
                 self.add(sweep)
+        first = len(self.launches)
         self.launches += self.device.compile_together(together)
+        if (aliases := Aliases.of(together, range(first, len(self.launches)))).pairs:
+            self.aliases.append(aliases)
 
     def add_pass(self, job: Pass) -> None:
         if all(view.elements for view in job if view):

@@ -13,6 +13,7 @@ from ..core.lru import LRU
 from ..primitives.contract.operation import Operation
 from ..primitives.contract.signature import IndexRule
 from .device import Address, Cost, Launch
+from .in_place import Aliases
 
 _ALIGNMENT = 16
 """The widest vector access, in bytes. A kernel depends on an operand's offset only modulo this."""
@@ -50,6 +51,7 @@ class Template(NamedTuple):
     launches: tuple[Launch, ...]
     scratchpad_bytes: int
     index_rules: tuple[IndexRule, ...]
+    aliases: tuple[Aliases, ...]
     cost: Cost
     configuration: object
     """That of the device, when the template was made."""

@@ -46,7 +46,8 @@ class Stopwatch:
 
     def run(self, primitive: Primitive, buffers: Buffers) -> None:
         start = time.perf_counter()
-        primitive.execute(self._queue, buffers, self._check)
+        self._check()
+        primitive.execute(self._queue, buffers)
         weight = time.perf_counter() - start if self._is_host else primitive.work
         self._weights[primitive.operation.descriptor.kind] += weight
 

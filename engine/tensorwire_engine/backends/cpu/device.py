@@ -2,10 +2,10 @@ from __future__ import annotations
 
 import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...compiler.device import Launch
+from ...compiler.device import Launch, Replay
 from ...compiler.sweep import Sweep
 from ...core.dtypes import DType
 from ...core.machine import usable_cores, usable_memory
@@ -14,6 +14,7 @@ from .launches import Launches
 from .loops.library import host
 from .padding import corrections
 from .product import find_product, product_parts
+from .replay import ProgramReplay
 from .threads import Threads
 from .tiling import tiling
 
@@ -52,6 +53,9 @@ class CpuDevice(NumpyDevice):
 
     def corrections(self, sweep: Sweep) -> list[Launch]:
         return [] if sweep.real is DType.F64 else corrections(sweep)
+
+    def replay(self, launches: Sequence[Launch]) -> Replay:
+        return ProgramReplay(launches, self._threads)
 
     def _run_tasks(self, task: Callable[[int], None], count: int) -> None:
         self._threads.run(task, count)

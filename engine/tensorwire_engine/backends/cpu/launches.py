@@ -18,27 +18,35 @@ _PROGRAMS_KEPT = 512
 
 
 class ProgramLaunch(Launch):
-    __slots__ = ("_places", "_program", "_threads", "kernel")
+    __slots__ = ("_threads", "kernel", "places", "program")
 
     def __init__(self, program: Program, places: Sequence[tuple[str, int, int]], threads: Threads) -> None:
         """`places` has, for each of the program's tensors, its buffer and the bytes at which it starts and ends."""
         self.kernel = program.name
-        self._program, self._places, self._threads = program, places, threads
+        self.program, self.places, self._threads = program, places, threads
+
+    @property
+    def buffers(self) -> list[str]:
+        return [buffer for buffer, _, _ in self.places]
+
+    @property
+    def starts_outside(self) -> bool:
+        return any(start < 0 for _, start, _ in self.places)
 
     def relocated(self, moves: Moves) -> Launch:
         places = []
-        for name, start, end in self._places:
+        for name, start, end in self.places:
             buffer, offset = moves[name]
             places.append((buffer, start + offset, end + offset))
-        return ProgramLaunch(self._program, tuple(places), self._threads)
+        return ProgramLaunch(self.program, tuple(places), self._threads)
 
     def run(self, queue: Queue, buffers: Buffers) -> None:
         addresses = []
-        for buffer, start, end in self._places:
+        for buffer, start, end in self.places:
             if len(memory := buffers[buffer]) < end or start < 0:  # the loops would go past it
                 raise IndexError(f"{buffer} has {len(memory)} bytes, and the sweep spans {start} to {end}")
             addresses.append(addressof(c_char.from_buffer(memory)) + start)
-        self._threads.run_program(self._program, addresses)
+        self._threads.run_program(self.program, addresses)
 
 
 class Launches:

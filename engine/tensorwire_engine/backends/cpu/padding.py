@@ -32,7 +32,7 @@ def corrections(sweep: Sweep) -> list[Launch]:
         if not np.isfinite(strided(other.data, buffers)).all():
             evaluator.run(queue, buffers)
 
-    return [PythonLaunch("padding check", run)]
+    return [PythonLaunch("padding check", run, [view.buffer for view in sweep.views])]
 
 
 def _reaches_padding(window: Expr) -> bool:

@@ -54,10 +54,28 @@ class Threads:
         self._worker = library().address(tasks.work)
         self._work, self._work_briefly = _FUNCTION(self._worker), _BRIEF_FUNCTION(self._worker)
         self._lead, self._assist = (_FUNCTION(library().address(role)) for role in (tasks.lead, tasks.assist))
+        self._leader, loop = library().address(tasks.lead), library().address(tasks.replay)
+        self._replay, self._replay_briefly = _FUNCTION(loop), _BRIEF_FUNCTION(loop)
+
+    def fits(self, program: Program) -> bool:
+        """Whether a thread's own memory is enough for it."""
+        return program.memory_bytes <= _MEMORY_BYTES
+
+    def replay(self, words: list[int], threads: int, is_brief: bool) -> int:
+        """Calls `tasks.replay`. `words` lacks the board and `lead`."""
+        crew = self._own.crew
+        crew.board[Board.WORKER] = self._worker
+        header = array("q", [*words, address_of(crew.board), self._leader])
+        try:
+            if threads > 1:
+                self._recruit(crew, threads - 1)
+            return int((self._replay_briefly if is_brief else self._replay)(address_of(header), self._own.address))
+        finally:
+            crew.is_needed = False
 
     def run_program(self, program: Program, addresses: list[int]) -> None:
         call = array("q", [0, program.address, *addresses])
-        if program.memory_bytes > _MEMORY_BYTES:
+        if not self.fits(program):
             memory = aligned_bytes(program.memory_bytes)
             self._work(address_of(call), memory.ctypes.data)
         elif program.is_brief:

@@ -72,7 +72,7 @@ class NumpyDevice(Device):
         return 1  # the evaluator carries a long row's totals from tile to tile
 
     def compile(self, sweep: Sweep) -> Launch:
-        return PythonLaunch("numpy", Evaluator(sweep).run)
+        return PythonLaunch("numpy", Evaluator(sweep).run, [view.buffer for view in sweep.views])
 
     def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
         return [compile_pass(job, book, self._run_tasks)]

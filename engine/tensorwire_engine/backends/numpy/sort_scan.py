@@ -52,7 +52,7 @@ def compile_pass(job: Pass, book: Book, run_tasks: RunTasks) -> Launch:
     def run(_: Queue, buffers: Buffers) -> None:
         run_tasks(partial(run_tile, [_array(view, buffers) for view in views]), math.prod(tiles.counts))
 
-    return PythonLaunch(type(job).__name__.lower(), run)
+    return PythonLaunch(type(job).__name__.lower(), run, [view.buffer for view in views])
 
 
 def _array(view: View, buffers: Buffers) -> Array:

@@ -2,18 +2,16 @@ from __future__ import annotations
 
 import logging
 import threading
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from ...compiler.attention import FusedAttention
-from ...compiler.device import Declined, Device, Launch, Queue
+from ...compiler.device import Declined, Device, Launch, Queue, Replay
 from ...compiler.sort_scan import Book, Pass
 from ...compiler.sweep import MatrixProduct, Sweep
 from ...core.dtypes import Array, DType
@@ -24,9 +22,11 @@ from .depthwise import Depthwise
 from .launches import KernelLaunch
 from .map import MapSkeleton
 from .multi_tensor import combined
+from .pinned import PinnedPool, lend, pin
 from .portable_product import PortableProduct
 from .queue import OpenClQueue
 from .reduce import ReduceSkeleton
+from .replay import KernelReplay, NativeLoop
 from .skeleton import Recipe, Skeleton
 from .sort_scan import recipes
 from .tensor_core_product import CoreProduct
@@ -36,7 +36,6 @@ from .tuning import tuning_for
 _log = logging.getLogger("tensorwire")
 
 _STAGING_BYTES = 4 * 2**20
-_BYTE = np.dtype(np.uint8)
 _MOST_IDLE = 16  # queues, and staging buffers
 
 
@@ -56,6 +55,8 @@ class OpenClDevice(Device):
         self._queues: dict[bool, deque[OpenClQueue]] = defaultdict(lambda: deque(maxlen=_MOST_IDLE))
         self._staging: deque[Array] = deque(maxlen=_MOST_IDLE)
         self._mapping_queue = cl.CommandQueue(self._context)
+        self._pinned = PinnedPool(self._mapping_queue)
+        self._loop = NativeLoop()
 
     @property
     def configuration(self) -> object:
@@ -77,10 +78,14 @@ class OpenClDevice(Device):
         try:
             pinned = self._staging.pop()
         except IndexError:
-            pinned = self._pin()
-        lent = pinned.view()
-        weakref.finalize(lent, self._staging.append, pinned)
-        return lent
+            pinned = pin(self._mapping_queue, _STAGING_BYTES)
+        return lend(pinned, _STAGING_BYTES, self._staging)
+
+    def host_memory(self, size: int) -> Array:
+        return self._pinned.take(size)
+
+    def replay(self, launches: Sequence[Launch]) -> Replay:
+        return KernelReplay(launches, self._loop)
 
     def require_f64(self) -> None:
         if "cl_khr_fp64" not in self.driver_device.extensions.split():
@@ -121,6 +126,7 @@ class OpenClDevice(Device):
 
     def close(self) -> None:
         self.programs.close()
+        self._pinned.close()
 
     def diagnose(self, error: Exception) -> TensorwireError:
         if not isinstance(error, cl.Error):
@@ -130,12 +136,6 @@ class OpenClDevice(Device):
         if isinstance(error, cl.MemoryError) or error.code == cl.status_code.OUT_OF_RESOURCES:
             return OutOfMemory("the device has less free memory than its limit: another program may hold some")
         return super().diagnose(error)
-
-    def _pin(self) -> Array:
-        buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, _STAGING_BYTES)
-        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
-        pinned: Array = cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, (_STAGING_BYTES,), _BYTE)[0]
-        return pinned
 
     def _is_alive(self) -> bool:
         """After a kernel faults, every later command of the context fails."""

@@ -1,4 +1,4 @@
-"""One launch of a kernel. A small model waits for the host, so this does as little as it can at each run."""
+"""One launch of a kernel. `replay.py` runs many at once; `run` serves profiles, which need each launch's event."""
 
 from __future__ import annotations
 
@@ -62,6 +62,16 @@ class KernelLaunch(Launch):
         sizes = (recipe.groups * recipe.group,), (recipe.group,)
         shared = _Shared(context, compiling, explain, maps, recipe.tensor_maps, *sizes, by_value, table.dtype.char)
         return cls(recipe.kernel, shared, table.tobytes(), recipe.buffers, recipe.offsets)
+
+    @property
+    def buffers(self) -> Sequence[str]:
+        return self._buffers
+
+    def command(self) -> tuple[Kernel, int, int, Sequence[Any], bytes]:
+        """Once compiled: the kernel, work-items and group size, the constant buffers, and any table passed by value."""
+        shared = self._shared
+        constants, table = (self._constants[:-1], self._table) if shared.is_table_by_value else (self._constants, b"")
+        return self._kernel, *shared.work_items, *shared.group, constants, table
 
     def relocated(self, moves: Moves) -> Launch:
         assert self._offsets

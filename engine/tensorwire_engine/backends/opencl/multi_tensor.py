@@ -17,11 +17,17 @@ _MOST_BUFFERS = 127  # OpenCL promises 1,024 bytes of arguments, and the table i
 _MOST_JOBS = 32  # keeps their tables inside the 64 KiB that it promises of constant memory
 
 
+class _InPlaceMap(MapSkeleton):
+    """A work-item loads its whole tile before it stores, so a destination may be the memory of a source."""
+
+    pointer_qualifier = ""
+
+
 def combined(sweeps: Sequence[Sweep], tuning: Tuning) -> Iterator[Recipe]:
     alike: dict[str, list[Recipe]] = {}
     in_buffers = replace(tuning, argument_bytes=0)
     for sweep in sweeps:
-        recipe = MapSkeleton(sweep, in_buffers).recipe()
+        recipe = _InPlaceMap(sweep, in_buffers).recipe()
         if recipe.groups * GROUP * _MOST_JOBS >= 2**31:  # a launch counts its work-items in 32 bits
             yield recipe
         else:
@@ -58,8 +64,8 @@ class _JointKernel:
         macros = {
             "JOBS": self.jobs,
             "EACH_JOB(DO)": " ".join(f"DO({job})" for job in range(self.jobs)),
-            "SHARED_ARGUMENTS": " ".join(f"{types[place]}restrict {names[place]}," for place in self._shared),
-            "ARGUMENTS_OF(JOB)": " ".join(f"{types[place]}restrict {names[place]}_##JOB," for place in self._own),
+            "SHARED_ARGUMENTS": " ".join(f"{types[place]}{names[place]}," for place in self._shared),
+            "ARGUMENTS_OF(JOB)": " ".join(f"{types[place]}{names[place]}_##JOB," for place in self._own),
             "OWN_BUFFERS": " ".join(f"{types[place]}{names[place]} = {names[origins[place]]}_0;" for place in origins),
             "TAKE_BUFFERS_OF(JOB)": " ".join(f"{names[place]} = {names[origins[place]]}_##JOB;" for place in origins),
         }

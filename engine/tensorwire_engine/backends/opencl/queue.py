@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -23,9 +22,22 @@ class OpenClQueue(Queue):
         timing = cl.command_queue_properties.PROFILING_ENABLE
         self.commands = cl.CommandQueue(context, properties=timing) if profiling else cl.CommandQueue(context)
         self._driver_spins = bool(self.commands.device.type & cl.device_type.GPU)
-        self._last: deque[cl.Event] = deque(maxlen=1)
-        self.record: Callable[[cl.Event], None] = self._last.append
+        self._handle = self.commands.int_ptr
+        self._is_busy = False
+        self._timed: list[cl.Event] | None = None
+        self._transfers: list[cl.Event] = []
+        """Each holds its host array, and would wait for its copy if it were dropped earlier."""
+
+    def record(self, event: cl.Event) -> None:
         """Notes a command that was queued."""
+        self._is_busy = True
+        if self._timed is not None:
+            self._timed.append(event)
+
+    def handle_for_launches(self) -> int:
+        """The `cl_command_queue`, for a caller that enqueues on it directly."""
+        self._is_busy = True
+        return self._handle
 
     def write(self, memory: cl.Buffer, offset: int, data: Array) -> None:
         if len(data):
@@ -35,31 +47,41 @@ class OpenClQueue(Queue):
         if len(into):
             cl.enqueue_copy(self.commands, into, memory, src_offset=offset)
 
+    def start_write(self, memory: cl.Buffer, data: Array) -> None:
+        if len(data):
+            self._is_busy = True
+            self._transfers.append(cl.enqueue_copy(self.commands, memory, data, is_blocking=False))
+
+    def start_read(self, memory: cl.Buffer, into: Array) -> None:
+        if len(into):
+            self._is_busy = True
+            self._transfers.append(cl.enqueue_copy(self.commands, into, memory, is_blocking=False))
+
     def clear(self, memory: cl.Buffer, size: int) -> None:
         pattern = _ZERO_BYTE if size % _ZERO_WORD.nbytes else _ZERO_WORD
         self.record(cl.enqueue_fill_buffer(self.commands, memory, pattern, 0, size))
 
     def finish(self) -> None:
-        if not self._last:
+        if not self._is_busy:
             return
-        last = self._last.pop()
+        self._is_busy = False
         may_spin = _SPINNING.acquire(blocking=False)
         try:
             if self._driver_spins and not may_spin:
-                self._nap_until(last)
+                self._nap_until(cl.enqueue_marker(self.commands))
             self.commands.finish()
         finally:
             if may_spin:
                 _SPINNING.release()
+            self._transfers.clear()
 
     def span(self, work: Callable[[], None]) -> Span | None:
         events: list[cl.Event] = []
-        self.record = events.append
+        self._timed = events
         try:
             work()
         finally:
-            self.record = self._last.append
-            self._last.extend(events[-1:])
+            self._timed = None
         if not events:
             return None
         first, last = events[0], events[-1]

@@ -81,6 +81,7 @@ class Side(NamedTuple):
 
 class Skeleton(ABC):
     name: ClassVar[str]
+    pointer_qualifier: ClassVar[str] = "restrict "
     includes: ClassVar[tuple[str, ...]] = ()
     work_per_element: ClassVar[int] = 1
     """So many indices of its sweep take as long as one element of a map."""
@@ -171,7 +172,7 @@ class Skeleton(ABC):
             "TABLE_BY_VALUE": int(is_by_value),
             "LINES": self.lines.size,
             "LANES": self.lanes.size,
-            "BUFFERS": ", ".join(f"{type}restrict {name}" for name, type in pointers.items()),
+            "BUFFERS": ", ".join(f"{type}{self.pointer_qualifier}{name}" for name, type in pointers.items()),
             **{name.upper(): sizes[name] if self.is_tuned else f"table->{name}" for name in fixed},
             "EACH_ELEMENT(FORMULAS)": [f"ELEMENT({line}, {lane}, FORMULAS)" for line, lane in elements],
             **renderer.macros,

@@ -11,6 +11,7 @@ from enum import IntEnum
 from .code import I32, Code, Value, Variable
 from .interpreter import WORD, Words, Workplace, run_routine
 
+NO_ROW = -1
 _PATIENCE = 300  # looks at an empty board, each a system call
 
 
@@ -49,6 +50,40 @@ def work(code: Code) -> Value:
                 run_routine(code, routine, task / parts * steps + start + turn, workplace)
             run_routine(code, last, task, workplace)
     return call
+
+
+def replay(code: Code) -> Value:
+    """Runs a range of launches, and returns the index of the first that it did not run.
+
+    It takes a list of words and the thread's memory. The words are the range's start and stop, and the addresses of:
+    the flag that halts it, each launch's start among the rows (or `NO_ROW`), the rows, the buffers' addresses, room for
+    a call, the board, and `lead`. A row holds a program's address, its threads, the number of its tensors, and for each
+    tensor a buffer's slot and an offset.
+    """
+    words, memory = code.arguments
+    header = Words(words)
+    start, stop, halt, starts, rows, addresses, call, board, leader = (header.next() for _ in range(9))
+    (board + Board.CALL * WORD).store(call)
+    index, going = Variable(start), Variable(start < stop)
+    with code.repeat_while(going):
+        row_start = (starts + index.get() * WORD).load()
+        going.set((row_start >= 0) & halt.load_atomically().equals(0))
+        with code.when(going.get()):
+            row = Words(rows + row_start * WORD)
+            program, threads, tensors = (row.next() for _ in range(3))
+            call.store(code.constant(0))
+            (call + WORD).store(program)
+            with code.count(tensors) as tensor:
+                place = row.address + tensor * (2 * WORD)
+                (call + (tensor + 2) * WORD).store((addresses + place.load() * WORD).load() + (place + WORD).load())
+            with code.either(threads > 1) as (shared, alone):
+                with shared:
+                    leader(board, memory)
+                with alone:
+                    (board + Board.WORKER * WORD).load()(call, memory)
+            index.set(index.get() + 1)
+            going.set(index.get() < stop)
+    return index.get()
 
 
 def lead(code: Code) -> Value:
