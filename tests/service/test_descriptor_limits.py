@@ -1,6 +1,7 @@
 """The limits on what a descriptor asks for: its size, its work and its build."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -128,6 +129,15 @@ def test_the_work_of_a_request_is_the_sum_of_its_ops(client_of):
 def test_a_build_ends_at_its_time(client_of):
     client = client_of(max_build_seconds=0.05)
     refused(build(client, rnn(30_000)), 413, "limit_exceeded", "--max-build-seconds")
+
+
+def test_time_that_a_build_spends_suspended_does_not_count(client_of, monkeypatch):
+    pauses = [1.1]
+    monkeypatch.setattr(
+        "tensorwire_engine.runtime.host_memory.LaunchBudget.grow", lambda *_: time.sleep(pauses.pop() if pauses else 0)
+    )
+    ok(build(client_of(max_build_seconds=1), rnn(3)))
+    assert not pauses
 
 
 def test_large_primitives_make_room_for_each_other(client_of):

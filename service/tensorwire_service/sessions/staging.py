@@ -70,6 +70,6 @@ def replace_from(file: IO[bytes], session: Session, descs: Mapping[str, MemoryDe
 
 def _freeable_bytes(session: Session, names: Collection[str]) -> int:
     """Leaves out the tensors that stay in memory because an answer that is held for a retry has them."""
-    answers = (stream.state().held for stream in session.streams().values())
-    held = {output.tensor for answer in answers if answer and answer.done() for output in answer.result().outputs}
+    answers = (answer for stream in session.streams().values() for answer in stream.state().held.values())
+    held = {output.tensor for answer in answers if answer.done() for output in answer.result().outputs}
     return sum(tensor.block.size for name, tensor in session.values().items() if name in names and tensor not in held)
