@@ -23,3 +23,11 @@ def test_division_by_zero_is_an_error(session):
         (5 // x).numpy()
     with pytest.raises(tw.InvalidArguments, match="division by zero"):
         x % 0
+
+
+def test_a_number_must_fit_the_tensor_that_it_fills(session):
+    x = session.upload(np.uint8([5, 0]))
+    assert tw.ops.full_like(x, 2.7).numpy().tolist() == [2, 2]
+    for fill in (tw.ops.full_like, lambda x, n: tw.ops.where(x > 0, n, x), lambda x, n: tw.ops.pad(x, [1], value=n)):
+        with pytest.raises(tw.InvalidArguments, match="u8 cannot hold 300"):
+            fill(x, 300)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import DType
+from ..core.dtypes import FLOATS, DType
 from ..programs import functions as F
 from .operators.elementwise import largest
 from .operators.layers import features, is_per_feature
@@ -20,9 +20,8 @@ from .values import Origin, Value
 
 Found = dict[str, Value]
 
-_FUSED = (DType.F32, DType.BF16, DType.F16)  # in f64, a constant that is only close to a pattern's would show
 _COMMUTING = ("Add", "Mul")
-_CLOSE = {DType.F16: 2**-10, DType.BF16: 2**-7}
+_CLOSE = {DType.F16: 2**-10, DType.BF16: 2**-7, DType.F64: 1e-14}
 _ABSORBING = -1e30  # in f32, to add a score to this gives what putting it in the score's place does
 
 
@@ -52,7 +51,7 @@ _SOFTMAXES: dict[Any, Any] = {
 
 def fused(value: Value) -> Value:
     """Returns the value as computed by one fused primitive if a pattern matches, and else as it is."""
-    if value.dtype in _FUSED and value.origin and value.origin.op_type in ("Add", "Sub", "Mul", "Div", "MatMul"):
+    if value.dtype in FLOATS and value.origin and value.origin.op_type in ("Add", "Sub", "Mul", "Div", "MatMul"):
         for candidates in (_activations, _norms, _affine_norms, _softmaxes, _attentions):
             for candidate in candidates(value):
                 if (candidate.dims, candidate.dtype) == (value.dims, value.dtype):
@@ -147,7 +146,7 @@ class _Scores(NamedTuple):
     mask: Value | None = None
 
     def masked(self, mask: Value) -> _Scores:
-        return self._replace(mask=F.add(F.convert(self.mask, DType.F32), mask) if self.mask else mask)
+        return self._replace(mask=F.add(F.widened(self.mask), mask) if self.mask else mask)
 
 
 def _attentions(result: Value) -> Iterator[Value]:

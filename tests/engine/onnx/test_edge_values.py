@@ -36,6 +36,13 @@ def test_doubles_keep_their_digits(check):
     check(*body, results="double", weights=weights, tolerance=1e-14, x=1.7e9 + np.float64([0, 1, 30]))
 
 
+def test_a_double_log_softmax_is_fused_too(session, tmp_path):
+    text = """(double[1, 2] x) => (double[] y) { top = ReduceMax(x)  shifted = Sub(x, top)  e = Exp(shifted)
+        total = ReduceSum(e)  log = Log(total)  y = Sub(shifted, log) }"""
+    y = session.load_onnx(saved(tmp_path / "m.onnx", text))([[0, -40]])["y"].numpy()
+    np.testing.assert_allclose(y, [[-np.exp(-40), -40]], 1e-12)
+
+
 def test_integers_with_floating_steps(check_both):
     x, halves = np.int32([2**24 + 1, 0]), np.float32([0.5, 2.5])
     check_both("a = ReduceL2(x)", "b = Pow(x, halves)", results="int32", x=x, halves=halves)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, Protocol, Self, TypeVar
 
+import numpy as np
+
 from ...core.dtypes import DType, accumulator
 from ...core.errors import InvalidArguments, brief
 from ...core.memory import MemoryDesc
@@ -52,7 +54,19 @@ def require(condition: Operand, message: str) -> None:
 def full_like(x: X, value: Scalar, dims: Sequence[int] | None = None, dtype: DType | str | None = None) -> X:
     """A tensor filled with `value`. It has the dims and the dtype of `x` unless they are given."""
     dst = MemoryDesc(x.desc.dims if dims is None else dims, dtype or x.desc.dtype)
-    return x._run(Fill(value=float(value) if dst.dtype.is_floating else value + 0, dst=dst), {})["dst"]
+    return x._run(Fill(value=as_element(value, dst.dtype), dst=dst), {})["dst"]
+
+
+def as_element(value: Scalar, dtype: DType) -> int | float:
+    """A number for a tensor of this dtype. As in PyTorch, an integer dtype drops its fraction, and must hold it."""
+    if dtype.is_floating:
+        return float(value)
+    if dtype is DType.BOOL:
+        return int(value != 0)
+    bounds = np.iinfo(dtype.numpy)
+    if not bounds.min - 1 < value < bounds.max + 1:
+        raise InvalidArguments(f"{dtype} cannot hold {brief(value)}")
+    return int(value)
 
 
 def operand_among(*values: X | Scalar | None) -> X:

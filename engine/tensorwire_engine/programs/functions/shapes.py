@@ -12,7 +12,7 @@ from ...core.dtypes import INTEGERS, DType, accumulator
 from ...core.errors import InvalidArguments
 from ...primitives import Broadcast, Concat, Pad, Reorder, Reshape, Slice, Transpose
 from ...primitives.contract.sources import SOURCES
-from .operand import Axes, Scalar, X, apply, axes_of, axis_of, listed, promoted, rank_of
+from .operand import Axes, Scalar, X, apply, as_element, axes_of, axis_of, listed, promoted, rank_of
 
 
 def convert(x: X, dtype: DType | str) -> X:
@@ -162,7 +162,7 @@ def pad(x: X, widths: Sequence[int | Sequence[int]], mode: Any = "constant", val
     `mode` is `constant`, `reflect`, `replicate` or `circular`. A negative width crops.
     """
     before, after = sides([0] * (rank_of(x) - len(widths)) + list(widths))
-    return apply(Pad(mode=mode, padding_l=before, padding_r=after, value=value + 0), src=x)
+    return apply(Pad(mode=mode, padding_l=before, padding_r=after, value=as_element(value, x.desc.dtype)), src=x)
 
 
 def sides(widths: Sequence[int | Sequence[int]]) -> tuple[list[int], list[int]]:

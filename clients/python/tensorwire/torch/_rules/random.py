@@ -38,7 +38,7 @@ def _rand_like(x: Value, dtype: torch.dtype | None, *_: object) -> Value:
 def _uniform_between(x: Value, low: float, high: float, _: object) -> Value:
     if low > high:
         raise InvalidArguments(f"needs a lower bound no greater than the upper, got {low} and {high}")
-    return F.add(scaled(_uniform(x, x.dtype), high - low), low)
+    return F.add(F.multiply(_uniform(x, x.dtype), high - low), low)
 
 
 @rule("bernoulli")
