@@ -1,4 +1,4 @@
-"""The OpenCL engine: kernel skeletons (map, reduce, product, attention), each completed by a sweep's formulas."""
+"""The OpenCL engine: kernel skeletons (map, reduce, product and others), completed by a sweep's formulas."""
 
 from .discovery import find_devices
 from .measuring import tune

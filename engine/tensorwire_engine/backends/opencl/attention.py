@@ -24,20 +24,20 @@ _DRAWS_AT_ONCE = 4  # by one run of Philox
 _F32_TERMS = ("workspace", "row_terms")
 
 
-class _Pass(NamedTuple):
+class _Kernel(NamedTuple):
     name: str
     own_axis: int
     writes: tuple[str, ...]
     tiles: dict[int, Tile]
-    """By the width of a row. `m` rows are a work-group's own, and `n` stream past them at a time."""
+    """By head size. A work-group keeps `m` rows in local memory, and streams `n` rows at a time past them."""
 
 
 _ROOMY = {64: Tile(64, 64, 128, 3), 128: Tile(64, 64, 128, 2)}
-"""They leave registers for a mask, for dropout, and for the factors of `mma`."""
-_FORWARD = _Pass("FORWARD", _QUERY, ("dst", "workspace"), {64: Tile(128, 128, 256, 2), 128: Tile(128, 64, 256, 2)})
+"""Small tiles, which leave registers for a mask, dropout or the operands of `mma`. Dropout needs `n` to be 64."""
+_FORWARD = _Kernel("FORWARD", _QUERY, ("dst", "workspace"), {64: Tile(128, 128, 256, 2), 128: Tile(128, 64, 256, 2)})
 _BACKWARD = [
-    _Pass("QUERY_GRADIENT", _QUERY, ("diff_query",), _ROOMY | {64: Tile(128, 64, 256, 2)}),
-    _Pass("KEY_GRADIENTS", _KEY, ("diff_key", "diff_value"), _ROOMY),
+    _Kernel("QUERY_GRADIENT", _QUERY, ("diff_query",), _ROOMY | {64: Tile(128, 64, 256, 2)}),
+    _Kernel("KEY_GRADIENTS", _KEY, ("diff_key", "diff_value"), _ROOMY),
 ]
 _WRITTEN = {name for own in (_FORWARD, *_BACKWARD) for name in own.writes}
 
@@ -53,8 +53,8 @@ def attention_recipes(job: FusedAttention, tuning: Tuning) -> list[Recipe]:
     if widest > max(_FORWARD.tiles) or not all(map(_lies_in_chunks, rows)):
         raise Declined(f"rows must be dense, a multiple of {_CHUNK} long, and at most {max(_FORWARD.tiles)}")
     width = min(width for width in _FORWARD.tiles if width >= widest)
-    passes = [_FORWARD] if job.is_forward else _BACKWARD
-    return [AttentionSkeleton(job, own, width, Cores(loop, dtype, dtype), tuning).recipe() for own in passes]
+    kernels = [_FORWARD] if job.is_forward else _BACKWARD
+    return [AttentionSkeleton(job, own, width, Cores(loop, dtype, dtype), tuning).recipe() for own in kernels]
 
 
 def _lies_in_chunks(view: View) -> bool:
@@ -71,10 +71,10 @@ class AttentionSkeleton(Skeleton):
     """Its sweep runs over the scores, and its operands are the starts of rows."""
 
     name = "attention"
-    includes = ("sheets", "cores")
+    includes = ("shared_tiles", "tensor_cores")
 
-    def __init__(self, job: FusedAttention, own: _Pass, width: int, cores: Cores, tuning: Tuning) -> None:
-        self._job, self._pass, self._width, self._cores = job, own, width, cores
+    def __init__(self, job: FusedAttention, own: _Kernel, width: int, cores: Cores, tuning: Tuning) -> None:
+        self._job, self._kernel, self._width, self._cores = job, own, width, cores
         self._rows = {
             name: view.placed([0, 1, 2, _KEY if name.endswith(("key", "value")) else _QUERY, None]).padded(_KEY + 1)
             for name, view in job.views.items()
@@ -94,7 +94,7 @@ class AttentionSkeleton(Skeleton):
 
     def recipe(self) -> Recipe:
         job, renderer = self._job, self.renderer()
-        tile = (_ROOMY if self._formulas or self._cores.loop == "mma" else self._pass.tiles)[self._width]
+        tile = (_ROOMY if self._formulas or self._cores.loop == "mma" else self._kernel.tiles)[self._width]
         self.group, self.resident = tile.group, tile.resident
         samples, heads, group, queries, keys = job.dims
         sizes = {
@@ -102,13 +102,13 @@ class AttentionSkeleton(Skeleton):
             "keys": keys,
             "key_width": job.views["key"].dims[-1],
             "value_width": job.views["value"].dims[-1],
-            "blocks": -(-job.dims[self._pass.own_axis] // tile.m),
+            "blocks": -(-job.dims[self._kernel.own_axis] // tile.m),
             "group": group,
             "scale": int(np.float32(job.scale).view(np.uint32)),
         }
         defines = {
             **{name.upper(): renderer.operands[view] for name, view in self._rows.items()},
-            "PASS": self._pass.name,
+            "KERNEL": self._kernel.name,
             "WIDTH": self._width,
             "STREAMED": tile.n,
             "CAUSAL": int(job.causal),
@@ -119,11 +119,11 @@ class AttentionSkeleton(Skeleton):
             "NARROW_PAIR": f"pair_{self._cores.left}",
             **self._cores.macros(),
             **self._cores.multiplication("MULTIPLY_PAIRS", tile.n),
-            **self._cores.multiplication("MULTIPLY_WEIGHTS", self._width, is_held=True, turned=(False, True)),
+            **self._cores.multiplication("MULTIPLY_WEIGHTS", self._width, is_held=True, transposed=(False, True)),
             **{
                 name.upper(): renderer.assignment(name, formula, {PRODUCT: "product"})
                 for name, formula in self._formulas.items()
             },
         }
-        groups = samples * heads * (group if self._pass.own_axis == _QUERY else 1) * sizes["blocks"]
+        groups = samples * heads * (group if self._kernel.own_axis == _QUERY else 1) * sizes["blocks"]
         return self.assemble(renderer, defines, sizes, [self.loop(axis) for axis in (2, 1, 0)], groups)

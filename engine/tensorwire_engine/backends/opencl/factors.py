@@ -1,4 +1,4 @@
-"""How a product's factors lie in memory, and how to arrange it so that they are fetched a word at a time."""
+"""Finds out whether a product's two operands (its factors) allow vector loads, and repacks those that do not."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ _LARGEST_COPY = 2**30  # bytes; it bounds the scratchpad
 
 
 class Words(NamedTuple):
-    """What a kernel can fetch at once."""
+    """The vector loads (words) that a kernel can do."""
 
     elements: int
-    may_turn: bool = True
+    may_transpose: bool = True
     """Whether a word may run along m or n, and not only along k."""
     may_cut: bool = False
     """Whether the last word of a row may be cut short."""
@@ -43,7 +43,7 @@ class Factor:
 
     @cached_property
     def view(self) -> View | None:
-        """Where it lies, if it is nothing but a tensor or a window of one, with zeros around."""
+        """The operand's memory, if it is a plain tensor or a zero-padded window of one. None for other formulas."""
         return self.node.view if self.node.op == "load" or is_window(self.node) else None
 
     @cached_property
@@ -56,17 +56,17 @@ class Factor:
         return self.strides[self.k[-1]] < self.strides[self.side[-1]]
 
     def word_axis(self, words: Words) -> int | None:
-        """The innermost axis of k or of its side, if it can be fetched in words along that."""
+        """The axis along which vector loads can fetch the operand: the innermost of k, or of its m or n side."""
         axes = (axis for axis in self.whole_axes(words) if axis in (self.k[-1], self.side[-1]))
         return next((axis for axis in axes if self.lies_in_words(axis, words)), None)
 
     def whole_axes(self, words: Words) -> list[int]:
-        """Those that words could follow, in a suitable layout: they cross no window's edge, and no end of the axis."""
+        """The axes that vector loads could follow after repacking, without crossing padding or the axis' end."""
         if not self.view:
             return []
         return [
             axis
-            for axes in (self.k, self.side)[: 1 + words.may_turn]
+            for axes in (self.k, self.side)[: 1 + words.may_transpose]
             for axis in axes
             if not any(index.data.strides[axis] for index in self.node.args[1:])
             and (self.dims[axis] % words.elements == 0 or (words.may_cut and len(axes) == 1))
@@ -79,7 +79,7 @@ class Factor:
         return self.view.strides[axis] == 1 and math.gcd(*jumps) % words.elements == 0
 
     def repays_a_copy(self, tuning: Tuning) -> bool:
-        """Whether it is fetched often enough, by other tiles or by overlapping windows."""
+        """Whether other tiles or overlapping windows fetch the operand often enough to pay for repacking it."""
         assert self.view
         stored = _flattened(self.view).elements
         other_side = math.prod(dim for dim, stride in zip(self.dims, self.strides, strict=True) if not stride)
@@ -88,7 +88,7 @@ class Factor:
 
 
 def linearized(sweep: Sweep, factors: Collection[Expr]) -> Sweep:
-    """With the moves of a factor's window folded into its strides, so that its indices serve only to find the edges."""
+    """Folds the movement of these factors' windows into their strides. Their indices then only find the padding."""
 
     def folded(node: Expr) -> Expr | None:
         if node not in factors or not is_window(node):
@@ -104,7 +104,7 @@ def linearized(sweep: Sweep, factors: Collection[Expr]) -> Sweep:
 
 
 def arranged(sweep: Sweep, product: MatrixProduct, words: Words, tuning: Tuning, book: Book) -> list[Sweep]:
-    """Copies of the factors that need another layout, and then the product, with its words' axes innermost."""
+    """The sweeps that repack operands, and then the product, with the axes of its vector loads innermost."""
     factors = sorted(Factor.both(sweep, product), key=lambda factor: -sweep.size(factor.side))
     innermost: set[int] = set()
     copies: list[Sweep] = []
@@ -135,13 +135,13 @@ def is_window(node: Expr) -> bool:
 
 
 def _flattened(view: View) -> View:
-    """With the axes that a window indexes as further ordinary ones."""
+    """The view with the axes that a window indexes appended as ordinary axes."""
     dims, strides = zip(*zip(view.dims, view.strides, strict=True), *view.indexed, strict=True)
     return view._replace(indexed=()).strided(dims, strides, view.offset)
 
 
 def repacked(view: View, innermost: int, word: int, book: Book) -> View:
-    """Room for the same elements, whose rows along `innermost` start on words. The other axes keep their order."""
+    """Books a copy whose rows run along `innermost`, aligned to `word` elements. The other axes keep their order."""
     flat, rank = _flattened(view), len(view.dims)
     strides, size = [0] * len(flat.dims), 1
     for axis in sorted(range(len(flat.dims)), key=lambda axis: (axis != innermost, abs(flat.strides[axis]))):

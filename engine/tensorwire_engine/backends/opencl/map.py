@@ -35,9 +35,9 @@ class MapSkeleton(Skeleton):
         dims, streamed = self.sweep.dims, self.streamed()
         inner = len(dims) - 1
         self.lanes = self.widest(inner, streamed)
-        turned = [view for view in streamed if 1 in view.strides[:inner]]
-        if turned:
-            self.lines = self.widest(turned[0].strides.index(1), turned)
+        transposed = [view for view in streamed if 1 in view.strides[:inner]]
+        if transposed:
+            self.lines = self.widest(transposed[0].strides.index(1), transposed)
             if self.lanes.size < dims[inner]:
                 return self._transposing_loops()
             # The lanes span their axis, so neighbours along the lines are neighbours in the result too, for as long
@@ -51,7 +51,7 @@ class MapSkeleton(Skeleton):
     def _transposing_loops(self) -> list[Loop]:
         """Arranges neighbouring work-items in a rectangle, so that both sides are accessed in long runs."""
         near, far = [], []
-        for side, most in ((self.lanes, self.tuning.turned_lanes), (self.lines, self.tuning.turned_lines)):
+        for side, most in ((self.lanes, self.tuning.transposing_lanes), (self.lines, self.tuning.transposing_lines)):
             assert side.axis is not None
             axis, extent, step = self.loop(side.axis)
             count = min((d for d in range(1, 8 * most + 1) if not extent % d), key=lambda d: _misfit(d, most))
@@ -62,5 +62,5 @@ class MapSkeleton(Skeleton):
 
 
 def _misfit(count: int, wanted: int) -> float:
-    """Too short a run wastes more than too long a one."""
+    """How badly `count` neighbouring work-items stand in for `wanted`. Too few waste more bandwidth than too many."""
     return count / wanted if count >= wanted else (wanted / count) ** 2

@@ -1,4 +1,4 @@
-"""What fitting a matrix product to a kernel takes, whatever its inner loop: see kernels/factors.cl."""
+"""The base class of the matrix products' skeletons, whatever their inner loop: see kernels/factors.cl."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ class ProductSkeleton(Skeleton):
         return {"IS_TERM_INSIDE": renderer.is_inside(term.window, "true"), "TERM": "(real){} * {}".format(*factors)}
 
     def _result_lanes(self) -> Side:
-        """A factor's own formula is written for single elements, so with one of those results are single too."""
+        """Results are stored as vectors, unless an operand is a formula: that is rendered for single elements."""
         axis, target = self.product.n[-1], self.sweep.stores[0].view
         if not (self.is_tuned and target.strides[axis] == 1 and all(factor.view for factor in self.factors.values())):
             return Side()
@@ -106,7 +106,7 @@ class ProductSkeleton(Skeleton):
         return [Loop(axis, self.sweep.dims[axis]) for axis in reversed(axes)]
 
     def _side_loops(self) -> list[list[Loop]]:
-        """Over m, n and k. A general kernel pads them to one of two ranks, rather than read theirs from the table.
+        """The loops over m, n and k. A general kernel pads them to one of two fixed ranks.
 
         PoCL takes exponential time to compile a kernel that has barriers and many loops of unknown length.
         """

@@ -35,7 +35,7 @@ class ReduceSkeleton(Skeleton):
     def best_parts(self) -> int:
         tuning, steps = self.tuning, -(-self._length // self._team)
         resident, parts = tuning.compute_units * tuning.resident_groups, 1
-        # Two more launches a pass pay only where the walk is long and the rows leave most of the device idle.
+        # Parts cost further launches, which pay only if the walk is long and the rows leave most of the device idle.
         if steps > tuning.longest_walk and 2 * self._groups_per_part <= resident:
             parts = min(resident // self._groups_per_part, steps // tuning.fewest_steps)
         return -(-self._length // self._part_length(max(parts, -(-steps // _MOST_STEPS))))
@@ -62,7 +62,7 @@ class ReduceSkeleton(Skeleton):
             "IS_TEAM_A_RUN": int(self.is_tuned and self._rows_are_runs),
             "IS_ALONE": int(self.is_tuned and team == 1 and not self._rows_are_runs),
             "STATE_BYTES": max(_state_bytes(node, sweep.real) for node in sweep.reductions),
-            "UNROLLED_PASS": f'_Pragma("unroll {self.tuning.unrolled_steps if self.is_tuned else 1}")',
+            "UNROLLED_WALK": f'_Pragma("unroll {self.tuning.unrolled_steps if self.is_tuned else 1}")',
             "BODY": self._body(renderer),
         }
         loops = [self.loop(axis) for axis in (*reversed(sweep.kept), *reversed(sweep.reduced))]
@@ -70,7 +70,7 @@ class ReduceSkeleton(Skeleton):
         return self.assemble(renderer, defines, sizes, loops, groups, ["rows_are_runs", "kept_rank", "reduced_rank"])
 
     def _part_length(self, parts: int) -> int:
-        """Whole steps of the team, which also keeps each part's accesses aligned."""
+        """A multiple of the team's size, which also keeps each part's accesses aligned."""
         return -(-self._length // (parts * self._team)) * self._team
 
     def _choose_team(self) -> int:
@@ -80,7 +80,7 @@ class ReduceSkeleton(Skeleton):
             wanted = max(-(-self._length // tuning.row_steps), work_items // self._rows, _FEWEST_IN_A_RUN)
             return min(power_of_two_above(min(wanted, self._length)), GROUP)
         if self._length <= _SHORT_ROW and self._rows >= work_items:
-            return 1  # windows: there are rows enough for everyone
+            return 1  # as in pooling: one row for each work-item fills the device
         columns = min(tuning.columns * (1 + (self._row_lanes == 1)), power_of_two_above(self._rows))
         if self._length <= tuning.longest_walk * GROUP // tuning.fewest_columns:
             # One launch can do it, with more and narrower work-groups.
@@ -99,13 +99,13 @@ class ReduceSkeleton(Skeleton):
             states = {node: f"{renderer.names[node]}_state" for node in reductions}
             if reductions or stores:
                 body += [f"START({state}, {_reducer(node)})" for node, state in states.items()]
-                body += self._pass(renderer, stores, states, known)
+                body += self._walk(renderer, stores, states, known)
                 body += [f"MERGE({state}, {_reducer(node)})" for node, state in states.items()]
             known |= {node: f"{state}[lane]" for node, state in states.items()}
         loads = renderer.loads(renderer.loaded([store.value for store in per_row], known))
         return [*body, "ONCE_A_ROW {", *loads, *renderer.tile(per_row, known), "}"]
 
-    def _pass(
+    def _walk(
         self, renderer: Renderer, stores: Sequence[Store], states: dict[Expr, str], known: dict[Expr, str]
     ) -> list[str]:
         uses = [arg for node in states for arg in node.args]
@@ -122,7 +122,7 @@ class ReduceSkeleton(Skeleton):
                 takes.append(f"{state}[lane] = {_reducer(node)}_take({state}[lane], seen, {args});")
         each_step = renderer.loads([view for view in views if view not in once])
         each_step += ["IF_DUE", *renderer.tile(stores, known, uses, takes, declared)]
-        return ["{", *renderer.loads(once), *ahead, "BEGIN_PASS", *each_step, "END_PASS", "}"]
+        return ["{", *renderer.loads(once), *ahead, "BEGIN_WALK", *each_step, "END_WALK", "}"]
 
 
 def _state_bytes(node: Expr, real: DType) -> int:

@@ -84,7 +84,7 @@ class Skeleton(ABC):
     pointer_qualifier: ClassVar[str] = "restrict "
     includes: ClassVar[tuple[str, ...]] = ()
     work_per_element: ClassVar[int] = 1
-    """So many indices of its sweep take as long as one element of a map."""
+    """How many indices of its sweep take as long as one element of a map."""
 
     def __init__(self, sweep: Sweep, tuning: Tuning) -> None:
         self.sweep = sweep
@@ -103,14 +103,14 @@ class Skeleton(ABC):
         return 1
 
     def largest_index(self) -> int:
-        """That its kernel counts to, apart from offsets into operands."""
+        """The largest number that its kernel counts to, apart from offsets into operands."""
         return math.prod(self.sweep.dims)
 
     @abstractmethod
     def recipe(self) -> Recipe: ...
 
     def renderer(self) -> Renderer:
-        """Once the tile is chosen."""
+        """Call this after choosing `lines` and `lanes`."""
         sides = [side for side in (self.lines, self.lanes) if side.size > 1]
         return Renderer(self.sweep, lambda view: any(side.stride(view) for side in sides))
 
@@ -125,7 +125,7 @@ class Skeleton(ABC):
         return [view for view in views if view.buffer and view.dims == self.sweep.dims] or views[:1]
 
     def loop(self, axis: int) -> Loop:
-        """Along the whole axis, a tile at a time."""
+        """The loop that covers the whole axis, a tile at a time."""
         step = math.prod(side.size for side in (self.lines, self.lanes) if side.axis == axis)
         return Loop(axis, self.sweep.dims[axis] // step, step)
 
@@ -208,8 +208,8 @@ class Skeleton(ABC):
 
     def _operand(self, index: int, view: View) -> str:
         lines, lanes = (side.size if side.stride(view) else 1 for side in (self.lines, self.lanes))
-        turned = lines > 1 and self.lines.stride(view) == 1
-        if turned:
+        transposed = lines > 1 and self.lines.stride(view) == 1
+        if transposed:
             run = self._aligned(view, lines, self.lines)
         elif self.lanes.stride(view) != 1:
             run = 1
@@ -219,10 +219,10 @@ class Skeleton(ABC):
             run = self._aligned(view, lanes, self.lanes)
         size = view.dtype.itemsize
         word = WORDS[min(run, max(self.tuning.word_bytes // size, 1) if view.buffer else 8) * size]
-        return f"OPERAND({index}, {stored_type(view.dtype)}, {word}, {lines}, {lanes}, {int(turned)})"
+        return f"OPERAND({index}, {stored_type(view.dtype)}, {word}, {lines}, {lanes}, {int(transposed)})"
 
     def _aligned(self, view: View, run: int, *along: Side) -> int:
-        """The longest share of `run` that starts on a multiple of its length in every tile."""
+        """The widest vector, dividing `run` elements, that is aligned in every tile."""
         within = [side.axis for side in along]
         jumps = [stride for axis, stride in enumerate(view.strides) if axis not in within]
         jumps += (digit.stride for digit in view.indexed)
@@ -232,7 +232,7 @@ class Skeleton(ABC):
 
 
 def power_of_two_above(number: int) -> int:
-    """The smallest that is not below `number`."""
+    """The smallest power of two that is at least `number`."""
     return 1 << max(number - 1, 0).bit_length()
 
 

@@ -1,4 +1,4 @@
-"""Fits a matrix product to kernels/core_product.cl, which runs on NVIDIA's tensor cores."""
+"""Fits a matrix product to NVIDIA's tensor cores: kernels/core_product.cl, or persistent_product.cl on Hopper."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _LONGEST_WHOLE_SUM = 2**15  # so many products of bytes fit 32 bits
 
 class CoreProduct(ProductSkeleton):
     name = "core_product"
-    includes = ("factors", "sheets", "cores", "stages")
+    includes = ("factors", "shared_tiles", "tensor_cores", "stages")
     most_lanes = 8
 
     def __init__(self, sweep: Sweep, tuning: Tuning, product: MatrixProduct, cores: Cores) -> None:
@@ -39,7 +39,7 @@ class CoreProduct(ProductSkeleton):
         self.is_tuned, self.variant = True, cores.loop
         self._cores = cores
         self._itemsize = cores.left.itemsize
-        self._words = Words(_CHUNK_BYTES // self._itemsize, may_turn=self._itemsize == 2, may_cut=True)
+        self._words = Words(_CHUNK_BYTES // self._itemsize, may_transpose=self._itemsize == 2, may_cut=True)
 
     @classmethod
     def find(cls, sweep: Sweep, product: MatrixProduct, tuning: Tuning) -> CoreProduct | None:
@@ -99,8 +99,8 @@ class CoreProduct(ProductSkeleton):
         }
         for name, factor in self.factors.items():
             macros |= {f"{name}_{suffix}": value for suffix, value in self._fetch(renderer, factor).items()}
-        turned = not macros["LEFT_ALONG_K"], not macros["RIGHT_ALONG_K"]
-        return macros | self._cores.multiplication("MULTIPLY_TILE", tile.n, turned=turned)
+        transposed = not macros["LEFT_ALONG_K"], not macros["RIGHT_ALONG_K"]
+        return macros | self._cores.multiplication("MULTIPLY_TILE", tile.n, transposed=transposed)
 
     def epilogue(self, renderer: Renderer, loaded: Sequence[View], statements: list[str]) -> dict[str, object]:
         m, n = self.product.m, self.product.n

@@ -1,4 +1,4 @@
-"""Writes the tensor cores' instructions, whose text depends on their types and width, for kernels/cores.cl."""
+"""Writes the tensor cores' instructions, whose text depends on their types and width, for kernels/tensor_cores.cl."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Cores(NamedTuple):
         }
 
     def multiplication(
-        self, name: str, width: int, *, is_held: bool = False, turned: tuple[bool, bool] = (False, False)
+        self, name: str, width: int, *, is_held: bool = False, transposed: tuple[bool, bool] = (False, False)
     ) -> dict[str, object]:
         """The macro that `MULTIPLY` takes, or `MULTIPLY_HELD`, for 64 rows of `width` sums."""
         if self.loop != "wgmma":
@@ -46,7 +46,7 @@ class Cores(NamedTuple):
         if self.left.is_floating:
             operands += ["1", "1"]  # neither factor is negated
         if self.left.itemsize == 2:
-            operands += [str(int(flag)) for flag in turned[is_held:]]
+            operands += [str(int(flag)) for flag in transposed[is_held:]]
         shape = f"m64n{width}k{STEP_BYTES // self.left.itemsize}"
         instruction = f"wgmma.mma_async.sync.aligned.{shape}.{self._types()} {', '.join(operands)};"
         text = f"//sm_90a {{ .reg .pred p; setp.ne.b32 p, %{right + 1}, 0; {instruction} }}"

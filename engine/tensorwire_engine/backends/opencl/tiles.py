@@ -17,14 +17,14 @@ class Tile(NamedTuple):
     m: int
     n: int
     group: int
-    """Work-items."""
+    """The work-items of a work-group."""
     resident: int
     """Work-groups that a compute unit should hold at once. It bounds their registers."""
     stages: int = 2
     overlap: bool = False
     """Whether one stage's products still run while the next one's start."""
     depth: int = 0
-    """Of a stage along k. On tensor cores it is 128 bytes."""
+    """The length of a stage along k. On tensor cores it is 128 bytes."""
     teams: int = 1
     is_persistent: bool = False
     """Whether one work-group on each compute unit takes tile after tile: see kernels/persistent_product.cl."""
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """A work-group's nanoseconds for each stage and for all the rest: among many on its compute unit, and alone."""
+    """A tile's nanoseconds for each stage of k and for all the rest: on a busy compute unit, and on an idle one."""
 
     step: float
     rest: float

@@ -1,4 +1,4 @@
-"""The numbers that suit kernels to a device. They change the order of sums, and so a result's last bits."""
+"""The parameters that adapt kernels to a device. They change the order of sums, and so a result's last bits."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TENSOR_MAP_DRIVER = 580  # some older assemblers scale a map's strides differen
 class Tuning:
     compute_units: int
     plain_general_kernels: bool = False
-    """Neither unrolls nor inlines their loops. PoCL compiles that several times sooner, which outweighs their run."""
+    """Whether general kernels skip unrolling and inlining. PoCL then compiles them several times faster."""
     resident_groups: int = 4
     """Work-groups for each compute unit, in a reduction that is cut into parts."""
     tuned_from: int = 2**16
@@ -26,33 +26,35 @@ class Tuning:
     wide_from: int = 2**31 - 2**16
     """Sweeps that reach this offset use 64-bit indices, which divide slowly."""
     word_bytes: int = 16
-    """The widest single access."""
+    """The widest vector load or store."""
     shared_lines: int = 2
     """Lines in a map's tile where an operand, such as a per-channel one, is the same for all of them."""
-    turned_lanes: int = 4
+    transposing_lanes: int = 4
     """Neighbouring work-items along the lanes, and along the lines, where a map transposes."""
-    turned_lines: int = 16
+    transposing_lines: int = 16
     longest_walk: int = 16
     """Steps of a work-item along a row, beyond which a reduction with few rows is cut into parts."""
     fewest_steps: int = 8
-    """Of each work-item in such a part: merging a team's results costs a few steps. At least 2."""
+    """The fewest steps of a work-item in such a part, since merging results costs a few. At least 2."""
     row_steps: int = 6
-    """Tiles of a contiguous row that one work-item keeps in registers between passes."""
+    """Tiles of a contiguous row that one work-item keeps in registers between walks."""
     columns: int = 16
     """Neighbouring work-items on neighbouring rows, where rows run across memory."""
     fewest_columns: int = 8
+    """A small sweep gets by with so few, if it can then run in one launch."""
     row_lanes_from: int = 2**20
     """In a smaller sweep a work-item takes one such row, and not a vector of them: more of them run less code."""
     unrolled_steps: int = 4
+    """Steps along a long row whose loads are in flight together."""
     argument_bytes: int = 760
-    """Of all a kernel's arguments, past which pyopencl warns. A tuned kernel takes its table as one, if that fits."""
+    """pyopencl warns if a kernel's arguments are larger. A tuned kernel takes its table by value, if that fits."""
     tiles: Table = field(default_factory=lambda: DEFAULT_TABLE)
     cores: tuple[Loop, ...] = ()
-    """The ways to the device's tensor cores, the fastest first."""
+    """The tensor-core instructions that the device has, the fastest first."""
     has_tensor_maps: bool = False
     """Whether the device has Hopper's copy engine, and a driver on which tensor maps are known to be right."""
     copied_from: int = 2**22
-    """A factor of which tensor cores fetch this many elements may be copied first, to a layout that suits them."""
+    """If tensor cores fetch this many elements of an operand, it may first be repacked for vector loads."""
     refused: frozenset[str] = frozenset()
     """The kernels that the driver failed to build, such as `wgmma_attention`."""
 

@@ -47,5 +47,5 @@ def _emulate(monkeypatch):
     def macros(self):
         return real_macros(self) | {"LEFT_TYPE": self.left, "RIGHT_TYPE": self.right, "ITEM_BYTES": self.left.itemsize}
 
-    monkeypatch.setattr(skeleton, "kernel_file", lambda name: _EMULATION if name == "cores" else real_file(name))
+    monkeypatch.setattr(skeleton, "kernel_file", lambda name: _EMULATION if name == "tensor_cores" else real_file(name))
     monkeypatch.setattr(cores.Cores, "macros", macros)

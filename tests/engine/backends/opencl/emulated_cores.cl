@@ -1,9 +1,9 @@
-// Stands in for kernels/cores.cl where there are no tensor cores, so that everything around the PTX runs anywhere.
+// Stands in for kernels/tensor_cores.cl where there are no tensor cores, so that the code around it can run.
 // The test defines LEFT_TYPE, RIGHT_TYPE and ITEM_BYTES.
 
 #undef EACH
 #define EACH(i, count) _Pragma("unroll 1") for (int i = 0; i < (count); i++)
-#define LOCAL_SHEETS(name, bytes)      \
+#define LOCAL_MEMORY(name, bytes)      \
     local uint4 storage[(bytes) / 16]; \
     local uint exchange[GROUP * 32];   \
     local uchar *name = (local uchar *)storage;
@@ -24,7 +24,7 @@ static void copy_chunk(local uchar *to, global const void *from, bool is_inside)
 #define AWAIT_PRODUCTS(pending)
 #define PIN(sums, count)
 #define PIN_HELD(pairs, count)
-#define own_crew() (get_local_id(0) / CREW)
+#define own_warp_group() (get_local_id(0) / WARP_GROUP)
 #define quick_exp2 exp2
 #define pair_bf16(first, second) (narrow_bf16(first) | (uint)narrow_bf16(second) << 16)
 #define pair_f16(first, second) (narrow_f16(first) | (uint)narrow_f16(second) << 16)
@@ -38,14 +38,14 @@ INLINE uint from_lane_through(local uint *exchange, uint own, uint lane) {
     return own;
 }
 
-static local uchar *item_at(Sheet sheet, uint side, uint k) {
-    uint row = sheet.turned ? k : side, byte = (sheet.turned ? side : k) * ITEM_BYTES;
-    return chunk_at(sheet, row, byte / 16) + byte % 16;
+static local uchar *item_at(SharedTile tile, uint side, uint k) {
+    uint row = tile.transposed ? k : side, byte = (tile.transposed ? side : k) * ITEM_BYTES;
+    return chunk_at(tile, row, byte / 16) + byte % 16;
 }
 #define widen_s8(item) (item)
 #define widen_u8(item) (item)
 #define WIDENED(TYPE, item) widen_##TYPE(item)
-#define ITEM_OF(TYPE, sheet, side, k) WIDENED(TYPE, *(local TYPE *)item_at(sheet, side, k))
+#define ITEM_OF(TYPE, tile, side, k) WIDENED(TYPE, *(local TYPE *)item_at(tile, side, k))
 #define LEFT_OF(TYPE, pair, k) WIDENED(TYPE, (ushort)((pair) >> (k) % 2 * 16))
 
 #define MULTIPLY(NAME, sums, bands, width, a, b, steps, adds) EACH(band, bands) EACH(i, width / 2) {               \

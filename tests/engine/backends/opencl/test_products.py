@@ -180,7 +180,7 @@ def test_a_kernel_that_does_not_build_leaves_the_work_to_the_next(monkeypatch, c
     engine = engine_with(monkeypatch, "portable", cores=("wgmma", "mma"))
     real_file = skeleton.kernel_file
     monkeypatch.setattr(
-        skeleton, "kernel_file", lambda name: "#error no cores\n" if name == "cores" else real_file(name)
+        skeleton, "kernel_file", lambda name: "#error no cores\n" if name == "tensor_cores" else real_file(name)
     )
     with caplog.at_level(logging.WARNING, "tensorwire"):
         check_matmul(engine, "portable", (1, 70, 72, 100))

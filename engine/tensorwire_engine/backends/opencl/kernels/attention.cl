@@ -1,12 +1,12 @@
 // Attention on tensor cores: scores never leave the registers. A work-group keeps OWN rows of one head in local
-// memory, a band for each crew, and the other side streams past them, STREAMED rows at a time.
+// memory, a band for each warp group, and the other side streams past them, STREAMED rows at a time.
 //
-//   PASS            own             streamed        writes
+//   KERNEL          own             streamed        writes
 //   FORWARD         query           key, value      dst, workspace
 //   QUERY_GRADIENT  query, diff_dst key, value      diff_query
 //   KEY_GRADIENTS   key, value      query, diff_dst diff_key, diff_value
 //
-// Backward takes two passes, each with its own scores, so that no result has two writers and sums repeat bit for bit.
+// Backward takes two kernels, each with its own scores, so that no result has two writers and sums repeat bit for bit.
 // An operand's line stride follows the queries, and its lane stride the keys. The host defines the operands' numbers;
 // WIDTH, to which rows are padded; CAUSAL; ALONG_QUERIES and ALONG_KEYS, a bit for each operand that moves with them;
 // with a mask, SCORE; and with DROPOUT, SEED, COUNTER, THRESHOLD and GAIN. Those five set the variable of their
@@ -15,17 +15,17 @@
 #define FORWARD 0
 #define QUERY_GRADIENT 1
 #define KEY_GRADIENTS 2
-#define BY_KEY (PASS == KEY_GRADIENTS)
+#define BY_KEY (KERNEL == KEY_GRADIENTS)
 
-#define OWN (GROUP / CREW * 64)
-#define OWN_SHEETS (PASS == FORWARD ? 1 : 2)
+#define OWN (GROUP / WARP_GROUP * 64)
+#define OWN_TILES (KERNEL == FORWARD ? 1 : 2)
 #define STREAMED_BYTES (STREAMED * WIDTH * 2)
-#define STREAMED_START (OWN_SHEETS * OWN * WIDTH * 2)
+#define STREAMED_START (OWN_TILES * OWN * WIDTH * 2)
 #define ROW_TERMS_START (STREAMED_START + 4 * STREAMED_BYTES)
-#define OWN_SHEET(i) ((Sheet){sheets + (i) * OWN * WIDTH * 2, OWN, false})
-#define STREAMED_SHEET(stage, i, turned) \
-    ((Sheet){sheets + STREAMED_START + ((stage) * 2 + (i)) * STREAMED_BYTES, STREAMED, turned})
-#define STAGED_ROW_TERMS(stage) ((local float4 *)(sheets + ROW_TERMS_START) + (stage) * STREAMED)
+#define OWN_TILE(i) ((SharedTile){shared + (i) * OWN * WIDTH * 2, OWN, false})
+#define STREAMED_TILE(stage, i, transposed) \
+    ((SharedTile){shared + STREAMED_START + ((stage) * 2 + (i)) * STREAMED_BYTES, STREAMED, transposed})
+#define STAGED_ROW_TERMS(stage) ((local float4 *)(shared + ROW_TERMS_START) + (stage) * STREAMED)
 
 #define SCORES (STREAMED / 2)
 #define HALF_OF(i) ((i) / 2 % 2)  // which of a work-item's two rows
@@ -34,24 +34,24 @@
 #define NUMBERED_BUFFER(o) buffer##o
 #define ROW_AT(o, index) (BUFFER(o) + (head_at[o] + (index) * (table->line_strides[o] + table->lane_strides[o])))
 
-#define FETCH(sheet, rows, o, first, count, width) EACH(panel, WIDTH / 64) EACH(fetch, rows * 8 / GROUP) { \
-        uint row = id / 8 + fetch * (GROUP / 8), chunk = panel * 8 + id % 8;                               \
-        bool is_inside = (first + row < count) & (chunk * 8 < table->width);                               \
-        local uchar *to = FETCHED_CHUNK(sheet, panel * rows * 8 / GROUP + fetch);                          \
-        copy_chunk(to, ROW_AT(o, first + row) + chunk * 8, is_inside);                                     \
+#define FETCH(tile, rows, o, first, count, width) EACH(panel, WIDTH / 64) EACH(fetch, rows * 8 / GROUP) { \
+        uint row = id / 8 + fetch * (GROUP / 8), chunk = panel * 8 + id % 8;                              \
+        bool is_inside = (first + row < count) & (chunk * 8 < table->width);                              \
+        local uchar *to = FETCHED_CHUNK(tile, panel * rows * 8 / GROUP + fetch);                          \
+        copy_chunk(to, ROW_AT(o, first + row) + chunk * 8, is_inside);                                    \
     }
 
 #if BY_KEY
-#define FETCH_STREAMED(stage, first)                                                               \
-    FETCH(STREAMED_SHEET(stage, 0, false), STREAMED, QUERY, first, table->queries, key_width)      \
-    FETCH(STREAMED_SHEET(stage, 1, false), STREAMED, DIFF_DST, first, table->queries, value_width) \
-    if (id < STREAMED)                                                                             \
-        copy_chunk((local uchar *)(STAGED_ROW_TERMS(stage) + id), ROW_AT(ROW_TERMS, first + id),   \
+#define FETCH_STREAMED(stage, first)                                                              \
+    FETCH(STREAMED_TILE(stage, 0, false), STREAMED, QUERY, first, table->queries, key_width)      \
+    FETCH(STREAMED_TILE(stage, 1, false), STREAMED, DIFF_DST, first, table->queries, value_width) \
+    if (id < STREAMED)                                                                            \
+        copy_chunk((local uchar *)(STAGED_ROW_TERMS(stage) + id), ROW_AT(ROW_TERMS, first + id),  \
                    first + id < table->queries);
 #else
-#define FETCH_STREAMED(stage, first)                                                     \
-    FETCH(STREAMED_SHEET(stage, 0, false), STREAMED, KEY, first, table->keys, key_width) \
-    FETCH(STREAMED_SHEET(stage, 1, false), STREAMED, VALUE, first, table->keys, value_width)
+#define FETCH_STREAMED(stage, first)                                                    \
+    FETCH(STREAMED_TILE(stage, 0, false), STREAMED, KEY, first, table->keys, key_width) \
+    FETCH(STREAMED_TILE(stage, 1, false), STREAMED, VALUE, first, table->keys, value_width)
 #endif
 
 #define STORE_ROWS(o, sums, factor, width) EACH(pair, WIDTH / 4) {               \
@@ -61,15 +61,15 @@
                 NARROW_PAIR(sums[i] * (factor), sums[i + 1] * (factor));         \
     }
 
-// Each of a crew's own rows times each streamed one.
-#define PAIR_UP(products, sheet)                                                       \
-    MULTIPLY(MULTIPLY_PAIRS, products, 1, STREAMED, from_band(OWN_SHEET(sheet), crew), \
-             STREAMED_SHEET(stage, sheet, false), WIDTH / 16, false)
+// Multiplies each of a warp group's own rows by each streamed row.
+#define PAIR_UP(products, tile)                                                            \
+    MULTIPLY(MULTIPLY_PAIRS, products, 1, STREAMED, from_band(OWN_TILE(tile), warp_group), \
+             STREAMED_TILE(stage, tile, false), WIDTH / 16, false)
 
 #define QUERY_OF(i) (BY_KEY ? start + COLUMN_OF(i) : band_start + ROW_OF(i))
 #define KEY_OF(i) (BY_KEY ? band_start + ROW_OF(i) : start + COLUMN_OF(i))
 
-// Past the edges, formulas read the last query or key again.
+// Past the edges, the mask's formula reads the last query or key again.
 #define AT_SCORE(i)                                                                                   \
     index_t at[OPERANDS];                                                                             \
     index_t query = min(QUERY_OF(i), table->queries - 1), key = min(KEY_OF(i), table->keys - 1);      \
@@ -121,12 +121,12 @@ INLINE uint kept_run(ulong first, int count, ulong seed, ulong offset, uint thre
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void attention(BUFFERS, TABLE_ARGUMENT) {
-    LOCAL_SHEETS(sheets, ROW_TERMS_START + BY_KEY * 2 * STREAMED * 16)
-    uint id = get_local_id(0), crew = own_crew();
+    LOCAL_MEMORY(shared, ROW_TERMS_START + BY_KEY * 2 * STREAMED * 16)
+    uint id = get_local_id(0), warp_group = own_warp_group();
     index_t own_count = BY_KEY ? table->keys : table->queries, streamed_count = BY_KEY ? table->queries : table->keys;
     index_t head = (index_t)get_group_id(0) / table->blocks, block = (index_t)get_group_id(0) - head * table->blocks;
     index_t own_start = (BY_KEY ? block : table->blocks - 1 - block) * OWN;  // under a causal mask, the longest first
-    index_t band_start = own_start + crew * 64;
+    index_t band_start = own_start + warp_group * 64;
     index_t begin = CAUSAL && BY_KEY ? own_start : 0;
     index_t end = CAUSAL && !BY_KEY ? min(own_start + OWN, streamed_count) : streamed_count;
 
@@ -148,14 +148,14 @@ void attention(BUFFERS, TABLE_ARGUMENT) {
 #if BY_KEY
         AWAIT_COPIES(0)
         if (turn == 0) {
-            FETCH(OWN_SHEET(0), OWN, KEY, own_start, own_count, key_width)
-            FETCH(OWN_SHEET(1), OWN, VALUE, own_start, own_count, value_width)
+            FETCH(OWN_TILE(0), OWN, KEY, own_start, own_count, key_width)
+            FETCH(OWN_TILE(1), OWN, VALUE, own_start, own_count, value_width)
         }
 #else
-        FETCH(OWN_SHEET(0), OWN, QUERY, own_start, own_count, key_width)
+        FETCH(OWN_TILE(0), OWN, QUERY, own_start, own_count, key_width)
 #endif
-#if PASS == QUERY_GRADIENT
-        FETCH(OWN_SHEET(1), OWN, DIFF_DST, own_start, own_count, value_width)
+#if KERNEL == QUERY_GRADIENT
+        FETCH(OWN_TILE(1), OWN, DIFF_DST, own_start, own_count, value_width)
         float4 own_terms[2];
         EACH(i, 2)
             own_terms[i] = *(global const float4 *)ROW_AT(ROW_TERMS, min(band_start + ROW_OF(2 * i), own_count - 1));
@@ -175,7 +175,7 @@ void attention(BUFFERS, TABLE_ARGUMENT) {
             float scores[SCORES], diffs[SCORES];
             START_PRODUCTS
             PAIR_UP(scores, 0)
-#if PASS != FORWARD
+#if KERNEL != FORWARD
             PAIR_UP(diffs, 1)
 #endif
             END_PRODUCTS
@@ -200,7 +200,7 @@ void attention(BUFFERS, TABLE_ARGUMENT) {
                 scores[i] = is_seen ? scores[i] : -INFINITY;
             }
 
-#if PASS == FORWARD
+#if KERNEL == FORWARD
             // The sums so far are relative to the top score so far, and shrink when that rises.
             float new_top[2] = {top[0], top[1]}, base[2], shrink[2];
             EACH(i, SCORES) new_top[HALF_OF(i)] = fmax(new_top[HALF_OF(i)], scores[i]);
@@ -220,7 +220,7 @@ void attention(BUFFERS, TABLE_ARGUMENT) {
             NARROW(weights, scores)
             PIN(sums, WIDTH / 2)
             START_PRODUCTS
-            MULTIPLY_HELD(MULTIPLY_WEIGHTS, sums, WIDTH, weights, STREAMED_SHEET(stage, 1, true), STREAMED / 16)
+            MULTIPLY_HELD(MULTIPLY_WEIGHTS, sums, WIDTH, weights, STREAMED_TILE(stage, 1, true), STREAMED / 16)
 #else
             PIN(diffs, SCORES)
             EACH(i, SCORES) {
@@ -241,9 +241,9 @@ void attention(BUFFERS, TABLE_ARGUMENT) {
             PIN(value_sums, WIDTH / 2)
 #endif
             START_PRODUCTS
-            MULTIPLY_HELD(MULTIPLY_WEIGHTS, sums, WIDTH, diff_scores, STREAMED_SHEET(stage, 0, true), STREAMED / 16)
+            MULTIPLY_HELD(MULTIPLY_WEIGHTS, sums, WIDTH, diff_scores, STREAMED_TILE(stage, 0, true), STREAMED / 16)
 #if BY_KEY
-            MULTIPLY_HELD(MULTIPLY_WEIGHTS, value_sums, WIDTH, weights, STREAMED_SHEET(stage, 1, true), STREAMED / 16)
+            MULTIPLY_HELD(MULTIPLY_WEIGHTS, value_sums, WIDTH, weights, STREAMED_TILE(stage, 1, true), STREAMED / 16)
 #endif
 #endif
             END_PRODUCTS
@@ -255,7 +255,7 @@ void attention(BUFFERS, TABLE_ARGUMENT) {
         }
     }
 
-#if PASS == FORWARD
+#if KERNEL == FORWARD
     float share[2];
     EACH(i, 2) {
         EACH(far, 2) mass[i] += row_neighbour(mass[i], 1 << far);

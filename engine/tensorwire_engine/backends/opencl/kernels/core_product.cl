@@ -1,10 +1,11 @@
-// A matrix product on tensor cores. Factors flow through STAGES pairs of sheets, each DEPTH long in k, and each crew
-// sums BANDS bands of the tile. With OVERLAP, one stage's products are still running while the next one's start.
+// A matrix product or a convolution on tensor cores, with a work-group for each tile. Its operands pass through a ring
+// of STAGES stages in local memory, and each warp group sums BANDS bands of the tile. With OVERLAP, one stage's
+// multiplications are still running while the next one's start.
 //
 // The host defines what the included files need, and for each factor F_FETCH, one of the three ways below, and
 // F_FORMULA, which sets `from` and narrows `is_due`.
 
-#define BANDS (LEFT_SIDE / 64 / (GROUP / CREW))
+#define BANDS (LEFT_SIDE / 64 / (GROUP / WARP_GROUP))
 #define SUMS (BANDS * RIGHT_SIDE / 2)
 #define AHEAD (STAGES - 1 - OVERLAP)
 
@@ -17,45 +18,49 @@
     global const item_t *from; \
     F##_FORMULA
 
-#define WORDS(F, sheet, start) EACH_FETCH(F) {                 \
-        FIND_ITEM(F, start)                                    \
-        copy_chunk(FETCHED_CHUNK(sheet, fetch), from, is_due); \
+// Copies 16-byte vectors asynchronously.
+#define WORDS(F, tile, start) EACH_FETCH(F) {                 \
+        FIND_ITEM(F, start)                                   \
+        copy_chunk(FETCHED_CHUNK(tile, fetch), from, is_due); \
     }
 
-#define CUT_WORDS(F, sheet, start) EACH_FETCH(F) {                                                    \
-        FIND_ITEM(F, start)                                                                           \
-        uint items = min(F##_ALONG_K ? end - (start + depth) : F##_sides - side, (index_t)F##_RUN);   \
-        copy_cut_chunk(FETCHED_CHUNK(sheet, fetch), from, is_due ? items * (uint)sizeof(item_t) : 0); \
+// The same, where a row's last vector may be incomplete.
+#define CUT_WORDS(F, tile, start) EACH_FETCH(F) {                                                    \
+        FIND_ITEM(F, start)                                                                          \
+        uint items = min(F##_ALONG_K ? end - (start + depth) : F##_sides - side, (index_t)F##_RUN);  \
+        copy_cut_chunk(FETCHED_CHUNK(tile, fetch), from, is_due ? items * (uint)sizeof(item_t) : 0); \
     }
 
-#define ITEMS(F, sheet, start) {                                                     \
-        union { uint4 word; item_t items[F##_RUN]; } own[FETCHES(F)];                \
-        EACH(i, F##_RUN) EACH_FETCH(F) {                                             \
-            FIND_ITEM(F, start + i)                                                  \
-            own[fetch].items[i] = is_due ? *from : 0;                                \
-        }                                                                            \
-        EACH_FETCH(F) *(local uint4 *)FETCHED_CHUNK(sheet, fetch) = own[fetch].word; \
+// Loads single elements, where the layout rules out vectors.
+#define ITEMS(F, tile, start) {                                                     \
+        union { uint4 word; item_t items[F##_RUN]; } own[FETCHES(F)];               \
+        EACH(i, F##_RUN) EACH_FETCH(F) {                                            \
+            FIND_ITEM(F, start + i)                                                 \
+            own[fetch].items[i] = is_due ? *from : 0;                               \
+        }                                                                           \
+        EACH_FETCH(F) *(local uint4 *)FETCHED_CHUNK(tile, fetch) = own[fetch].word; \
     }
 
-// Past the end it still closes a group of copies, so that waits count evenly.
-#define FETCH(stage, start)                           \
-    if (start < end) {                                \
-        LEFT_FETCH(LEFT, LEFT_SHEET(stage), start)    \
-        RIGHT_FETCH(RIGHT, RIGHT_SHEET(stage), start) \
-    }                                                 \
+// Past the end of k this still commits an empty group of copies, so that every wait can use the same count.
+#define FETCH(stage, start)                          \
+    if (start < end) {                               \
+        LEFT_FETCH(LEFT, LEFT_TILE(stage), start)    \
+        RIGHT_FETCH(RIGHT, RIGHT_TILE(stage), start) \
+    }                                                \
     END_COPIES
 
-// The sums pass through local memory, so that results leave in whole words. Neither side meets a bank twice.
+// The sums pass through local memory, so that results are stored as vectors.
+// The pitch and the XOR avoid bank conflicts.
 #define PITCH (RIGHT_SIDE + 8)
-#define SUM_AT(row, column) ((local sum_t *)sheets + (row) * PITCH + ((column) ^ ((column) >> 3 & 4)))
+#define SUM_AT(row, column) ((local sum_t *)shared + (row) * PITCH + ((column) ^ ((column) >> 3 & 4)))
 #define SUM_BYTES (LEFT_SIDE * PITCH * 4)
 #define FIND_RESULT(first_row, i) uint own_row = first_row + (i) * (GROUP / ACROSS), own_column = first_column;
 #define TAKE_LOADED(o) Tile##o tile##o = loaded##o[result];
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void core_product(BUFFERS, TABLE_ARGUMENT) {
-    LOCAL_SHEETS(sheets, STAGES * STAGE_BYTES > SUM_BYTES ? STAGES * STAGE_BYTES : SUM_BYTES)
-    uint id = get_local_id(0), first_band = own_crew() * BANDS;
+    LOCAL_MEMORY(shared, STAGES * STAGE_BYTES > SUM_BYTES ? STAGES * STAGE_BYTES : SUM_BYTES)
+    uint id = get_local_id(0), first_band = own_warp_group() * BANDS;
     FIND_TILE(get_group_id(0))
     FIND_SIDES(LEFT, m)
     FIND_SIDES(RIGHT, n)
@@ -69,9 +74,9 @@ void core_product(BUFFERS, TABLE_ARGUMENT) {
     _Pragma("unroll 1") for (index_t start = begin; start < end; start += DEPTH) {
         AWAIT_COPIES(AHEAD - 1)
         FETCH(free_stage, start + AHEAD * DEPTH)
-        Sheet own_rows = from_band(LEFT_SHEET(stage), first_band);
+        SharedTile own_rows = from_band(LEFT_TILE(stage), first_band);
         START_PRODUCTS
-        MULTIPLY(MULTIPLY_TILE, sums, BANDS, RIGHT_SIDE, own_rows, RIGHT_SHEET(stage), 4, true)
+        MULTIPLY(MULTIPLY_TILE, sums, BANDS, RIGHT_SIDE, own_rows, RIGHT_TILE(stage), 4, true)
         END_PRODUCTS
         AWAIT_PRODUCTS(OVERLAP)
         stage = stage + 1 < STAGES ? stage + 1 : 0;

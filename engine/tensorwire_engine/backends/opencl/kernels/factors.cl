@@ -1,4 +1,4 @@
-// What both product kernels share: which tile a work-group has, and where its factors lie.
+// What the product kernels share: which tile a work-group has, and where its factors lie.
 // A convolution is a product with a window for one factor.
 //
 // For each factor F, LEFT or RIGHT, the host defines F_SIDE, the tile's size along m or n; F_ALONG_K, whether it is
@@ -30,7 +30,7 @@
     EACH_OPERAND batch_at[o] = table->starts[o] + part * table->part_strides[o];                                   \
     advance(batch_at, BATCH_LOOPS, matrix - part * table->batches);
 
-// A work-item fetches from the same rows, or columns, all along k.
+// A work-item fetches from the same rows or columns at every step of k, so it finds their offsets once.
 #define FIND_SIDES(F, first)                             \
     index_t F##_at[FETCHES(F)][OPERANDS];                \
     EACH_FETCH(F) {                                      \
@@ -39,7 +39,7 @@
         advance(F##_at[fetch], F##_LOOPS, first + side); \
     }
 
-// From 0, so that fetches of the same depth share the arithmetic.
+// The offset along k is computed from 0, so that fetches of the same depth share that arithmetic.
 #define FIND_FETCH(F, start)                \
     SPOT(F)                                 \
     index_t at[OPERANDS];                   \

@@ -17,7 +17,7 @@ typedef struct {
     Loop loops[LOOPS];         // innermost first; a buffer ends with the last one in use
 } Table;
 
-// An argument is read sooner than a buffer, but only if the compiler knows which of its words are.
+// A by-value argument is faster to read than a buffer, but only at offsets that the compiler knows.
 #if TABLE_BY_VALUE
 #define IN_TABLE const
 #define TABLE_ARGUMENT const Table given_table
@@ -37,7 +37,7 @@ typedef struct {
 #endif
 #define EACH_OPERAND UNROLLED for (int o = 0; o < OPERANDS; o++)
 
-// The host's EACH_ELEMENT lists these. Compilers unroll a loop over a long formula too late to keep tiles in registers.
+// EACH_ELEMENT repeats this for every element. A compiler would unroll a loop too late to keep the tiles in registers.
 #define ELEMENT(LINE, LANE, FORMULAS) { enum { line = LINE, lane = LANE }; FORMULAS }
 
 INLINE index_t quotient(index_t index, IN_TABLE Loop *loop) {
@@ -56,21 +56,21 @@ INLINE_LOOP void advance(index_t *at, IN_TABLE Loop *loops, int count, index_t i
     }
 }
 
-// Operand o holds OWN_LINES x OWN_LANES distinct elements of the tile: 1 where it broadcasts. It moves them as WORDs,
-// which run along the lanes, or along the lines if it is TURNED. That is how a tile is transposed, in registers.
-#define OPERAND(o, ITEM_TYPE, WORD, OWN_LINES, OWN_LANES, TURNED)                                \
-    enum { lines##o = OWN_LINES, lanes##o = OWN_LANES, turned##o = TURNED };                     \
+// Operand o holds OWN_LINES x OWN_LANES distinct elements of the tile: 1 where it broadcasts. It is loaded and stored
+// in vectors of type WORD, which run along the lanes, or along the lines if TRANSPOSED. That costs only registers.
+#define OPERAND(o, ITEM_TYPE, WORD, OWN_LINES, OWN_LANES, TRANSPOSED)                            \
+    enum { lines##o = OWN_LINES, lanes##o = OWN_LANES, transposed##o = TRANSPOSED };             \
     enum { run##o = sizeof(WORD) / sizeof(ITEM_TYPE), words##o = lines##o * lanes##o / run##o }; \
     typedef WORD Word##o;                                                                        \
     typedef union { WORD words[words##o]; ITEM_TYPE items[lines##o * lanes##o]; } Tile##o;
 
 #define OFFSET(o, line, lane) (at[o] + (line) * table->line_strides[o] + (lane) * table->lane_strides[o])
 #define ITEM_OFFSET(o, item) \
-    (turned##o ? OFFSET(o, item % lines##o, item / lines##o) : OFFSET(o, item / lanes##o, item % lanes##o))
+    (transposed##o ? OFFSET(o, item % lines##o, item / lines##o) : OFFSET(o, item / lanes##o, item % lanes##o))
 #define EACH_WORD(o) UNROLLED for (int item = 0; item < words##o * run##o; item += run##o)
 
 #define SLOT(o) \
-    (turned##o ? lane % lanes##o * lines##o + line % lines##o : line % lines##o * lanes##o + lane % lanes##o)
+    (transposed##o ? lane % lanes##o * lines##o + line % lines##o : line % lines##o * lanes##o + lane % lanes##o)
 #define ITEM(o) tile##o.items[SLOT(o)]
 #define BLANK(o) Tile##o tile##o;
 #define LOAD(o) \
@@ -87,8 +87,8 @@ INLINE_LOOP void advance(index_t *at, IN_TABLE Loop *loops, int count, index_t i
 #define POSITION(o) (signed_index_t)ITEM_OFFSET(o, SLOT(o))
 
 // Where lanes count on from a multiple of 4, four neighbours name the same run of Philox, which is computed once.
-#define PHILOX_AT(o, seed, offset)                                                                          \
-    (run##o % 4 == 0 && !turned##o ? philox_word(ITEM_OFFSET(o, (SLOT(o) & ~3)), SLOT(o) % 4, seed, offset) \
+#define PHILOX_AT(o, seed, offset)                                                                              \
+    (run##o % 4 == 0 && !transposed##o ? philox_word(ITEM_OFFSET(o, (SLOT(o) & ~3)), SLOT(o) % 4, seed, offset) \
                                    : philox(POSITION(o), seed, offset))
 
 // Indices nearly always fit 32 bits, where a GPU divides several times faster.

@@ -1,6 +1,6 @@
 // A matrix product on Hopper, with one work-group on each compute unit, which takes tile after tile.
 //
-// Its three crews (warp groups) have roles. The producer has the copy engine fetch operands into a ring of STAGES
+// Its three warp groups have roles. The producer has the copy engine fetch operands into a ring of STAGES
 // stages. The two consumers take whole tiles in turn, so that one runs its epilogue while the other keeps the tensor
 // cores busy. Barriers in local memory say that a stage is full, that it is empty, and whose turn it is.
 //
@@ -9,7 +9,7 @@
 #define BANDS (LEFT_SIDE / 64)
 #define SUMS (BANDS * RIGHT_SIDE / 2)
 #define PRODUCER 2
-#define WARPS_OF_A_CREW 4
+#define WARPS 4
 
 // A warp passes its sums through local memory, a panel of 16 rows by 64 columns at a time, so that results leave as
 // vectors. The XORs keep both the writes and the reads free of bank conflicts.
@@ -29,11 +29,11 @@
 #define TAKE_KEPT(o) Tile##o tile##o = kept##o[result];
 
 #define PANELS_START (STAGES * STAGE_BYTES)
-#define BARRIERS_START (PANELS_START + 2 * WARPS_OF_A_CREW * PANEL_BYTES)
-#define BARRIER(i) (ADDRESS(sheets) + BARRIERS_START + 8 * (i))
+#define BARRIERS_START (PANELS_START + 2 * WARPS * PANEL_BYTES)
+#define BARRIER(i) (ADDRESS(shared) + BARRIERS_START + 8 * (i))
 #define FULL(stage) BARRIER(stage)
 #define EMPTY(stage) BARRIER(STAGES + (stage))
-#define TURN(crew) BARRIER(2 * STAGES + (crew))
+#define TURN(warp_group) BARRIER(2 * STAGES + (warp_group))
 #define BARRIERS (2 * STAGES + 2)
 #define NEXT_STAGE if (++stage == STAGES) stage = 0, parity ^= 1;
 
@@ -64,26 +64,26 @@ INLINE void copy_box(local uchar *to, global const uchar *map, ulong from, uint 
                     "r"((uint)(distance >> 34)), "r"(barrier) : "memory");
 }
 
-// A sheet along k is one box, and a turned one has a box for each panel.
-#define FETCH(F, first) EACH(panel, F##_ALONG_K ? 1 : F##_SIDE / 64)                    \
-    copy_box(F##_SHEET(stage).start + panel * DEPTH * 128, F##_map, (ulong)F##_ADDRESS, \
+// A shared tile along k is one box, and a transposed one has a box for each panel.
+#define FETCH(F, first) EACH(panel, F##_ALONG_K ? 1 : F##_SIDE / 64)                   \
+    copy_box(F##_TILE(stage).start + panel * DEPTH * 128, F##_map, (ulong)F##_ADDRESS, \
              (F##_ALONG_K ? start : first + panel * 64) * sizeof(item_t), F##_ALONG_K ? first : start, FULL(stage));
 
 INLINE void sync_warp(void) { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void persistent_product(BUFFERS, global const uchar *LEFT_map, global const uchar *RIGHT_map, TABLE_ARGUMENT) {
-    LOCAL_SHEETS(sheets, BARRIERS_START + BARRIERS * 8)
-    uint id = get_local_id(0) % CREW, crew = own_crew(), steps = table->part_length / DEPTH;
+    LOCAL_MEMORY(shared, BARRIERS_START + BARRIERS * 8)
+    uint id = get_local_id(0) % WARP_GROUP, warp_group = own_warp_group(), steps = table->part_length / DEPTH;
     if (get_local_id(0) < BARRIERS) {
-        uint arrivals = id < STAGES ? 1 : WARPS_OF_A_CREW;
+        uint arrivals = id < STAGES ? 1 : WARPS;
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(BARRIER(id)), "r"(arrivals) : "memory");
         HOPPER("fence.proxy.async.shared::cta;")
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
     // Every work-item starts with 168 registers, and the producer hands most of its own to the consumers.
-    if (crew == PRODUCER) {
+    if (warp_group == PRODUCER) {
         HOPPER("setmaxnreg.dec.sync.aligned.u32 40;")
         if (id > 0) return;
         acquire_map(LEFT_map);
@@ -104,32 +104,32 @@ void persistent_product(BUFFERS, global const uchar *LEFT_map, global const ucha
         }
     } else {
         HOPPER("setmaxnreg.inc.sync.aligned.u32 232;")
-        local sum_t *panel = (local sum_t *)(sheets + PANELS_START + get_local_id(0) / 32 * PANEL_BYTES);
+        local sum_t *panel = (local sum_t *)(shared + PANELS_START + get_local_id(0) / 32 * PANEL_BYTES);
         uint first_pair = ADDRESS(SUM_AT(ROW_OF(0), COLUMN_OF(0)));
         bool leads_warp = id % 32 == 0;
         sum_t sums[SUMS];
         EACH(i, SUMS) sums[i] = 0;
-        _Pragma("unroll 1") for (uint nth = crew;; nth += 2) {
+        _Pragma("unroll 1") for (uint nth = warp_group;; nth += 2) {
             index_t number = get_group_id(0) + nth * (index_t)get_num_groups(0);
             if (number >= table->all_tiles) break;
             uint stage = nth * steps % STAGES, parity = nth * steps / STAGES & 1, stage_before = 0;
             FIND_TILE(number)
-            PREFETCH_EPILOGUE(CREW)
+            PREFETCH_EPILOGUE(WARP_GROUP)
             EACH_EPILOGUE_OPERAND(DECLARE_TILES)
             LOAD_BATCH(FIND_RESULT, 0)
-            await(TURN(crew), (nth / 2 & 1) ^ !crew);
+            await(TURN(warp_group), (nth / 2 & 1) ^ !warp_group);
             PIN(sums, SUMS)
             _Pragma("unroll 1") for (uint done = 0; done < steps; done++) {
                 await(FULL(stage), parity);
                 START_PRODUCTS
-                MULTIPLY(MULTIPLY_TILE, sums, BANDS, RIGHT_SIDE, LEFT_SHEET(stage), RIGHT_SHEET(stage), 4, done)
+                MULTIPLY(MULTIPLY_TILE, sums, BANDS, RIGHT_SIDE, LEFT_TILE(stage), RIGHT_TILE(stage), 4, done)
                 END_PRODUCTS
                 AWAIT_PRODUCTS(1)
                 if (done && leads_warp) arrive(EMPTY(stage_before));
                 stage_before = stage;
                 NEXT_STAGE
             }
-            if (leads_warp) arrive(TURN(!crew));
+            if (leads_warp) arrive(TURN(!warp_group));
             AWAIT_PRODUCTS(0)
             PIN(sums, SUMS)
             if (leads_warp) arrive(EMPTY(stage_before));

@@ -2,7 +2,7 @@
 // With 4 TEAMS the tile is half as wide and high, and each team multiplies a quarter of every step along k.
 //
 // The host defines what factors.cl needs; sum_t, DEPTH, TEAMS; and three formulas of the offsets `at`: LEFT and RIGHT,
-// which set the elements of `factor`, and RESULT, which stores what it makes of `sum`.
+// which set the elements of `factor`, and RESULT, the epilogue, which stores `sum`.
 
 #define M_SHARE (LEFT_SIDE / (TEAMS == 1 ? 16 : 8))
 #define N_SHARE (RIGHT_SIDE / (TEAMS == 1 ? 16 : 8))
@@ -55,7 +55,7 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void product(BUFFERS, TABLE_ARGUMENT) {
     local sum_t shared[2 * DEPTH * PITCH] __attribute__((aligned(16)));
 
-    // 32 neighbours form 4 rows of 8, and so read each factor from local memory in one go.
+    // A warp forms 4 rows of 8, so that it reads each operand from local memory in one transaction.
     uint id = get_local_id(0);
 #if TEAMS == 1
     uint team = 0, row = id / 64 * 4 + id / 8 % 4, column = id / 32 % 2 * 8 + id % 8;

@@ -1,4 +1,4 @@
-// A sweep with reductions. A team of work-items walks one part of a row, once for each pass.
+// A sweep with reductions. A team of work-items walks one part of a row, once for each level of nesting.
 //
 // A work-item's lanes are neighbours in memory: further elements of its row if ROW_LANES is 1, else further rows.
 // The order of every sum follows from the table alone, so that results repeat bit for bit.
@@ -45,25 +45,25 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
     REDUCER##_State state[LANES]; \
     UNROLLED for (int lane = 0; lane < LANES; lane++) state[lane] = REDUCER##_empty();
 
-// A short row has a fixed number of STEPS. Its passes are then straight code with the same loads, so the compiler keeps
+// A short row has a fixed number of STEPS. Its walks are then straight code with the same loads, so the compiler keeps
 // the row in registers. Only the first WHOLE_STEPS need no guard. A spare team repeats the first row.
 #if STEPS
 #define EACH_STEP UNROLLED for (index_t i = 0; i < STEPS; i++)
 #define STEP (i < WHOLE_STEPS ? member + i * team : min(member + i * team, table->length - 1))
 #define IF_DUE if (i < WHOLE_STEPS || member + i * team < table->length)
 #else
-#define EACH_STEP UNROLLED_PASS for (index_t i = 0; i < steps; i++)
+#define EACH_STEP UNROLLED_WALK for (index_t i = 0; i < steps; i++)
 #define STEP (begin + member + i * team)
 #define IF_DUE
 #endif
 
-#define BEGIN_PASS                                                 \
+#define BEGIN_WALK                                                 \
     EACH_STEP {                                                    \
         index_t at[OPERANDS];                                      \
         EACH_OPERAND at[o] = row_at[o];                            \
         advance(at, table->loops + KEPT_RANK, REDUCED_RANK, STEP); \
         real seen = i + 1;
-#define END_PASS }
+#define END_WALK }
 
 // The host defines IS_TEAM_A_RUN where members are neighbours, and IS_ALONE where a work-item has its rows to itself.
 // MERGE leaves the row's result with every member and lane.
@@ -125,7 +125,7 @@ void reduce(BUFFERS, TABLE_ARGUMENT) {
     uint own_team = ROWS_ARE_RUNS ? id >> team_bits : id & (teams - 1);
     index_t group = get_group_id(0), part = STEPS ? 0 : group / table->groups_per_part;
     index_t row = (group - part * table->groups_per_part) * teams + own_team;
-    bool has_row = row < table->rows;  // the others only keep the barriers company
+    bool has_row = row < table->rows;  // spare teams must still reach the barriers
     index_t begin = part * table->part_length, end = min(begin + table->part_length, table->length);
     index_t steps = has_row && begin < end ? (end - begin + team - 1 - member) >> team_bits : 0;
 

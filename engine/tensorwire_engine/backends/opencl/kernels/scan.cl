@@ -24,7 +24,7 @@ void scan(global const value_t *values, global value_t *sums, global value_t *to
     uint id = get_local_id(0), team = table->team, columns = table->columns, member = id / columns & (team - 1);
     ulong length = table->length, width = table->width;
     ulong job = get_group_id(0) * (GROUP / team) + id / (columns * team) * columns + (id & (columns - 1));
-    bool has_job = job < table->rows * table->pieces * width;  // the others only keep the barriers company
+    bool has_job = job < table->rows * table->pieces * width;  // spare teams must still reach the barriers
     ulong strip = has_job ? job / width : 0, column = job - strip * width;
     ulong row = strip / table->pieces, piece = strip - row * table->pieces;
     ulong piece_start = piece * team * ITEMS, first = piece_start + member * ITEMS, end = has_job ? length : 0;

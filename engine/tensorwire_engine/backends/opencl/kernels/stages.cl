@@ -1,12 +1,17 @@
-// What the two products on tensor cores share. A stage is one sheet of each operand, DEPTH long in k.
-// The host defines item_t, an element's bits; EACH_EPILOGUE_OPERAND, and EACH_EPILOGUE_MATRIX for those with an element
-// for each result; RESULT, which stores LANES of `sum` given their tiles;
-// RESULTS_AT_ONCE; and ALONG_M and ALONG_N, with a bit for each operand that moves along that side.
+// What the two products on tensor cores share. A stage is one shared tile of each operand, DEPTH long in k.
+//
+// The host defines:
+//   item_t                  an unsigned type of an element's size
+//   EACH_EPILOGUE_OPERAND   the operands that the epilogue loads
+//   EACH_EPILOGUE_MATRIX    those of them that have an element for each result
+//   RESULT                  the epilogue: it stores LANES of `sum`, given those operands' tiles
+//   RESULTS_AT_ONCE         how many such vectors are in flight
+//   ALONG_M, ALONG_N        a bit for each operand that has a stride along that side
 
 #define STAGE_BYTES ((LEFT_SIDE + RIGHT_SIDE) * 128)
 #define ROWS(F) (F##_ALONG_K ? F##_SIDE : DEPTH)
-#define LEFT_SHEET(stage) ((Sheet){sheets + (stage) * STAGE_BYTES, ROWS(LEFT), !LEFT_ALONG_K})
-#define RIGHT_SHEET(stage) ((Sheet){sheets + (stage) * STAGE_BYTES + LEFT_SIDE * 128, ROWS(RIGHT), !RIGHT_ALONG_K})
+#define LEFT_TILE(stage) ((SharedTile){shared + (stage) * STAGE_BYTES, ROWS(LEFT), !LEFT_ALONG_K})
+#define RIGHT_TILE(stage) ((SharedTile){shared + (stage) * STAGE_BYTES + LEFT_SIDE * 128, ROWS(RIGHT), !RIGHT_ALONG_K})
 
 // Asks the L2 cache for the tile of each matrix that the epilogue will read. `count` work-items share the rows.
 #define PREFETCH(o)                                                                                     \

@@ -1,10 +1,10 @@
-// NVIDIA's tensor cores and asynchronous copies, from sm_80 on. All of their PTX is here and in cores.py.
+// NVIDIA's tensor cores and asynchronous copies, from sm_80 on. tensor_cores.py writes the instructions that vary.
 //
 // A step is 32 bytes of k. The host defines WGMMA; sum_t and SUM_REGISTER; and the instructions, whose text depends
 // on their types and width: with WGMMA one under each name that MULTIPLY is given, else MMA.
 
 // Only a static array may be larger than the 48 KiB that the driver reports.
-#define LOCAL_SHEETS(name, bytes)                                     \
+#define LOCAL_MEMORY(name, bytes)                                     \
     local uint4 storage[(bytes) / 16] __attribute__((aligned(1024))); \
     local uchar *name = (local uchar *)storage;
 #define ADDRESS(pointer) ((uint)(size_t)(pointer))
@@ -15,7 +15,7 @@ INLINE void copy_chunk(local uchar *to, global const void *from, bool is_inside)
                  :: "r"(ADDRESS(to)), "l"(from), "r"((uint)is_inside) : "memory");
 }
 
-// Likewise its first `bytes`, with zeros after them.
+// Starts to copy the first `bytes` of a chunk, and fills the rest with zeros.
 INLINE void copy_cut_chunk(local uchar *to, global const void *from, uint bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(ADDRESS(to)), "l"(from), "r"(bytes) : "memory");
 }
@@ -24,7 +24,7 @@ INLINE void prefetch_line(global const void *at) { asm volatile("prefetch.global
 
 #define END_COPIES asm volatile("cp.async.commit_group;" ::: "memory");
 
-// Until every work-item's copies have landed, but for the last `pending` groups.
+// Waits until every work-item's copies have landed, except the last `pending` groups.
 #define AWAIT_COPIES(pending)                                           \
     asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory"); \
     HOPPER("fence.proxy.async.shared::cta;")                            \
@@ -36,9 +36,9 @@ INLINE uint from_lane(uint own, uint lane) {
     return own;
 }
 
-// After a shuffle, the compiler knows that a warp agrees on it.
-INLINE uint own_crew(void) {
-    return GROUP == CREW ? 0 : from_lane(get_local_id(0) / CREW, 0);
+// The shuffle tells the compiler that the result is uniform within a warp.
+INLINE uint own_warp_group(void) {
+    return GROUP == WARP_GROUP ? 0 : from_lane(get_local_id(0) / WARP_GROUP, 0);
 }
 
 INLINE float quick_exp2(float x) {
@@ -68,14 +68,15 @@ PAIR(f16)
 // The OpenCL compiler refuses these instructions, so they pass through it as comments.
 #define HOPPER(instruction) asm volatile("//sm_90a " instruction ::: "memory");
 
-// The start, the distances between panels and between groups of 8 rows, and the 128-byte swizzle.
-INLINE ulong descriptor(Sheet sheet, int step) {
-    uint offset = sheet.turned ? step * 16 * 128 : step / 4 * sheet.rows * 128 + step % 4 * 32;
-    uint low = (ADDRESS(sheet.start) >> 4 & 0x3FFF) + (offset >> 4) + ((sheet.turned ? sheet.rows * 8 : 1) << 16);
+// A wgmma matrix descriptor: the start, the distances between panels and between groups of 8 rows,
+// and the 128-byte swizzle.
+INLINE ulong descriptor(SharedTile tile, int step) {
+    uint offset = tile.transposed ? step * 16 * 128 : step / 4 * tile.rows * 128 + step % 4 * 32;
+    uint low = (ADDRESS(tile.start) >> 4 & 0x3FFF) + (offset >> 4) + ((tile.transposed ? tile.rows * 8 : 1) << 16);
     return low | 64UL << 32 | 1UL << 62;
 }
 
-// sums[bands][width / 2] become, or with `adds` grow by, the product of two sheets over `steps`.
+// Multiplies two shared tiles over `steps`, into sums[bands][width / 2]. With `adds`, it accumulates.
 #define MULTIPLY(NAME, sums, bands, width, a, b, steps, adds) EACH(step, steps) EACH(band, bands) \
     NAME((sums + band * width / 2), descriptor(from_band(a, band), step), descriptor(b, step), (uint)(adds || step));
 
@@ -85,30 +86,30 @@ INLINE ulong descriptor(Sheet sheet, int step) {
 #else
 #define HOPPER(instruction)
 
-// One step of 16 rows or columns from `side` on, as four squares. Each 8 work-items name the rows of one.
-INLINE void load_squares(uint *to, Sheet sheet, uint side, int step, bool is_left) {
+// Loads one step of 16 rows or columns from `side` on, as four 8x8 matrices. Each 8 lanes address the rows of one.
+INLINE void load_matrices(uint *to, SharedTile tile, uint side, int step, bool is_left) {
     uint lane = get_local_id(0) % 32, odd = lane / 8 % 2, late = lane / 16;
     uint side_half = is_left ? odd : late, k_half = is_left ? late : odd;
-#define LOAD_SQUARES(how, row, chunk)                                                      \
+#define LOAD_MATRICES(how, row, chunk)                                                     \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(ADDRESS(chunk_at(sheet, row, chunk))))
-    if (sheet.turned) LOAD_SQUARES(".trans", step * 16 + k_half * 8 + lane % 8, side / 8 + side_half);
-    else LOAD_SQUARES("", side + side_half * 8 + lane % 8, step * 2 + k_half);
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(ADDRESS(chunk_at(tile, row, chunk))))
+    if (tile.transposed) LOAD_MATRICES(".trans", step * 16 + k_half * 8 + lane % 8, side / 8 + side_half);
+    else LOAD_MATRICES("", side + side_half * 8 + lane % 8, step * 2 + k_half);
 }
 
 #define MULTIPLY_STEP(sums, bands, width, left, b) EACH(column, width / 16) {                        \
         uint right[4];                                                                               \
-        load_squares(right, b, column * 16, step, false);                                            \
+        load_matrices(right, b, column * 16, step, false);                                           \
         EACH(band, bands) EACH(i, 2)                                                                 \
             MMA((sums + band * width / 2 + column * 8 + i * 4), (left + band * 4), (right + i * 2)); \
     }
 
-#define MULTIPLY(NAME, sums, bands, width, a, b, steps, adds)                                      \
-    if (!adds) EACH(i, bands * width / 2) sums[i] = 0;                                             \
-    EACH(step, steps) {                                                                            \
-        uint left[bands * 4];                                                                      \
-        EACH(band, bands) load_squares(left + band * 4, from_band(a, band), WARP_ROW, step, true); \
-        MULTIPLY_STEP(sums, bands, width, left, b)                                                 \
+#define MULTIPLY(NAME, sums, bands, width, a, b, steps, adds)                                       \
+    if (!adds) EACH(i, bands * width / 2) sums[i] = 0;                                              \
+    EACH(step, steps) {                                                                             \
+        uint left[bands * 4];                                                                       \
+        EACH(band, bands) load_matrices(left + band * 4, from_band(a, band), WARP_ROW, step, true); \
+        MULTIPLY_STEP(sums, bands, width, left, b)                                                  \
     }
 
 #define MULTIPLY_HELD(NAME, sums, width, pairs, b, steps) \
