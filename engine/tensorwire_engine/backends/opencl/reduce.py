@@ -13,6 +13,7 @@ from .skeleton import GROUP, Recipe, Skeleton, power_of_two_above
 from .tuning import Tuning
 
 _MOST_STEPS = 256  # a longer chain of f32 additions drifts
+_MOST_STEPS_IN_PARTS = 48  # once a row is cut, further parts cost little
 _SHORT_ROW = 64
 _FEWEST_IN_A_RUN = 4
 
@@ -38,7 +39,9 @@ class ReduceSkeleton(Skeleton):
         # Parts cost further launches, which pay only if the walk is long and the rows leave most of the device idle.
         if steps > tuning.longest_walk and 2 * self._groups_per_part <= resident:
             parts = min(resident // self._groups_per_part, steps // tuning.fewest_steps)
-        return -(-self._length // self._part_length(max(parts, -(-steps // _MOST_STEPS))))
+        if parts > 1 or steps > _MOST_STEPS:
+            parts = max(parts, -(-steps // _MOST_STEPS_IN_PARTS))
+        return -(-self._length // self._part_length(parts))
 
     def recipe(self) -> Recipe:
         sweep, renderer, team = self.sweep, self.renderer(), self._team
