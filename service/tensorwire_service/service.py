@@ -82,7 +82,7 @@ class Service:
         while (self._save_idle(attempted) or self.access.requests) and time.monotonic() < deadline and not is_hurried():
             await asyncio.sleep(_POLL_SECONDS)
         for engine in self.engines_in_use():
-            engine.is_stopped = True
+            engine.halt.set()
         deadline = time.monotonic() + _LAST_LAUNCH_SECONDS
         while self._save_idle(attempted) and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)

@@ -1,61 +1,75 @@
-"""Validates a whole request against a session and allocates its memory, without changing the session."""
+"""Validates a whole request against a session and allocates its memory. It changes nothing that a client could see."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
-from functools import cache
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..compiler.builder import STATUS, previous
+from ..compiler.builder import STATUS, Primitive, previous
 from ..core.dtypes import DType
 from ..core.errors import InvalidArguments, TensorNotFound, TensorwireError, brief, invalid
 from ..core.memory import MemoryDesc, MemorySpec, complete
 from ..primitives.contract.operation import WORKSPACE, Operation
 from ..programs.binding import check_arguments, resolve_inline
 from ..wire.request import Fetch, Op, Request
+from .binder import Binder, Binding, StateConflict
 from .cache import Build
-from .calls import BoundCall, CallTable
+from .checked_call import BoundArguments
 from .constants import Constants
 from .engine import built
-from .job import Fetched, Step, Work
-from .pool import Block, Pool, Use, block_size
+from .pool import Block, Pool, block_size
 from .tensor import Tensor
+from .work import Fetched, Step, Work
 
 Adapter = Callable[[list[MemoryDesc]], list[MemoryDesc]]
 """Turns the fetches' descriptors into those that the form of the answer needs, or refuses them."""
-_Bound = tuple[Build, dict[str, Tensor], dict[str, Tensor], dict[str, str], int | None]
-"""A step whose primitive may not be built yet."""
+StartBuild = Callable[[Operation | str], Build]
+"""Finds a primitive by its operation or its id, or starts to build it."""
 _READ_BUFFERS: WeakKeyDictionary[Operation, list[tuple[str, str]]] = WeakKeyDictionary()
 
 
-class Admission:
-    """One attempt to accept a request. The constructor binds its ops to tensors, and `finish` allocates.
+class AdmissionOptions(NamedTuple):
+    adapt: Adapter | None
+    is_quick: bool
+    """Raise `TakesLong` instead of checking a large bound call."""
+    may_wait: bool
+    """Raise `StateInUse` instead of copying tensors that the stream's earlier requests may be holding."""
 
-    `start_build` finds a primitive by its operation or its id, or starts to build it.
-    """
+
+class _Planned(NamedTuple):
+    """A step whose primitive may not be built yet."""
+
+    build: Build
+    reads: dict[str, Tensor]
+    writes: dict[str, Tensor]
+    names: Mapping[str, str]
+    op: int | None
+    bound: BoundArguments | None = None
+
+
+class Admission:
+    """One attempt to accept a request. The constructor binds its ops to tensors, and `finish` allocates."""
 
     def __init__(
-        self,
-        request: Request,
-        uploads: list[Tensor],
-        tensors: Mapping[str, Tensor],
-        start_build: Callable[[Operation | str], Build],
-        calls: CallTable,
-        adapt: Adapter | None = None,
+        self, request: Request, uploads: list[Tensor], binding: Binding, start_build: StartBuild, adapt: Adapter | None
     ) -> None:
-        self._calls = calls
-        self.new_calls: dict[str, BoundCall] = {}
+        self.binding = binding
         self._start_build = start_build
-        self._bound: list[_Bound] = []
-        self.written = {entry.name: tensor for entry, tensor in zip(request.inputs, uploads, strict=True)}
-        self._before = tensors
-        self._built = cache(built)  # a future takes a lock to tell its result
+        self._planned: list[_Planned] = []
+        self._before, self.written = binding.tensors, binding.written
+        self.written.update(zip((entry.name for entry in request.inputs), uploads, strict=True))
+        binding.use_names(self.written)
+        self._built: dict[Build, Primitive] = {}  # a future takes a lock to tell its result
         for index, op in enumerate(request.ops):
             try:
                 self._bind(index, op)
             except TensorwireError as error:
                 raise error._in_op(index) from None
+        binding.use_names([*(fetch.name for fetch in request.fetch), *request.free])
         descs = [self._asked_desc(index, fetch) for index, fetch in enumerate(request.fetch)]
         descs = adapt(descs) if adapt else descs
         fetches = [self._fetch(fetch.name, desc) for fetch, desc in zip(request.fetch, descs, strict=True)]
@@ -63,47 +77,84 @@ class Admission:
             if name not in self.written:
                 self._find(f"free[{index}]", name)
         self._freed = set(request.free)
-        self._work = Work(uploads, fetches=fetches, profile=request.profile)
+        self._work = Work(uploads, fetches=fetches, profile=request.profile, states=binding.states)
+
+    @classmethod
+    def of(
+        cls,
+        request: Request,
+        uploads: list[Tensor],
+        tensors: dict[str, Tensor],
+        binder: Binder,
+        start_build: StartBuild,
+        options: AdmissionOptions,
+    ) -> Admission:
+        """Updates bound tensors in place, unless the request also uses them in some other way."""
+        binding = partial(Binding, binder, tensors, is_quick=options.is_quick, may_wait=options.may_wait)
+        with suppress(StateConflict):
+            return cls(request, uploads, binding(in_place=True), start_build, options.adapt)
+        return cls(request, uploads, binding(in_place=False), start_build, options.adapt)
 
     def unfinished_build(self) -> Build | None:
-        return next((build for build in {bound[0] for bound in self._bound} if not build.done()), None)
+        builds = {planned.build for planned in self._planned} - self._built.keys()
+        return next((build for build in builds if not build.done()), None)
 
     def finish(self, pool: Pool, take: Callable[[int], Block], check_work: Callable[[int], None]) -> Work:
         """Call it once every build is done. `take` allocates a block of `pool`."""
-        constants = Constants(Use.by(self._work))
-        for build, reads, writes, names, op in self._bound:
+        work, constants = self._work, Constants()
+        for build, reads, writes, names, op, bound in self._planned:
             try:
-                step = Step(self._built(build), reads, writes, names, op)
+                primitive = self._primitive(build)
             except TensorwireError as error:
                 raise (error if op is None else error._in_op(op)) from None
-            if rules := step.primitive.index_rules:
-                writes[STATUS] = Tensor(MemoryDesc([len(rules)], DType.S32))
-            if step.primitive.outline.preparations:
-                self._work.steps += constants.prepare(step)
-            self._work.steps.append(step)
-        check_work(sum(step.primitive.work for step in self._work.steps))
+            if rules := primitive.index_rules:
+                writes[STATUS] = Tensor(_status_desc(len(rules)))
+            if bound:
+                bound.checked.use.renew(work)
+                if not bound.checked.is_complete:
+                    work.steps += self._complete(bound, primitive, op, constants)
+            elif primitive.outline.preparations:
+                work.steps += constants.prepare(primitive, reads, op, work.use)
+            work.steps.append(Step(primitive, reads, writes, names, op, bound=bound))
+        check_work(sum(step.primitive.work for step in work.steps))
+        for state in work.states:
+            state.use.renew(work)
+            if state.is_new:
+                state.allocate(self._before, pool, take)
         self._allocate(take)
         constants.keep(pool)
-        return self._work
+        return work
+
+    def _complete(
+        self, bound: BoundArguments, primitive: Primitive, op: int | None, constants: Constants
+    ) -> list[Step]:
+        """Adds the prepared constants to a newly checked call, and returns the steps that compute any of them."""
+        reads = bound.reads()
+        steps = constants.prepare(primitive, reads, op, bound.checked.use)
+        bound.complete(reads)
+        return steps
+
+    def _primitive(self, build: Build) -> Primitive:
+        return self._built.get(build) or self._built.setdefault(build, built(build))
 
     def _bind(self, index: int, op: Op) -> None:
         args, written, before = op.args, self.written, self._before
-        if op.call:
-            if op.bind is not None:
-                self.new_calls[op.call] = BoundCall(op.bind)
-            call = self.new_calls.get(op.call) or self._calls.get(op.call)
-            if twice := next(filter(call.args.__contains__, args), None):
-                raise invalid(twice, f"the call {brief(op.call)} binds this argument already")
-            args = call.args | args
+        call = self.binding.call_of(op)
+        build = self._start_build(op.primitive) if isinstance(op.primitive, str) else None
+        if call and build and (bound := self.binding.bind(call, self._primitive(build), args)):
+            checked, names = bound.checked, bound.checked.outputs | args
+            reads = {buffer: written.get(name := args[own]) or before[name] for own, buffer, _ in checked.inputs}
+            writes = {argument: Tensor(desc) for argument, desc in checked.written.items()}
+            written.update({names[argument]: tensor for argument, tensor in writes.items() if argument in names})
+            self._planned.append(_Planned(build, reads, writes, ChainMap(args, call.args), index, bound))
+            return
+        if call:
+            args = self.binding.expanded(call, args)
+        self.binding.use_names(args.values())
         tensors = {name: own for name in args.values() if (own := written.get(name) or before.get(name)) is not None}
-        if isinstance(op.primitive, str):
-            build = self._start_build(op.primitive)
-            operation = self._built(build).operation
-            check_arguments(operation, args, tensors)
-        else:
-            operation = resolve_inline(op.primitive, args, tensors)
-            check_arguments(operation, args, tensors)
-            build = self._start_build(operation)
+        operation = self._primitive(build).operation if build else resolve_inline(op.primitive, args, tensors)
+        check_arguments(operation, args, tensors)
+        build = build or self._start_build(operation)
         reads = {buffer: tensors[args[argument]] for argument, buffer in _read_buffers(operation)}
         writes = {argument: Tensor(desc) for argument, desc in operation.written.items()}
         written.update({args[argument]: tensor for argument, tensor in writes.items() if argument in args})
@@ -111,7 +162,7 @@ class Admission:
             writes[WORKSPACE].workspace_key = operation.workspace_key
         if operation.unchanged:
             _tie_to_workspace(operation, reads, writes)
-        self._bound.append((build, reads, writes, args, index))
+        self._planned.append(_Planned(build, reads, writes, args, index))
 
     def _asked_desc(self, index: int, fetch: Fetch) -> MemoryDesc:
         stored = self._find(f"fetch[{index}]", fetch.name).desc
@@ -127,7 +178,7 @@ class Admission:
         if desc != source.desc:
             converted = Tensor(desc)
             reorder = resolve_inline({"kind": "reorder", "dst": desc.to_json()}, {"src": name}, {name: source})
-            self._bound.append((self._start_build(reorder), {"src": source}, {"dst": converted}, {}, None))
+            self._planned.append(_Planned(self._start_build(reorder), {"src": source}, {"dst": converted}, {}, None))
         return Fetched(name, desc, source, converted)
 
     def _find(self, place: str, name: str) -> Tensor:
@@ -159,6 +210,11 @@ class Admission:
                 if last_use.get(tensor) is step:
                     del last_use[tensor]  # the step may read it twice
                     spare[tensor.block.size].append(tensor.block)
+
+
+@lru_cache(256)
+def _status_desc(rules: int) -> MemoryDesc:
+    return MemoryDesc([rules], DType.S32)
 
 
 def _read_buffers(operation: Operation) -> list[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 from collections.abc import Mapping
@@ -15,7 +16,8 @@ MAX_CALLS = 1024
 MAX_CALL_BYTES = 256 * 2**20
 """For each token on each engine."""
 
-_BYTES_AN_ARGUMENT = 160  # besides the text of its two names
+_BYTES_AN_ARGUMENT = 200  # besides the text of its two names
+_serials = itertools.count()
 _lock = threading.Lock()  # one for all tables, since a token's sessions share its count of bytes
 
 
@@ -25,6 +27,8 @@ class BoundCall:
     def __init__(self, args: Mapping[str, str]) -> None:
         # A model's programs bind the same names, which are then stored once.
         self.args = dict(zip(map(sys.intern, args), map(sys.intern, args.values()), strict=True))
+        self.names = frozenset(self.args.values())
+        self.serial = next(_serials)
         self.size_bytes = len("".join(args)) + len("".join(args.values())) + _BYTES_AN_ARGUMENT * len(args)
 
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 import weakref
 from functools import partial
 
+from ..compiler.builder import Primitive
 from ..core.lru import LRU
-from .job import Step
 from .pool import Pool, Use
 from .tensor import Tensor
+from .work import Step
 
 _MOST_KEPT = 16  # on one tensor; only constants that also depend on a changing shape come near it
 
@@ -20,40 +21,40 @@ _MOST_KEPT = 16  # on one tensor; only constants that also depend on a changing 
 class Constants:
     """Finds or schedules the prepared constants of one request."""
 
-    def __init__(self, use: Use) -> None:
-        self._use = use
-        self._made: dict[tuple[Tensor, str], Tensor] = {}
+    def __init__(self) -> None:
+        self._made: dict[tuple[Tensor, str], tuple[Tensor, Use]] = {}
 
-    def prepare(self, step: Step) -> list[Step]:
-        """Adds the prepared constants to the step's reads, and returns the steps that compute those not cached."""
-        steps, reads, made = [], step.reads, self._made
-        for preparation in step.primitive.outline.preparations:
+    def prepare(self, primitive: Primitive, reads: dict[str, Tensor], op: int | None, use: Use) -> list[Step]:
+        """Adds the prepared constants to `reads`, and returns the steps that compute those not cached."""
+        steps, made = [], self._made
+        for preparation in primitive.outline.preparations:
             sources, key, serials, owner = preparation.sources, preparation.key, {}, None
             for name, source in sources.items():
                 serials[name], owner = reads[source].serial, owner or reads[source]
             assert owner
-            if (tensor := made.get((owner, key)) if made else None) is None or tensor.made_from != serials:
+            tensor = made[owner, key][0] if made and (owner, key) in made else None
+            if tensor is None or tensor.made_from != serials:
                 tensor = _finished(owner, key)
                 if tensor and tensor.made_from == serials:
-                    tensor.block.last_use = self._use
+                    tensor.block.last_use = use
                 else:
-                    tensor = made[owner, key] = Tensor(preparation.primitive.operation.arguments["dst"].desc)
-                    tensor.made_from = serials
+                    tensor = Tensor(preparation.primitive.operation.arguments["dst"].desc)
+                    tensor.made_from, made[owner, key] = serials, (tensor, use)
                     own_reads = {name: reads[source] for name, source in sources.items()}
-                    steps.append(Step(preparation.primitive, own_reads, {"dst": tensor}, {}, step.op, prepares=True))
+                    steps.append(Step(preparation.primitive, own_reads, {"dst": tensor}, {}, op, prepares=True))
             reads[preparation.buffer] = tensor
         return steps
 
     def keep(self, pool: Pool) -> None:
         """Caches the new constants, once their memory has been allocated."""
-        for (owner, key), tensor in self._made.items():
+        for (owner, key), (tensor, use) in self._made.items():
             if owner.prepared is None:
                 owner.prepared = LRU(_MOST_KEPT)
             earlier = owner.prepared.get(key)
             if earlier and earlier.made_from == tensor.made_from and earlier.written and not earlier.written.is_set():
                 continue  # another request is computing the same, and will finish first
             owner.prepared[key] = tensor
-            tensor.block.last_use = self._use
+            tensor.block.last_use = use
             pool.allow_reclaim(tensor.block, partial(_drop, weakref.ref(owner.prepared), key))
 
 

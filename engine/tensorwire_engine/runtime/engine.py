@@ -12,7 +12,7 @@ from typing import cast
 
 from ..compiler.builder import Implementations, Primitive, build
 from ..compiler.cost import Meter, check_descriptor
-from ..compiler.device import Device
+from ..compiler.device import Device, Halt
 from ..compiler.limits import Limits, check_limit, option
 from ..compiler.stages import SharedTemplates
 from ..core.errors import (
@@ -54,16 +54,21 @@ class Engine:
         self.activity = Activity()
         self.is_verbose = False
         """Whether it profiles every request, and logs the timings."""
-        self.is_stopped = False
+        self.halt = Halt()
+        """Set when the engine stops."""
         self.lost: DeviceLost | None = None
         """Set for good once the device has died."""
         self._implementations = implementations
         self._templates = SharedTemplates()
         self._no_token = Budget(None, "")
 
+    @property
+    def is_stopped(self) -> bool:
+        return self.halt.is_set
+
     def stop(self) -> None:
         """Fails the work that has not started and waits for the rest, so that no driver call is running at exit."""
-        self.is_stopped = True
+        self.halt.set()
         self.workers.shutdown()
         self._builders.shutdown()
         self.device.close()

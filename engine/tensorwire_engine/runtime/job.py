@@ -4,56 +4,30 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import nullcontext
 from contextvars import copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..compiler.builder import STATUS, Primitive, previous
-from ..compiler.device import Queue
-from ..compiler.scratch import SCRATCHPAD
-from ..core.errors import Cancelled, CheckFailed, DeadlineExceeded, TensorInvalid, TensorwireError, brief
-from ..core.memory import MemoryDesc
+from ..compiler.builder import STATUS, previous
+from ..compiler.device import NEVER, Queue
+from ..core.dtypes import Array
+from ..core.errors import CheckFailed, DeadlineExceeded, TensorInvalid, TensorwireError, brief
+from .checked_call import BoundArguments, Frame
 from .engine import Engine
-from .pool import Block
+from .state import State
 from .tensor import Tensor
-from .timing import Profiler, Stopwatch, Timing, report
+from .timing import Barrier, Profiler, Stopwatch, Timing, report
 from .transfers import SMALL_BYTES, Download
+from .work import Fetched, Step, Work
 
 _COPIED_BYTES = 8 * SMALL_BYTES
-
-
-class Step(NamedTuple):
-    primitive: Primitive
-    reads: dict[str, Tensor]
-    """By buffer: the inputs, and what the `inout` arguments were before."""
-    writes: dict[str, Tensor]
-    names: dict[str, str]
-    """The client's name for each argument."""
-    op: int | None
-    """Its place among the request's ops; None where the step only converts a fetch."""
-    prepares: bool = False
-    """It computes a constant for that op."""
-
-    @property
-    def is_an_op(self) -> bool:
-        return self.op is not None and not self.prepares
-
-    @property
-    def updates(self) -> bool:
-        operation = self.primitive.operation
-        return len(operation.written) > len(operation.outputs)
-
-
-class Fetched(NamedTuple):
-    name: str
-    desc: MemoryDesc
-    source: Tensor
-    converted: Tensor
+_NO_WORK = Work([])
 
 
 @dataclass(frozen=True)
@@ -68,15 +42,6 @@ class Answer:
         if self.error:
             raise self.error._copy()
         return self
-
-
-@dataclass
-class Work:
-    uploads: list[Tensor]
-    steps: list[Step] = field(default_factory=list)
-    fetches: list[Fetched] = field(default_factory=list)
-    profile: bool = False
-    scratchpad: Block | None = None
 
 
 class JobOptions(NamedTuple):
@@ -106,6 +71,13 @@ class Job:
         self._work = work
         self._written = threading.Event()
         self._valid_steps = 0
+        self._earlier_steps = [state.join(self._written) for state in work.states]
+        self._sending: list[Tensor] = []
+        self._overwriting: State | None = None
+        self._overwritten: list[State] = []
+        """The states whose updates are queued, but not known to have run."""
+        self._copies: dict[Tensor, Array] = {}
+        self._room_for_copies = _COPIED_BYTES
         made = (*work.uploads, *(tensor for step in work.steps for tensor in step.writes.values()))
         for tensor in made:
             tensor.written = self._written
@@ -136,19 +108,22 @@ class Job:
         return self._context.run(self._run_or_undo)
 
     def _run_or_undo(self) -> Answer:
-        work, self._work = self._work, Work([])
+        work, self._work = self._work, _NO_WORK
         try:
             with self._engine.device.queue(self._is_profiled(work)) as queue:
                 try:
                     return self._run(work, queue)
                 finally:
-                    queue.finish()
+                    self._finish(queue)
         except Exception as exception:
             error = self._engine.explain(exception)
             self._undo(work, error)
             return Answer(error=error._copy(accepted=True))
         finally:
+            for state in work.states:
+                state.leave()
             self._written.set()
+            self._sending, self._copies, self._overwriting, self._overwritten = [], {}, None, []
             self._engine.activity.count_queued(-1)
 
     def _is_profiled(self, work: Work) -> bool:
@@ -157,17 +132,14 @@ class Job:
     def _run(self, work: Work, queue: Queue) -> Answer:
         for tensor in work.uploads:
             if tensor.unsent is not None:
-                queue.write(tensor.block.memory, 0, tensor.unsent)
-                tensor.unsent = None
+                queue.start_write(tensor.block.memory, tensor.unsent)
+                self._sending.append(tensor)
         self._check_wanted()
-        ended = None
+        self._await_states()
         for step in work.steps:
-            for buffer, tensor in step.reads.items():
-                if tensor.written is not ended:  # a model's weights come from few requests
-                    ended = self._ended(tensor)
-                if tensor.cause and step.op is not None and not step.prepares:
-                    argument = buffer.split()[0]
-                    raise _invalid(step.names[argument], tensor, argument)._in_op(step.op)
+            self._check_valid(step, step.reads)
+            if step.bound:
+                self._check_bound_valid(step, step.bound)
 
         # Taken only now: holding a turn while waiting for another stream's tensor could deadlock.
         with self._turns if work.steps else nullcontext():
@@ -177,8 +149,40 @@ class Job:
             timings = self._launch(work, queue)
         for fetch in work.fetches:
             if self._await(fetch.source):  # no fault of the ops: their results stand
-                return Answer(error=_invalid(fetch.name, fetch.source)._copy(accepted=True))
-        return Answer(tuple(self._downloads(work.fetches, queue)), timings if work.profile else None)
+                return Answer(error=_invalid(fetch.name, fetch.source.cause)._copy(accepted=True))
+        self._start_copies(work.fetches, queue)
+        return Answer(tuple(map(self._download, work.fetches)), timings if work.profile else None)
+
+    def _finish(self, queue: Queue) -> None:
+        """Waits for the device. After that, the uploads are stored, and no update in place is half done."""
+        queue.finish()
+        for tensor in self._sending:
+            tensor.unsent = None
+        self._sending, self._overwritten = [], []
+
+    def _await_states(self) -> None:
+        """A state's earlier request may be on another stream."""
+        for ended in self._earlier_steps:
+            if ended:
+                ended.wait()
+
+    def _check_valid(self, step: Step, reads: Mapping[str, Tensor]) -> None:
+        """Waits for the tensors that other requests write, and raises if one is invalid."""
+        ended = None
+        for buffer, tensor in reads.items():
+            if tensor.written is not ended:  # a model's weights come from few requests
+                ended = self._ended(tensor)
+            if tensor.cause and step.op is not None and not step.prepares:
+                argument = buffer.split()[0]
+                raise _invalid(step.names[argument], tensor.cause, argument)._in_op(step.op)
+
+    def _check_bound_valid(self, step: Step, bound: BoundArguments) -> None:
+        if not bound.checked.is_valid:
+            self._check_valid(step, bound.reads())
+            bound.checked.is_valid = True
+        if bound.state and bound.state.cause and step.op is not None:
+            argument, name = next(iter(bound.checked.updates.items()))
+            raise _invalid(name, bound.state.cause, argument)._in_op(step.op)
 
     def _check_wanted(self, *, is_starting: bool = False) -> None:
         if time.monotonic() > self._deadline:
@@ -187,10 +191,6 @@ class Job:
             if self._withdrawal:
                 raise self._withdrawal._copy()
             self._has_started = is_starting
-
-    def _check_running(self) -> None:
-        if self._engine.is_stopped:  # not as `Unavailable`, which a client would retry
-            raise Cancelled("the server was stopped before this request had run")
 
     def _await(self, tensor: Tensor) -> bool:
         """Waits for another request's tensor, and says whether it is invalid."""
@@ -203,21 +203,33 @@ class Job:
         return tensor.written
 
     def _launch(self, work: Work, queue: Queue) -> tuple[Timing, ...]:
+        """Queues the steps and the copies of small results. It waits once, and also before each update of a tensor."""
         engine = self._engine
-        watch = (Profiler if self._is_profiled(work) else Stopwatch)(queue, engine.device.is_host, self._check_running)
+        watch = (Profiler if self._is_profiled(work) else Stopwatch)(queue, engine.device.is_host, engine.halt)
         unchecked: list[int] = []
-        scratchpad = {SCRATCHPAD: _cleared(work.scratchpad, queue)} if work.scratchpad else {}
+        scratchpad = {segment: block.cleared(queue) for segment, block in work.scratchpad.items()}
         for index, step in enumerate(work.steps):
             if unchecked and step.updates:
                 self._check_indices(work, unchecked, queue)
-            buffers = {buffer: tensor.block.memory for buffer, tensor in step.reads.items()} | scratchpad
+            buffers = Frame(step.bound, scratchpad)
+            for buffer, tensor in step.reads.items():
+                buffers[buffer] = tensor.block.memory
             for buffer, tensor in step.writes.items():
-                buffers[buffer] = _cleared(tensor.block, queue)
-            watch.run(step.primitive, buffers)
+                buffers[buffer] = tensor.block.cleared(queue)
             if STATUS in step.writes:
                 unchecked.append(index)
-                if step.updates:  # the next steps may reuse the memory of the values to fall back on
-                    self._check_indices(work, unchecked, queue)
+            known = step.bound.addresses(step.primitive, queue) if step.bound else ()
+            if step.bound and (state := step.bound.state):
+                commit = partial(self._commit, state, work, unchecked, queue, watch)
+                watch.run(step.primitive, buffers, known, Barrier(step.primitive.in_place.commit, commit))
+                state.side ^= 1
+                self._overwriting = None
+                self._overwritten += [state] if state.in_place else []
+                continue
+            watch.run(step.primitive, buffers, known)
+            if unchecked and step.updates:  # the next steps may reuse the memory of the values to fall back on
+                self._check_indices(work, unchecked, queue)
+        self._start_copies([fetch for fetch in work.fetches if self._is_ready(fetch.source)], queue)
         self._check_indices(work, unchecked, queue)
         seconds, timings = watch.read()
         engine.activity.count_device_seconds(seconds)
@@ -225,32 +237,50 @@ class Job:
             report(engine.id, timings)
         return tuple(timing for step, timing in zip(work.steps, timings, strict=False) if step.is_an_op)
 
+    def _commit(self, state: State, work: Work, unchecked: list[int], queue: Queue, watch: Stopwatch) -> None:
+        """The last moment at which a step can fail and leave its state unchanged. After it, nothing halts the job."""
+        self._check_indices(work, unchecked, queue)
+        watch.halt.check()
+        watch.halt, self._overwriting = NEVER, state
+
     def _check_indices(self, work: Work, unchecked: list[int], queue: Queue) -> None:
-        queue.finish()
-        for index in unchecked:
-            step = work.steps[index]
-            status = np.empty(len(step.primitive.index_rules), np.int32)
-            queue.read(step.writes[STATUS].block.memory, 0, status.view(np.uint8))
-            if status.any():
+        """Waits for the device, and raises the first failure of these steps' checks."""
+        flags = [self._copy_to_host(work.steps[index].writes[STATUS], queue) for index in unchecked]
+        self._finish(queue)
+        for index, status in zip(unchecked, flags, strict=True):
+            if any(status.data):
+                step = work.steps[index]
                 assert step.op is not None
                 self._valid_steps = index
-                raise step.primitive.index_rules[np.flatnonzero(status)[0]].error()._in_op(step.op)
+                raise step.primitive.index_rules[np.flatnonzero(status.view(np.int32))[0]].error()._in_op(step.op)
         unchecked.clear()
 
-    def _downloads(self, fetches: list[Fetched], queue: Queue) -> Iterator[Download]:
-        """Copies small outputs to the host now, up to a fixed total, since no budget counts these copies."""
-        room = _COPIED_BYTES
-        for fetch in fetches:
-            download, size = Download.of(fetch.name, fetch.desc, fetch.converted, self._engine), fetch.desc.size_bytes
-            if download.host is None and size <= min(SMALL_BYTES, room):
-                room -= size
-                queue.read(fetch.converted.block.memory, 0, host := np.empty(size, np.uint8))
-                download = download._replace(host=host)
-            yield download
+    def _is_ready(self, tensor: Tensor) -> bool:
+        return (tensor.written is self._written or not tensor.written or tensor.written.is_set()) and not tensor.cause
+
+    def _start_copies(self, fetches: list[Fetched], queue: Queue) -> None:
+        """Copies small outputs to the host, up to a fixed total, since no budget counts these copies."""
+        for fetch in () if self._engine.device.is_host else fetches:
+            size = fetch.desc.size_bytes
+            if fetch.converted not in self._copies and size <= min(SMALL_BYTES, self._room_for_copies):
+                self._room_for_copies -= size
+                self._copies[fetch.converted] = self._copy_to_host(fetch.converted, queue)
+
+    def _copy_to_host(self, tensor: Tensor, queue: Queue) -> Array:
+        queue.start_read(tensor.block.memory, host := self._engine.device.host_memory(tensor.desc.size_bytes))
+        return host
+
+    def _download(self, fetch: Fetched) -> Download:
+        if (host := self._copies.get(fetch.converted)) is None:
+            return Download.of(fetch.name, fetch.desc, fetch.converted, self._engine)
+        return Download(fetch.name, fetch.desc, fetch.converted, self._engine, host)
 
     def _undo(self, work: Work, error: TensorwireError) -> None:
         """Outputs become invalid. An `inout` argument keeps the value that it had where the request went wrong."""
         cause = error._copy()
+        self._await_states()
+        for state in filter(None, (self._overwriting, *self._overwritten)):  # the device failed in the middle of it
+            state.cause = cause
         for tensor in work.uploads:
             if tensor.unsent is not None:
                 tensor.cause = cause
@@ -266,16 +296,9 @@ class Job:
                     tensor.block = before.block
 
 
-def _cleared(block: Block, queue: Queue) -> object:
-    if block.is_fresh:
-        queue.clear(block.memory, block.size)
-        block.is_fresh = False
-    return block.memory
-
-
-def _invalid(name: str, tensor: Tensor, argument: str | None = None) -> TensorInvalid:
-    assert tensor.cause
-    first_cause = tensor.cause.detail.rpartition(_BECAUSE)[2]
+def _invalid(name: str, cause: TensorwireError | None, argument: str | None = None) -> TensorInvalid:
+    assert cause
+    first_cause = cause.detail.rpartition(_BECAUSE)[2]
     detail = f"tensor {brief(name)} is invalid until it is written again{_BECAUSE}{first_cause}"
     return TensorInvalid(f"{argument}: {detail}" if argument else detail, argument=argument)
 

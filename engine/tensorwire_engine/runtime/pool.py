@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
-from ..compiler.device import Device, Memory
+from ..compiler.device import Device, Memory, Queue
 from ..compiler.limits import option
 from ..core.errors import OutOfMemory, TensorwireError
 
@@ -48,15 +47,22 @@ class Account:
     closed: bool = False
 
 
-class Use(NamedTuple):
-    """A request's use of a cached block, which is not reclaimed until that request has ended."""
+class Use:
+    """The last request to use some cached blocks, which are not reclaimed until that request has ended."""
 
-    order: int
-    request: weakref.ref[object]
+    __slots__ = ("_request", "order")
 
-    @classmethod
-    def by(cls, request: object) -> Use:
-        return cls(next(_clock), weakref.ref(request))
+    def __init__(self) -> None:
+        self.order = 0
+        self._request: weakref.ref[object] | None = None
+
+    def renew(self, request: object) -> Use:
+        self.order, self._request = next(_clock), weakref.ref(request)
+        return self
+
+    @property
+    def is_over(self) -> bool:
+        return self._request is None or self._request() is None
 
 
 class Block:
@@ -74,6 +80,13 @@ class Block:
         self.size = size
         self.is_fresh = is_fresh
         """Not yet cleared since the driver allocated it, so it may hold another session's bytes."""
+
+    def cleared(self, queue: Queue) -> Memory:
+        """Its memory, for a launch that writes it."""
+        if self.is_fresh:
+            queue.clear(self.memory, self.size)
+            self.is_fresh = False
+        return self.memory
 
     def __del__(self) -> None:
         self._pool._take_back(self, self._account)
@@ -161,7 +174,7 @@ class Pool:
             idle = [
                 (block.last_use.order, block.size, drop)
                 for block, drop in self._reclaimable.items()
-                if block.last_use.request() is None and (budget is self._budget or budget in block._account.budgets)
+                if block.last_use.is_over and (budget is self._budget or budget in block._account.budgets)
             ]
         if sum(size for _, size, _ in idle) < missing:
             return

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -28,18 +28,22 @@ from ..core.errors import (
 from ..core.memory import MemoryDesc
 from ..primitives.contract.operation import Operation
 from ..wire.request import Request, check_name
-from .admission import Adapter, Admission
+from .admission import Adapter, Admission, AdmissionOptions
+from .binder import Binder, StateInUse, TakesLong
 from .cache import Build
-from .calls import BoundCall, CallTable
+from .calls import BoundCall
 from .engine import Engine
-from .job import Answer, Job, JobOptions, Work, too_late
+from .job import Answer, Job, JobOptions, too_late
 from .pins import Pin, PinTable
-from .pool import Account, Block, Budget, Use
+from .pool import Account, Block, Budget
 from .stream import Stream, StreamState, answered, cancelled
 from .tensor import Tensor
 from .transfers import Upload
+from .work import Work
 
 DEFAULT_STREAM = "default"
+_AT_ONCE = answered(Answer())
+"""A blocker that makes the caller try again without waiting."""
 
 
 @dataclass
@@ -66,6 +70,8 @@ class Submission:
     builds: dict[str, Build] = field(default_factory=dict)
     """Holds the request's primitives between attempts, whatever the cache evicts."""
     has_missed: bool = False
+    is_quick: bool = False
+    """The caller cannot spare the time to check a large bound call. Cleared if that turns out to be needed."""
 
     def unfinished_build(self) -> Build | None:
         """Returns the one that was queued last, so that a request with thousands is checked again only a few times."""
@@ -87,7 +93,7 @@ class Session:
         self._deleted: list[Future[None]] = []
         """When each deleted stream's work ends. Until then it holds a thread and a queue, and so counts as a stream."""
         self._pins = PinTable(engine.limits.max_primitives, engine.launch_budget.share_of(self._token))
-        self._calls = CallTable(engine.launch_budget.share_of(self._token))
+        self._binder = Binder(engine.launch_budget.share_of(self._token))
         self._running: set[Future[None]] = set()
         self._turns = threading.Semaphore(engine.limits.max_running_requests)
         self._waiting: set[Future[None]] = set()
@@ -110,10 +116,13 @@ class Session:
         return name in self._tensors
 
     def tensors(self) -> dict[str, MemoryDesc]:
-        return {name: tensor.desc for name, tensor in self.values().items()}
+        with self._lock:
+            return {name: tensor.desc for name, tensor in self._tensors.items()}
 
     def values(self) -> dict[str, Tensor]:
+        """The values as of now, which later requests will not change."""
         with self._lock:
+            self._binder.states.release_all()
             return dict(self._tensors)
 
     def desc(self, name: str) -> MemoryDesc:
@@ -128,6 +137,7 @@ class Session:
             if self._is_checking:
                 return self._end_of_check()
             self.desc(name)
+            self._binder.states.release(self._binder.states.holding_any([name]))
             del self._tensors[name]
             return None
 
@@ -189,7 +199,7 @@ class Session:
             self._pins.remove(id)
 
     def calls(self) -> dict[str, dict[str, str]]:
-        return {name: call.args for name, call in self._calls.all().items()}
+        return {name: call.args for name, call in self._binder.calls.all().items()}
 
     def check_room(self, size: int) -> None:
         self.engine.pool.check_room(size, self._account)
@@ -265,7 +275,7 @@ class Session:
             for pin in pins:
                 self._pins.restore(pin)
             for name, args in calls.items():
-                self._calls.add(name, BoundCall(args))
+                self._binder.calls.add(name, BoundCall(args))
 
     def close(self) -> None:
         """Frees everything, as soon as the requests and downloads that are under way let go of it."""
@@ -273,7 +283,7 @@ class Session:
             self.engine.pool.close(self._account)
             self._tensors, self._streams = {}, {}  # a check under way still reads the old ones
             self._pins.clear()
-            self._calls.clear()
+            self._binder.clear()
         self._wake_all()
 
     def _check_open(self) -> None:
@@ -335,16 +345,21 @@ class Session:
 
     def _admit(self, submission: Submission, stream: Stream) -> Future[Any] | None:
         request, uploads = submission.request, [upload.tensor for upload in submission.uploads]
-        start_build = partial(self._start_build, submission)
-        admission = Admission(request, uploads, self._tensors, start_build, self._calls, submission.adapt)
+        start_build, pending = partial(self._start_build, submission), stream.last_pending()
+        options = AdmissionOptions(submission.adapt, submission.is_quick, may_wait=bool(pending))
+        try:
+            admission = Admission.of(request, uploads, self._tensors, self._binder, start_build, options)
+        except TakesLong:
+            submission.is_quick = False
+            return _AT_ONCE
+        except StateInUse:
+            return pending
         self._check_count(admission.written, request.free)
         if admission.unfinished_build():
-            return submission.unfinished_build() or answered(Answer())
+            return submission.unfinished_build() or _AT_ONCE
         work = admission.finish(self.engine.pool, self._take, self._check_work)
-        if size := max((step.primitive.scratchpad_bytes for step in work.steps), default=0):
-            work.scratchpad = stream.scratchpad_for(size, Use.by(work), self._take)
-        self._commit(submission, stream, admission, work)
-        return None
+        work.scratchpad = stream.scratchpad.blocks_for(work, self._take)
+        return None if self._commit(submission, stream, admission, work) else _AT_ONCE
 
     def _report_failure(self, submission: Submission, stream: Stream) -> bool:
         with self._lock:
@@ -364,23 +379,26 @@ class Session:
             if growth > 0:
                 check_limit("the number of the session's tensors", len(self._tensors) + growth, limit, "max_tensors")
 
-    def _commit(self, submission: Submission, stream: Stream, admission: Admission, work: Work) -> None:
+    def _commit(self, submission: Submission, stream: Stream, admission: Admission, work: Work) -> bool:
+        """Returns False if the request must be checked again, since a state that it updates was released meanwhile."""
         request = submission.request
-        with self._lock:
+        with self._lock, ExitStack() as locks:
             self._check_open()
             _check_wanted(submission, stream)
             # It may have been cancelled during its check.
             submission.answer = stream.replay(submission.sequence, submission.unanswered)
             if submission.answer:
-                return
+                return True
             stream.check_follows(submission.after)
+            for state in work.states:
+                locks.enter_context(state.lock)
+            if not admission.binding.commit():
+                return False
             options = JobOptions(
                 request.wait, self._turns, submission.sequence, submission.arrived_at, submission.deadline
             )
             job = submission.job = Job(self.engine, work, options)
             self._tensors.update(admission.written)
-            for name, call in admission.new_calls.items():
-                self._calls.add(name, call)
             for name in request.free:
                 self._tensors.pop(name, None)
             submission.answer = job.answer if request.wait else answered(Answer())
@@ -388,6 +406,7 @@ class Session:
             self._running.add(job.ended)
             job.ended.add_done_callback(self._finished)
             stream.enqueue(job)
+            return True
 
     def _finished(self, ended: Future[None]) -> None:
         self.finished_at = time.monotonic()

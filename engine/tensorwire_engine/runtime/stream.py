@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 import threading
 import time
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -18,7 +16,7 @@ from ..compiler.limits import option
 from ..core.errors import AlreadyExecuted, Busy, Cancelled, OutOfOrder, TensorwireError
 from .engine import Engine
 from .job import Answer, Job
-from .pool import Block, Use
+from .scratchpad import Scratchpad
 
 MAX_HELD_ANSWERS = 16
 _BACKLOG_SHARE = 8
@@ -56,9 +54,15 @@ class Stream:
         self._change: Future[None] | None = None
         self.cancelled_at = -math.inf
         """A request that arrived before this time and is not yet accepted is refused."""
-        self.scratchpad: Block | None = None
-        self.scratchpad_bytes = 0
-        self.scratchpad_allocations = 0
+        self.scratchpad = Scratchpad(engine.pool)
+
+    @property
+    def scratchpad_bytes(self) -> int:
+        return self.scratchpad.needed_bytes
+
+    @property
+    def scratchpad_allocations(self) -> int:
+        return self.scratchpad.allocations
 
     @property
     def pending(self) -> int:
@@ -161,24 +165,6 @@ class Stream:
         with self._lock:
             is_heavy = len(self._jobs) > 1 and self._queued_bytes > self._engine.pool.limit // _BACKLOG_SHARE
             return self._jobs[0].ended if is_heavy else None
-
-    def scratchpad_for(self, size: int, use: Use, take: Callable[[int], Block]) -> Block:
-        """The stream's scratchpad, replaced by a larger one if need be. The pool may reclaim it while it is idle."""
-        block = self.scratchpad
-        if block is None or block.size < size:
-            del block  # or the pool could not reclaim it to make room for the new one
-            block = self.scratchpad = take(size)
-            block.last_use = use
-            self.scratchpad_allocations += 1
-            self._engine.pool.allow_reclaim(block, partial(Stream._drop_scratchpad, weakref.ref(self)))
-        block.last_use = use
-        self.scratchpad_bytes = max(size, self.scratchpad_bytes)
-        return block
-
-    @staticmethod
-    def _drop_scratchpad(reference: weakref.ref[Stream]) -> None:
-        if stream := reference():
-            stream.scratchpad, stream.scratchpad_bytes = None, 0
 
     def enqueue(self, job: Job) -> None:
         with self._lock:

@@ -18,10 +18,21 @@ class Tensor:
     """Written once and never changed. Writing to a name again binds the name to a new `Tensor`.
 
     So nothing can race with a reader. A slow download, another stream and an op "in place" all keep the value that
-    they were given.
+    they were given. `state.py` reuses the memory of values that nobody holds.
     """
 
-    __slots__ = ("block", "cause", "desc", "made_from", "prepared", "serial", "unsent", "workspace_key", "written")
+    __slots__ = (
+        "__weakref__",
+        "block",
+        "cause",
+        "desc",
+        "made_from",
+        "prepared",
+        "serial",
+        "unsent",
+        "workspace_key",
+        "written",
+    )
 
     block: Block
 

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..compiler.builder import Primitive
-from ..compiler.device import Buffers, Launch, Queue, Span
+from ..compiler.device import Addresses, Buffers, Halt, Queue, Span
 from ..primitives.contract.operation import Operation
 
 _verbose = logging.getLogger("tensorwire.verbose")
@@ -34,20 +34,33 @@ class Timing(NamedTuple):
     steps: Sequence[Timing] = ()
 
 
+class Barrier(NamedTuple):
+    """Something for the host to do before one of a primitive's launches, or after the last."""
+
+    launch: int
+    action: Callable[[], None]
+
+
 class Stopwatch:
     """Knows only how long the whole takes, since a queue that stamps its launches is not free."""
 
-    def __init__(self, queue: Queue, is_host: bool, check: Callable[[], None]) -> None:
+    def __init__(self, queue: Queue, is_host: bool, halt: Halt) -> None:
         self._queue = queue
         self._is_host = is_host
-        self._check = check
+        self.halt = halt
         self._weights: dict[str, float] = defaultdict(float)
         self._start = time.perf_counter()
 
-    def run(self, primitive: Primitive, buffers: Buffers) -> None:
+    def run(
+        self, primitive: Primitive, buffers: Buffers, known: Addresses = (), barrier: Barrier | None = None
+    ) -> None:
         start = time.perf_counter()
-        self._check()
-        primitive.execute(self._queue, buffers)
+        if barrier:
+            primitive.execute(self._queue, buffers, self.halt, known, range(barrier.launch))
+            barrier.action()
+            primitive.execute(self._queue, buffers, self.halt, known, range(barrier.launch, len(primitive.launches)))
+        else:
+            primitive.execute(self._queue, buffers, self.halt, known)
         weight = time.perf_counter() - start if self._is_host else primitive.work
         self._weights[primitive.operation.descriptor.kind] += weight
 
@@ -60,20 +73,24 @@ class Stopwatch:
 class Profiler(Stopwatch):
     """Times each primitive and each step of a program by the device's clock. Needs a queue opened for profiling."""
 
-    def __init__(self, queue: Queue, is_host: bool, check: Callable[[], None]) -> None:
-        super().__init__(queue, is_host, check)
+    def __init__(self, queue: Queue, is_host: bool, halt: Halt) -> None:
+        super().__init__(queue, is_host, halt)
         self._runs: list[tuple[Primitive, list[Span | None]]] = []
         self._steps = 0
         self._origin = self._latest = 0
 
-    def run(self, primitive: Primitive, buffers: Buffers) -> None:
+    def run(
+        self, primitive: Primitive, buffers: Buffers, known: Addresses = (), barrier: Barrier | None = None
+    ) -> None:
         """Its spans are those of the launches before the first step, of that step, of those before the next, ..."""
         stages = primitive.outline.stages
         self._steps += len(stages)
         timed = stages if self._steps <= _MOST_STEPS else []
         starts = [0, *(bound for stage in timed for bound in (stage.launches.start, stage.launches.stop))]
-        parts = (primitive.launches[start:stop] for start, stop in zip(starts, [*starts[1:], None], strict=True))
-        self._runs.append((primitive, [self._span(part, buffers) for part in parts]))
+        parts = map(range, starts, [*starts[1:], len(primitive.launches)])
+        self._runs.append((primitive, [self._span(primitive, part, buffers, barrier) for part in parts]))
+        if barrier and barrier.launch == len(primitive.launches):
+            barrier.action()
 
     def read(self) -> tuple[dict[str, float], list[Timing]]:
         first = next((span for _, spans in self._runs for span in spans if span), None)
@@ -83,11 +100,13 @@ class Profiler(Stopwatch):
             self._weights[timing.kind] += timing.seconds
         return self._weights, timings
 
-    def _span(self, launches: Sequence[Launch], buffers: Buffers) -> Span | None:
+    def _span(self, primitive: Primitive, launches: range, buffers: Buffers, barrier: Barrier | None) -> Span | None:
         def run() -> None:
-            for launch in launches:
-                self._check()
-                launch.run(self._queue, buffers)
+            for index in launches:
+                if barrier and barrier.launch == index:
+                    barrier.action()
+                self.halt.check()
+                primitive.launches[index].run(self._queue, buffers)
 
         return self._queue.span(run) if launches else None
 

@@ -36,7 +36,7 @@ class Upload:
         if engine.device.is_host:
             self._window = self.tensor.block.memory
         elif desc.size_bytes <= SMALL_BYTES:
-            self._window = self.tensor.unsent = np.empty(desc.size_bytes, np.uint8)
+            self._window = self.tensor.unsent = engine.device.host_memory(desc.size_bytes)
         else:
             self._is_staged = True
 

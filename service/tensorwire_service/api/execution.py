@@ -17,15 +17,14 @@ from tensorwire_engine.runtime.stream import Stream
 from tensorwire_engine.wire.framing import AFTER_HEADER, JSON_LENGTH_HEADER, SEQUENCE_HEADER, UNANSWERED_HEADER
 from tensorwire_engine.wire.request import Request, parse_request
 
+from ..accepting import accept
 from ..http import inputs, media
 from ..settings import Settings
-from ..threads import in_turn, result_of, wait_until
+from ..threads import result_of, wait_until
 from .answers import binary_answer, check_json_size, json_answer
 from .call import Call
 
 _PREDECESSOR_SECONDS = 2
-_QUICK_ENTRIES = 128
-_ARGUMENTS_AN_ENTRY = 4
 _COUNTED = {"inputs": "max_inputs", "ops": "max_ops", "fetch": "max_fetches"}
 
 
@@ -62,9 +61,7 @@ async def execute(call: Call, session: Session, stream: str | None) -> Response:
 
 async def run(session: Session, submission: Submission) -> Answer:
     """Has the request accepted, and waits for its answer."""
-    is_quick = _is_quick(submission.request)
-    while blocker := await in_turn(session, partial(session.try_accept, submission), unless=is_quick):
-        await wait_until(submission.deadline, blocker)
+    await accept(session, submission)
     assert submission.answer
     if submission.job and submission.deadline < math.inf:
         await wait_until(submission.deadline, submission.answer)
@@ -93,21 +90,6 @@ def _place_in_stream(call: Call) -> tuple[int | None, int | None, int | None]:
     if sequence is not None and after is not None and after >= sequence:
         raise MalformedRequest(f"{AFTER_HEADER} must be below {SEQUENCE_HEADER}; got {after} and {sequence}")
     return sequence, after, unanswered
-
-
-def is_program(descriptor: object) -> bool:
-    """Even a short one may take long to resolve."""
-    return isinstance(descriptor, dict) and descriptor.get("kind") == "program"
-
-
-def _is_quick(request: Request) -> bool:
-    """Whether the event loop may check it."""
-    entries = len(request.inputs) + len(request.fetch) + len(request.free)
-    for op in request.ops:
-        entries += 1 + (len(op.args) + len(op.bind or ())) // _ARGUMENTS_AN_ENTRY
-        if entries > _QUICK_ENTRIES or is_program(op.primitive):
-            return False
-    return entries <= _QUICK_ENTRIES
 
 
 def _json_length(call: Call) -> int | None:

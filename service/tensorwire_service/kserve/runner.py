@@ -14,7 +14,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tensorwire_engine.core.dtypes import Array
-from tensorwire_engine.core.errors import Busy, CheckFailed, InvalidArguments, OutOfMemory, TensorwireError
+from tensorwire_engine.core.errors import (
+    Busy,
+    CallNotFound,
+    CheckFailed,
+    InvalidArguments,
+    OutOfMemory,
+    TensorwireError,
+)
 from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
@@ -28,6 +35,7 @@ from tensorwire_engine.runtime.session import Session, Submission
 from tensorwire_engine.runtime.transfers import SMALL_BYTES, Upload
 from tensorwire_engine.wire.request import Fetch, Input, Op, Request
 
+from ..accepting import accept
 from ..http.inputs import allocate
 from ..threads import in_turn, offload, result_of
 
@@ -35,7 +43,6 @@ T = TypeVar("T")
 Arrays = Mapping[str, Array]
 
 _PROGRAMS_KEPT = 128
-_QUICK_ARGUMENTS = 256
 _RETRY_SECONDS = 0.02
 """After a build was refused because the model's other builds and requests hold too many launches."""
 _PLACE_IN_THE_PROGRAM = re.compile(r"ops\[\d+\]\S* ")
@@ -47,7 +54,9 @@ class _Program:
 
     lowered: Lowered
     pin: Pin
+    arguments: tuple[str, ...]
     op: Op
+    """Names the inputs and outputs. Its bound call has the weights."""
 
 
 class Prepared(NamedTuple):
@@ -145,9 +154,12 @@ class Runner:
             await offload(
                 partial(_fill, submission.uploads[-1], arrays[name]), unless=arrays[name].nbytes <= SMALL_BYTES
             )
-        is_quick = len(program.op.args) <= _QUICK_ARGUMENTS
-        while blocker := await in_turn(session, partial(session.try_accept, submission), unless=is_quick):
-            await result_of(blocker)
+        try:
+            await accept(session, submission)
+        except CallNotFound:
+            weights = {name: name for name in program.arguments if name not in program.op.args}
+            submission.request = request.model_copy(update={"ops": (program.op.model_copy(update={"bind": weights}),)})
+            await accept(session, submission)
         assert submission.answer
         answer = await result_of(submission.answer)
         if isinstance(answer.error, CheckFailed):
@@ -173,15 +185,16 @@ class Runner:
         self._upload({name: array for name, array in lowered.constants.items() if name not in self._session})
         pin = Pin(operation.id_on(self.engine.id), lowered.program.to_json())
         self._session.build_pinned(pin, operation)
-        op = Op.model_construct(primitive=pin.id, args={name: name for name in operation.arguments})
-        program = _Program(lowered, pin, op)
+        varying = {name: name for name in (*lowered.inputs, *lowered.outputs) if name in operation.arguments}
+        op = Op.model_construct(primitive=pin.id, call=pin.id, args=varying)
+        program = _Program(lowered, pin, tuple(operation.arguments), op)
         self._alive.add(program)
         return program
 
     def _free_unused_constants(self, keep: Iterable[str] = ()) -> None:
         used = {*keep, *self._model.weights, *(name for program in self._alive for name in program.lowered.constants)}
         # A request frees its inputs and outputs as it is accepted, so the session names nothing but constants.
-        for name in self._session.values().keys() - used:
+        for name in self._session.tensors().keys() - used:
             self._session.free(name)
 
     def _upload(self, arrays: Arrays) -> None:

@@ -14,8 +14,8 @@ from tensorwire_engine.runtime.cache import Build
 from tensorwire_engine.runtime.engine import Engine, built
 from tensorwire_engine.runtime.pins import Pin
 
+from ..accepting import is_program
 from ..api.call import Call, ThisCall
-from ..api.execution import is_program
 from ..api.openapi import DESCRIPTOR, takes
 from ..api.schemas import DescribedPrimitive, PlanStep, PrimitiveInfo, ProgramPlan
 from ..threads import in_turn, result_of

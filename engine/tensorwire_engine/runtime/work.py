@@ -1,0 +1,61 @@
+"""What an accepted request is to do: its uploads, steps and fetches, with their tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..compiler.builder import Primitive
+from ..core.memory import MemoryDesc
+from .checked_call import BoundArguments
+from .pool import Block, Use
+from .state import State
+from .tensor import Tensor
+
+
+class Step(NamedTuple):
+    primitive: Primitive
+    reads: dict[str, Tensor]
+    """By buffer: the inputs, and what the `inout` arguments were before."""
+    writes: dict[str, Tensor]
+    names: Mapping[str, str]
+    """The client's name for each argument."""
+    op: int | None
+    """Its place among the request's ops; None where the step only converts a fetch."""
+    prepares: bool = False
+    """It computes a constant for that op."""
+    bound: BoundArguments | None = None
+    """The arguments of a bound call, which `reads` and `writes` leave out."""
+
+    @property
+    def is_an_op(self) -> bool:
+        return self.op is not None and not self.prepares
+
+    @property
+    def updates(self) -> bool:
+        operation = self.primitive.operation
+        return len(operation.written) > len(operation.outputs)
+
+
+class Fetched(NamedTuple):
+    name: str
+    desc: MemoryDesc
+    source: Tensor
+    converted: Tensor
+
+
+@dataclass
+class Work:
+    uploads: list[Tensor]
+    steps: list[Step] = field(default_factory=list)
+    fetches: list[Fetched] = field(default_factory=list)
+    profile: bool = False
+    states: list[State] = field(default_factory=list)
+    """Those that its steps update."""
+    scratchpad: dict[str, Block] = field(default_factory=dict)
+    """The block of each segment."""
+    use: Use = field(default_factory=Use)
+
+    def __post_init__(self) -> None:
+        self.use.renew(self)
