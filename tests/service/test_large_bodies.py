@@ -16,40 +16,40 @@ BYTES = np.random.default_rng(0).bytes(SIZE)
 
 
 @pytest.fixture
-def intakes(monkeypatch):
-    made, make = [], protocol._Intake
-    monkeypatch.setattr(protocol, "_Intake", lambda *arguments: made.append(1) or make(*arguments))
+def receivers(monkeypatch):
+    made, make = [], protocol._TensorReceiver
+    monkeypatch.setattr(protocol, "_TensorReceiver", lambda *arguments: made.append(1) or make(*arguments))
     return made
 
 
-def begin(session, name, intakes):
+def begin(session, name, receivers):
     """Sends the first bytes, and returns when the server waits for the rest."""
     path, headers = f"{session.path}/tensors/{name}?dims={SIZE}&dtype=u8", {"Content-Type": RAW, "Content-Length": SIZE}
     connection = session.client.start("PUT", path, headers, BYTES[:7])
-    eventually(lambda: intakes)
+    eventually(lambda: receivers)
     return connection
 
 
-def test_the_request_behind_it_in_the_same_packet_is_served(session, intakes):
-    with begin(session, "x", intakes) as connection:
+def test_the_request_behind_it_in_the_same_packet_is_served(session, receivers):
+    with begin(session, "x", receivers) as connection:
         connection.sendall(BYTES[7:] + b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
         answers = connection.makefile("rb").read()
     assert answers.startswith(b"HTTP/1.1 201") and b"HTTP/1.1 200" in answers
     assert session.fetch("x", RAW).content == BYTES
 
 
-def test_the_connection_serves_on_afterwards(cpu_session, intakes):
-    with begin(cpu_session, "x", intakes) as connection:
+def test_the_connection_serves_on_afterwards(cpu_session, receivers):
+    with begin(cpu_session, "x", receivers) as connection:
         connection.sendall(BYTES[7:])
         ok(answer_on(connection), 201)
         connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
         ok(answer_on(connection), 200)
 
 
-def test_a_client_that_leaves_midway_changes_nothing(cpu_session, intakes):
+def test_a_client_that_leaves_midway_changes_nothing(cpu_session, receivers):
     cpu_session.put("x", [1])
     before = cpu_session.client.used_bytes()
-    with begin(cpu_session, "x", intakes) as connection:
+    with begin(cpu_session, "x", receivers) as connection:
         connection.sendall(BYTES[7 : SIZE // 2])
     eventually(lambda: cpu_session.client.used_bytes() <= before)
     assert cpu_session.get("x").tolist() == [1]

@@ -117,7 +117,7 @@ def test_bad_tags_are_refused(tag, cause):
         ({"dims": [2, 3], "strides": [0, 1]}, "overlap"),
         ({"dims": [2, 3], "strides": [2, 1]}, "overlap"),
         ({"dims": [2, 3], "strides": [3, 1], "format": "ab"}, "not both"),
-        ({"dims": [2], "dtype": "f64"}, "unknown dtype 'f64'"),
+        ({"dims": [2], "dtype": "f128"}, "unknown dtype 'f128'"),
         ({"dims": [2**32, 2**32]}, r"more than 2\^59"),
         ({"dims": [2**32, 0, 2**32]}, r"more than 2\^59"),
         ({"dims": [2, 2], "strides": [2**59, 1]}, r"more than 2\^59"),
