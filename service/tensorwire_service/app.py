@@ -26,6 +26,7 @@ def create_app(service: Service) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
     )
+    app.add_middleware(execute.Shortcut)
     app.add_middleware(Gate, service=service)
     return app
 

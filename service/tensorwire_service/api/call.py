@@ -78,9 +78,15 @@ class Call:
 
     async def json(self, interpret: Callable[[Any], T], length: int | None = None) -> T:
         """Reads and interprets the body's JSON, off the event loop if there is much of it."""
+        return await self.interpreted(await self.json_text(length), interpret)
+
+    async def json_text(self, length: int | None) -> bytes:
         self.hold_json("request", self.body.json_size(length))
         text = await self.body.read_json(length)
         self.hold_json("request", len(text))
+        return text
+
+    async def interpreted(self, text: bytes, interpret: Callable[[Any], T]) -> T:
         depth = self.service.settings.max_json_depth
         return await in_turn(self.tenant, lambda: interpret(parse_json(text, depth)), unless=len(text) <= QUICK_BYTES)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Hashable
 from contextlib import nullcontext
 from functools import partial
 
@@ -11,6 +12,7 @@ from fastapi import Response
 
 from tensorwire_engine.compiler.limits import check_limit
 from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest, brief
+from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.runtime.job import Answer, too_late
 from tensorwire_engine.runtime.session import Session, Submission
 from tensorwire_engine.runtime.stream import Stream
@@ -26,6 +28,10 @@ from .call import Call
 
 _PREDECESSOR_SECONDS = 2
 _COUNTED = {"inputs": "max_inputs", "ops": "max_ops", "fetch": "max_fetches"}
+_LONGEST_REMEMBERED = 4096
+
+_Parsed = tuple[Request, list[inputs.Source]]
+_recent: LRU[Hashable, _Parsed] = LRU(512)
 
 
 async def execute(call: Call, session: Session, stream: str | None) -> Response:
@@ -37,18 +43,15 @@ async def execute(call: Call, session: Session, stream: str | None) -> Response:
     json_length = _json_length(call)
 
     with session.stream(stream).arrival(sequence) if stream and sequence is not None else nullcontext():
-        interpret = partial(_interpret, call.service.settings, json_length is not None)
-        request, sources = await call.json(interpret, json_length)
+        request, sources = await _read_request(call, json_length)
         if stream and (earlier := session.replay(stream, sequence, unanswered)):
             await call.body.discard()
             answer = (await result_of(earlier)).checked()
         elif stream or request.wait:
             uploads = await inputs.receive(call.body, session, sources)
-            submission = Submission(request, uploads, stream, sequence, check_size, deadline, after, unanswered)
-            if stream and after is not None:
-                await _wait_for_predecessor(session.stream(stream), after, deadline)
-            answer = await run(session, submission)
-            del submission
+            answer = await run(
+                session, Submission(request, uploads, stream, sequence, check_size, deadline, after, unanswered)
+            )
         else:
             raise InvalidArguments('"wait": false needs a session, since /v1/compute keeps nothing')
 
@@ -61,6 +64,8 @@ async def execute(call: Call, session: Session, stream: str | None) -> Response:
 
 async def run(session: Session, submission: Submission) -> Answer:
     """Has the request accepted, and waits for its answer."""
+    if submission.stream and submission.after is not None:
+        await _wait_for_predecessor(session.stream(submission.stream), submission.after, submission.deadline)
     await accept(session, submission)
     assert submission.answer
     if submission.job and submission.deadline < math.inf:
@@ -101,7 +106,19 @@ def _json_length(call: Call) -> int | None:
     return length
 
 
-def _interpret(settings: Settings, bytes_follow: bool, fields: object) -> tuple[Request, list[inputs.Source]]:
+async def _read_request(call: Call, json_length: int | None) -> _Parsed:
+    """A loop sends the same short JSON again and again, with only the bytes after it changing. That is parsed once."""
+    settings, text = call.service.settings, await call.json_text(json_length)
+    interpret = partial(_interpret, settings, json_length is not None)
+    if json_length is None or len(text) > _LONGEST_REMEMBERED:
+        return await call.interpreted(text, interpret)
+    key = text, settings.max_json_depth, settings.max_inputs, settings.max_ops, settings.max_fetches
+    if not (parsed := _recent.get(key)):
+        parsed = _recent[key] = await call.interpreted(text, interpret)
+    return parsed
+
+
+def _interpret(settings: Settings, bytes_follow: bool, fields: object) -> _Parsed:
     if not isinstance(fields, dict):
         raise InvalidArguments(f"a request is an object with inputs, ops, fetch and free; got {brief(fields)}")
     for field, setting in _COUNTED.items():  # first, since checking each entry is the cost to bound

@@ -15,6 +15,7 @@ from tensorwire_engine.core.errors import MalformedRequest, OutOfMemory, Tensorw
 from ..auth.browsers import BrowserGuard
 from ..http.compression import body_of
 from ..http.problems import KSERVE, problem
+from ..http.protocol import CONNECTION
 from ..logs import REQUEST_ID_HEADER, begin_request
 from ..service import Service
 from .call import SCOPE_KEY, Call
@@ -23,6 +24,7 @@ _log = logging.getLogger("tensorwire")
 
 DRAIN_SECONDS = 30
 _TOKEN_PATHS = ("/v1", KSERVE)
+_USER_CHECKED = "user checked"
 _PROBES = ("/healthz", "/readyz")
 _REQUEST_ID = REQUEST_ID_HEADER.lower()
 
@@ -66,7 +68,9 @@ class Gate:
         if not access.needs_token and path not in _PROBES:
             self._browsers.check(call.headers)
         if path.startswith(_TOKEN_PATHS):
-            access.check_local_user(scope.get("client"), scope.get("server"))
+            if _USER_CHECKED not in (notes := scope.get(CONNECTION, set())):  # the check takes four system calls
+                access.check_local_user(scope.get("client"), scope.get("server"))
+                notes.add(_USER_CHECKED)
             tenant = access.tenant(call.headers)
             self._service.check_serving()
             call.tenant = call.until_answered.enter_context(tenant)

@@ -11,7 +11,7 @@ from starlette.types import Receive
 
 from tensorwire_engine.compiler.limits import check_limit
 from tensorwire_engine.core.errors import MalformedRequest, UnsupportedMediaType, brief
-from tensorwire_engine.runtime.transfers import SMALL_BYTES, Upload
+from tensorwire_engine.runtime.transfers import Upload
 from tensorwire_engine.wire.json_values import unique_keys
 
 from ..settings import Settings
@@ -22,6 +22,7 @@ _DEFAULT_DEPTH = Settings.model_fields["max_json_depth"].default
 _DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\1\1\xff\xff\0")
 _OTHER_BYTES = bytes(set(range(256)) - set(b'[{]}"'))
 _MARKS_AT_ONCE = 2**18
+_DIRECT_BYTES = 2**17  # fewer are not worth diverting the socket
 
 ReadInto = Callable[[memoryview], Awaitable[int]]
 """Receives the body's next bytes into a buffer. Returns their count, or 0 if they must come as an ASGI message."""
@@ -109,7 +110,7 @@ class Body:
 
     async def _read_straight_into(self, upload: Upload) -> int:
         """Receives from the socket into a large tensor, without the copies and wake-ups of ASGI messages."""
-        if not self._read_into or self._unread or self._length is None or upload.missing_bytes < SMALL_BYTES:
+        if not self._read_into or self._unread or self._length is None or upload.missing_bytes < _DIRECT_BYTES:
             return 0
         count = await self._read_into(upload.room()[: self._length - self.received_bytes].data)
         self.received_bytes += count

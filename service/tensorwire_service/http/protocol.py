@@ -17,6 +17,9 @@ from tensorwire_engine.core.errors import MalformedRequest, RequestTimeout, Tens
 from .body import READ_INTO
 from .problems import problem
 
+CONNECTION = "tensorwire.connection"
+"""The ASGI scope's key for a set of notes that lasts as long as the connection."""
+
 _LONGEST_HEAD = 2**16
 _READ_BYTES = 2**18  # small enough to be still in the CPU's cache when the parser reads them
 _NOT_HTTP = MalformedRequest("this is not valid HTTP/1.1: check the headers, and Content-Length first")
@@ -40,6 +43,7 @@ class Protocol(HttpToolsProtocol):
         super().__init__(*args, **kwargs)
         self.access_log = False  # paths contain session ids, which are secret
         self._is_arriving, self._is_diverted = True, False
+        self._notes: set[str] = set()
         self._head_bytes = self._fresh_bytes = self._unsent_bytes = 0
         self._sending_delay = self._reading_delay = 0.0
 
@@ -78,6 +82,7 @@ class Protocol(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._is_arriving = True
         super().on_message_begin()
+        self.scope[CONNECTION] = self._notes  # type: ignore[literal-required]
         if self.scheme == "http" and sys.platform != "win32":  # TLS and Windows read ahead, into buffers of their own
             self.scope[READ_INTO] = self._read_into  # type: ignore[literal-required]
 

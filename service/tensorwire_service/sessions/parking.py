@@ -269,7 +269,8 @@ def _fingerprint(session: Session) -> object:
     Sequence numbers are left out: a request that changed nothing else can safely run again after a crash.
     """
     serials = {name: tensor.serial for name, tensor in session.values().items()}
-    return serials, {name: stream.has_failure for name, stream in session.streams().items()}, set(session.pinned())
+    failures = {name: stream.has_failure for name, stream in session.streams().items()}
+    return serials, failures, set(session.pinned()), session.calls()
 
 
 async def _result(task: _Task) -> None:
