@@ -65,10 +65,10 @@ def test_a_step_is_one_request_and_a_failed_one_changes_nothing(proxied, proxy):
     twins = Twins(proxied, nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)), adam, head_start=2)
     x, labels = points()
     with pytest.raises(tw.IndexOutOfRange):
-        twins.trainer.step(x, labels + 3)
+        twins.trainer.step(x, labels + 3).item()
     twins.step()
     proxy.seen.clear()
-    twins.trainer.step(x, labels)
+    twins.trainer.step(x, labels).item()
     assert len(proxy.seen) == 1
 
 

@@ -39,6 +39,8 @@ class Stream(Handle[Mode]):
     def wait(self) -> Steps[None]:
         """Returns when all that is queued here has run, or raises its first failure."""
         yield from self._queue.wait([self._state])
+        if self._state is self._queue.default_lane:
+            self._queue.sender.report_unseen()
 
     @io
     def cancel(self) -> Steps[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from .trees import is_list_of_numbers
 
 _LARGEST_S64 = 2**63 - 1
 _EXACT_IN_FLOAT64 = 2**53
+_STORED_AS_IT_IS = {dtype.numpy for dtype in DType if dtype is not DType.F64}
 _UNKNOWN_TO_DLPACK = {f"torch.{dtype.numpy.name}": dtype.numpy for dtype in (DType.BF16, *FLOAT8S)}
 
 
@@ -26,6 +28,8 @@ def is_array(value: object) -> bool:
 
 def as_array(values: Any, dtype: DType | None = None) -> Array:
     """Shares memory with `values` where it can. Refuses what storing it as `dtype` would change unasked."""
+    if type(values) is np.ndarray and values.dtype in _STORED_AS_IT_IS and values.ndim <= MAX_RANK:
+        return values
     _refuse_masks(values)
     try:
         array = _foreign_array(values)
@@ -38,10 +42,18 @@ def as_array(values: Any, dtype: DType | None = None) -> Array:
         raise InvalidArguments(f"the array has rank {array.ndim}, but a tensor has at most {MAX_RANK}")
     if isinstance(values, list | tuple | int):
         array = _with_large_integers(values, array, dtype)
+    if array.dtype in _STORED_AS_IT_IS:
+        return array
     nearest_dtype(array.dtype)
     if array.dtype.name == "uint64" and dtype in (None, DType.S64) and array.max(initial=0) > _LARGEST_S64:
         raise _beyond_s64(int(array.max()))
     return array
+
+
+@lru_cache(1024)
+def default_desc(shape: tuple[int, ...], dtype: np.dtype[Any]) -> MemoryDesc:
+    """How an array is stored when its owner names no dtype and no layout."""
+    return MemoryDesc(shape, nearest_dtype(dtype))
 
 
 def as_argument(values: Any, desc: MemoryDesc) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -34,6 +35,7 @@ def windows_into(values: Array, desc: MemoryDesc) -> Iterator[memoryview]:
         slab[...] = unpack(raw, slab_desc)
 
 
+@lru_cache(1024)
 def _is_row_major(desc: MemoryDesc) -> bool:
     return desc == MemoryDesc(desc.dims, desc.dtype)
 

@@ -7,7 +7,7 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import InvalidArguments, TensorwireError, brief
@@ -16,7 +16,7 @@ from tensorwire_engine.primitives import Descriptor
 from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER, MEDIA_TYPE, SEQUENCE_HEADER
 
 from .._io.chunks import PIECE_BYTES, pieces_of
-from .._transport.effects import Call
+from .._transport.effects import Call, Flight
 
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -26,15 +26,20 @@ class Outcome:
     """Whether a group of tensor values is valid. The values that one batch uploads share one, as do its results."""
 
     error: TensorwireError | None = None
+    is_final: bool = False
+    """Its batch has been answered, so `error` will not change."""
 
 
-VALID = Outcome()
+VALID = Outcome(is_final=True)
 """The outcome of values that were on the server already, which no request of this client can invalidate."""
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Slot:
     """A tensor's name on the server, with the state that it will have once the queued batches have run."""
+
+    redefinitions: ClassVar[int] = 0
+    """Rises whenever any tensor's descriptor or slot changes, so that one comparison shows that none has."""
 
     name: str
     desc: MemoryDesc
@@ -46,11 +51,30 @@ class Slot:
     users: dict[StreamState, Batch] = field(default_factory=dict)
     """On each stream, the last batch that reads or writes it."""
 
+    is_bound: bool = False
+    """It is in a `Binding`, whose calls do not keep `writer` and `users` up to date."""
+    prefetch: Prefetch | None = None
+
+    def define(self, desc: MemoryDesc, outcome: Outcome, workspace_key: str | None = None) -> None:
+        """Records that the tensor gets a new value."""
+        before, self.desc, self.outcome, self.workspace_key = self.desc, desc, outcome, workspace_key
+        if desc is not before and desc != before:
+            Slot.redefinitions += 1
+
     def is_needed_after(self, batch: Batch | None) -> bool:
-        for user in self.users.values():  # noqa: SIM110 (a generator would take thrice as long)
-            if user is not batch and not user.is_done:
+        """Batches in flight on the stream of `batch` do not count, since the server accepts it only after them."""
+        for user in self.users.values():
+            if not (user is batch or user.is_done or (batch and user.call and user.stream is batch.stream)):
                 return True
         return False
+
+
+class Prefetch(NamedTuple):
+    """Where a tensor's value arrives, if the batch that computes it also fetches it."""
+
+    batch: Batch
+    arrays: list[Array]
+    place: int
 
 
 @dataclass(eq=False)
@@ -59,13 +83,19 @@ class StreamState:
 
     path: str
     lock: Any
-    """Held while a request is on its way, so that only one is unanswered."""
+    """Held while a request is being sent, or its answer awaited."""
     sequence: int = 0
     """The last sequence number used."""
     last: Batch | None = None
+    numbered: list[Batch] = field(default_factory=list)
+    """The batches that were last given sequence numbers, in order."""
     failure: TensorwireError | None = None
     """The first failure that has not been raised to a caller."""
     deadline_seconds: float | None = None
+
+    def unanswered(self) -> list[Batch]:
+        """The batches that have been sent, or may have been, oldest first."""
+        return [batch for batch in self.numbered if batch.call]
 
     def catch_up(self, stream: Mapping[str, Any]) -> None:
         """Advances past the sequence numbers that other clients have used, given the server's view of the stream."""
@@ -82,7 +112,18 @@ class Upload(NamedTuple):
     slot: Slot
     desc: MemoryDesc
     source: bytes | Array
-    """The bytes as laid out, or the caller's own large array, which is borrowed until it has been sent."""
+    """The bytes as laid out, or the caller's own array, which is borrowed until the caller's method returns."""
+    fields: dict[str, Any]
+    """Its entry in the request's `inputs`."""
+    is_temporary: bool = False
+    """Only one op reads it, and the same request frees it."""
+
+    def copied(self) -> Upload:
+        return (
+            self
+            if isinstance(self.source, bytes)
+            else self._replace(source=b"".join(pieces_of(self.source, self.desc)))
+        )
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -99,7 +140,42 @@ class Reference:
     """For a pinned id: what to build again, if the session loses the pin."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
+class Binding:
+    """The arguments that are the same at every call of a program. The server remembers their names under `name`.
+
+    A call then costs the same for any number of them. The queue looks at their slots only at the first call, and after
+    other work has written a bound tensor.
+    """
+
+    name: str
+    args: dict[str, str]
+    json_bytes: int
+    reads: list[Slot]
+    writes: list[Slot]
+    is_sent: bool = False
+    checked_at: int = -1
+    """The queue's count of writes to bound tensors when it last looked at these slots."""
+    unsettled: list[Outcome] = field(default_factory=list)
+    """The outcomes of their values that were not final then."""
+
+
+class Op(NamedTuple):
+    primitive: Reference
+    args: dict[str, str]
+    binding: Binding | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """Includes the bound arguments the first time."""
+        fields: dict[str, Any] = {"primitive": self.primitive.value, "args": self.args}
+        if binding := self.binding:
+            fields["call"] = binding.name
+            if not binding.is_sent:
+                fields["bind"], binding.is_sent = binding.args, True
+        return fields
+
+
+@dataclass(eq=False, slots=True)
 class Batch:
     """Uploads, ops, fetches and frees that go to one stream as one request."""
 
@@ -107,17 +183,20 @@ class Batch:
     after: list[Batch]
     """The batches that the server must have accepted first."""
     uploads: list[Upload] = field(default_factory=list)
-    ops: list[dict[str, Any]] = field(default_factory=list)
-    """As JSON."""
+    ops: list[Op] = field(default_factory=list)
     pins: set[Reference] = field(default_factory=set)
     """The pinned primitives that its ops name. Holding them keeps them pinned."""
     operands: list[Slot] = field(default_factory=list)
     """Held so that a name whose handles were dropped keeps its slot. A new slot would not know of this use."""
+    handles: list[object] = field(default_factory=list)
+    """Holds the handles of its bound tensors, which are therefore not freed before it has run."""
     results: list[Slot] = field(default_factory=list)
     fetches: list[Slot] = field(default_factory=list)
     frees: list[Slot] = field(default_factory=list)
     dropped: list[Slot] = field(default_factory=list)
     """Tensors that Python has dropped, which this request frees too."""
+    temporaries: list[Slot] = field(default_factory=list)
+    """Its calls' own inputs and outputs, which exist only during this request."""
     needs: set[Outcome] = field(default_factory=set)
     """The outcomes of the values that it reads."""
     uploaded: Outcome = field(default_factory=Outcome)
@@ -129,59 +208,66 @@ class Batch:
     tensor_bytes: int = 0
     work: int = 0
     launches: int = 0
+    label: str | None = None
+    """Such as "step 7". The failure of a batch that has one names it, and is kept until a caller has seen it."""
+    sequence: int = 0
     call: Call | None = None
     """Set until its answer arrives. A retry must send exactly these bytes."""
     attempts: int = 0
     """How many times that call has been sent."""
+    flight: Flight | None = None
+    """The first attempt, if its answer has not been asked for yet."""
     failure: TensorwireError | None = None
     is_sealed: bool = False
     """It takes no more work."""
     is_awaited: bool = False
     """Its answer must say that it has run, whoever sends it."""
+    is_cancelled: bool = False
     is_done: bool = False
 
     def written(self) -> set[Slot]:
         return {upload.slot for upload in self.uploads}.union(self.results)
 
     def drop_computation(self) -> None:
-        self.ops, self.operands, self.results, self.fetches, self.needs = [], [], [], [], set()
-        self.pins = set()
+        self.ops, self.operands, self.handles, self.results, self.fetches = [], [], [], [], []
+        self.uploads = [upload for upload in self.uploads if not upload.is_temporary]
+        self.temporaries, self.needs, self.pins = [], set(), set()
 
-    def encode(self, sequence: int, wait: bool, profile: bool = False) -> Call:
+    def copy_borrowed(self) -> None:
+        """Lets the caller change its arrays, although the batch may have to be sent again."""
+        self.uploads[:] = map(Upload.copied, self.uploads)
+
+    def encode(self, wait: bool, profile: bool = False) -> Call:
         fields: dict[str, Any] = {
-            "inputs": [{"name": slot.name, **desc.to_json()} for slot, desc, _ in self.uploads],
-            "ops": self.ops,
+            "inputs": [upload.fields for upload in self.uploads],
+            "ops": [op.to_json() for op in self.ops],
             "fetch": [slot.name for slot in self.fetches],
-            "free": [slot.name for slot in self.frees + self.dropped],
+            "free": [slot.name for slot in self.temporaries + self.frees + self.dropped],
             "wait": wait or bool(self.fetches),
         }
         if profile and self.ops:
             fields |= {"wait": True, "profile": True}
-        head = _dumps(fields).encode()
-        uploads = tuple(self.uploads)
-        size = len(head) + sum(upload.desc.size_bytes for upload in uploads)
+        head, uploads = _dumps(fields).encode(), self.uploads
+        size = len(head) + sum([upload.desc.size_bytes for upload in uploads])
 
         def pieces() -> Iterator[bytes | memoryview]:
             self.attempts += 1
-            gathered = [head]
-            for _, desc, source in uploads:
-                if isinstance(source, bytes) and len(source) <= PIECE_BYTES:
-                    gathered.append(source)
-                    continue
-                yield b"".join(gathered)
-                gathered = []
-                if isinstance(source, bytes):
-                    yield from (source[start : start + PIECE_BYTES] for start in range(0, len(source), PIECE_BYTES))
-                else:
+            yield head
+            for _, desc, source, *_ in uploads:
+                if not isinstance(source, bytes):
                     yield from pieces_of(source, desc)
-            yield b"".join(gathered)
+                elif len(source) <= PIECE_BYTES:
+                    yield source
+                else:
+                    view = memoryview(source)
+                    yield from (view[start : start + PIECE_BYTES] for start in range(0, len(view), PIECE_BYTES))
 
         headers = {
             "Content-Type": MEDIA_TYPE,
             "Content-Length": str(size),
             "Accept": MEDIA_TYPE,
             JSON_LENGTH_HEADER: str(len(head)),
-            SEQUENCE_HEADER: str(sequence),
+            SEQUENCE_HEADER: str(self.sequence),
         }
         if self.stream.deadline_seconds and (self.ops or self.fetches):
             headers["Tensorwire-Deadline"] = repr(self.stream.deadline_seconds)
@@ -189,6 +275,6 @@ class Batch:
 
     def release(self) -> None:
         """Marks it done and drops its contents. Slots refer to batches, and must not keep all history alive."""
-        self.is_done = True
-        self.drop_computation()
+        self.is_done = self.uploaded.is_final = self.computed.is_final = True
         self.after, self.uploads, self.frees, self.dropped, self.arrays, self.call = [], [], [], [], [], None
+        self.drop_computation()

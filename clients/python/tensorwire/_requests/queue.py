@@ -8,7 +8,7 @@ import secrets
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from tensorwire_engine.core.conversion import check_fits
@@ -22,7 +22,7 @@ from .._io.chunks import PIECE_BYTES, pieces_of
 from .._transport.drivers import Driver
 from .._transport.effects import Call, Steps
 from .._transport.retry import Endpoint
-from .batch import VALID, Batch, Outcome, Reference, Slot, StreamState, Upload, checked_deadline
+from .batch import VALID, Batch, Binding, Op, Outcome, Prefetch, Reference, Slot, StreamState, Upload, checked_deadline
 from .pins import Pins
 from .sender import Sender
 
@@ -35,6 +35,26 @@ _MOST_JSON_BYTES = 2**20
 _SMALL_DESCRIPTOR_BYTES, _BYTES_A_LAUNCH = 4096, 64
 _ENVELOPE_BYTES = 100
 """Enough for the JSON around the names of an op, or around a request's lists."""
+_TEMPORARY_JSON_BYTES = 250
+"""Enough for the entries of a call's input or output in `inputs`, `fetch` and `free`."""
+
+
+class BoundOp(NamedTuple):
+    """One call of a program, with all that goes in the same request."""
+
+    op: Op
+    uploads: list[Upload]
+    """Its temporary inputs."""
+    reads: list[Slot]
+    """The other tensors that it reads and that are not bound."""
+    updates: list[Slot]
+    """Those among `reads` that it also writes."""
+    outputs: list[Slot]
+    """New tensors that stay on the server."""
+    fetches: list[Slot]
+    """Outputs to fetch. One that is not among `outputs` is temporary."""
+    handles: object
+    """Whatever keeps the bound tensors alive."""
 
 
 class Queue:
@@ -60,6 +80,10 @@ class Queue:
         self._named: WeakValueDictionary[str, Slot] = WeakValueDictionary()
         self._numbers = itertools.count()
         self._full: list[Batch] = []
+        self._last_bound: Batch | None = None
+        """The last batch with a bound call. It stands for the last user of every bound tensor."""
+        self._bound_writes = 0
+        """Counts the work, other than bound calls, that a bound call may have to follow or to check."""
         self._most_ops: int = limits["max_ops"]
         self._most_inputs: int = limits["max_inputs"]
         self._most_fetches: int = limits["max_fetches"]
@@ -71,7 +95,8 @@ class Queue:
         # JSON and tensors each get half of a body, and half of the JSON is kept for the names of dropped tensors.
         json_room = min(limits["max_json_bytes"], limits["max_body_bytes"] // 2, 2 * _MOST_JSON_BYTES) // 2
         self._most_json_bytes = json_room - _ENVELOPE_BYTES
-        self._most_tensor_bytes = min(limits["max_body_bytes"] // 2, _MOST_TENSOR_BYTES)
+        self._largest_uploads: int = limits["max_body_bytes"] // 2
+        self._most_tensor_bytes = min(self._largest_uploads, _MOST_TENSOR_BYTES)
         self.pins = Pins(endpoint, path)
         self.sender = Sender(endpoint, path, self.pins, self._lock, json_room)
 
@@ -95,15 +120,32 @@ class Queue:
         slot = self.slot(desc, name)
         with self._lock:
             if slot.writer is None or slot.writer.is_done:
-                slot.desc, slot.workspace_key, slot.outcome, slot.exists = desc, None, VALID, True
+                slot.define(desc, VALID)
+                slot.exists = True
+                self._bound_writes += slot.is_bound
         return slot
+
+    def note_redefinition(self) -> None:
+        """Call this after giving a handle another slot, or a slot another outcome."""
+        with self._lock:
+            self._bound_writes += 1
+            Slot.redefinitions += 1
+
+    def bind(self, operation: Operation, slots: Mapping[str, Slot]) -> Binding:
+        """Binds some of the operation's inputs, for calls on the default stream."""
+        names = {argument: slot.name for argument, slot in slots.items()}
+        writes = [slot for argument, slot in slots.items() if argument in operation.written]
+        for slot in slots.values():
+            slot.is_bound = True
+        name = f"{self.prefix}{next(self._numbers):x}"
+        return Binding(name, names, _ENVELOPE_BYTES + _json_bytes(names), list(slots.values()), writes)
 
     def upload(self, stream: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> Steps[None]:
         """Queues a copy of a small array, or sends a large one now. Either way the caller may then reuse `values`."""
         if desc.size_bytes <= PIECE_BYTES:
             return self.upload_copy(stream, slot, desc, values)
-        self._check_upload(desc, values)
-        batch = self._add_upload(stream, Upload(slot, desc, values), alone=True)
+        self.check_upload(desc, values)
+        batch = self._add_upload(stream, _upload(slot, desc, values), alone=True)
         try:
             yield from self.sender.deliver(batch)
         except BaseException:
@@ -112,8 +154,8 @@ class Queue:
         self.sender.report(batch)
 
     def upload_copy(self, stream: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> None:
-        self._check_upload(desc, values)
-        self._add_upload(stream, Upload(slot, desc, b"".join(pieces_of(values, desc))))
+        self.check_upload(desc, values)
+        self._add_upload(stream, _upload(slot, desc, b"".join(pieces_of(values, desc))))
 
     def execute(
         self, stream: StreamState, primitive: Reference, operation: Operation, slots: Mapping[str, Slot]
@@ -121,20 +163,60 @@ class Queue:
         """Queues one op, and returns its batch. `slots` has a slot for every argument."""
         names = {argument: slots[argument].name for argument in operation.arguments}
         reads, writes = [*map(slots.__getitem__, operation.inputs)], [*map(slots.__getitem__, operation.written)]
-        text_bytes = len("".join(names)) + len("".join(names.values())) + 6 * len(names)
-        json_bytes = _ENVELOPE_BYTES + primitive.json_bytes + text_bytes
+        json_bytes = _ENVELOPE_BYTES + primitive.json_bytes + _json_bytes(names)
         with self._lock:
             batch = self._batch(stream, reads, writes, json_bytes, primitive=primitive)
-            batch.ops.append({"primitive": primitive.value, "args": names})
+            batch.ops.append(Op(primitive, names))
             batch.operands += reads
             batch.results += writes
             for argument, desc in operation.outputs.items():
-                slot = slots[argument]
-                slot.desc, slot.outcome = desc, batch.computed
-                slot.workspace_key = operation.workspace_key if argument == WORKSPACE else None
+                slots[argument].define(desc, batch.computed, operation.workspace_key if argument == WORKSPACE else None)
         return batch
 
+    def fits_one_request(self, inputs: Collection[MemoryDesc], fetches: int) -> bool:
+        """Whether a call may have this many temporaries."""
+        return (
+            len(inputs) <= self._most_inputs
+            and fetches <= self._most_fetches
+            and sum(desc.size_bytes for desc in inputs) <= self._largest_uploads
+            and (len(inputs) + fetches) * _TEMPORARY_JSON_BYTES <= self._most_json_bytes
+        )
+
+    def call(self, call: BoundOp, label: str | None = None) -> tuple[Batch, list[Array]]:
+        """Queues a bound call on the default stream. Gives its batch, and the list that receives what it fetches."""
+        op, uploads, reads, updates, outputs, fetches, handles = call
+        stream, binding = self.default_lane, op.binding
+        assert binding
+        temporaries = [upload.slot for upload in uploads] + [slot for slot in fetches if slot not in outputs]
+        json_bytes = op.primitive.json_bytes + binding.json_bytes + _json_bytes(op.args)
+        json_bytes += (len(uploads) + len(fetches)) * _TEMPORARY_JSON_BYTES
+        tensor_bytes = sum([upload.desc.size_bytes for upload in uploads])
+        with self._lock:
+            last = stream.last
+            if last and not last.is_sealed and not self._can_take(last, temporaries, len(uploads)):
+                last.is_sealed = True
+            batch = self._batch(
+                stream, reads, updates + outputs, json_bytes, tensor_bytes, primitive=op.primitive, binding=binding
+            )
+            batch.ops.append(op)
+            batch.handles.append(handles)
+            batch.uploads += uploads
+            batch.temporaries += temporaries
+            batch.operands += reads
+            batch.results += outputs
+            for slot in outputs:
+                slot.outcome = batch.computed
+            if fetches or label:
+                batch.fetches, batch.label, batch.is_sealed, batch.is_awaited = fetches, label, True, True
+            self._last_bound = batch
+            return batch, batch.arrays
+
     def fetch(self, slots: Sequence[Slot], chosen: StreamState | None = None) -> Steps[list[Array]]:
+        if prefetches := _prefetches(slots):
+            for batch, _, _ in prefetches:
+                yield from self.sender.deliver(batch)
+                self.sender.report_batch(batch)
+            return [values[place].copy() for _, values, place in prefetches]
         arrays: list[Array] = []
         names_that_fit = self._most_json_bytes // (max(len(slot.name) for slot in slots) + 3)
         names_a_batch = max(1, min(names_that_fit, self._most_fetches))
@@ -145,7 +227,7 @@ class Queue:
                 batch = self._batch(stream, group, (), sum(len(slot.name) + 3 for slot in group))
                 batch.fetches, batch.is_sealed = list(group), True
                 fetched = batch.arrays
-            yield from self._finish(batch)
+            yield from self.finish(batch)
             arrays += fetched
         return arrays
 
@@ -154,7 +236,7 @@ class Queue:
             batch = self._batch(slot.writer.stream if slot.writer else self.default_lane, (), [slot], 0, alone=True)
             batch.frees.append(slot)
             slot.outcome = Outcome(TensorNotFound(f"tensor {brief(slot.name)} was freed"))
-        yield from self._finish(batch)
+        yield from self.finish(batch)
 
     def flush(self, streams: Collection[StreamState]) -> Steps[None]:
         """Sends what is queued, and does not wait for it to run."""
@@ -170,7 +252,7 @@ class Queue:
             with self._lock:
                 batch = self._batch(stream, (), (), 0)
                 batch.is_sealed = batch.is_awaited = True
-            yield from self._finish(batch)
+            yield from self.finish(batch)
 
     def cancel(self, streams: Collection[StreamState]) -> Steps[None]:
         """Cancels the ops that have not started, here and on the server, and waits for those that have."""
@@ -210,22 +292,46 @@ class Queue:
                 self._full = [full for full in self._full if not full.is_done]
             self.sender.report_stream(batch.stream)
 
-    def _finish(self, batch: Batch) -> Steps[None]:
+    def finish(self, batch: Batch) -> Steps[None]:
+        """Sends the batch, waits until it has run, and raises the stream's first failure."""
+        if self.driver.blocks and not batch.call and batch.stream.unanswered():  # it need not wait for their answers
+            yield from self.sender.post(batch, wait=True)
         yield from self.sender.deliver(batch)
         self.sender.report(batch)
 
+    def send_ahead(self, batch: Batch) -> Steps[None]:
+        """Sends the batch without waiting for it to run, and on a blocking session without waiting for an answer."""
+        send = self.sender.post if self.driver.blocks else self.sender.deliver
+        yield from send(batch, wait=False)
+        if batch.stream.failure:
+            self.sender.report_stream(batch.stream)
+
+    def finish_labelled(self) -> Steps[None]:
+        """Waits for the batches that have a label, and raises any failure of theirs that no caller has seen."""
+        batch = self.default_lane.last
+        while batch and not (batch.is_done or batch.label):
+            batch = next((earlier for earlier in batch.after if earlier.stream is batch.stream), None)
+        if batch and not batch.is_done:
+            yield from self.sender.deliver(batch)
+        self.sender.report_unseen()
+
+    def _can_take(self, batch: Batch, temporaries: list[Slot], inputs: int) -> bool:
+        """Two calls of one program have the same temporaries, so they need two requests."""
+        return len(batch.uploads) + inputs <= self._most_inputs and set(temporaries).isdisjoint(batch.temporaries)
+
     def _add_upload(self, stream: StreamState, upload: Upload, *, alone: bool = False) -> Batch:
-        slot, desc, _ = upload
+        slot, desc = upload.slot, upload.desc
         json_bytes = _ENVELOPE_BYTES + len(slot.name) + 20 * len(desc.dims) + len(desc.format or "")
         with self._lock:
-            if user := slot.users.get(stream):  # a request uploads first, which would overtake that use
-                user.is_sealed = True
+            for user in slot.users.get(stream), self._last_bound if slot.is_bound else None:
+                if user:  # a request uploads first, which would overtake that use
+                    user.is_sealed = True
             batch = self._batch(stream, (), [slot], json_bytes, desc.size_bytes, alone=alone)
             batch.uploads.append(upload)
-            slot.desc, slot.workspace_key, slot.outcome = desc, None, batch.uploaded
+            slot.define(desc, batch.uploaded)
         return batch
 
-    def _check_upload(self, desc: MemoryDesc, values: Array) -> None:
+    def check_upload(self, desc: MemoryDesc, values: Array) -> None:
         if desc.size_bytes > (limit := self._largest_tensor):
             remedy = "the server's --max-tensor-bytes or TENSORWIRE_MAX_TENSOR_BYTES raises it"
             detail = f"the size in bytes of {desc} is {desc.size_bytes:,}, above the limit of {limit:,}; {remedy}"
@@ -241,15 +347,30 @@ class Queue:
         tensor_bytes: int = 0,
         *,
         primitive: Reference | None = None,
+        binding: Binding | None = None,
         alone: bool = False,
     ) -> Batch:
         """Finds or starts the batch for work on these slots, and records the work's size and dependencies in it."""
         self.driver.check_open()
+        writes_bound = any(slot.is_bound for slot in writes)
         outcomes = {slot.outcome: None for slot in reads}
+        if binding:
+            if binding.checked_at != self._bound_writes:
+                binding.unsettled = list({slot.outcome: None for slot in binding.reads})
+                reads, writes = [*reads, *binding.reads], [*writes, *binding.writes]
+            outcomes.update(dict.fromkeys(binding.unsettled))
         for outcome in outcomes:
             if outcome.error:
                 raise outcome.error._copy()
-        elsewhere = _dependencies_on_other_streams(stream, reads, writes) if len(self.streams) > 1 else ()
+        if binding:
+            binding.unsettled = [outcome for outcome in binding.unsettled if not outcome.is_final]
+            binding.checked_at = self._bound_writes
+        elsewhere = _dependencies_on_other_streams(stream, reads, writes) if len(self.streams) > 1 else []
+        if stream is not self.default_lane and (writes_bound or any(slot.is_bound for slot in reads)):
+            self._bound_writes += 1
+            if self._last_bound and not self._last_bound.is_done:
+                elsewhere.append(self._last_bound)
+        self._bound_writes += writes_bound
         for other in elsewhere:  # a batch that others wait for takes no more work, so no two wait for each other
             other.is_sealed = True
 
@@ -293,6 +414,20 @@ class Queue:
         )
 
 
+def _upload(slot: Slot, desc: MemoryDesc, source: bytes | Array) -> Upload:
+    return Upload(slot, desc, source, {"name": slot.name, **desc.to_json()})
+
+
+def _json_bytes(names: dict[str, str]) -> int:
+    return len("".join(names)) + len("".join(names.values())) + 6 * len(names)
+
+
+def _prefetches(slots: Sequence[Slot]) -> list[Prefetch]:
+    """None at all, unless the current value of every slot was fetched by the batch that computed it."""
+    current = [slot.prefetch for slot in slots if slot.prefetch and slot.prefetch.batch is slot.writer]
+    return current if len(current) == len(slots) else []
+
+
 def _launches(primitive: Reference) -> int:
     """For a program that an eager op carries as its descriptor, a generous estimate from the descriptor's size."""
     is_large_and_inline = not primitive.descriptor and primitive.json_bytes > _SMALL_DESCRIPTOR_BYTES
@@ -301,6 +436,6 @@ def _launches(primitive: Reference) -> int:
 
 def _dependencies_on_other_streams(
     stream: StreamState, reads: Collection[Slot], writes: Collection[Slot]
-) -> Sequence[Batch]:
+) -> list[Batch]:
     earlier = {slot.writer for slot in reads}.union(*(slot.users.values() for slot in writes))
     return [other for other in earlier if other and other.stream is not stream and not other.is_done]

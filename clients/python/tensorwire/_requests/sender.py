@@ -1,4 +1,9 @@
-"""Sends batches in order, so that each runs at most once, and applies their answers to the client's state."""
+"""Sends batches in order, so that each runs at most once, and applies their answers to the client's state.
+
+A stream may have several batches in flight, each on a connection of its own. Each names the one before it, and the
+server accepts it only after that one. Answers are read oldest first, and only the oldest batch is ever sent again. So
+when the server refuses a batch, none of the later ones has run, and they go back to the queue.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +17,11 @@ from weakref import WeakSet
 from tensorwire_engine.core.errors import (
     AlreadyExecuted,
     Busy,
+    CallNotFound,
     Cancelled,
     DeadlineExceeded,
     OutOfMemory,
+    OutOfOrder,
     PrimitiveNotFound,
     TensorInvalid,
     TensorNotFound,
@@ -22,15 +29,18 @@ from tensorwire_engine.core.errors import (
     Unavailable,
 )
 from tensorwire_engine.core.lru import LRU
-from tensorwire_engine.wire.framing import SEQUENCE_HEADER
+from tensorwire_engine.wire.framing import AFTER_HEADER, SEQUENCE_HEADER, UNANSWERED_HEADER
 
-from .._transport.effects import Call, Holding, Steps
+from .._transport.effects import Call, Holding, Start, Steps
 from .._transport.retry import Endpoint
 from .batch import Batch, Slot, StreamState
 from .pins import Pins
 
 _SEQUENCE_STEP = 2**24
-_MOST_ATTEMPTS_TO_PIN = 16
+_MOST_ATTEMPTS_TO_RESTORE = 16
+_MOST_FLIGHTS = 8
+_MOST_BYTES_IN_FLIGHT = 2**28
+"""Of uploads, which are kept for a retry. Two batches may be in flight whatever their size."""
 
 
 class Sender:
@@ -43,6 +53,8 @@ class Sender:
         """Dropped tensors. Finalizers append here, on any thread and at any moment, so they take no lock."""
         self.profiles: dict[object, list[dict[str, Any]]] = {}
         """While there are any, requests ask for timings, and each of these lists gets them."""
+        self._unseen_failures: list[Batch] = []
+        """The batches with a label that have failed, and whose failure has not been raised."""
         self._program_caches: WeakSet[LRU[Any, Any]] = WeakSet()
         """The programs in these hold constants on the server, so the caches shrink when the server is out of memory."""
         self._strays: deque[str] = deque()
@@ -72,10 +84,36 @@ class Sender:
                 ready = due.pop()
                 yield Holding(ready.stream.lock, self._send(ready, wait or ready.is_awaited))
 
+    def post(self, batch: Batch, *, wait: bool) -> Steps[None]:
+        """Sends the batch, and leaves its answer for `deliver` or a later `post` to read. Needs a blocking driver.
+
+        It waits only for room among the batches in flight, and for unsent batches that must go first.
+        """
+        while blocker := (yield Holding(batch.stream.lock, self._start(batch, wait or batch.is_awaited))):
+            yield from self.deliver(blocker, wait=False)
+
     def report(self, batch: Batch) -> None:
-        self.report_stream(batch.stream)
+        if batch.stream.failure:
+            self.report_stream(batch.stream)
+        self.report_batch(batch)
+
+    def report_batch(self, batch: Batch) -> None:
         if error := batch.failure:
+            with self._lock, suppress(ValueError):
+                self._unseen_failures.remove(batch)
             raise error._copy()
+
+    def report_unseen(self) -> None:
+        """Raises the oldest failure of a batch with a label that no caller has seen. Later ones become its notes."""
+        if not self._unseen_failures:
+            return
+        with self._lock:
+            failures, self._unseen_failures = [batch.failure for batch in self._unseen_failures if batch.failure], []
+        if failures:
+            error = failures[0]._copy()
+            for later in failures[1:]:
+                error.add_note(later.detail)
+            raise error
 
     def report_stream(self, stream: StreamState) -> None:
         with self._lock:
@@ -94,14 +132,12 @@ class Sender:
 
     def cancel(self, stream: StreamState) -> Steps[None]:
         """Drops the ops and fetches of unsent batches, and asks the server to cancel those that were sent."""
-        error = Cancelled("the stream was cancelled before this work was sent")
         with self._lock:
             batch = stream.last
             while batch and not batch.is_done:
-                if batch.call is None and (batch.ops or batch.fetches):
-                    batch.computed.error = batch.failure = error
-                    batch.is_sealed = True
-                    batch.drop_computation()
+                batch.is_cancelled = batch.is_sealed = True
+                if batch.call is None:
+                    self._drop_if_doomed(batch)
                 batch = next((earlier for earlier in batch.after if earlier.stream is stream), None)
             up_to = {SEQUENCE_HEADER: str(stream.sequence)}  # so that a delayed copy of this call harms no later work
         yield from self._endpoint.exchange(Call("POST", f"{stream.path}/cancel", up_to))
@@ -122,14 +158,41 @@ class Sender:
             has_freed = True
         return has_freed
 
+    def _start(self, batch: Batch, wait: bool) -> Steps[Batch | None]:
+        """Puts the batch in flight, or gives a batch whose answer must be read first."""
+        with self._lock:
+            batch.is_sealed = True
+            if batch.is_done or batch.flight:
+                return None
+            flying = batch.stream.unanswered()
+            earlier = [other for other in batch.after if not (other.is_done or other in flying)]
+        if flying and not _may_follow(flying, batch):
+            return flying[0]
+        if earlier:
+            return earlier[0]
+        if call := self._prepare(batch, wait):
+            if flying:
+                order = {AFTER_HEADER: str(flying[-1].sequence), UNANSWERED_HEADER: str(flying[0].sequence)}
+                call = call._replace(headers={**call.headers, **order})
+            try:
+                batch.flight = yield Start(call)
+            except Unavailable:
+                return batch
+        return None
+
     def _send(self, batch: Batch, wait: bool) -> Steps[None]:
         while call := self._prepare(batch, wait):
+            flight, batch.flight = batch.flight, None
             try:
-                reply = yield from self._endpoint.exchange(call, is_replayed=True)
+                reply = yield from self._endpoint.exchange(call, is_replayed=True, flight=flight)
+            except OutOfOrder:  # the batches before it have been answered since, so it now goes without a condition
+                if not flight:
+                    raise
+                batch.attempts -= 1
             except (Busy, Unavailable):
                 raise
             except TensorwireError as error:
-                if not (yield from self._can_try_again(batch, error)):
+                if not (yield from self._can_try_again(batch, error, wait)):
                     self._settle_failure(batch, error)
                 # Its uploads follow, and must not keep the caller waiting for the queue that it has given up on.
                 wait = wait and not isinstance(error, Cancelled | DeadlineExceeded)
@@ -145,18 +208,27 @@ class Sender:
     def _prepare(self, batch: Batch, wait: bool) -> Call | None:
         with self._lock:
             if batch.call is None and not batch.is_done:
-                # A name whose new value was refused may still hold an old one, which no op may read in its place.
-                if error := next((outcome.error for outcome in batch.needs if outcome.error), None):
-                    self._drop_computation(batch, error)
+                self._drop_if_doomed(batch)
                 if not batch.is_done:
                     stream = batch.stream
                     stream.sequence = (stream.sequence // _SEQUENCE_STEP + 1) * _SEQUENCE_STEP + self._own_remainder
+                    stream.numbered = [*stream.unanswered(), batch]
                     batch.frees = [slot for slot in batch.frees if slot.exists]
-                    batch.dropped, batch.attempts = self._take_garbage(batch), 0
-                    batch.call = batch.encode(stream.sequence, wait, profile=bool(self.profiles))
+                    batch.sequence, batch.dropped, batch.attempts = stream.sequence, self._take_garbage(batch), 0
+                    batch.call = batch.encode(wait, profile=bool(self.profiles))
             return None if batch.is_done else batch.call
 
-    def _can_try_again(self, batch: Batch, error: TensorwireError) -> Steps[bool]:
+    def _drop_if_doomed(self, batch: Batch) -> None:
+        if batch.is_cancelled and (batch.ops or batch.fetches):
+            batch.computed.error = batch.failure = Cancelled("the stream was cancelled before this work was sent")
+            batch.drop_computation()
+        # A name whose new value was refused may still hold an old one, which no op may read in its place.
+        for outcome in batch.needs:
+            if outcome.error:
+                return self._drop_computation(batch, self._note_failure(batch, outcome.error))
+        return None
+
+    def _can_try_again(self, batch: Batch, error: TensorwireError, wait: bool) -> Steps[bool]:
         """Tries to remove the cause of a refusal, and says whether to send the batch again."""
         if isinstance(error, AlreadyExecuted) and batch.attempts == 1:
             self._unsend(batch)
@@ -171,7 +243,7 @@ class Sender:
             for cache in caches:
                 cache.shrink_to(1)
             return (yield from self.sweep(self._endpoint))
-        if isinstance(error, PrimitiveNotFound) and batch.pins and batch.attempts < _MOST_ATTEMPTS_TO_PIN:
+        if isinstance(error, PrimitiveNotFound) and batch.pins and batch.attempts < _MOST_ATTEMPTS_TO_RESTORE:
             try:
                 yield from self._pins.restore(list(batch.pins))
             except (Busy, Unavailable):
@@ -179,28 +251,54 @@ class Sender:
             except TensorwireError:
                 return False
             return True  # under the same sequence number, since an earlier attempt may still be on its way
+        if isinstance(error, CallNotFound) and batch.attempts < _MOST_ATTEMPTS_TO_RESTORE:
+            with self._lock:
+                for op in batch.ops:
+                    if op.binding:
+                        op.binding.is_sent = False
+                batch.call = batch.encode(wait or batch.is_awaited, profile=bool(self.profiles))
+            return True
         return False
 
     def _unsend(self, batch: Batch) -> None:
         with self._lock:
-            dropped, batch.dropped, batch.call = batch.dropped, [], None
+            self._take_back(batch.stream.unanswered())
+
+    def _take_back(self, batches: list[Batch]) -> None:
+        """Returns to the queue batches that the server has not accepted, and never will."""
+        for batch in batches:
+            flight, dropped = batch.flight, batch.dropped
+            batch.flight, batch.dropped, batch.call = None, [], None
             self.garbage.extend(dropped)
+            if flight:
+                flight.abandon()
+
+    def _note_failure(self, batch: Batch, error: TensorwireError) -> TensorwireError:
+        """Records the error for the caller who is to see it, and returns it as that caller will."""
+        if not batch.label:
+            batch.failure = error._copy()
+            batch.stream.failure = batch.stream.failure or batch.failure
+            return batch.failure
+        if not (batch.failure or (batch.is_cancelled and isinstance(error, Cancelled))):
+            self._unseen_failures.append(batch)
+        batch.failure = error._copy(detail=f"{batch.label} failed: {error.detail}")
+        return batch.failure
 
     def _settle_failure(self, batch: Batch, error: TensorwireError) -> None:
-        error = error._copy()
         with self._lock:
-            is_first_failure, batch.failure = batch.failure is None, error
-            batch.stream.failure = batch.stream.failure or error
+            is_first_failure, error = batch.failure is None, self._note_failure(batch, error)
             if error.accepted:
                 is_only_a_fetch = isinstance(error, TensorInvalid) and error.op is None
                 batch.computed.error = None if is_only_a_fetch else error
                 return self._settle(batch)
             dropped, batch.dropped, batch.call = batch.dropped, [], None
+            if not isinstance(error, AlreadyExecuted):  # which leaves open whether it ran, and so whether they did
+                self._take_back(batch.stream.unanswered())
             if isinstance(error, TensorNotFound | AlreadyExecuted):  # freeing a missing one would fail each request
                 self._strays.extend(slot.name for slot in dropped if slot.exists)
                 dropped = [slot for slot in dropped if not slot.exists]
             self.garbage.extend(dropped)
-            is_borrowed = any(not isinstance(upload.source, bytes) for upload in batch.uploads)
+            is_borrowed = any(not (upload.is_temporary or isinstance(upload.source, bytes)) for upload in batch.uploads)
             if is_first_failure and not is_borrowed and not isinstance(error, AlreadyExecuted):
                 return self._drop_computation(batch, error)
             batch.uploaded.error = batch.computed.error = error
@@ -208,8 +306,7 @@ class Sender:
 
     def _drop_computation(self, batch: Batch, error: TensorwireError) -> None:
         """Leaves the uploads to be sent on their own: the fault is seldom theirs, and they may be the only copy."""
-        batch.computed.error = batch.failure = error
-        batch.stream.failure = batch.stream.failure or error
+        batch.computed.error = error
         batch.drop_computation()
         if not batch.uploads:
             batch.release()
@@ -223,7 +320,9 @@ class Sender:
 
     def _take_garbage(self, batch: Batch | None) -> list[Slot]:
         """The dropped tensors that exist, and that nothing after `batch` needs."""
-        written = batch.written() if batch and self.garbage else set()
+        if not self.garbage:
+            return []
+        written = set().union(*map(Batch.written, batch.stream.numbered)) if batch else set()
         taken, room = [], self._garbage_json_bytes
         for _ in range(len(self.garbage)):
             slot = self.garbage.popleft()
@@ -237,3 +336,10 @@ class Sender:
     def _next_stray(self) -> str | None:
         with self._lock:
             return self._strays.popleft() if self._strays else None
+
+
+def _may_follow(flying: list[Batch], batch: Batch) -> bool:
+    """Whether the batch may join those in flight. An answer that has arrived is read first, to report failures soon."""
+    oldest = flying[0].flight
+    is_heavy = len(flying) > 1 and sum([own.tensor_bytes for own in (*flying, batch)]) > _MOST_BYTES_IN_FLIGHT
+    return oldest is not None and len(flying) < _MOST_FLIGHTS and not is_heavy and not oldest.has_landed()

@@ -18,20 +18,20 @@ from tensorwire_engine.onnx import ComputeDType, Model, Port
 from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.programs.model import Program
 
+from .._core.bound import BoundProgram
 from .._core.modes import Handle, Mode, io
-from .._core.primitive import Primitive
 from .._core.session import SessionCore
 from .._core.tensor import Tensor
 from .._io.arrays import as_argument, as_array
+from .._io.chunks import PIECE_BYTES
 from .._transport.effects import Blocking, Steps
 
 _PROGRAMS_KEPT = 256
 
 
 class _Built(NamedTuple):
-    primitive: Primitive[Any]
+    program: BoundProgram
     inputs: Mapping[str, str]
-    constants: Mapping[str, Tensor[Any]]
     outputs: Mapping[str, str]
 
 
@@ -73,15 +73,20 @@ class OnnxModel(Handle[Mode]):
                 (given[name],) = yield from self._queue.fetch([self._session._own(given[name])._slot])
         given = {name: self._checked(name, value) for name, value in given.items()}
         dims = {name: tuple(value.shape) for name, value in given.items()}
-        key = self._model.key(dims, given)
+        small = frozenset(name for name, value in given.items() if _is_small_array(value))
+        key = self._model.key(dims, given), small
         if (built := self._built.get(key)) is None:
-            built = self._built[key] = yield from self._build(dims, given)
-        arguments = {}
+            built = self._built[key] = yield from self._build(dims, given, small)
+        if self._queue.has_full_batches:
+            yield from self._queue.send_full_batches()
+        tensors, arrays = {}, {}
         for argument, name in built.inputs.items():
-            arguments[argument] = (
-                given[name] if isinstance(given[name], Tensor) else (yield from self._upload(given[name]))
-            )
-        results = built.primitive(**arguments, **built.constants)
+            if name in small:
+                arrays[argument] = given[name]
+            else:
+                is_remote = isinstance(given[name], Tensor)
+                tensors[argument] = given[name] if is_remote else (yield from self._upload(given[name]))
+        results = built.program.queue(tensors, arrays).tensors
         return {name: results[argument] for argument, name in built.outputs.items()}
 
     def __repr__(self) -> str:
@@ -108,14 +113,16 @@ class OnnxModel(Handle[Mode]):
                 raise InvalidArguments(f"the model takes a row-major tensor of {dtype}, got {value.desc}")
         return value
 
-    def _build(self, dims: Mapping[str, tuple[int, ...]], arrays: Mapping[str, Array]) -> Steps[_Built]:
-        lowered = yield Blocking(partial(self._model.lower, dims, arrays, self._compute_dtype))
+    def _build(
+        self, dims: Mapping[str, tuple[int, ...]], given: Mapping[str, Array], small: frozenset[str]
+    ) -> Steps[_Built]:
+        lowered = yield Blocking(partial(self._model.lower, dims, given, self._compute_dtype))
         constants = yield from self._uploaded_once(lowered.constants)
         operation = resolve(lowered.program)
-        primitive = Primitive(
-            self._session, lowered.program, operation, (yield from self._session._built_for(operation))
-        )
-        return _Built(primitive, lowered.inputs, constants, lowered.outputs)
+        built = yield from self._session._built_for(operation)
+        arrays = [argument for argument, name in lowered.inputs.items() if name in small]
+        program = BoundProgram(self._session, operation, built.reference, constants, {}, arrays)
+        return _Built(program, lowered.inputs, lowered.outputs)
 
     def _uploaded_once(self, arrays: Mapping[str, Array]) -> Steps[dict[str, Tensor[Mode]]]:
         tensors = {}
@@ -130,3 +137,8 @@ class OnnxModel(Handle[Mode]):
         yield from queue.send_full_batches()
         yield from queue.upload(queue.default_lane, tensor._slot, desc, array)
         return tensor
+
+
+def _is_small_array(value: Any) -> bool:
+    """Such an input is copied into the queue. A larger one is sent at once, from where it lies."""
+    return not isinstance(value, Tensor) and value.nbytes <= PIECE_BYTES

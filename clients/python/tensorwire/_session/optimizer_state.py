@@ -151,3 +151,4 @@ def _move(session: SessionCore[Any], tensor: AnyTensor, name: str | None) -> Non
 def _switch(tensor: AnyTensor, slot: Slot) -> None:
     Tensor(tensor._session, tensor._slot)  # a last handle, whose end frees the old value if it has no name
     tensor._slot = slot
+    tensor._queue.note_redefinition()

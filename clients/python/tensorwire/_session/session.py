@@ -178,11 +178,13 @@ class Session(SessionCore[Mode]):
     def flush(self) -> Steps[None]:
         """Sends what is queued on every stream, and returns while the server works on it."""
         yield from self._queue.flush(list(self._queue.streams.values()))
+        self._queue.sender.report_unseen()
 
     @io
     def wait(self) -> Steps[None]:
         """Returns when all that is queued has run, or raises the first failure."""
         yield from self._queue.wait(list(self._queue.streams.values()))
+        self._queue.sender.report_unseen()
 
     @io
     def cancel(self) -> Steps[None]:
@@ -242,7 +244,9 @@ class Session(SessionCore[Mode]):
         try:
             if self._keep and finish_work:
                 name_all_state(self)
-                yield from queue.wait([stream_state for stream_state in queue.streams.values() if stream_state.last])
+                yield from queue.wait([stream for stream in queue.streams.values() if stream.last])
+            if finish_work:
+                yield from queue.finish_labelled()
         except TensorwireError:
             yield from self._let_go()
             raise

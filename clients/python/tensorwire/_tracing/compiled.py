@@ -12,10 +12,11 @@ from typing import Any
 from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.lru import LRU
 
+from .._core.bound import BoundProgram
 from .._core.modes import Handle, Mode
 from .._core.session import SessionCore
 from .._io.trees import classes_and_keys
-from .._requests.batch import Batch, Reference
+from .._requests.batch import Batch
 from .._transport.effects import Steps
 from .guards import Contents, is_same_value
 from .reads import ReadTracker
@@ -30,7 +31,7 @@ class _GuardedTrace:
     """A recording, the guards that say whether a later call may reuse it, and its program on the server."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments, fields: Mapping[str, Any]) -> None:
-        self.program: Reference | None = None
+        self.program: BoundProgram | None = None
         """Set once it is built. The server keeps the program for as long as something holds this."""
         self._statics = _static_parts(arguments)
         tracker = ReadTracker(arguments.session._queue)
@@ -99,15 +100,16 @@ class Compiled(Handle[Mode]):
         queue = self._queue
         # Each call stays queued until the next one, so that reading its result at once costs no second request.
         if self._last and not self._last.is_done:
-            yield from queue.sender.deliver(self._last, wait=False)
-            queue.sender.report_stream(self._last.stream)
-        yield from queue.send_full_batches()
+            yield from queue.send_ahead(self._last)
+        if queue.has_full_batches:
+            yield from queue.send_full_batches()
         trace, replaced = self._trace_for(arguments)
         if trace.program is None:
-            trace.program = (yield from self._session._built_for(trace.recording.operation)).reference
+            built = yield from self._session._built_for(trace.recording.operation)
+            trace.program = trace.recording.bind(self._session, built.reference)
         del replaced  # held until now, so that an identical trace finds its program still built
-        result, self._last = trace.recording.queue(trace.program, arguments)
-        return result
+        self._last, outputs, _ = trace.program.queue(*trace.recording.inputs(arguments))
+        return trace.recording.returned.filled(outputs)
 
     def _trace_for(self, arguments: Arguments) -> tuple[_GuardedTrace, _GuardedTrace | None]:
         """A trace that is valid for this call, and the stale one that it replaces, if any."""

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, ClassVar
 from tensorwire_engine.core.errors import SessionNotFound, TensorwireError
 
 from .address import Address
-from .effects import Blocking, Call, Disconnect, Holding, Pause, Result, Steps
+from .effects import Blocking, Call, Disconnect, Finish, Holding, Pause, Result, Start, Steps
 from .fast_path import AsyncSocketTransport, SocketTransport
 from .interface import AsyncTransport, Transport
 
@@ -80,6 +80,12 @@ class SyncDriver(Driver):
             case Holding(lock, steps):
                 with lock:
                     return self.run(steps)
+            case Start(call):
+                self.check_open()
+                return self._execute.start(call)
+            case Finish(flight):
+                self.check_open()
+                return flight.reply()
             case Pause(seconds):
                 return time.sleep(seconds)
             case Blocking(function):

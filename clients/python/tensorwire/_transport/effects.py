@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tensorwire_engine.core.errors import Unavailable
+
+from .reply import Reply
 
 Result = TypeVar("Result")
 
@@ -22,6 +24,31 @@ class Call(NamedTuple):
     @property
     def is_execute(self) -> bool:
         return self.method == "POST" and self.path.endswith("/execute")
+
+
+class Flight(Protocol):
+    """A call that has been sent, and whose response has not been read."""
+
+    def has_landed(self) -> bool:
+        """Whether the response, or a network failure, has begun to arrive. It never waits."""
+
+    def reply(self) -> Reply:
+        """Waits for the response, and raises as `Transport.exchange` does."""
+
+    def abandon(self) -> None:
+        """Gives up the response."""
+
+
+class Start(NamedTuple):
+    """Sends a call, and gives its `Flight` once the body is no longer needed. Only a blocking driver does this."""
+
+    call: Call
+
+
+class Finish(NamedTuple):
+    """Waits for the `Reply` to a call that was started."""
+
+    flight: Flight
 
 
 class Pause(NamedTuple):
@@ -47,7 +74,7 @@ class Disconnect:
     """Closes the driver's connections for good."""
 
 
-Steps = Generator[Call | Pause | Holding | Blocking | Disconnect, Any, Result]
+Steps = Generator[Call | Start | Finish | Pause | Holding | Blocking | Disconnect, Any, Result]
 
 
 def disconnect() -> Steps[None]:

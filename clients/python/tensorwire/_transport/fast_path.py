@@ -10,14 +10,15 @@ from __future__ import annotations
 import asyncio
 import socket
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import httptools
 
 from .address import Address
-from .effects import Call
+from .effects import Call, Flight
 from .interface import CONNECT_SECONDS, SILENCE_SECONDS, AsyncTransport, Transport
 from .reply import Reply
 
@@ -118,73 +119,124 @@ class _ConnectionPool:
         return connection
 
     def _pieces(self, call: Call) -> Iterator[bytes | memoryview]:
-        """The request's bytes. The headers and the first piece of the body go in one write."""
-        headers = self._headers | dict(call.headers)
+        """The request's bytes, as writes. Small pieces are joined, and a large one is sent from where it lies."""
+        headers = {**self._headers, **call.headers}
         if isinstance(call.body, bytes):
             headers["Content-Length"] = str(len(call.body))
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        body = iter([call.body] if isinstance(call.body, bytes) else call.body())
-        yield f"{call.method} {self._address.parts.path}{call.path} HTTP/1.1\r\n{lines}\r\n".encode() + next(body)
-        yield from filter(None, body)
-
-    @contextmanager
-    def _reader_for(self, connection: socket.socket) -> Iterator[_ResponseReader]:
-        reader = _ResponseReader()
-        try:
-            yield reader
-        except OSError as error:
-            raise self._address.lost(error) from None
-        finally:
-            reader.parser = None  # breaks a reference cycle that would keep the arrays alive
-            if reader.is_complete and reader.keeps_alive:
-                self._idle.append((connection, time.monotonic()))
+        lines = "\r\n".join(map(": ".join, headers.items()))
+        small = bytearray(f"{call.method} {self._address.parts.path}{call.path} HTTP/1.1\r\n{lines}\r\n\r\n", "utf-8")
+        for piece in [call.body] if isinstance(call.body, bytes) else call.body():
+            if small and len(small) + len(piece) > _SMALL_BYTES:
+                yield memoryview(small)
+                small = bytearray()
+            if len(piece) > _SMALL_BYTES:
+                yield piece
             else:
-                connection.close()
+                small += piece
+        if small:
+            yield memoryview(small)
 
-    def _timeout_error(self, error: TimeoutError) -> Exception:
+    def _release(self, connection: socket.socket, reader: _ResponseReader, idle_since: float) -> None:
+        reader.parser = None  # breaks a reference cycle that would keep the arrays alive
+        if reader.is_complete and reader.keeps_alive:
+            self._idle.append((connection, idle_since))
+        else:
+            connection.close()
+
+    def _read_error(self, error: OSError) -> Exception:
         """A timeout with an errno comes from the operating system, and means that the peer is gone rather than slow."""
-        return error if error.errno else self._address.overdue()
+        is_silent = isinstance(error, TimeoutError) and not error.errno
+        return self._address.overdue() if is_silent else self._address.lost(error)
 
     def _close(self) -> None:
-        while connection := self._reuse():
-            connection.close()
+        with suppress(IndexError):
+            while True:
+                self._idle.pop()[0].close()
 
 
 class SocketTransport(_ConnectionPool, Transport):
     def exchange(self, call: Call) -> Reply:
-        connection = self._reuse() or self._connect(SILENCE_SECONDS)
-        with self._reader_for(connection) as reader:
-            with suppress(ConnectionError):  # the server may have sent an error before it closed
-                for piece in self._pieces(call):
-                    connection.sendall(piece)
-            try:
-                while not reader.is_complete:
-                    reader.received(connection.recv_into(reader.next_buffer()))
-            except TimeoutError as error:
-                raise self._timeout_error(error) from None
-        return reader.reply
+        return self._receive(self._send(call))
+
+    def start(self, call: Call) -> Flight:
+        return _SocketFlight(self, self._send(call))
 
     def close(self) -> None:
         self._close()
+
+    def _send(self, call: Call) -> socket.socket:
+        connection = self._reuse() or self._connect(SILENCE_SECONDS)
+        try:
+            for piece in self._pieces(call):
+                connection.sendall(piece)
+        except ConnectionError:  # the server may have sent an error before it closed
+            pass
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, OSError):
+                raise self._address.lost(error) from None
+            raise
+        return connection
+
+    def _receive(self, connection: socket.socket, sent_at: float | None = None) -> Reply:
+        """With `sent_at`, the response may have been waiting, and the connection idle, since that time."""
+        reader = _ResponseReader()
+        try:
+            while not reader.is_complete:
+                reader.received(connection.recv_into(reader.next_buffer()))
+        except OSError as error:
+            raise self._read_error(error) from None
+        finally:
+            self._release(connection, reader, sent_at or time.monotonic())
+        return reader.reply
+
+
+class _SocketFlight(Flight):
+    """It needs no thread: the response waits in the socket until it is asked for."""
+
+    def __init__(self, transport: SocketTransport, connection: socket.socket) -> None:
+        self._transport, self._connection, self._sent_at = transport, connection, time.monotonic()
+        self._closing = weakref.finalize(self, connection.close)
+        self._closing.atexit = False  # a session reads its last answers at exit
+
+    def has_landed(self) -> bool:
+        try:
+            self._connection.settimeout(0)
+            self._connection.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        finally:
+            self._connection.settimeout(SILENCE_SECONDS)
+        return True
+
+    def reply(self) -> Reply:
+        self._closing.detach()
+        return self._transport._receive(self._connection, self._sent_at)
+
+    def abandon(self) -> None:
+        self._closing()
 
 
 class AsyncSocketTransport(_ConnectionPool, AsyncTransport):
     async def exchange(self, call: Call) -> Reply:
         loop = asyncio.get_running_loop()
         connection = self._reuse() or await asyncio.to_thread(self._connect, 0)
-        with self._reader_for(connection) as reader:
+        reader, is_sent = _ResponseReader(), False
+        try:
             with suppress(ConnectionError):
                 for piece in self._pieces(call):
                     async with asyncio.timeout(SILENCE_SECONDS):
                         await loop.sock_sendall(connection, piece)
                     await asyncio.sleep(0)  # a socket that is always ready would starve other tasks
-            try:
-                while not reader.is_complete:
-                    async with asyncio.timeout(SILENCE_SECONDS):
-                        reader.received(await loop.sock_recv_into(connection, reader.next_buffer()))
-                    await asyncio.sleep(0)
-            except TimeoutError as error:
-                raise self._timeout_error(error) from None
+            is_sent = True
+            while not reader.is_complete:
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    reader.received(await loop.sock_recv_into(connection, reader.next_buffer()))
+                await asyncio.sleep(0)
+        except OSError as error:
+            raise self._read_error(error) if is_sent else self._address.lost(error) from None
+        finally:
+            self._release(connection, reader, time.monotonic())
         return reader.reply
 
     async def close(self) -> None:

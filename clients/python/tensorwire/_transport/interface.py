@@ -10,9 +10,11 @@ A transport moves bytes and nothing more: retries are in `retry`, and the meanin
 
 from __future__ import annotations
 
+import threading
+from concurrent.futures import Future
 from typing import Protocol
 
-from .effects import Call
+from .effects import Call, Flight
 from .reply import Reply
 
 CONNECT_SECONDS = 10
@@ -34,8 +36,36 @@ class Transport(Protocol):
             Unavailable: The connection broke. The server may or may not have acted on the call.
         """
 
+    def start(self, call: Call) -> Flight:
+        """`exchange`, without waiting for the response. The caller may change the body's buffers afterwards."""
+        return _FlightOnThread(self, call)
+
     def close(self) -> None:
         """Closes the connections that the transport itself opened."""
+
+
+class _FlightOnThread(Flight):
+    """For a transport whose library cannot send a request without waiting for the response."""
+
+    def __init__(self, transport: Transport, call: Call) -> None:
+        self._reply: Future[Reply] = Future()
+        copied = call._replace(body=b"".join(call.body())) if callable(call.body) else call
+        threading.Thread(target=self._run, args=(transport, copied), name="tensorwire request", daemon=True).start()
+
+    def has_landed(self) -> bool:
+        return self._reply.done()
+
+    def reply(self) -> Reply:
+        return self._reply.result()
+
+    def abandon(self) -> None:
+        """The thread ends when the server answers."""
+
+    def _run(self, transport: Transport, call: Call) -> None:
+        try:
+            self._reply.set_result(transport.exchange(call))
+        except Exception as error:
+            self._reply.set_exception(error)
 
 
 class AsyncTransport(Protocol):

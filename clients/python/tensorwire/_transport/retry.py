@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorwire_engine.core.errors import Busy, Unavailable
 
-from .effects import Call, Overdue, Pause, Steps, Unreachable
+from .effects import Call, Finish, Flight, Overdue, Pause, Steps, Unreachable
 from .reply import Reply
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 2.0
@@ -27,15 +27,18 @@ class Endpoint:
         headers, body = ({}, "") if fields is None else ({"Content-Type": "application/json"}, json.dumps(fields))
         return (yield from self.exchange(Call(method, path, headers, body.encode()))).fields
 
-    def exchange(self, call: Call, *, is_replayed: bool = False) -> Steps[Reply]:
+    def exchange(self, call: Call, *, is_replayed: bool = False, flight: Flight | None = None) -> Steps[Reply]:
         """`is_replayed` says that the server answers a repeat with the first call's result.
 
         Such a call is repeated after a silence for as long as its work takes, without using up `retry_seconds`.
+        `flight` is the call's first attempt, if that has been sent already.
         """
         deadline, pause, asked_pause = None, _FIRST_PAUSE, 0.0
         while True:
+            attempt: Call | Finish = Finish(flight) if flight else call
+            flight = None
             try:
-                reply: Reply = yield call
+                reply: Reply = yield attempt
                 reply.finish()
                 asked_pause = _retry_after(reply)
                 if error := reply.error():

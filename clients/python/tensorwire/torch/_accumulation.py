@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,18 +16,54 @@ from .._core.scope import AnyTensor
 from .._tracing.trace import Trace
 from ._export import Export
 from ._loss_terms import LossTerms
+from ._mirrors import wait_for
+from ._queued import Queued
 from ._uploaded import UploadedModel
 
 SumKey = tuple[int | None, str]
 """Which of the loss's counts divides a gradient, or None for its plain sums; and the parameter's name."""
 
 
+class Pending:
+    """Which sums hold gradients of micro-batches. Calls in flight leave that open: one that fails does nothing."""
+
+    def __init__(self) -> None:
+        self._answered: frozenset[SumKey] = frozenset()
+        """What the calls that have been answered have left."""
+        self._in_flight: deque[tuple[Queued, frozenset[SumKey] | None]] = deque()
+        """Each call with the sums that it adds to, or None for a step, which clears them all."""
+        self._since_step: frozenset[SumKey] = frozenset()
+
+    def note(self, queued: Queued, added: frozenset[SumKey] | None) -> None:
+        self._in_flight.append((queued, added))
+        self._since_step = frozenset() if added is None else _union(self._since_step, added)
+        self._catch_up(wait=False)
+
+    def exactly(self) -> frozenset[SumKey]:
+        self._catch_up(wait=True)
+        return self._answered
+
+    def for_step(self, names: frozenset[str]) -> frozenset[SumKey]:
+        """The sums that a step with gradients of `names` must use. It waits only if a failure could change the result.
+
+        An empty sum adds nothing to a gradient, but it would make the optimizer decay a parameter that has no other.
+        """
+        possible = reduce(_union, [added for _, added in self._in_flight if added], self._answered)
+        return self._since_step if possible == self._since_step and names_in(possible) <= names else self.exactly()
+
+    def _catch_up(self, wait: bool) -> None:
+        while self._in_flight and (wait or self._in_flight[0][0].batch.is_done):
+            queued, added = self._in_flight[0]
+            if queued.has_succeeded():
+                self._answered = frozenset() if added is None else _union(self._answered, added)
+            self._in_flight.popleft()
+
+
 class Accumulator:
     """Holds a sum of gradients for each objective of the loss and each parameter, and each objective's count."""
 
     def __init__(self, model: UploadedModel, zeros: Callable[[str], AnyTensor]) -> None:
-        self.pending: frozenset[SumKey] = frozenset()
-        """The sums that hold gradients of micro-batches."""
+        self.pending = Pending()
         self._model, self._zeros = model, zeros
         self._sums: dict[SumKey, AnyTensor] = {}
         self._counts: dict[int, AnyTensor] = {}
@@ -35,31 +73,34 @@ class Accumulator:
     def prepare(self, export: Export, names: frozenset[str]) -> frozenset[SumKey]:
         """Creates the sums that `add` needs, and gives their keys."""
         session, objectives = self._model.session, self._terms_of(export).keys
-        if self._generation != self._model.generation and not self.pending:  # the parameters may have new shapes
+        if self._generation != self._model.generation and not self.pending.exactly():  # shapes may be new
             self._sums, self._generation = {}, self._model.generation
             self._model.forget_programs()
-        keys = frozenset((objective, name) for objective in objectives for name in names)
-        if missing := keys - self._sums.keys():
+        keys = _sum_keys(tuple(objectives), names)
+        if missing := keys.difference(self._sums):
             sums = {key: self._zeros(key[1]) for key in missing}
             counts = {own: session.upload(0.0) for own in objectives if own is not None and own not in self._counts}
-            session.wait()
+            wait_for(session)
             self._sums |= sums
             self._counts |= counts
         return keys
 
     def add(self, export: Export, names: frozenset[str], inputs: Sequence[AnyTensor]) -> Any:
-        """Traces one micro-batch. Gives its loss and the new values of its inputs."""
+        """Traces one micro-batch. Gives its loss, in a list, and the new values of its inputs."""
         outputs, gradients, counts = self._differentiate(export, names, inputs)
         for key, gradient in gradients.items():
             self._sums[key] += gradient
         for objective, count in counts.items():
             self._counts[objective] += count
-        return outputs
+        loss, new_inputs = outputs
+        return [loss], new_inputs
 
-    def finish(self, export: Export, names: frozenset[str], inputs: Sequence[AnyTensor]) -> tuple[Any, Any]:
+    def finish(
+        self, pending: frozenset[SumKey], export: Export, names: frozenset[str], inputs: Sequence[AnyTensor]
+    ) -> tuple[Any, Any]:
         """Traces the last micro-batch and clears the sums. Gives what `add` does, and the whole batch's gradients."""
         outputs, sums, counts = self._differentiate(export, names, inputs)
-        earlier = sorted(self.pending, key=str)
+        earlier = sorted(pending, key=str)
         kept_counts = {objective: self._counts[objective] for objective, _ in earlier if objective is not None}
         for key in earlier:
             sums[key] = sums[key] + self._sums[key] if key in sums else self._sums[key]
@@ -110,6 +151,21 @@ class Accumulator:
             objective: count for objective, count in zip(terms.keys, counts, strict=True) if objective is not None
         }
         return (loss, new_inputs), gradients, counted
+
+
+@lru_cache(64)
+def names_in(keys: frozenset[SumKey]) -> frozenset[str]:
+    return frozenset(name for _, name in keys)
+
+
+@lru_cache(64)
+def _sum_keys(objectives: tuple[int | None, ...], names: frozenset[str]) -> frozenset[SumKey]:
+    return frozenset((objective, name) for objective in objectives for name in names)
+
+
+@lru_cache(64)
+def _union(first: frozenset[SumKey], second: frozenset[SumKey]) -> frozenset[SumKey]:
+    return first | second
 
 
 def _reciprocal(count: Any) -> Any:

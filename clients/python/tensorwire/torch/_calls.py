@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,7 @@ _SETTINGS = (type(None), bool, int, float, str, Enum, torch.dtype, torch.device)
 _DATA = (torch.Tensor, Tensor, np.ndarray, torch.SymInt)
 
 
-@dataclasses.dataclass(frozen=True)
-class TreeSpec:
+class TreeSpec(NamedTuple):
     """Nested tuples, lists, dicts, dataclasses and Hugging Face outputs, without their tensors. It is hashable."""
 
     build: Callable[..., Any] | None
@@ -31,21 +30,29 @@ class TreeSpec:
     children: tuple[TreeSpec, ...] = ()
 
     def filled(self, tensors: Iterator[Any]) -> Any:
-        children = [child.filled(tensors) for child in self.children]
-        return self.build(self.context, children) if self.build else next(tensors)
+        if self.build is None:
+            return next(tensors)
+        return self.build(self.context, [child.filled(tensors) for child in self.children])
+
+
+_TENSOR = TreeSpec(None)
 
 
 def take_apart(value: Any, tensors: list[Any], role: str) -> TreeSpec:
     """Appends the tensors in `value` to `tensors`, and gives its structure. `role` names `value` in an error."""
     if isinstance(value, _DATA):
         tensors.append(value)
-        return TreeSpec(None)
+        return _TENSOR
+    if type(value) is tuple:
+        return TreeSpec(_tuple, None, tuple([take_apart(child, tensors, role) for child in value]))
+    if type(value) is dict:
+        return TreeSpec(_mapping, tuple(value), tuple([take_apart(child, tensors, role) for child in value.values()]))
     if isinstance(value, (*_SETTINGS, np.generic)):
         return TreeSpec(_setting, (type(value), value))
     children, structure = pytree.tree_flatten(value, is_leaf=lambda child: child is not value)
     build: Callable[..., Any]
     context: Any
-    if isinstance(value, Mapping) and (structure.is_leaf() or type(value) is dict):
+    if isinstance(value, Mapping) and structure.is_leaf():
         build, context, children = _mapping, tuple(value), list(value.values())
     elif not structure.is_leaf():
         build, context = _registered, structure
@@ -60,6 +67,10 @@ def take_apart(value: Any, tensors: list[Any], role: str) -> TreeSpec:
 
 def _setting(context: tuple[type, Any], _: object) -> Any:
     return context[1]
+
+
+def _tuple(_: None, children: list[Any]) -> Any:
+    return tuple(children)
 
 
 def _mapping(keys: Sequence[Any], children: list[Any]) -> Any:

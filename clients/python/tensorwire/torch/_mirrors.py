@@ -16,7 +16,7 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -217,6 +217,19 @@ class Copy:
         return self.revision == self.mirror.revision
 
 
+class Copies:
+    """Several copies, with a check that costs one comparison while no mirror changes."""
+
+    def __init__(self, copies: list[Copy]) -> None:
+        self.copies = copies
+        self._checked_at = -1
+
+    def are_current(self) -> bool:
+        if self._checked_at != Clock.now and all(own.is_current for own in self.copies):
+            self._checked_at = Clock.now
+        return self._checked_at == Clock.now
+
+
 class Replica(Copy):
     """A local tensor's counterpart in one session. All models and optimizers of that session share it."""
 
@@ -326,9 +339,15 @@ def upload(session: Session, replicas: Iterable[Replica]) -> None:
         for replica in outdated:
             replica._send()
             advance(_size(replica.mirror))
-        session.wait()
+        wait_for(session)
     for replica in outdated:
         replica.revision = replica.mirror.revision
+
+
+def wait_for(session: Session) -> None:
+    """`session.wait`, except that the failure of an earlier step stays for the trainer to raise."""
+    queue = session._queue
+    queue.driver.run(queue.wait([queue.default_lane]))
 
 
 def download(mirrors: Iterable[Mirror]) -> None:
@@ -400,10 +419,10 @@ def _detach(reference: Callable[[], Session | None]) -> None:
             return
         if stale := _newer_in(session):
             try:
-                session.wait()
+                wait_for(session)
             except Unavailable:
                 raise
-            except TensorwireError:  # a step that failed unawaited changed nothing, and must not stop the download
+            except TensorwireError:  # work that failed unawaited has changed no weight, and must not stop the download
                 pass
             download(stale)
         for mirror in list(_MIRRORS):
@@ -414,10 +433,13 @@ def _detach(reference: Callable[[], Session | None]) -> None:
 
 
 def _detach_all() -> None:
-    for session in list(_SHOWS_PROGRESS):
-        _SHOWS_PROGRESS[session] = False  # it takes a thread, which cannot start at exit
-        if not (session._queue.driver.is_closed or session._queue.driver.is_inherited):
-            _detach(weakref.ref(session))
+    """Python prints what this raises, so a script's last steps cannot fail unnoticed."""
+    with ExitStack() as last:
+        for session in list(_SHOWS_PROGRESS):
+            _SHOWS_PROGRESS[session] = False  # it takes a thread, which cannot start at exit
+            if not ((queue := session._queue).driver.is_closed or queue.driver.is_inherited):
+                _detach(weakref.ref(session))
+                last.callback(queue.driver.run, queue.finish_labelled())
 
 
 def _newer_in(session: Session) -> list[Mirror]:

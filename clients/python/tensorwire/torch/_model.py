@@ -16,6 +16,7 @@ from .._session.session import Session
 from ._calls import Call, example_call
 from ._export import Export, Function
 from ._mirrors import LOCK
+from ._queued import Queued
 from ._results import needs_gradient, without_gradient
 from ._uploaded import UploadedModel, copied_state
 
@@ -54,8 +55,8 @@ class RemoteModel:
         model, call = self._model, Call(args, kwargs)
         with LOCK:
             export, queue = self._prepare(call)
-            results, new_inputs = queue()
-        results = model.deliver(export, call, results, new_inputs)
+            queued = queue()
+        results = queued.results(call)
         is_trainable = model.is_trainable and not self._evaluates
         if torch.is_grad_enabled() and (is_trainable or any(map(needs_gradient, call.originals))):
             results = list(map(without_gradient, results))
@@ -68,7 +69,7 @@ class RemoteModel:
     def __repr__(self) -> str:
         return f"<RemoteModel {type(self._model.root['model']).__name__} in {self._model.session}>"
 
-    def _prepare(self, call: Call) -> tuple[Export, Callable[[], Any]]:
+    def _prepare(self, call: Call) -> tuple[Export, Callable[[], Queued]]:
         model = self._model
         export = model.export(self._function, call, evaluates=self._evaluates)
         return export, model.program(export, lambda *inputs: model.write(export, inputs)[:2], export, call)

@@ -67,6 +67,8 @@ class Optimizer:
         self._model = model
         self._unpublished: dict[StateKey, torch.Tensor] = {}
         """State that exists on the server, but that `local.state` gets only once a step has used it."""
+        self._published: set[Update] = set()
+        """Updates that are known to use none of that state."""
         self._steps: Replica | None = None
         self._settings: set[object] = set()
         self._snapshot = Snapshot((), ())
@@ -146,7 +148,7 @@ class Optimizer:
         """Makes zeros on the server for those that are missing. Their local memory is untouched until it is read."""
         if not (zeros := {key: self.zeros(key[0]) for key in keys if key not in self.state}):
             return
-        self._model.session.wait()
+        _mirrors.wait_for(self._model.session)
         with torch.inference_mode(False):
             tensors = {key: torch.empty_like(self._model.parameters[key[0]]) for key in zeros}
         replicas = {key: self._replica(key[0], tensor) for key, tensor in tensors.items()}
@@ -155,10 +157,19 @@ class Optimizer:
             replica.assume(zeros[key])
         self.state |= replicas
         self._unpublished |= tensors
+        self._published.clear()
 
-    def publish(self, keys: Callable[[], Collection[StateKey]]) -> None:
+    def is_first_step(self, update: Update) -> bool:
+        """Whether the update uses state that `local.state` does not have yet."""
+        if not self._unpublished or update in self._published:
+            return False
+        if self._unpublished.keys().isdisjoint(update.state_keys()):
+            self._published.add(update)
+        return update not in self._published
+
+    def publish(self, update: Update) -> None:
         """Puts new state in `local.state`, as PyTorch does at a parameter's first step."""
-        for name, field in keys() if self._unpublished else ():
+        for name, field in update.state_keys():
             if (tensor := self._unpublished.pop((name, field), None)) is not None:
                 state = self.local.state[parameter := self._model.parameters[name]]
                 self._counts.publish(parameter, state, has_step=field != "momentum_buffer")

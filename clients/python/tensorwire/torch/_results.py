@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from tensorwire_engine.core.errors import Unimplemented
 
+from ._deferred import settle
 from ._watching import access
 
 _DETACHES = {torch.Tensor.detach, torch.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
@@ -73,10 +74,10 @@ def needs_gradient(value: object) -> bool:
 
 
 def unmark(value: Any) -> Any:
-    """Makes a marked tensor a plain one, in place."""
+    """Makes a marked tensor or a deferred loss a plain tensor, in place."""
     if type(value) is RemoteResult:
         value.__class__ = torch.Tensor  # type: ignore[assignment]
-    return value
+    return settle(value)
 
 
 def _plain_view(tensor: torch.Tensor) -> torch.Tensor:

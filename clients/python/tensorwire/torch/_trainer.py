@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -17,13 +17,17 @@ from .._session.session import Session
 from .._tracing.gradients import value_and_grad
 from ..optim import clip_by_global_norm
 from . import _saving
-from ._accumulation import Accumulator
+from ._accumulation import Accumulator, SumKey, names_in
 from ._calls import Call, example_call
+from ._deferred import DeferredLoss, Value
 from ._export import Export, Function
 from ._mirrors import LOCK, Clock
 from ._model import Outputs, RemoteModel, choosing, fields_of
 from ._optimizer import Optimizer, Update
+from ._queued import Queued
 from ._uploaded import UploadedModel, copied_state
+
+Result = TypeVar("Result")
 
 _REMOVE_HOOK = "which the server cannot run: remove it"
 
@@ -64,7 +68,11 @@ class Trainer:
         self._max_grad_norm = max_grad_norm
         self._evaluate = RemoteModel(uploaded, self._loss, evaluates=True)
         self._predict = RemoteModel(uploaded, choosing(model, outputs), evaluates=True)
-        self._norm: AnyTensor | None = None
+        self._name = type(model).__name__
+        self._step_count = 0
+        self._last_step: Queued | None = None
+        self._losses: deque[tuple[Queued, Value]] = deque()
+        """Of the calls in flight. A loss that has arrived lets go of its request, even if nobody reads it."""
         self._reached: tuple[object, frozenset[str]] = None, frozenset()
         """The optimizer's parameters that get a gradient, and the state of affairs for which that was worked out."""
         with LOCK:
@@ -73,16 +81,24 @@ class Trainer:
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Updates the weights by one batch, in one request, and gives its loss. The target is the last of `args`.
 
-        With a tensor of the session among the inputs, the loss is one too, and is not waited for.
+        It returns once the batch has been sent, and the loss waits for the server only when it is read. If the step
+        fails, reading its loss raises; so does a later call, if nothing has raised that failure yet. With a tensor of
+        the session among the inputs, the loss is such a tensor too.
         """
         call = Call(args, kwargs)
         with LOCK:
-            export, update, queue = self._prepare_step(call)
-            loss, new_inputs, norm = queue()
-        (loss,) = self._model.deliver(export, call, [loss], new_inputs)
-        self._norm, self._micro_batches.pending = norm, frozenset()
-        self._optimizer.publish(update.state_keys)
+            export, update, pending, queue = self._prepare_step(call)
+            is_first = self._optimizer.is_first_step(update)
+            self._last_step = queued = queue(f"step {self._step_count + 1} of {self._name}")
+            self._step_count += 1
+            if pending:
+                self._micro_batches.pending.note(queued, None)
         self._optimizer.local._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns
+        loss = self._loss_of(queued, export, call)
+        if is_first:  # the optimizer gets its state only if the step succeeds
+            queued.wait()
+            self._optimizer.publish(update)
+        self._model.session._queue.sender.report_unseen()
         return loss
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,28 +113,29 @@ class Trainer:
             added = micro_batches.prepare(export, names)
             key = export, names, "accumulate"
             queue = self._model.program(key, lambda *inputs: micro_batches.add(export, names, inputs), export, call)
-            loss, new_inputs = queue()
-        (loss,) = self._model.deliver(export, call, [loss], new_inputs)
-        micro_batches.pending |= added
+            queued = queue(f"a micro-batch before step {self._step_count + 1} of {self._name}")
+            micro_batches.pending.note(queued, added)
+        loss = self._loss_of(queued, export, call)
+        self._model.session._queue.sender.report_unseen()
         return loss
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The loss of a batch in eval mode, on the weights as they are now."""
-        return self._evaluate(*args, **kwargs)
+        return self._after_steps(self._evaluate(*args, **kwargs))
 
     def predict(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's outputs in eval mode, on the weights as they are now."""
-        return self._predict(*args, **kwargs)
+        return self._after_steps(self._predict(*args, **kwargs))
 
     def grad_norm(self) -> float:
         """The last step's gradient norm, before clipping. It needs a `max_grad_norm`, which may be infinite."""
-        if self._norm is None:
+        if self._last_step is None or self._max_grad_norm is None:
             raise InvalidArguments("there is a norm only after a step, and with a max_grad_norm")
-        return float(self._norm)
+        return float(self._last_step.arrays()[2].item())
 
     def state_dict(self, module: torch.nn.Module | None = None) -> OrderedDict[str, Any]:
         """A copy of the model's `state_dict()`, or of that of `module`, which later steps leave alone."""
-        return copied_state(self._model.root["model"] if module is None else module)
+        return self._after_steps(copied_state(self._model.root["model"] if module is None else module))
 
     def save(self, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None) -> None:
         """Writes the weights, the optimizer's state and settings, and the random state, as one safetensors file."""
@@ -133,7 +150,24 @@ class Trainer:
             return _saving.resume(path, self._model, self._optimizer)
 
     def __repr__(self) -> str:
-        return f"<Trainer of {type(self._model.root['model']).__name__} in {self._model.session}>"
+        return f"<Trainer of {self._name} in {self._model.session}>"
+
+    def _loss_of(self, queued: Queued, export: Export, call: Call) -> Any:
+        """Sends the call. It waits only if the model changes a local input, which the caller must find changed."""
+        if call.is_remote or queued.changes(call) or not queued.is_fetching:
+            return queued.results(call)[0]
+        queued.send()
+        with LOCK:
+            while self._losses and self._losses[0][0].batch.is_done:
+                self._losses.popleft()[1].advance()
+            dtype = cast(torch.dtype, export.dtypes[0])
+            self._losses.append((queued, value := queued.loss(dtype)))
+        return DeferredLoss(value, dtype)
+
+    def _after_steps(self, result: Result) -> Result:
+        """Gives `result`, unless a step has failed and nothing has raised that yet."""
+        self._model.session._queue.sender.report_unseen()
+        return result
 
     def _differentiable(self, call: Call) -> tuple[Export, frozenset[str]]:
         """Brings the server up to date. Gives the export, and the optimizer's parameters that it gives a gradient."""
@@ -149,23 +183,23 @@ class Trainer:
             self._reached = (export, Clock.now), names
         return export, self._reached[1]
 
-    def _prepare_step(self, call: Call) -> tuple[Export, Update, Callable[[], Any]]:
+    def _prepare_step(self, call: Call) -> tuple[Export, Update, frozenset[SumKey], Callable[[str], Queued]]:
         model, micro_batches = self._model, self._micro_batches
         export, names = self._differentiable(call)
-        pending = micro_batches.pending
-        update = self._optimizer.plan(names.union(name for _, name in pending) if pending else names)
+        pending = micro_batches.pending.for_step(names)
+        update = self._optimizer.plan(names | names_in(pending) if pending else names)
 
-        def body(*inputs: AnyTensor) -> tuple[AnyTensor, list[AnyTensor], AnyTensor | None]:
-            differentiate = micro_batches.finish if pending else self._differentiate
+        def body(*inputs: AnyTensor) -> tuple[list[AnyTensor], list[AnyTensor], AnyTensor | None]:
+            differentiate = partial(micro_batches.finish, pending) if pending else self._differentiate
             (loss, new_inputs), gradients = differentiate(export, names, inputs)
             norm = None
             if self._max_grad_norm is not None:
                 gradients, norm = clip_by_global_norm(gradients, self._max_grad_norm)
             self._optimizer.write(update, gradients)
-            return loss, new_inputs, norm
+            return [loss], new_inputs, norm
 
         writes = partial(self._optimizer.written_by, update)
-        return export, update, model.program((export, update, pending), body, export, call, writes)
+        return export, update, pending, model.program((export, update, pending), body, export, call, writes)
 
     def _differentiate(self, export: Export, names: frozenset[str], inputs: Sequence[AnyTensor]) -> tuple[Any, Any]:
         def forward(_: object) -> tuple[AnyTensor, list[AnyTensor]]:
@@ -187,7 +221,9 @@ class Trainer:
                     raise Unimplemented(f"{name} has a hook on its gradient, {_REMOVE_HOOK}")
 
     def _upload_between_steps(self, what: str) -> None:
-        if self._micro_batches.pending:
+        queue = self._model.session._queue
+        queue.driver.run(queue.finish_labelled())
+        if self._micro_batches.pending.exactly():
             raise InvalidArguments(f"{what} would lose the gradients of micro-batches: finish them with a step first")
         self._model.refresh()
         self._model.upload()

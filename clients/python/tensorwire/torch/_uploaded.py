@@ -15,19 +15,20 @@ from tensorwire_engine.core.errors import InvalidArguments, Unimplemented, brief
 from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.programs import functions
 
+from .._core.bound import BoundProgram
 from .._core.modes import refuse_in_trace
 from .._core.scope import AnyTensor
 from .._core.tensor import Tensor
-from .._requests.batch import Reference
 from .._session.session import Session
 from .._tracing.recording import Arguments, Recording
 from . import _mirrors
 from ._attributes import AttributeGuard, OutsideState, Reads
 from ._calls import Call
-from ._dtypes import stored_as, to_torch
+from ._dtypes import stored_as
 from ._export import Export, Function, Variant
-from ._mirrors import LOCK, Clock, Copy, Mirror, Replica, WriteSet
+from ._mirrors import LOCK, Clock, Copies, Copy, Mirror, Replica, WriteSet
 from ._progress import progress
+from ._queued import Queued
 from ._results import unmark
 from ._snapshot import REGISTRIES, Snapshot
 from ._tracing import state_of
@@ -47,13 +48,13 @@ _TRAINING = itemgetter("training")
 class _GuardedExport(NamedTuple):
     export: Export
     attributes: AttributeGuard
-    constants: list[Copy]
+    constants: Copies
     """The local tensors whose values were folded into it."""
 
 
 class _CachedProgram(NamedTuple):
     recording: Recording
-    reference: Reference
+    bound: BoundProgram
     """The server keeps the built program for as long as this is alive."""
     writes: list[WriteSet]
 
@@ -141,11 +142,11 @@ class UploadedModel:
             if found is None:
                 continue
             known.remove(found)
-            if all(own.is_current for own in found.constants):
+            if found.constants.are_current():
                 known.append(found)  # to be tried first
                 return found.export
             # A constant that has changed once is likely to change again, so it becomes an input.
-            self._capture(own.mirror.tensor() for own in found.constants if not own.is_current)
+            self._capture(own.mirror.tensor() for own in found.constants.copies if not own.is_current)
 
     def write(self, export: Export, inputs: Sequence[AnyTensor], extra: Sequence[Node] = ()) -> Written:
         """Adds the export's ops to the program that is being traced."""
@@ -167,9 +168,10 @@ class UploadedModel:
         export: Export,
         call: Call,
         writes: Callable[[], Iterable[Iterable[Replica]]] = tuple,
-    ) -> Callable[[], Any]:
+    ) -> Callable[..., Queued]:
         """Gives a function that queues `body` of the call's tensors. `body` is traced once for each key and shape.
 
+        That function takes the label of a training step, whose outputs are small and always come back with the answer.
         `writes` gives the groups of replicas that `body` updates, other than the export's buffers.
         """
         session, is_remote = self.session, tuple(isinstance(own, Tensor) for own in call.tensors)
@@ -181,16 +183,23 @@ class UploadedModel:
                 recording = Recording(body, arguments, {})
                 built = session._queue.driver.run(session._built_for(recording.operation))
             groups = [[self.replicas[name] for name in export.mutated_state], *writes()]
-            return _CachedProgram(recording, built.reference, list(map(WriteSet, groups)))
+            return _CachedProgram(recording, recording.bind(session, built.reference), list(map(WriteSet, groups)))
 
-        def queue() -> Any:
+        def queue(label: str | None = None) -> Queued:
             _mirrors.check_in()  # a build may have read a constant
             if "dropout_seed" in program.recording.operation.inputs:
                 session._randomness.follow(_draw_seed)
-            results = program.recording.queue(program.reference, arguments)[0]
-            for written in program.writes:
-                written.mark()
-            return results
+            recording, fetch = program.recording, bool(label) or not call.is_remote
+            run = program.bound.queue(
+                *recording.inputs(arguments), keep=call.is_remote, fetch=fetch, borrow=True, label=label
+            )
+            try:
+                for written in program.writes:
+                    written.mark()
+            except BaseException:
+                run.batch.copy_borrowed()
+                raise
+            return Queued(session, export, program.bound, recording.returned, run)
 
         self.upload()
         program = self._programs.get_or_make((key, arguments.key, is_remote), build)
@@ -199,22 +208,6 @@ class UploadedModel:
     def forget_programs(self) -> None:
         """For when a tensor that they hold has been replaced."""
         self._programs.clear()
-
-    def deliver(self, export: Export, call: Call, results: Sequence[Any], new_inputs: Sequence[Any]) -> list[Any]:
-        """Fetches the results as PyTorch's tensors, unless they are to stay on the server, and updates the inputs."""
-        wanted = [] if call.is_remote else [own for own in results if isinstance(own, Tensor)]
-        if not (wanted or new_inputs) and call.is_remote:
-            self.session.flush()
-            return list(results)
-        arrays = iter(self.session.fetch(*new_inputs, *wanted))
-        for position in export.mutated_inputs:
-            if not isinstance(call.originals[position], Tensor):
-                call.write_back(position, to_torch(next(arrays), call.dtypes[position]))
-        if call.is_remote:
-            return list(results)
-        dtypes: Sequence[Any] = export.dtypes
-        pairs = zip(results, dtypes, strict=True)
-        return [to_torch(next(arrays), dtype) if isinstance(own, Tensor) else own for own, dtype in pairs]
 
     def _as_input(self, values: Any, dtype: torch.dtype) -> Any:
         """An array of float64 would be stored as f32 unless its dtype is given."""
@@ -274,7 +267,8 @@ class UploadedModel:
         _mirrors.check_in()
         for constant in constants:
             constant.revision = constant.mirror.revision
-        known[:] = *known[-_MAX_EXPORTS_PER_VARIANT + 1 :], _GuardedExport(export, AttributeGuard(reads), constants)
+        guarded = _GuardedExport(export, AttributeGuard(reads), Copies(constants))
+        known[:] = *known[-_MAX_EXPORTS_PER_VARIANT + 1 :], guarded
         return known[-1]
 
     def _refuse_repeated_effect(self, variant: Variant, call: Call, varying: Sequence[set[int]]) -> None:

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 _OBSERVERS = "_tensorwire_observers"
 _ATTRIBUTES = "shape dtype device layout ndim nbytes itemsize requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta"
 _METHODS = "size dim numel nelement element_size stride is_contiguous is_floating_point is_complex __len__"
-_METADATA = {
+METADATA = {
     *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES.split()),
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     torch.Tensor.grad.__set__,  # type: ignore[union-attr]
@@ -64,7 +64,7 @@ class Watched:
                 observers[0].on_copy(args[0], lambda: func(*args, **kwargs))
                 return args[0]
             return func(*args, **kwargs)
-        elif func not in _METADATA and access(pytree.tree_leaves((args, kwargs))):
+        elif func not in METADATA and access(pytree.tree_leaves((args, kwargs))):
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)

@@ -1,0 +1,138 @@
+"""Calls a built program again and again, at a cost that does not grow with the number of its weights."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from tensorwire_engine.core.dtypes import Array, DType
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.primitives.contract.operation import Operation
+
+from .._io.arrays import as_argument
+from .._io.chunks import pieces_of
+from .._requests.batch import Batch, Binding, Op, Prefetch, Reference, Slot, Upload
+from .._requests.queue import BoundOp
+from .scope import AnyTensor, Feed
+from .session import SessionCore
+from .tensor import Tensor
+
+_FEW_TENSORS = 8
+"""Binding no more of a call's tensor arguments than this would save nothing."""
+_PACKERS = {
+    dtype: struct.Struct(code).pack for dtype, code in ((DType.F32, "<f"), (DType.F64, "<d"), (DType.S64, "<q"))
+}
+
+
+class Run(NamedTuple):
+    """One queued call."""
+
+    batch: Batch
+    tensors: dict[str, AnyTensor]
+    """The outputs that stay on the server."""
+    arrays: list[Array] | None
+    """Receives all the outputs, in the operation's order. None unless the call's own request fetches them."""
+
+
+class BoundProgram:
+    """A built program, with the tensors and the feeds that every call gives it."""
+
+    def __init__(
+        self,
+        session: SessionCore[Any],
+        operation: Operation,
+        primitive: Reference,
+        held: Mapping[str, AnyTensor],
+        feeds: Mapping[str, Feed],
+        arrays: list[str],
+    ) -> None:
+        """`arrays` names the inputs that each call gives as arrays. The caller has checked every descriptor."""
+        self.operation = operation
+        self._session, self._queue = session, session._queue
+        self._primitive = primitive
+        self._held, self._feeds = dict(held), feeds
+        self._held_slots = {argument: tensor._slot for argument, tensor in held.items()}
+        self._binding = self._queue.bind(operation, self._held_slots), dict[str, Slot]()
+        """With the tensor arguments that it includes."""
+        self._last_slots: dict[str, Slot] | None = None
+        inputs = {argument: operation.inputs[argument] for argument in (*feeds, *arrays)}  # small ones first
+        self._fits = self._queue.fits_one_request(inputs.values(), len(operation.outputs))
+        # Temporaries have the same names at every call, so the server sees the same request again.
+        self._temporaries = {name: self._queue.slot(desc) for name, desc in (inputs | operation.outputs).items()}
+        self._fields = {name: {"name": self._temporaries[name].name, **desc.to_json()} for name, desc in inputs.items()}
+
+    def queue(
+        self,
+        tensors: Mapping[str, AnyTensor],
+        arrays: Mapping[str, Array],
+        *,
+        keep: bool = True,
+        fetch: bool = False,
+        borrow: bool = False,
+        label: str | None = None,
+    ) -> Run:
+        """Queues one call. Its outputs stay on the server with `keep`, and come back with the answer with `fetch`.
+
+        With `borrow` the arrays are sent from where they lie. The caller must then call the batch's `copy_borrowed`
+        before it lets the user change them. Where the server's limits allow no `fetch`, the outputs are kept instead.
+        """
+        queue, operation, temporaries = self._queue, self.operation, self._temporaries
+        for argument, array in arrays.items():
+            queue.check_upload(temporaries[argument].desc, array)
+        if not self._fits:
+            fed = {argument: as_argument(feed.value(), feed.desc) for argument, feed in self._feeds.items()}
+            tensors = {**tensors, **{name: self._uploaded(name, array) for name, array in (fed | arrays).items()}}
+            sources: dict[str, Any] = {}
+            keep, fetch = True, False
+        else:
+            sources = {argument: _scalar_bytes(feed.value(), feed.desc) for argument, feed in self._feeds.items()}
+            sources |= arrays
+        uploads = [
+            Upload(temporaries[name], temporaries[name].desc, source, self._fields[name], True)
+            for name, source in sources.items()
+        ]
+        slots = {argument: tensor._slot for argument, tensor in tensors.items()}
+        binding, steady = self._binding_for(slots) if len(slots) > _FEW_TENSORS else self._binding
+        if steady:
+            slots = {argument: slots[argument] for argument in slots.keys() - steady.keys()}
+        outputs = {name: queue.slot(desc) if keep else temporaries[name] for name, desc in operation.outputs.items()}
+        args = {argument: temporaries[argument].name for argument in sources}
+        args |= {argument: slot.name for argument, slot in (slots | outputs).items()}
+        kept = {name: Tensor(self._session, slot) for name, slot in outputs.items()} if keep else {}
+        call = BoundOp(
+            Op(self._primitive, args, binding),
+            uploads if borrow else list(map(Upload.copied, uploads)),
+            reads=list(slots.values()),
+            updates=[slot for argument, slot in slots.items() if argument in operation.written],
+            outputs=list(outputs.values()) if keep else [],
+            fetches=list(outputs.values()) if fetch else [],
+            handles=(self._held, tensors) if steady else self._held,
+        )
+        batch, fetched = queue.call(call, label)
+        for place, slot in enumerate(outputs.values()) if keep and fetch else ():
+            slot.prefetch = Prefetch(batch, fetched, place)
+        return Run(batch, kept, fetched if fetch else None)
+
+    def _binding_for(self, slots: dict[str, Slot]) -> tuple[Binding, dict[str, Slot]]:
+        """Also binds the tensor arguments that the last call had too, such as weights that are passed in a dict."""
+        last, self._last_slots = self._last_slots or slots, slots
+        binding, steady = self._binding
+        same = slots if slots == last else dict(slots.items() & last.items())
+        if len(same) > len(steady) + _FEW_TENSORS or not steady.items() <= slots.items():
+            binding, steady = self._binding = self._queue.bind(self.operation, self._held_slots | same), same
+        return binding, steady
+
+    def _uploaded(self, argument: str, array: Array) -> AnyTensor:
+        queue, desc = self._queue, self.operation.inputs[argument]
+        tensor = Tensor(self._session, queue.slot(desc))
+        queue.upload_copy(queue.default_lane, tensor._slot, desc, array)
+        return tensor
+
+
+def _scalar_bytes(value: Any, desc: MemoryDesc) -> bytes:
+    if desc.size_bytes == desc.dtype.itemsize:
+        with suppress(KeyError, OverflowError, struct.error):  # the general way converts it, or says why it cannot
+            return _PACKERS[desc.dtype](value)
+    return b"".join(pieces_of(as_argument(value, desc), desc))
