@@ -108,8 +108,8 @@ class Compiled(Handle[Mode]):
             built = yield from self._session._built_for(trace.recording.operation)
             trace.program = trace.recording.bind(self._session, built.reference)
         del replaced  # held until now, so that an identical trace finds its program still built
-        self._last, outputs, _ = trace.program.queue(*trace.recording.inputs(arguments))
-        return trace.recording.returned.filled(outputs)
+        result, self._last = trace.recording.queue(trace.program, arguments)
+        return result
 
     def _trace_for(self, arguments: Arguments) -> tuple[_GuardedTrace, _GuardedTrace | None]:
         """A trace that is valid for this call, and the stale one that it replaces, if any."""

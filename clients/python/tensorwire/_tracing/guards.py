@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, MutableSequence
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
+from functools import partial
+from itertools import chain
 from types import MethodType
 from typing import Any
 
@@ -32,6 +34,11 @@ class Guard:
     def holds(self, is_equivalent: Comparison) -> bool:
         raise NotImplementedError
 
+    @classmethod
+    def in_bulk(cls, guards: Sequence[Any]) -> Callable[[], bool]:
+        """A quick check that nothing has been touched, for any number of guards of this class. Its loops are in C."""
+        raise NotImplementedError
+
     def undo_leak(self) -> str | None:
         """Puts back a value that the function replaced with a traced tensor, and returns its path."""
         return None
@@ -41,8 +48,22 @@ class Binding(Guard):
     """A variable or an attribute still refers to the same object."""
 
     def __init__(self, path: str, read: Callable[[], Any], write: Callable[[Any], object] | None = None) -> None:
-        self.path, self.value = path, read()
-        self._read, self._write = read, write
+        """`read` may raise `AttributeError` or `ValueError`, as it does for an empty slot or an empty cell."""
+        self._read_present, self._write = read, write
+        self.path, self.value = path, self._read()
+
+    @classmethod
+    def in_bulk(cls, guards: Sequence[Binding]) -> Callable[[], bool]:
+        reads = [guard._read if guard.value is ABSENT else guard._read_present for guard in guards]
+        values = [guard.value for guard in guards]
+
+        def hold() -> bool:
+            try:
+                return all(map(operator.is_, map(operator.call, reads), values))
+            except (AttributeError, ValueError):
+                return False
+
+        return hold
 
     def holds(self, is_equivalent: Comparison) -> bool:
         return (now := self._read()) is self.value or is_equivalent(now, self.value)
@@ -53,16 +74,34 @@ class Binding(Guard):
         self._write(self.value)
         return self.path
 
+    def _read(self) -> Any:
+        try:
+            return self._read_present()
+        except (AttributeError, ValueError):
+            return ABSENT
+
 
 class Items(Guard):
-    """A container still has the same objects in the same order. For a dict, `read` gives the keys, then the values."""
+    """A container still has the same objects in the same order. A dict has two `views`: its keys and its values."""
 
-    def __init__(self, path: str, container: Any, read: Callable[[Any], tuple[Any, ...]]) -> None:
-        self.path, self.items = path, read(container)
-        self._container, self._read = container, read
+    def __init__(self, path: str, container: Any, *views: Callable[[Any], Iterable[Any]]) -> None:
+        self._container, self._views = container, [partial(view, container) for view in views]
+        self.path, self.items = path, self._read()
+
+    @classmethod
+    def in_bulk(cls, guards: Sequence[Items]) -> Callable[[], bool]:
+        views = [view for guard in guards for view in guard._views]
+        lengths = [len(guard.items) // len(guard._views) for guard in guards for _ in guard._views]
+        items = [item for guard in guards for item in guard.items]
+
+        def hold() -> bool:
+            now = list(map(tuple, map(operator.call, views)))
+            return list(map(len, now)) == lengths and all(map(operator.is_, chain.from_iterable(now), items))
+
+        return hold
 
     def holds(self, is_equivalent: Comparison) -> bool:
-        now = self._read(self._container)
+        now = self._read()
         if len(now) != len(self.items):
             return False
         return all(map(operator.is_, now, self.items)) or all(
@@ -79,11 +118,14 @@ class Items(Guard):
     def undo_leak(self) -> str | None:
         if self.holds(operator.is_) or not isinstance(self._container, MutableMapping | MutableSequence):
             return None
-        now = dict(self._entries(self._read(self._container)))
+        now = dict(self._entries(self._read()))
         leaks = [(key, old) for key, old in self.entries() if _is_leak(now.get(key), old)]
         for key, old in leaks:
             self._container[key] = old
         return self.path_of(leaks[0][0]) if leaks else None
+
+    def _read(self) -> tuple[Any, ...]:
+        return tuple(chain.from_iterable(view() for view in self._views))
 
     def _entries(self, items: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
         if isinstance(self._container, dict):
@@ -97,6 +139,10 @@ class AttributeNames(Guard):
     def __init__(self, path: str, attributes: Mapping[str, Any], used: Collection[str]) -> None:
         self.path = f"the set of attributes of {path}"
         self._now, self._before, self._used = attributes.keys(), set(attributes), used
+
+    @classmethod
+    def in_bulk(cls, guards: Sequence[AttributeNames]) -> Callable[[], bool]:
+        return partial(operator.eq, [guard._now for guard in guards], [guard._before for guard in guards])
 
     def holds(self, is_equivalent: Comparison) -> bool:
         if self._now == self._before:
@@ -114,6 +160,30 @@ class Contents(Guard):
     def holds(self, is_equivalent: Comparison) -> bool:
         return self._read() == self._before
 
+    @classmethod
+    def in_bulk(cls, guards: Sequence[Contents]) -> Callable[[], bool]:
+        reads, before = [guard._read for guard in guards], [guard._before for guard in guards]
+        return lambda: all(map(operator.eq, map(operator.call, reads), before))
+
+
+class TensorDesc(Contents):
+    """A tensor still has its dims, dtype and layout."""
+
+    def __init__(self, path: str, tensor: Tensor[Any]) -> None:
+        super().__init__(f"the dims, dtype or layout of {path}", lambda: tensor.desc)
+
+    @classmethod
+    def in_bulk(cls, guards: Sequence[Contents]) -> Callable[[], bool]:
+        compare, checked_at = super().in_bulk(guards), -1
+
+        def hold() -> bool:
+            nonlocal checked_at
+            if (now := Slot.redefinitions) != checked_at and compare():
+                checked_at = now
+            return now == checked_at
+
+        return hold
+
 
 class Guards:
     """The guards of one trace. Together they prove that tracing again would give the same program."""
@@ -122,6 +192,7 @@ class Guards:
         self._unprovable: str | None = None
         """Why the guards prove nothing, if that is so."""
         self._guards: dict[Guard, None] = {}
+        self._quick_checks: list[Callable[[], bool]] = []
         self._tensors: dict[int, Tensor[Any]] = {}
         self._references: Counter[int] = Counter()
         self._unused_tensors: set[int] = set()
@@ -137,7 +208,7 @@ class Guards:
         self._references[id(tensor)] += 1
         if id(tensor) not in self._tensors:
             self._tensors[id(tensor)] = tensor
-            self.add(Contents(f"the dims, dtype or layout of {path}", lambda: tensor.desc))
+            self.add(TensorDesc(path, tensor))
 
     def give_up(self, reason: str) -> None:
         """Makes every later call trace again. `reason` completes "the function was traced again because"."""
@@ -155,10 +226,14 @@ class Guards:
         self._unused_tensors = {
             key for key, tensor in self._tensors.items() if self._references[key] == 1 and tensor._slot not in used
         }
+        kinds = dict.fromkeys(map(type, self._guards))
+        self._quick_checks = [kind.in_bulk([guard for guard in self._guards if type(guard) is kind]) for kind in kinds]
 
     def failure(self) -> str | None:
         """Why the trace cannot be reused now, or None if it can."""
-        return self._unprovable or ((path := self._first_change()) and f"{path} changed")
+        if self._unprovable or all(map(operator.call, self._quick_checks)):
+            return self._unprovable
+        return (path := self._first_change()) and f"{path} changed"
 
     def _first_change(self) -> str | None:
         substitutes: set[int] = set()

@@ -144,7 +144,7 @@ class ReadTracker:
 
     def _cell(self, cell: Any, name: str) -> Binding:
         if (key := (id(cell), name)) not in self._variables:
-            read = partial(_or_absent, getattr, cell, "cell_contents")
+            read = partial(getattr, cell, "cell_contents")
             self._variables[key] = Binding(name, read, partial(setattr, cell, "cell_contents"))
         return self._variables[key]
 
@@ -178,7 +178,7 @@ class ReadTracker:
             self._follow(self._variable(vars(value), chain[0], f"{path}.{chain[0]}"), chain[1:])
         elif len(chain) == 1 and chain[0] in purity.WRITERS.get(kind, ()):
             if kind in purity.CONTAINERS and id(value) not in self._append_only:
-                self._append_only[id(value)] = Items(path, value, tuple)  # in case code that runs later reads it
+                self._append_only[id(value)] = Items(path, value, iter)  # in case code that runs later reads it
         else:
             self._reach(value, path)
 
@@ -280,10 +280,10 @@ class ReadTracker:
         for base in purity.untrusted_classes(kind):
             for name, slot in vars(base).items():
                 if type(slot) is MemberDescriptorType and name not in _BOOKKEEPING:
-                    read, write = partial(_or_absent, slot.__get__, value), partial(slot.__set__, value)
+                    read, write = partial(slot.__get__, value), partial(slot.__set__, value)
                     self._add_attribute(name, Binding(f"{path}.{name}", read, write), is_reflected=True)
         if (attributes := _own_attributes(value)) is not ABSENT:
-            self.guards.add(Binding(f"{path}.__dict__", partial(_own_attributes, value)))
+            self.guards.add(Binding(f"{path}.__dict__", partial(object.__getattribute__, value, "__dict__")))
             self._add_attributes(attributes, path, value)
 
         if kind is FunctionType and not purity.is_trusted(value):
@@ -298,7 +298,7 @@ class ReadTracker:
         elif kind in purity.HOLDERS:
             self._add_items(Items(path, value, _referents))
         elif container := next((base for base in purity.CONTAINERS if issubclass(kind, base)), None):
-            self._add_items(self._append_only.get(id(value)) or Items(path, value, partial(_items, container)))
+            self._add_items(self._append_only.get(id(value)) or Items(path, value, *_views(container)))
 
     def _add_items(self, guard: Items) -> None:
         self.guards.add(guard)
@@ -343,13 +343,6 @@ class ReadTracker:
             self._for_reflection.append(binding)
 
 
-def _or_absent(read: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return read(*args)
-    except (AttributeError, ValueError):  # an empty slot, or an empty cell
-        return ABSENT
-
-
 def _own_attributes(value: object) -> Any:
     with suppress(AttributeError):
         if type(value).__dictoffset__:
@@ -357,9 +350,9 @@ def _own_attributes(value: object) -> Any:
     return ABSENT
 
 
-def _items(base: Any, container: Any) -> tuple[Any, ...]:
+def _views(base: Any) -> tuple[Callable[[Any], Any], ...]:
     """Reads through the methods of `base`, since those of a subclass could hide something."""
-    return (*base.keys(container), *base.values(container)) if issubclass(base, dict) else (*base.__iter__(container),)
+    return (base.keys, base.values) if issubclass(base, dict) else (base.__iter__,)
 
 
 def _referents(holder: object) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from .._core.session import SessionCore
 from .._core.tensor import Tensor
 from .._io.arrays import as_array, default_desc, is_array
 from .._io.trees import by_path, flatten, unflatten
-from .._requests.batch import Reference, Slot
+from .._requests.batch import Batch, Reference, Slot
 from .eager import Eager
 from .trace import Trace, Traced
 
@@ -125,6 +125,11 @@ class Recording:
 
     def bind(self, session: SessionCore[Any], primitive: Reference) -> BoundProgram:
         return BoundProgram(session, self.operation, primitive, self._held, self._feeds, self._array_names)
+
+    def queue(self, program: BoundProgram, arguments: Arguments) -> tuple[Any, Batch]:
+        """Queues one run. Returns the function's result, with new tensors, and the batch that will compute them."""
+        batch, outputs, _ = program.queue(*self.inputs(arguments))
+        return self.returned.filled(outputs), batch
 
     def inputs(self, arguments: Arguments) -> tuple[dict[str, AnyTensor], dict[str, Array]]:
         """A call's tensors and arrays, by the program's names for them."""
