@@ -79,7 +79,6 @@ def test_integers_of_mixed_types_stay_exact(session):
         (np.array([300], ">i2"), {"dtype": "u8"}, "u8 cannot hold 300"),
         (np.array([0.5], ml_dtypes.bfloat16), {"dtype": "s32"}, "s32 cannot hold 0.5"),
         (np.nan, {"dtype": "s8"}, "s8 cannot hold nan"),
-        ([0, 2], {"dtype": "bool"}, "bool cannot hold 2"),
         ([np.nan, 1e39], {}, "f32 cannot hold 1e"),
         ([70000], {"dtype": "f16"}, "f16 cannot hold 70000"),
         (np.append(np.zeros(2**20), -1e39)[::2], {}, "f32 cannot hold -1e"),
@@ -155,3 +154,7 @@ def test_too_high_a_rank_is_refused_at_once(session, rank):
     with pytest.raises(tw.InvalidArguments, match=f"rank {rank}"):
         session.upload(np.zeros((1,) * rank))
     assert earlier.numpy() == 1
+
+
+def test_a_mask_of_0_and_255_uploads_as_bool(session):
+    assert session.upload(np.uint8([0, 255]), dtype="bool").numpy().tolist() == [False, True]

@@ -126,7 +126,6 @@ def test_a_nearly_full_session_loads_what_it_saved(engine_name, path, limit):
         assert not session.tensor("v").numpy().any() and not session.tensor("w").numpy().any()
 
         path.write_bytes(good)
-        session.wait()
         w, v = map(session.load(path).get, "wv")
         assert w.desc.format == "ba"
         assert np.array_equal(w.numpy(), values) and np.array_equal(v.numpy(), -values)

@@ -231,3 +231,11 @@ def test_an_embedded_server_serves_a_thread_that_outlives_the_main_one(threads, 
         threading.Thread(target=lambda: (threading.main_thread().join(), work())).start()
     """
     assert python(source) == "[0.5 0.5]"
+
+
+def test_ctrl_c_does_not_drop_a_kept_sessions_queue(server, connect):
+    with pytest.raises(KeyboardInterrupt), tw.connect(server.url, token=server.token, engine="cpu", keep=True) as first:
+        w = first.upload([1.0], name="w")
+        w += 1
+        raise KeyboardInterrupt
+    assert connect(session=first.id).tensor("w").item() == 2

@@ -92,6 +92,7 @@ def load(session: SessionCore[Mode], path: str | os.PathLike[str]) -> Steps[Chec
 
         by_name = {slot.name: slot for slot in slots.values()}
         name_all_state(session)
+        yield from queue.wait(list(queue.streams.values()))  # lets the server drop the values that it holds for a retry
         checkpoint = yield from with_barrier(queue, send)
     checkpoint.metadata = {key: value for key, value in header.metadata.items() if not key.startswith(OWN_METADATA)}
     return checkpoint

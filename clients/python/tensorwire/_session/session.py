@@ -71,6 +71,8 @@ class Session(SessionCore[Mode]):
         stream_state = state_of(stream, self)
         stored = None if dtype is None else DType(dtype)  # type: ignore[arg-type]
         array = as_array(values, stored)
+        if stored is DType.BOOL:  # NumPy and PyTorch agree on what this means
+            array = array.astype(bool, copy=False)
         desc = MemoryDesc(array.shape, stored or nearest_dtype(array.dtype), format)
         tensor = Tensor(self, self._queue.slot(desc, name))
         yield from self._queue.send_full_batches()
@@ -242,9 +244,15 @@ class Session(SessionCore[Mode]):
             yield from self._let_go()
             raise
         try:
-            if self._keep and finish_work:
+            if self._keep:
                 name_all_state(self)
-                yield from queue.wait([stream for stream in queue.streams.values() if stream.last])
+                streams = [stream for stream in queue.streams.values() if stream.last]
+                if finish_work:
+                    yield from queue.wait(streams)
+                elif queue.driver.blocks:  # the heartbeat sends the queue, and gives up after a few seconds
+                    yield Blocking(self._heartbeat.finish)
+                else:
+                    yield from queue.flush(streams)
             if finish_work:
                 yield from queue.finish_labelled()
         except TensorwireError:
