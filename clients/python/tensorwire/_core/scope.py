@@ -28,6 +28,7 @@ class Feed(NamedTuple):
 
     desc: MemoryDesc
     value: Callable[[], Any]
+    is_seed: bool = False
 
 
 class Scope(Dispatcher[AnyTensor]):
@@ -48,7 +49,7 @@ class Scope(Dispatcher[AnyTensor]):
     def dropout_feeds(self) -> dict[str, Feed]:
         randomness = self.session._randomness
         return {
-            "dropout_seed": Feed(ONE_WHOLE, lambda: np.uint64(randomness.seed).view(np.int64)),
+            "dropout_seed": Feed(ONE_WHOLE, lambda: (randomness.seed + 2**63) % 2**64 - 2**63, is_seed=True),
             "dropout_offset": Feed(ONE_WHOLE, randomness.take),
         }
 

@@ -97,6 +97,8 @@ class Recording:
 
         passed = set(self._names.values())
         self._feeds = {name: own for name, own in trace.sources.items() if isinstance(own, Feed)}
+        self.draws = any(feed.is_seed for feed in self._feeds.values())
+        """Whether the program, or one inside it, draws random numbers."""
         self._held = {
             name: own for name, own in trace.sources.items() if isinstance(own, Tensor) and name not in passed
         }

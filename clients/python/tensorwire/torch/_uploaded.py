@@ -187,7 +187,7 @@ class UploadedModel:
 
         def queue(label: str | None = None) -> Queued:
             _mirrors.check_in()  # a build may have read a constant
-            if "dropout_seed" in program.recording.operation.inputs:
+            if program.recording.draws:
                 session._randomness.follow(_draw_seed)
             recording, fetch = program.recording, bool(label) or not call.is_remote
             run = program.bound.queue(
