@@ -167,9 +167,9 @@ class Optimizer:
             self._published.add(update)
         return update not in self._published
 
-    def publish(self, update: Update) -> None:
+    def publish(self, keys: Collection[StateKey]) -> None:
         """Puts new state in `local.state`, as PyTorch does at a parameter's first step."""
-        for name, field in update.state_keys():
+        for name, field in keys:
             if (tensor := self._unpublished.pop((name, field), None)) is not None:
                 state = self.local.state[parameter := self._model.parameters[name]]
                 self._counts.publish(parameter, state, has_step=field != "momentum_buffer")

@@ -61,7 +61,7 @@ def resume(path: str | os.PathLike[str], model: UploadedModel, optimizer: Optimi
     session._scope.together(assign)
     WriteSet([*weights.values(), *optimizer.state.values()]).mark()
     session.wait()
-    optimizer.publish(lambda: [key for key in saved if steps[key[0]]])
+    optimizer.publish([key for key in saved if steps[key[0]]])
     optimizer.set_step_counts(steps)
     for group, own in zip(optimizer.local.param_groups, record["settings"], strict=True):
         group.update({key: tuple(value) if key == "betas" else value for key, value in own.items()})

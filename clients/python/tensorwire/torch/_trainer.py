@@ -97,7 +97,7 @@ class Trainer:
         loss = self._loss_of(queued, export, call)
         if is_first:  # the optimizer gets its state only if the step succeeds
             queued.wait()
-            self._optimizer.publish(update)
+            self._optimizer.publish(update.state_keys())
         self._model.session._queue.sender.report_unseen()
         return loss
 
