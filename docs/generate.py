@@ -49,7 +49,7 @@ def _page(kind: str, contract: type[Descriptor]) -> Iterator[str]:
     yield f"# {kind}\n\n{inspect.cleandoc(contract.__doc__ or '')}"
     yield f"## Fields\n\nBesides `kind`, [`prop`]({_COMMON}#props) and [`math_mode`]({_COMMON}#arithmetic):"
     yield _table(["Field", "Type", "Default", "Description"], _fields(contract))
-    yield "## Arguments\n\nSome exist only where a field asks for them. A fixed one has no field, and is row-major."
+    yield "## Arguments\n\nSome exist only if a field enables them. A *fixed* argument has no field, and is row-major."
     yield _arguments(kind, contract)
     taken = ", ".join(f"[`{name}`]({_COMMON}#{name})" for name in contract._attributes)
     yield "## Attributes\n\n" + (f"The forward props take {taken}." if taken else "None.")

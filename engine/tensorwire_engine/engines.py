@@ -1,4 +1,4 @@
-"""Finds the machine's devices, and makes an engine of each when it is first asked for."""
+"""Discovers the machine's devices, and creates each one's engine on first use."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ class _Found(NamedTuple):
 
 
 class Engines:
-    """Touches no device until asked. `describe` and `get` may block; `opened` does not."""
+    """The machine's engines. No device is touched until it is needed. `describe` and `get` may block; `opened` does
+    not.
+    """
 
     def __init__(self, limits: Limits | None = None, cpu_threads: int | None = None) -> None:
         self.limits = limits or Limits()
@@ -38,7 +40,9 @@ class Engines:
         self._by_name: dict[str, Engine] = {}
 
     def describe(self) -> list[dict[str, Any]]:
-        """`id`, `kind` (cpu, opencl or numpy), `device_type` (cpu, gpu or accelerator), `name`, `memory_bytes`..."""
+        """Each engine's `id`, `kind` (cpu, opencl or numpy), `device_type` (cpu, gpu or accelerator), `name` and
+        more.
+        """
         return [{"id": id, **self._find(id).info} for id in self._ids()]
 
     def opened(self) -> dict[str, Engine]:
@@ -56,7 +60,7 @@ class Engines:
             return self._by_name[id]
 
     def tune(self, name: str) -> Iterator[str]:
-        """Measures an OpenCL device for the servers that start afterwards, and gives the lines of a report."""
+        """Measures an OpenCL device for the servers that start afterwards, and yields the lines of a report."""
         from .backends import opencl
 
         return opencl.tune(self.get(name).device)
@@ -82,7 +86,7 @@ class Engines:
         if id == "numpy":
             return _Found(numpy.describe(), numpy.NumpyDevice)
         if id == "cpu":
-            from .backends import cpu  # loads LLVM, which the other engines do without
+            from .backends import cpu  # loads LLVM, which the other engines do not need
 
             return _Found(cpu.describe(self._cpu_threads), lambda: cpu.CpuDevice(self._cpu_threads))
         return self._find_opencl()[id]

@@ -16,7 +16,7 @@ Format = Literal["text", "json"]
 
 _request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # has no dot, so a session id never matches
-_random = random.Random()  # the global generator belongs to the program that embeds the server
+_random = random.Random()  # the global generator belongs to the application that embeds the server
 
 
 def begin_request(given_id: str) -> str:
@@ -34,7 +34,7 @@ def log_everything(format: Format) -> None:
 
 
 def log_verbose_lines(format: Format) -> None:
-    """Configures only the verbose logger, for an embedded server. The host program controls all other logging."""
+    """Configures only the verbose logger, for an embedded server. The host application controls all other logging."""
     logger = logging.getLogger("tensorwire.verbose")
     logger.handlers, logger.propagate = [_handler(format)], False
     logger.setLevel(logging.INFO)

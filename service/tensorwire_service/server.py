@@ -38,7 +38,7 @@ else:
 
 __all__ = ["EmbeddedServer", "serve"]
 
-# Longer than any client's or proxy's, so that the server never closes a connection just as a request sets out on it.
+# Longer than any client's or proxy's idle timeout, so the server never closes a connection that is about to be reused.
 _KEEP_ALIVE_SECONDS = 3600
 _LOOPBACK = "127.0.0.1"
 _TICK_SECONDS = 0.25
@@ -120,7 +120,7 @@ class EmbeddedServer:
 
 class _Config(uvicorn.Config):
     def configure_logging(self) -> None:
-        """Keeps uvicorn from changing the logging of the program that embeds the server."""
+        """Keeps uvicorn from changing the logging of the application that embeds the server."""
 
 
 class _Server(uvicorn.Server):
@@ -189,7 +189,7 @@ async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
 
 
 def _given_state(settings: Settings) -> StateDirectory | None:
-    """The `state_dir`, if one is set. It is tested now, and not when there are sessions to lose."""
+    """The `state_dir`, if one is set. It is tested at start-up, before there are sessions to lose."""
     if settings.no_state_dir or not settings.state_dir:
         return None
     state = StateDirectory(settings.state_dir, settings.park_seconds)
@@ -227,7 +227,8 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # else it would ask the terminal
+        # Without a password, OpenSSL would prompt.
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
     except OSError as error:
         files = " and ".join(str(path) for path in (settings.tls_cert, settings.tls_key) if path)
         rule = "they must be a PEM certificate and its own private key, with no passphrase"

@@ -1,4 +1,4 @@
-"""What an operator can choose. Each field is also a `TENSORWIRE_*` variable and an option of `tensorwire serve`."""
+"""The server's settings. Each is also a `TENSORWIRE_*` variable and an option of `tensorwire serve`."""
 
 from __future__ import annotations
 
@@ -172,7 +172,7 @@ class Settings(BaseSettings):
         """Drops spaces and the carriage return of a Windows file. A blank value, as from `"$UNSET"`, is the default."""
         if not isinstance(value, str):
             return value
-        if value.strip() or info.field_name == "host":  # to sockets, an empty host is every address
+        if value.strip() or info.field_name == "host":  # sockets read an empty host as every address
             return value.strip()
         return cls.model_fields[str(info.field_name)].default
 

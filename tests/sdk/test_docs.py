@@ -1,4 +1,4 @@
-"""The examples in the pages on the SDK, on training and on the command run, and print what the pages say."""
+"""The examples in the manual run, and print what their pages say."""
 
 import os
 import re
@@ -20,7 +20,9 @@ def examples(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["sdk.md", "training.md", "monitoring.md"])
+@pytest.mark.parametrize(
+    "page", ["sdk.md", "training.md", "monitoring.md", pytest.param("tutorial.md", marks=pytest.mark.slow)]
+)
 def test_a_python_page(page, tmp_path, monkeypatch, capsys, server):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TENSORWIRE_TOKEN", server.token)

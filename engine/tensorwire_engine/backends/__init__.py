@@ -1,1 +1,1 @@
-"""The back ends. Each runs sweeps on one kind of device, and knows neither the primitives nor another back end."""
+"""The back ends. Each runs sweeps on one type of device, and knows nothing of the primitives."""

@@ -1,1 +1,1 @@
-"""Turns a primitive into launches: formulas, sweeps, their scheduling, and what a back end must offer."""
+"""Turns a primitive into launches: formulas, sweeps, their scheduling, and the interface of a back end."""

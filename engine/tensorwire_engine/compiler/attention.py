@@ -1,4 +1,4 @@
-"""The job of a device that can keep attention's scores out of memory."""
+"""The fused attention job, for devices that can keep the scores out of memory."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ from .expression import Expr, Type
 from .view import View
 
 PRODUCT = Expr("hole", Type.REAL)
-"""In the formula of a score: a query times a key."""
+"""The placeholder for query · key in the formula of a score."""
 
 
 class FusedAttention(NamedTuple):
-    """Its formulas run over the scores, `[N, H/G, G, L, S]`."""
+    """One fused attention, forward or backward. Its formulas are indexed like the scores, `[N, H/G, G, L, S]`."""
 
     dims: Dims
     views: Mapping[str, View]
-    """`[N, H/G, G, rows, columns]`, by argument. Backward takes `row_terms` for `dst` and `workspace`: four f32 for
-    each query, which are the two of its workspace, the sum of dst · diff_dst, and a spare one."""
+    """Each argument as `[N, H/G, G, rows, columns]`. Backward replaces `dst` and `workspace` by `row_terms`, which has
+    four f32 per query: the workspace's two, the sum of dst · diff_dst, and one unused.
+    """
     scale: float
     causal: bool
     score: Expr | None
-    """Where it is more than the scaled product. It leaves the causal mask out."""
+    """The formula of a score, or None if it is just the scaled product. It excludes the causal mask."""
     dropout: Mapping[str, Expr]
-    """Empty, or its `seed`, `counter`, `threshold` and `gain`. A probability is kept, and multiplied by the gain, if
-    `philox` of its row-major index exceeds the threshold."""
+    """Empty, or dropout's `seed`, `counter`, `threshold` and `gain`. A probability is kept, and multiplied by the gain,
+    if `philox` of its row-major index exceeds the threshold.
+    """
 
     @property
     def is_forward(self) -> bool:

@@ -1,7 +1,7 @@
-"""What a primitive costs to build and to run, counted from what it asks a device to compile.
+"""Estimates a primitive's cost to build and to run, from what it asks the device to compile.
 
-Work is in multiply-adds of a matrix product. Everything else is weighted by roughly how much slower it is, so the count
-follows the time within a small factor, and is the same on every machine and under any load.
+Work is measured in multiply-adds of a matrix product. Everything else is weighted by roughly how much slower it is. So
+the count tracks time within a small factor, and is the same on every machine and under any load.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from .limits import Limits, check_limit, option
 from .sort_scan import Book, Pass
 from .sweep import MatrixProduct, Sweep
 
-_STEP = 8  # of a formula, for one element
+_STEP = 8  # the work of one formula node on one element
 _HOST_LAUNCH, _DEVICE_LAUNCH = 2**20, 2**26
 
 
@@ -64,7 +64,7 @@ def _least_attention_work(operation: Operation) -> int:
 
 def _sweep_work(sweep: Sweep) -> int:
     elements, steps = math.prod(sweep.dims), _STEP * (len(sweep.nodes) + len(sweep.stores))
-    if product := MatrixProduct.find(sweep):  # each element of a factor or of the result is worked out only once
+    if product := MatrixProduct.find(sweep):  # each element of an operand or of the result is computed only once
         touched = elements // sweep.size(product.m) + elements // sweep.size(product.n) + sweep.rows
         return elements + steps * touched
     return elements * steps

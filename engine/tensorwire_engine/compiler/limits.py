@@ -21,40 +21,40 @@ class Percentage:
 
 @dataclass(frozen=True)
 class Limits:
-    """Each is a setting of the same name."""
+    """Each field is the server setting of the same name."""
 
     max_tensor_bytes: int = 16 * 2**30
     memory_limit: int | Percentage | None = None
-    """For each engine. None is 90% of the device's memory."""
+    """The limit for each engine. None means 90% of the device's memory."""
     session_memory_limit: int | None = None
     max_tensors: int = 2**18
-    """In one session."""
+    """Per session."""
     max_primitives: int = 4096
-    """Pinned in one session."""
+    """The primitives pinned in one session."""
     max_streams: int = 64
-    """In one session."""
+    """Per session."""
     max_running_requests: int = 4
-    """In one session. Its other streams wait for a turn."""
+    """Per session. The session's other streams wait for a turn."""
     max_queued_requests: int = 1024
-    """On one stream."""
+    """Per stream."""
     max_post_ops: int = MAX_POST_OPS
     max_program_ops: int = MAX_UNFOLDED_OPS
     max_program_depth: int = MAX_DEPTH
     max_recurrent_steps: int = 2**15
     """Steps times layers in one primitive. Each step is lowered separately."""
     max_cpu_work: int = 2**46
-    """Of one request on the cpu engine, as `cost.py` counts it."""
+    """The work of one request on the `cpu` engine, as `cost.py` counts it."""
     max_work: int = 2**53
-    """The same on any other engine."""
+    """The work of one request on any other engine."""
     max_builds: int = 8
-    """Running at once."""
+    """The builds that run at once."""
     max_queued_builds: int = 1024
-    """For one session."""
+    """Per session."""
     max_build_seconds: float = 600
     max_built_launches: int = 500_000
-    """In the large primitives that an engine keeps built. See `runtime/host_memory.py`."""
+    """The total launches of the large primitives that an engine keeps built. See `runtime/host_memory.py`."""
     cache_capacity: int = 1024
-    """In primitives, for each engine."""
+    """The number of primitives in each engine's cache."""
 
     def memory_limit_on(self, device_bytes: int) -> int:
         limit = self.memory_limit or Percentage(90)

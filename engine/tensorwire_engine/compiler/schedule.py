@@ -52,7 +52,7 @@ class Schedule:
                     self.launches.append(self.device.compile(box))
 
     def add_together(self, sweeps: Iterable[Sweep]) -> None:
-        """Sweeps without reductions that do not depend on each other, in as few launches as the device can."""
+        """Adds independent sweeps that have no reductions, in as few launches as the device allows."""
         together = []
         for sweep in sweeps:
             if sweep.rows and count_boxes(sweep) <= _MOST_BOXES:
@@ -70,9 +70,10 @@ class Schedule:
                 self.launches += self.device.compile_pass(job, self.scratch.book)
 
     def add_partial(self, sweep: Sweep) -> list[View]:
-        """Runs a one-pass sweep in as many parts as suits the device.
+        """Adds a sweep with one level of reductions, split into as many parts as suits the device.
 
-        Its stores to `PARTIAL` views are booked here. They are returned with a new first axis that counts the parts.
+        Its stores to `PARTIAL` views get their memory here. Those views are returned with a new first axis over the
+        parts.
         """
         with self._regular(sweep) as regular:
             parts = self.device.parts(*boxes(regular))
@@ -86,20 +87,20 @@ class Schedule:
         return [view.reshaped((parts, *view.dims)) for view in booked.values()]
 
     def unblocked(self, view: View) -> View:
-        """`view`, or a copy of it without blocks."""
+        """Returns `view`, or an unblocked copy if its layout is blocked."""
         if not view.is_blocked:
             return view
-        copy = self._plain_twin(view)
+        copy = self._unblocked_like(view)
         self._copy(view, copy)
         return copy
 
     @contextmanager
     def without_blocks(self, sweep: Sweep) -> Iterator[Sweep]:
-        """Swaps the blocked views for plain ones in the scratchpad. What is stored there is copied out at the end."""
-        stored = {view: self._plain_twin(view) for view, _ in sweep.stores if view.is_blocked}
+        """Replaces blocked views by unblocked copies in the scratchpad. Stored results are copied back at the end."""
+        stored = {view: self._unblocked_like(view) for view, _ in sweep.stores if view.is_blocked}
         yield sweep.with_views(lambda view: stored.get(view) or self.unblocked(view))
-        for view, twin in stored.items():
-            self._copy(twin, view)
+        for view, copy in stored.items():
+            self._copy(copy, view)
 
     @contextmanager
     def _regular(self, sweep: Sweep) -> Iterator[Sweep]:
@@ -110,7 +111,7 @@ class Schedule:
             with self.without_blocks(sweep) as plain:
                 yield plain
 
-    def _plain_twin(self, view: View) -> View:
+    def _unblocked_like(self, view: View) -> View:
         return self.scratch.book(MemoryDesc(view.dims, view.dtype, by_stride(view.strides)))
 
     def _copy(self, source: View, target: View) -> None:
@@ -121,17 +122,17 @@ class Schedule:
         for copy in copies:
             self.add(copy)
         if self.device.parts(sweep) > 1:
-            self._add_in_passes(sweep)
+            self._add_in_parts(sweep)
         else:
             self.launches.append(self.device.compile(sweep))
         self.launches += self.device.corrections(sweep)
 
-    def _add_in_passes(self, sweep: Sweep) -> None:
+    def _add_in_parts(self, sweep: Sweep) -> None:
         """Runs the first level of reductions in parts, merges them for each row, and schedules the rest."""
         early = [store for store in sweep.stores if not sweep.depth[store.value] and not sweep.is_per_row(store.view)]
         finished = self._first_reductions(sweep, early)
 
-        settled = _settled_by_first_pass(sweep)
+        settled = _settled_by_first_level(sweep)
         per_row = [store for store in sweep.stores if sweep.is_per_row(store.view) and store.value in settled]
         later = replace(sweep, stores=tuple(store for store in sweep.stores if store not in (*early, *per_row)))
         carried = {
@@ -140,14 +141,14 @@ class Schedule:
         }
         finish = Sweep((), (), (*per_row, *(Store(view, node) for node, view in carried.items())))
         finish = finish.with_nodes(finished.get)
-        # The partial results have an axis that counts the parts; every other view gains it here.
+        # The partial results have a leading axis over the parts, so add that axis to every other view.
         finish = finish.with_views(lambda view: view.expanded(0) if len(view.dims) == len(sweep.dims) else view)
         self.add(Sweep.of(finish.stores, [0], sweep.real))
         if later.stores:
             self.add(later.with_nodes(lambda node: load(carried[node], node.type) if node in carried else None))
 
     def _first_reductions(self, sweep: Sweep, beside: list[Store]) -> dict[Expr, Expr]:
-        """Runs the first pass in parts. Returns for each of its reductions the one that finishes it."""
+        """Adds the first level of reductions, in parts. Maps each of them to the reduction that merges its parts."""
         first = [node for node in sweep.reductions if sweep.depth[node] == 1]
         fields = {node: moment_fields(node) if node.type is Type.MOMENTS else [node] for node in first}
         values = [value for node in first for value in fields[node]]
@@ -167,12 +168,12 @@ PARTIAL = "(partial) "
 
 
 def partial_store(sweep: Sweep, value: Expr, index: int = 0) -> Store:
-    """A store whose place `add_partial` books."""
+    """A store of a partial result, whose memory `add_partial` books."""
     return Store(View.of(MemoryDesc(sweep.row_dims, value.type.dtype(sweep.real)), f"{PARTIAL}{index}"), value)
 
 
-def _settled_by_first_pass(sweep: Sweep) -> set[Expr]:
-    """The nodes that have one value a row, and need no later pass."""
+def _settled_by_first_level(sweep: Sweep) -> set[Expr]:
+    """The nodes that have one value per row, and depend on no reduction beyond the first level."""
     settled: set[Expr] = set()
     for node in sweep.nodes:
         if node.op in REDUCTIONS:
@@ -185,7 +186,7 @@ def _settled_by_first_pass(sweep: Sweep) -> set[Expr]:
 
 
 def _frontier(sweep: Sweep, settled: set[Expr]) -> list[Expr]:
-    """The settled nodes that the rest of the sweep uses, and that are worth computing once a row."""
+    """The settled nodes that the rest of the sweep uses, and that are worth computing once per row."""
     varying: set[Expr] = set()
     for node in sweep.nodes:
         if node.view or node.op in REDUCTIONS or not varying.isdisjoint(node.args):
@@ -196,14 +197,14 @@ def _frontier(sweep: Sweep, settled: set[Expr]) -> list[Expr]:
 
 
 def _without_trivial_reductions(sweep: Sweep) -> Sweep:
-    """A sweep whose rows have one element, which is its own sum, product, maximum and minimum."""
+    """Simplifies a sweep whose rows have one element, which is its own sum, product, maximum and minimum."""
     while node := next((own for own in sweep.reductions if own.type is not Type.MOMENTS), None):
         sweep = sweep.with_nodes({node: node.args[0] + 0 if node.op == "sum" else node.args[0]}.get)  # −0 + 0 is 0
     return sweep
 
 
 def _without_rows(sweep: Sweep) -> Sweep:
-    """A sweep whose rows are empty: every reduction of nothing is 0, and nothing is stored along a row."""
+    """Simplifies a sweep whose rows are empty: every reduction is 0, and only the per-row stores remain."""
 
     def zero(node: Expr) -> Expr | None:
         return constant(0, node.type) if node.op in REDUCTIONS or node.op == "field" else None

@@ -1,7 +1,8 @@
-"""Sorts, scans and locates: no sweep can do them, because a result depends on its neighbours, or its address on data.
+"""The sort, scan and locate jobs, which no sweep can express: a result depends on its neighbours, or its address on
+data.
 
-Their tensors are dense, row-major and never empty. Sweeps prepare and finish them, so these jobs meet no layout, and
-no dtype but f32, f64 and s64.
+Their tensors are dense, row-major and never empty. Sweeps convert their inputs and outputs, so these jobs need to
+handle no other layout, and only f32, f64 and s64.
 """
 
 from __future__ import annotations
@@ -14,17 +15,17 @@ from .view import View
 
 
 class Sort(NamedTuple):
-    """Puts each row of `keys`, s64 `[rows, length]`, in ascending order. Equal keys keep their order."""
+    """Sorts each row of `keys`, s64 `[rows, length]`, in ascending order. The sort is stable."""
 
     keys: View
     sorted_keys: View
-    """s64 `[rows, kept]`: only so many of the smallest are wanted."""
+    """s64 `[rows, kept]`: the `kept` smallest keys of each row."""
     origins: View
-    """Likewise: where in its row each of those was."""
+    """s64 `[rows, kept]`: each of those keys' original index in its row."""
 
 
 class Scan(NamedTuple):
-    """Running sums along the middle axis of `[rows, length, width]`, in an order that the dims alone decide.
+    """Running sums along the middle axis of `[rows, length, width]`, in an order that depends only on the dims.
 
     The error of an f32 sum grows no faster than the logarithm of the length. An s64 sum wraps around.
     """
@@ -33,17 +34,17 @@ class Scan(NamedTuple):
     sums: View
     """May be `values` itself."""
     keys: View | None = None
-    """Sorted s64 `[rows, length]`. Each run of equal keys is summed apart, and only its last sum is defined."""
+    """Sorted s64 `[rows, length]`, for a segmented sum. Only the last sum in each run of equal keys is defined."""
 
 
 class Locate(NamedTuple):
-    """Notes where each run of equal keys ends in a row of `keys`, sorted s64 `[rows, length]`."""
+    """Records where each run of equal keys ends in a row of `keys`, which is sorted s64 `[rows, length]`."""
 
     keys: View
     ends: View
-    """s64 `[rows, slots]`, by key. Keys outside it are passed over, and slots that no key names stay as they are."""
+    """s64 `[rows, slots]`, indexed by key. Keys out of range are skipped, and slots with no key are left unchanged."""
 
 
 Pass = Sort | Scan | Locate
 Book = Callable[[MemoryDesc], View]
-"""Gives a pass room in the scratchpad."""
+"""Allocates a job's temporary tensor in the scratchpad."""

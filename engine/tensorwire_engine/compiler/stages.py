@@ -28,11 +28,11 @@ class Number(NamedTuple):
 
 
 Location = Address | Number | None
-"""Of one argument of a stage. None is an output that need not be written."""
+"""Where one argument of a stage is. None marks an output that need not be written."""
 
 
 class Identity:
-    """A key that stands for one object, and keeps it alive."""
+    """A key that compares an object by identity, and keeps it alive."""
 
     __slots__ = ("_held",)
 
@@ -54,7 +54,7 @@ class Template(NamedTuple):
     aliases: tuple[Aliases, ...]
     cost: Cost
     configuration: object
-    """That of the device, when the template was made."""
+    """The device's configuration when the template was made."""
 
 
 class Placeholders(NamedTuple):
@@ -96,14 +96,14 @@ def _is_single_element(operation: Operation, name: str) -> bool:
 
 
 class SharedTemplates(LRU[Hashable, Template]):
-    """An engine's most recently used templates, for all its builds."""
+    """An engine's most recently used templates, shared by all its builds."""
 
     def __init__(self) -> None:
         super().__init__(_SHARED_TEMPLATES)
 
 
 class Templates:
-    """The templates of one build. They reach other builds only once their kernels have compiled."""
+    """The templates of one build. They are shared with other builds only after their kernels have compiled."""
 
     def __init__(self, shared: SharedTemplates, configuration: object) -> None:
         self.configuration = configuration

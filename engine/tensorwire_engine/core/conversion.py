@@ -18,7 +18,7 @@ _CHUNK_ELEMENTS = 2**16
 
 
 def convert_input(values: Array, dtype: DType) -> Array:
-    """`values` as `dtype`, after `check_fits`."""
+    """Converts `values` to `dtype`, and refuses any that it cannot hold."""
     check_fits(values, dtype)
     return convert(values, dtype)
 

@@ -1,4 +1,4 @@
-"""The strings under a model's fields, read only when a schema is wanted. Pydantic would read them all at import."""
+"""Reads the docstrings of a model's fields when a schema needs them. Pydantic would read them all at import."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def field_docstrings(model: type) -> dict[str, str]:
-    """A field that a subclass declares again has that declaration's string, or none."""
+    """Each field's docstring. If a subclass redeclares a field, only the new declaration's docstring counts."""
     found: dict[str, str] = {}
     for own in reversed(model.__mro__):
         if own.__module__.startswith("tensorwire"):

@@ -1,4 +1,4 @@
-"""Element types, and the one rule by which values are rounded into them."""
+"""Element types, and the rule by which computed values are rounded into them."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def accumulator(*dtypes: DType) -> DType:
 
 
 def nearest_dtype(source: np.dtype[Any]) -> DType:
-    """The dtype in which an array is stored when its owner names none."""
+    """The dtype in which an array is stored if the user names none."""
     if dtype := _NEAREST.get(source.name) or _BY_NUMPY_NAME.get(source.name):
         return dtype
     hint = "; .npy files cannot hold bf16 or f8: save them as float32, or as safetensors" if source.kind == "V" else ""
@@ -103,6 +103,6 @@ def convert(values: Array, dtype: DType) -> Array:
             own = np.iinfo(values.dtype)
             return np.asarray(np.clip(values, max(bounds.min, own.min), min(bounds.max, own.max))).astype(target)
         rounded = np.rint(values.astype(np.result_type(values.dtype, np.float32), copy=False))
-        # The largest s32 and s64 are no floats, so a clip to them would still overflow in the cast.
+        # The largest s32 and s64 are not exact floats, so clipping to them would still overflow in the cast.
         whole = np.nan_to_num(np.maximum(rounded, bounds.min)).astype(target)
         return np.asarray(np.where(rounded >= bounds.max, target.type(bounds.max), whole))

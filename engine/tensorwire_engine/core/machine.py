@@ -1,4 +1,4 @@
-"""What this process may use of the machine. In a container that is less than the machine has."""
+"""The cores and memory that this process may use, which in a container is less than the machine has."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Moves values on the host between logical order and a layout's bytes."""
+"""Converts arrays on the host between logical order and a layout's bytes."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _strided(raw: Array, desc: MemoryDesc) -> Array:
 
 
 def _places(desc: MemoryDesc) -> tuple[list[int], list[int], list[int]]:
-    """The physical shape, the order that groups its places by axis, and the dims with their padding."""
+    """The physical shape, the permutation that groups its axes by logical axis, and the padded dims."""
     places = tag_of(desc).places(desc.dims)
     by_axis = sorted(range(len(places)), key=lambda place: places[place][0])
     padded_dims = [math.prod(extent for owner, extent in places if owner == axis) for axis in range(len(desc.dims))]

@@ -1,4 +1,4 @@
-"""Threads that serve for as long as their process runs. A task keeps the context variables of its submitter."""
+"""Thread pools that keep working until the process exits. A task keeps its submitter's context variables."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ Result = TypeVar("Result")
 
 
 class Workers(Executor):
-    """Python's own pool refuses work once the main thread ends, and then holds up the exit until all of it is done.
+    """A pool of daemon threads.
 
-    An embedded server must go on serving other threads and exit handlers, and stop when its session closes.
+    `ThreadPoolExecutor` refuses work once the main thread ends, and delays the exit until its queue is empty. An
+    embedded server must instead keep serving other threads and exit handlers, and stop when its session closes.
     """
 
     def __init__(self, most: int, name: str) -> None:
@@ -41,7 +42,7 @@ class Workers(Executor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Ends the threads after what was submitted. Later work gets new ones."""
+        """Stops the threads once the submitted tasks are done. Later tasks start new threads."""
         with self._lock:
             threads, self._threads = self._threads, []
             tasks, self._tasks = self._tasks, SimpleQueue()
@@ -54,7 +55,7 @@ class Workers(Executor):
         thread = threading.Thread(target=self._serve, args=(self._tasks,), name=self._name, daemon=True)
         try:
             thread.start()
-        except RuntimeError:  # the system has no more threads, so the task waits for one of ours
+        except RuntimeError:  # the system is out of threads, so the task waits for an existing one
             if not self._threads:
                 raise
         else:
@@ -69,13 +70,16 @@ class Workers(Executor):
 
 
 class FairWorkers:
-    """Several owners' tasks on a few threads. A free one goes to the owner that has the fewest, and none gets all."""
+    """A pool that several owners share. A free thread goes to the owner with the fewest running tasks, and no owner
+    gets all the threads.
+    """
 
     def __init__(self, most: int, name: str) -> None:
         self._workers = Workers(most, name)
         self._share = max(most * 3 // 4, 1)
         self._lock = threading.Lock()
-        self._waiting: dict[Hashable, deque[tuple[Future[Any], Callable[[], Any]]]] = {}  # longest unserved first
+        # The owner that has waited longest comes first.
+        self._waiting: dict[Hashable, deque[tuple[Future[Any], Callable[[], Any]]]] = {}
         self._running: Counter[Hashable] = Counter()
 
     def waiting(self, owner: Hashable) -> int:
@@ -106,7 +110,7 @@ class FairWorkers:
                 self._waiting[owner] = tasks
             self._running[owner] += 1
         _run(*task)
-        del task  # a failure's traceback leads to this frame, and would hold the task's tensors in a cycle
+        del task  # a failure's traceback refers to this frame, and would keep the task's tensors in a cycle
         with self._lock:
             self._running -= Counter([owner])
         return True

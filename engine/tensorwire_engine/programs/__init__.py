@@ -1,4 +1,4 @@
-"""Programs: many ops as one primitive. Their contract, the functions that write them, and the passes that plan them."""
+"""Programs, which are many ops as one primitive: their contract, the functions that build them, and their passes."""
 
 from .kinds import register
 from .model import Program

@@ -1,1 +1,1 @@
-"""What crosses the network: requests, their binary framing, JSON values and safetensors. Free of I/O."""
+"""The wire formats: requests, their binary framing, JSON values and safetensors. Nothing here does I/O."""

@@ -1,7 +1,7 @@
 """The metadata that makes a safetensors file a checkpoint: a version, and CRC-32s of its header and of each tensor.
 
-The checksums cover what the file says and not how it is laid out. So they still hold after another safetensors writer
-has saved the same tensors and metadata in another order.
+The checksums cover the file's contents, not their order. So they still hold after another safetensors writer has saved
+the same tensors and metadata in another order.
 """
 
 from __future__ import annotations

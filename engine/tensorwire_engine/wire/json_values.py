@@ -16,7 +16,7 @@ from ..core.dtypes import Array, DType, convert
 from ..core.errors import InvalidArguments, brief
 from ..core.layout import MAX_RANK, Dims
 
-# The parser returns these very objects for the unquoted words, which tells them from a 1e999 that overflowed.
+# The parser returns these exact objects for the unquoted words, which distinguishes them from an overflowed 1e999.
 _NON_FINITE = {word: json.loads(word) for word in ("NaN", "Infinity", "-Infinity")}
 _S64 = np.iinfo(np.int64)
 _EXACT_IN_F64 = 2**53
@@ -141,11 +141,11 @@ def _shortest(values: Array, dtype: DType) -> Array:
         return exact
     if dtype is DType.F32:
         numbers = values.astype(str).astype(np.float64)
-        return np.where(numbers.astype(np.float32) == values, numbers, exact)  # readers round via f64
+        return np.where(numbers.astype(np.float32) == values, numbers, exact)  # clients parse as f64 and then round
     distinct, positions = np.unique(exact, return_inverse=True)
     numbers = distinct
     for digits in range(5, 0, -1):
         rounded = np.char.mod(f"%.{digits}g", distinct).astype(np.float64)
         numbers = np.where(convert(rounded, dtype).astype(np.float64) == distinct, rounded, numbers)
-    # 2050 would read back as the bf16 2048 too, but is no shorter. This also keeps the sign of a zero.
+    # Small integers print exactly: 2050 would also read back as the bf16 2048, but is no shorter. This keeps −0 too.
     return np.where((exact == np.rint(exact)) & (np.abs(exact) < 2**24), exact, numbers[positions])

@@ -57,13 +57,15 @@ class Entry(NamedTuple):
         return _DTYPES[self.dtype_name]
 
     def desc(self, keeps_f64: bool = False) -> MemoryDesc:
-        """The row-major tensor that holds it, in the dtype that `upload` would choose unless it `keeps_f64`."""
+        """The row-major memory descriptor for this entry, in the dtype that `upload` would choose unless
+        `keeps_f64`.
+        """
         if len(self.dims) > MAX_RANK:
             raise InvalidArguments(f"{brief(self.name)} has rank {len(self.dims)}, but a tensor has at most {MAX_RANK}")
         return MemoryDesc(self.dims, DType.F64 if keeps_f64 and self.dtype_name == "F64" else nearest_dtype(self.dtype))
 
     def converted(self, piece: bytes, dtype: DType) -> Array:
-        """Turns some of its bytes in the file into the bytes of the same values as `dtype`."""
+        """Converts a chunk of the entry's bytes to the bytes of the same values as `dtype`."""
         try:
             return convert_input(np.frombuffer(piece, self.dtype), dtype).view(np.uint8)
         except InvalidArguments as error:
@@ -119,7 +121,7 @@ class Header(NamedTuple):
         return self.entries[-1].end if self.entries else 0
 
     def encode(self) -> bytes:
-        """All of the file that comes before the values."""
+        """The bytes of the file that come before the values."""
         fields: dict[str, Any] = {_METADATA: self.metadata} if self.metadata else {}
         for name, dtype_name, dims, start, end in self.entries:
             if name == _METADATA:
@@ -160,7 +162,7 @@ def _entry(name: str, fields: object) -> Entry:
     match fields:
         case {"dtype": str(dtype_name), "shape": [*dims], "data_offsets": [start, end]} if len(dims) <= 64:
             if all(type(number) is int and 0 <= number < 2**64 for number in (*dims, start, end)) and start <= end:
-                dtype = _DTYPES.get(dtype_name)  # an unknown one is a fault only for whoever reads that tensor
+                dtype = _DTYPES.get(dtype_name)  # an unknown dtype is an error only if that tensor is read
                 if dtype is None or end - start == math.prod(dims) * dtype.itemsize:
                     return Entry(name, dtype_name, tuple(dims), start, end)
     raise _damaged(f"needs a dtype, a shape and data_offsets that agree for {brief(name)}, got {brief(fields)}")

@@ -20,14 +20,14 @@ from ..settings import Settings, host_of, is_loopback
 class BrowserGuard:
     def __init__(self, settings: Settings) -> None:
         self._allowed = set(settings.allowed_hosts)
-        # Beyond loopback, programs come through proxies and services whose names the server cannot know.
-        self._checks_programs = bool(self._allowed) or is_loopback(settings.host)
+        # Beyond loopback, non-browser clients come through proxies and services whose names the server cannot know.
+        self._checks_every_client = bool(self._allowed) or is_loopback(settings.host)
 
     def check(self, headers: Mapping[str, str]) -> None:
         host, origin = headers.get("host", ""), headers.get("origin")
         if origin is not None and origin.partition("://")[2].lower() != host.lower():
             raise Forbidden(f"a server without a token takes no requests from web pages, such as {brief(origin)}")
-        if (self._checks_programs or origin is not None) and not self._is_allowed(host_of(host)):
+        if (self._checks_every_client or origin is not None) and not self._is_allowed(host_of(host)):
             raise Forbidden(
                 f"a server without a token does not answer to the name {brief(host)}: give it a token, or add the "
                 f"name to {option('allowed_hosts')}"

@@ -54,4 +54,4 @@ def _socket_owner(local: Address, remote: Address) -> int | None:
     if _HEADER.unpack_from(reply)[1] != _SOCK_DIAG_BY_FAMILY:
         return None
     uid, inode = _REPLY.unpack_from(reply, _HEADER.size)
-    return uid if inode else None  # a socket that its process has closed is reported as root's
+    return uid if inode else None  # the kernel reports a closed socket as root's

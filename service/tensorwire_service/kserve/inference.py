@@ -25,13 +25,13 @@ class InferenceParameters(Model):
     model_config = ConfigDict(extra="ignore")
 
     binary_data_size: NonNegativeInt | None = None
-    """Of an input: its bytes follow the JSON, in place of `data`."""
+    """On an input: the number of its bytes that follow the JSON, in place of `data`."""
     binary_data: StrictBool | None = None
-    """Of an output: whether its bytes follow the response's JSON."""
+    """On an output: whether its bytes follow the response's JSON."""
     binary_data_output: StrictBool = False
-    """Of the request: the default for `binary_data`."""
+    """On the request: the default for `binary_data`."""
     timeout: int = Field(default=0, ge=0, lt=2**64)
-    """Of the request: how long it may wait in the queue, in microseconds."""
+    """On the request: how long it may wait in the queue, in microseconds."""
     classification: Any = None
     """Refused: the server lacks this extension."""
     sequence_id: Any = None
@@ -44,7 +44,7 @@ class InferenceInput(Model):
     name: str
     shape: Sizes
     datatype: str
-    """The model's own, such as `FP32` or `INT64`."""
+    """The model's datatype for this input, such as `FP32` or `INT64`."""
     data: Any = None
     """The values, nested or flat in row-major order."""
     parameters: InferenceParameters | None = None
@@ -121,7 +121,7 @@ def _memory_desc(signature: Signature, given: InferenceInput) -> MemoryDesc:
 
 
 def _values(given: InferenceInput, desc: MemoryDesc) -> Array | None:
-    """None if the input's bytes follow the JSON."""
+    """The input's JSON values, or None if its bytes follow the JSON."""
     size = given.parameters.binary_data_size if given.parameters else None
     if (size is None) == (given.data is None):
         raise InvalidArguments("needs either data or the parameter binary_data_size")

@@ -76,7 +76,7 @@ class Repository:
         return (model for versions in self._models.values() for model in versions)
 
     def find(self, name: str, version: str | None) -> Served:
-        """Without a version, the highest. If that is broken, no older one answers in its place."""
+        """Finds a version of a model, by default the highest. If that is broken, no older one answers in its place."""
         if name not in self._models:
             there = f"there are {brief(list(self._models))}" if self._folder else "the server has no --models"
             raise NotFound(f"there is no model {brief(name)}; {there}")
@@ -140,7 +140,7 @@ def _load(name: str, version: str, file: Path, config: Config, triton: TritonCon
 
 
 def _quantizes_dynamically(model: onnx.Model) -> bool:
-    """Such a model takes its scales from whole tensors, so other requests and padding would change its answers."""
+    """Whether the model takes scales from whole tensors, so that other requests or padding would change its answers."""
     return any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.all_nodes())
 
 

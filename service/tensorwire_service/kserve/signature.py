@@ -107,7 +107,7 @@ class Signature:
 
 
 def shape_of(port: Port) -> list[int]:
-    """As KServe writes it, with -1 for a size that varies."""
+    """The port's shape as KServe writes it, with -1 for a size that varies."""
     return [size if isinstance(size, int) else VARIABLE for size in (["?"] if port.dims is None else port.dims)]
 
 
@@ -121,6 +121,6 @@ def _element_count(shape: Dims) -> tuple[int, int]:
 
 
 def _reshape(array: Array, source: Dims, target: Dims) -> Array:
-    """The variable sizes of `source` fill those of `target`, in order."""
+    """Reshapes an array. The variable sizes of `source` fill those of `target`, in order."""
     sizes = (size for size, declared in zip(array.shape, source, strict=True) if declared == VARIABLE)
     return array.reshape([next(sizes) if declared == VARIABLE else declared for declared in target])

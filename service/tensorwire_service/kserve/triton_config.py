@@ -1,4 +1,4 @@
-"""What a Triton `config.pbtxt` means for a model.
+"""Interprets a Triton `config.pbtxt`.
 
 Each key is honoured, or is ignored because it only tunes Triton's speed or metrics, or stops the model from loading.
 A key that this module does not list belongs to the last group, so none can change an answer unnoticed.
@@ -31,7 +31,7 @@ _ONNX = {"platform": ("", "onnxruntime_onnx", "onnx_onnxv1"), "backend": ("", "o
 
 
 class TritonConfig:
-    """An empty text gives Triton's defaults, which serve a model that has no `config.pbtxt`."""
+    """A parsed `config.pbtxt`. An empty text gives Triton's defaults, for a model that has no such file."""
 
     def __init__(self, text: str = "") -> None:
         self._message = message = triton_schema.parse(text)

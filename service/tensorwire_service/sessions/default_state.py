@@ -30,12 +30,12 @@ _LOCK_ATTEMPTS, _LOCK_PAUSE_SECONDS = 20, 0.05
 
 
 class DefaultStateDirectory(StateDirectory):
-    """Also looks after the directories of the user's stopped servers, which nothing else would ever empty."""
+    """The default state directory. It also cleans up the directories that the user's stopped servers have left."""
 
     def __init__(self, settings: Settings, address: str, port: int) -> None:
         name = f"{host_name()}_{re.sub(r'[^0-9a-f.]', '-', address)}_{port}"
         super().__init__(_root() / name, settings.park_seconds)
-        # A restart changes the name if the host was renamed, the address changed or the port was left to chance.
+        # The name changes across a restart if the host was renamed, the address changed or the port is 0.
         self._predecessors = [
             path for path, _ in _stopped(self._siblings()) if settings.port == 0 or path.name.endswith(f"_{port}")
         ]

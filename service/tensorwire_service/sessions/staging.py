@@ -26,7 +26,7 @@ _staging: WeakSet[Session] = WeakSet()
 
 @contextmanager
 def staging_file(session: Session) -> Iterator[IO[bytes]]:
-    """A file without a name. A session has one at a time, so its memory limit bounds the disk that it takes."""
+    """An unnamed temporary file. A session has one at a time, so its memory limit bounds the disk that it uses."""
     if session in _staging:
         raise Busy("this session is loading another checkpoint")
     _staging.add(session)
@@ -69,7 +69,9 @@ def replace_from(file: IO[bytes], session: Session, descs: Mapping[str, MemoryDe
 
 
 def _freeable_bytes(session: Session, names: Collection[str]) -> int:
-    """Leaves out the tensors that stay in memory because an answer that is held for a retry has them."""
+    """The memory that freeing these tensors would release. It excludes those held by an answer that is kept for a
+    retry.
+    """
     answers = (answer for stream in session.streams().values() for answer in stream.state().held.values())
     held = {output.tensor for answer in answers if answer.done() for output in answer.result().outputs}
     return sum(tensor.block.size for name, tensor in session.values().items() if name in names and tensor not in held)

@@ -99,7 +99,8 @@ class StateDirectory:
         """Raises unless `size` more bytes leave the disk's other users 1 GiB, or 5% of a small disk."""
         self._create()
         disk = shutil.disk_usage(self.path)
-        if disk.total and disk.free - size < min(_SPARE_BYTES, disk.total // _SPARE_SHARE):  # some report no size
+        # Some file systems report no size.
+        if disk.total and disk.free - size < min(_SPARE_BYTES, disk.total // _SPARE_SHARE):
             raise Unavailable("the disk of the state_dir is nearly full")
 
     def survey(self) -> list[Summary]:
@@ -150,7 +151,7 @@ class StateDirectory:
             file.write(why.encode())
 
     def tidy(self) -> None:
-        """Deletes old notes, old damaged files, and the halves of files that a crash interrupted."""
+        """Deletes old notes, old damaged files, and partial files that a crash left."""
         for suffix in (_ENDED, _DAMAGED):
             self.delete_older(suffix, max(self._park_seconds, _A_DAY))
         self.delete_older(_UNFINISHED, _UNFINISHED_SECONDS)
@@ -239,7 +240,9 @@ def _disk_fault(error: BaseException | None) -> OSError | None:
 
 
 def _sync(directory: Path) -> None:
-    """Only logs a failure: the rename or deletion has happened, and the caller must act on that."""
+    """Syncs a directory. A failure is only logged, since the rename or deletion has happened and the caller must
+    go on.
+    """
     if os.name != "posix":
         return
     try:

@@ -1,4 +1,4 @@
-"""`tensorwire bench`."""
+"""`tensorwire bench`: measures a server's latency, bandwidth and matmul speed."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _figures(session: Session, sides: tuple[int, ...]) -> Iterator[tuple[str, st
     one = session.upload([1.0])
     yield "one op and its fetch", f"{_wall_seconds(lambda: ops.relu(one).numpy()) * 1e3:,.2f} ms"
 
-    # Small whole numbers are exact in every dtype, and so are the sums of their products.
+    # Small integers are exact in every dtype, and so are the sums of their products.
     values = np.random.default_rng(0).integers(-3, 4, (sides[-1], sides[-1])).astype(np.float32)
     resident, size = session.upload(values), f"{values.nbytes / 2**20:g} MiB"
 

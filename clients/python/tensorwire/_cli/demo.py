@@ -1,4 +1,4 @@
-"""`tensorwire demo`."""
+"""`tensorwire demo`: trains a small digit classifier through HTTP."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`tensorwire doctor`."""
+"""`tensorwire doctor`: checks each engine, and explains why a GPU is missing."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .options import Token, Url, console, server_at
 
 RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Fail unless there is a GPU.")]
 
-# Thirty times f32's own error in this computation, and below that of a product in 16 bits.
+# Thirty times f32's own error in this computation, but less than the error of a 16-bit matmul.
 _TOLERANCE = 1e-5
 
 
@@ -53,7 +53,8 @@ def doctor(url: Url = None, token: Token = None, require_gpu: RequireGpu = False
 
 def _check_engine(server: Server, engine: str) -> str | None:
     random = np.random.default_rng(0)
-    a, b = (random.uniform(-1, 1, dims).astype(np.float32) for dims in ((37, 53), (53, 29)))  # no tile divides these
+    # No tile size divides these.
+    a, b = (random.uniform(-1, 1, dims).astype(np.float32) for dims in ((37, 53), (53, 29)))
     try:
         with connect(server.url, token=server.token, engine=engine, retry_seconds=5) as session:
             x, w = session.upload(a), session.upload(b)

@@ -57,7 +57,7 @@ _VENDORS = {
         "Install intel-opencl-icd.",
     ),
 }
-_GPU_CLASSES = ("0x03", "0x12")  # PCI's display controllers and processing accelerators
+_GPU_CLASSES = ("0x03", "0x12")  # the PCI classes of display controllers and accelerators
 
 
 def diagnose(root: Path = Path("/")) -> Iterator[Finding]:
@@ -99,7 +99,7 @@ def _gpus(root: Path) -> dict[Vendor, set[str]]:
             drivers = gpus.setdefault(vendor, set())
             if (device / "driver").is_symlink():
                 drivers.add((device / "driver").readlink().name)
-    if (root / "dev/nvidiactl").exists():  # sandboxes such as gVisor pass the GPU on, but not the bus
+    if (root / "dev/nvidiactl").exists():  # sandboxes such as gVisor expose the GPU, but not the PCI bus
         gpus.setdefault(_VENDORS["0x10de"], {"nvidia"})
     return gpus
 

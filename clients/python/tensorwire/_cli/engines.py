@@ -1,4 +1,4 @@
-"""`tensorwire engines`."""
+"""`tensorwire engines`: lists a server's devices."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The inputs of `tensorwire run`: `ARG=FILE`, `ARG=FILE:ENTRY`, `ARG=NUMBER`, or a file with entries by argument."""
+"""Parses the inputs of `tensorwire run`: `ARG=FILE`, `ARG=FILE:ENTRY`, `ARG=NUMBER`, or an archive of arguments."""
 
 from __future__ import annotations
 
@@ -97,5 +97,5 @@ def split_argument(word: str, known: Sequence[str] = ()) -> tuple[str | None, st
 
 
 def as_path(text: str) -> Path:
-    """Some shells leave the ~ in src=~/x.npy as it is."""
+    """Expands `~`, which some shells leave alone in `src=~/x.npy`."""
     return Path(os.path.expanduser(text))

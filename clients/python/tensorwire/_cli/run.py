@@ -1,4 +1,4 @@
-"""`tensorwire run`."""
+"""`tensorwire run`: runs one primitive or ONNX model on files."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from .inputs import Inputs, as_path, split_argument
 from .options import Engine, Token, Url
 
 Start = Callable[[Session], tuple[Inputs, Outputs | dict[str, Tensor]]]
-"""Queues the work in a session. It is made before connecting, so that a bad file fails without starting a server."""
+"""A function that queues the work in a session. It is made before connecting, so a bad file starts no server."""
 
 DescriptorFile = Annotated[
     Path,
@@ -101,7 +101,7 @@ def _arguments(operation: Operation, given: Inputs) -> dict[str, object]:
     outputs = {name for name, (_, role) in operation.arguments.items() if role == "output"}
     for name in outputs & given.named.keys():
         raise invalid(name, f"is an output; write it with -o {name}=FILE")
-    # The backward of a gather, say, takes the dims of `src` from its file, but does not read it.
+    # A backward prop, such as gather's, may need only the dims of `src`. Such an input is not passed to the op.
     described = {name for name, field in operation.descriptor if isinstance(field, MemoryDesc)}
     passed = (given.named.keys() - described) | (operation.arguments.keys() - outputs)
     return {name: given.value(name) for name in given if name in passed}

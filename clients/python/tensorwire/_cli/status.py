@@ -1,4 +1,4 @@
-"""`tensorwire status`."""
+"""`tensorwire status`: shows a running server, or every replica behind the Helm chart's proxy."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ ServerUrl = Annotated[str, typer.Option("--url", help="A running server, or the 
 
 # The Helm chart's proxy sets this header to a path prefix. Replica N is reached under PREFIX/N.
 _REPLICAS_HEADER = "tensorwire-replicas"
-# A replica that waits for a node has no address, so the numbers can have gaps.
+# An unscheduled replica has no address, so the replica numbers can have gaps.
 _LONGEST_GAP = 16
 
 # Wider than any line, so that no session's id is cut or folded.
@@ -34,7 +34,7 @@ class _State(NamedTuple):
     sessions: list[dict[str, Any]]
     cache: dict[str, int]
     metrics: dict[str, dict[str, float]]
-    """By engine, then by name. An engine that was never used has none."""
+    """Metric values by engine and then by name. An engine that was never used has none."""
 
 
 def status(url: ServerUrl = "http://127.0.0.1:8470", token: Token = None) -> None:
@@ -62,7 +62,7 @@ def _read_replicas(endpoint: Endpoint, prefix: str) -> Steps[list[_State | None]
     known = 0
     while len(replicas) <= known + _LONGEST_GAP:
         replicas.append(None)
-        with suppress(NotFound):  # it has no address
+        with suppress(NotFound):  # this replica has no address
             with suppress(Unavailable):
                 replicas[-1] = yield from _read(endpoint, f"{prefix}/{len(replicas) - 1}")
             known = len(replicas)

@@ -23,7 +23,7 @@ _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _LITERAL_LOOKUP = re.compile(r"va*s(?:[cs]|va*)?\(")
-"""In the letters of `_letter`: a variable, its attributes, a string, perhaps a default, and the call."""
+"""A pattern over the letters of `_letter`: a variable, its attributes, a string, an optional default, and the call."""
 _FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^:{}]*\.")
 
 
@@ -80,7 +80,7 @@ def _add(names: Names, instructions: list[dis.Instruction], index: int) -> None:
     elif operation == "MATCH_CLASS" or (
         name in ("format", "format_map") and _may_format_attributes(instructions, index)
     ):
-        names.attributes.add(Use("__dict__", ()))  # both look up attributes whose names are not among the code's
+        names.attributes.add(Use("__dict__", ()))  # both read attributes whose names are not in the code object
     elif instruction.opcode in dis.hasname:
         names.attributes.add(Use(name, _chain(instructions, index)))
 

@@ -1,4 +1,4 @@
-"""What the guards may take on trust, because they cannot look inside it. Whatever is not listed here, they distrust."""
+"""Allowlists of the types and functions that guards cannot inspect, but may trust. Anything else is distrusted."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from collections.abc import Iterable
 import numpy as np
 
 _IMMUTABLE_TYPE_FLAG = 1 << 8
-"""Python sets it on the classes that are written in C."""
+"""The flag that Python sets on classes written in C."""
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, types.EllipsisType})
 _CONSTANTS = SCALARS | {
@@ -36,7 +36,7 @@ _CONSTANTS = SCALARS | {
 }
 
 CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
-"""A subclass comes before its base."""
+"""The container classes that guards inspect, with each subclass before its base."""
 PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -69,7 +69,7 @@ WRITERS: dict[type, tuple[str, ...]] = {
     logging.Logger: _LOGGING,
     logging.RootLogger: _LOGGING,
 }
-"""Methods that tell their caller nothing about their object."""
+"""Write-only methods, which reveal nothing of their object's state."""
 
 REFLECTIVE_FUNCTIONS = (getattr, hasattr, setattr, delattr, vars, dir, operator.attrgetter, operator.methodcaller)
 REFLECTIVE_ATTRIBUTES = frozenset(
@@ -118,7 +118,9 @@ _PURE = {id(own): own for own in _pure_callables()}
 
 
 def is_pure(value: object) -> bool:
-    """Whether this is a function or class whose results depend on its arguments alone. It may write, as print does."""
+    """Whether this function or class has results that depend only on its arguments. It may have effects, like
+    `print`.
+    """
     return id(value) in _PURE
 
 
@@ -129,19 +131,21 @@ def is_constant(value: object) -> bool:
 
 
 def is_sdk(module: object) -> bool:
-    """Whether this names a module of the SDK. Its code makes an input or a guard of whatever can change."""
+    """Whether this names a module of the SDK, whose code turns all mutable state into program inputs or guards."""
     prefix = f"{module}."
     return prefix.startswith(_SDK) and not prefix.startswith(_SDK_WITH_OUTSIDE_STATE)
 
 
 def is_trusted(function: types.FunctionType) -> bool:
-    """Whether its code needs no guards. Enum's only looks up members, which `IMPLICIT_ATTRIBUTES` covers."""
+    """Whether a function needs no guards. The `enum` module only looks up members, which `IMPLICIT_ATTRIBUTES`
+    covers.
+    """
     module = function.__globals__.get("__name__")
     return is_sdk(module) or module == "enum"
 
 
 def is_sdk_validation(frame: types.FrameType | None) -> bool:
-    """Whether this is pydantic at work on the SDK's descriptors, and not on a user's model that shares its code."""
+    """Whether the frame is pydantic validating the SDK's descriptors, as opposed to a user's pydantic model."""
     in_pydantic = False
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("pydantic", "abc"):
         frame, in_pydantic = frame.f_back, True

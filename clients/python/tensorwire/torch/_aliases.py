@@ -13,7 +13,7 @@ import torch
 from tensorwire_engine.core.errors import Unimplemented
 
 _GENERATIONS = range(3)
-"""The garbage collector's, youngest first. An alias is usually young, and the oldest generation is slow to search."""
+"""The garbage collector's generations, youngest first. An alias is usually young, and the oldest is slow to search."""
 
 
 class Span(NamedTuple):
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor, base: int = 0) -> Span:
-        """From the tensor's first element to its last, in a storage that begins at `base`."""
+        """The bytes from the tensor's first element to its last, in a storage that begins at `base`."""
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         start = base + int(tensor.storage_offset()) * tensor.element_size()
         return cls(start, start + (last + 1) * tensor.element_size() if tensor.numel() else start)
@@ -51,7 +51,7 @@ class Storage:
         return storage
 
     def tensors(self) -> list[torch.Tensor]:
-        """Less those that have been given other memory since they were found."""
+        """The known tensors that still use this storage."""
         return [own for own in self._tensors.values() if _storage_id(own) == self.untyped._cdata]
 
     def is_under_array(self, tensor: torch.Tensor) -> bool:
@@ -59,19 +59,19 @@ class Storage:
         return id(tensor) in self._array_bases
 
     def _has_unknown_users(self) -> bool:
-        return torch._C._storage_Use_Count(self.untyped._cdata) > len(self.tensors()) + 1  # and `untyped`
+        return torch._C._storage_Use_Count(self.untyped._cdata) > len(self.tensors()) + 1  # the 1 is our own `untyped`
 
 
 def find_aliases(storages: Collection[Storage]) -> None:
     """Completes each storage's `tensors`. It searches the heap only if a reference count shows that some are missing.
 
-    The search is in vain if the other user is an autograd graph, which needs no watching.
+    The search finds nothing if the other user is an autograd graph, which is harmless.
     """
     unexplained: set[int] = set()
     for generation in _GENERATIONS:
         if incomplete := {own.untyped._cdata: own for own in storages if own._has_unknown_users()}:
             unexplained |= _search(generation, incomplete)
-    # `numpy()` makes a storage fixed in size, and gives the array a tensor that no Python container refers to.
+    # `numpy()` makes a storage non-resizable, and bases the array on a tensor that no Python container refers to.
     for generation in _GENERATIONS:
         if unexplained:
             unexplained.difference_update(map(id, gc.get_referents(*gc.get_objects(generation))))
@@ -80,7 +80,7 @@ def find_aliases(storages: Collection[Storage]) -> None:
 
 
 def _search(generation: int, storages: Mapping[int, Storage]) -> set[int]:
-    """Adds the tensors of one generation to their storages. Gives the ids of those that may be under an array."""
+    """Adds one generation's tensors to their storages. Returns the ids of those that may back a NumPy array."""
     objects, suspects = gc.get_objects(generation), set()
     for tensor in compress(objects, map(_subclasses(torch.Tensor).__contains__, map(type, objects))):
         if (storage := storages.get(_storage_id(tensor))) and id(tensor) not in storage._tensors:

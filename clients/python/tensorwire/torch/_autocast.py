@@ -102,7 +102,7 @@ class Casts(TorchFunctionMode):
     def __init__(self, regions: Sequence[_Region]) -> None:
         self._regions = regions
         self._named = WeakTensorKeyDictionary()
-        """The results of casts to a dtype that the model spells out: `x.half()`, but not `x.to(y.dtype)`."""
+        """The results of casts to a literal dtype, such as `x.half()` but not `x.to(y.dtype)`."""
         self._dtypes_read: set[torch.dtype] = set()
 
     def is_own_cast(self, tensor: torch.Tensor) -> bool:
@@ -143,7 +143,7 @@ class Casts(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _target(self, policy: str, dtypes: set[torch.dtype]) -> torch.dtype | None:
-        """Operands of mixed dtypes meet in f32 even where PyTorch would raise, so that any f32 model can be loaded."""
+        """The dtype to cast to. Mixed dtypes promote to f32 even where PyTorch would raise, so any f32 model loads."""
         enabled, dtype = self._regions[-1]
         if enabled and policy == "narrow":
             return dtype
@@ -151,7 +151,7 @@ class Casts(TorchFunctionMode):
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> Any:
-    """`non_blocking` means nothing in a graph, so it marks the cast as autocast's."""
+    """Casts a tensor, and marks the cast as autocast's through `non_blocking`, which has no effect in a graph."""
     return tensor if tensor.dtype is dtype else torch.ops.aten._to_copy.default(tensor, dtype=dtype, non_blocking=True)
 
 
@@ -162,7 +162,7 @@ def is_autocast(value: object) -> bool:
 
 
 def _within_range(number: Any, dtype: torch.dtype) -> Any:
-    """A mask's −1e9 overflows f16, where PyTorch would raise."""
+    """Clamps a fill value to the dtype's range. A mask's −1e9 overflows f16, on which PyTorch would raise."""
     if dtype in _NARROW and isinstance(number, int | float) and torch.finfo(dtype).max < abs(number) < float("inf"):
         return torch.finfo(dtype).max if number > 0 else torch.finfo(dtype).min
     return number

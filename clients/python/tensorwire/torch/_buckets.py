@@ -45,7 +45,7 @@ def pad_to_bucket(
     if mask.shape != tokens.shape or any(batch.get(name) is not None for name in _POSITION_LABELS):
         return padded
     is_trailing = (mask != 0).flip(-1).cumsum(-1).flip(-1) == 0
-    if length and ((mask[..., 0] == 0) & ~is_trailing[..., 0]).any():  # such a batch is read at its last position
+    if length and ((mask[..., 0] == 0) & ~is_trailing[..., 0]).any():  # left-padded: the model reads the last position
         return padded
     if pad_token_id is None and "input_ids" not in fills:
         if len(found := tokens[is_trailing].unique()) != 1:

@@ -34,7 +34,7 @@ _MEAN, _SUM = 1, 2
 _SAME_VALUES = {"_to_copy", "alias", "clone", "expand", "squeeze", "unsqueeze", "view"}
 _REARRANGES = _SAME_VALUES | {"permute", "select", "slice"}
 _EPSILON = 1e-3
-"""A constant below this that is added to a count only keeps it from being 0."""
+"""A smaller constant that is added to a count is taken as a guard against division by 0."""
 _ADDED, _PENALTY = "added", "penalty"
 
 
@@ -71,10 +71,10 @@ class LossTerms:
         self._penalties = groups.pop(_PENALTY, [])
         self._means = list(groups.values()) or ([[]] if self._penalties else [])
         self.keys: list[int | None] = [*range(len(self._means)), *[None] * bool(self._sums)]
-        """For each objective, which count divides it. None for the sums."""
+        """For each objective, the index of the count that divides it, or None for the plain sums."""
 
     def objectives(self, values: Values) -> list[tuple[Any, Any]]:
-        """The numerator and the count of each. The sums have no count."""
+        """The numerator and the count of each objective. The plain sums have no count."""
         found = []
         for index, terms in enumerate(self._means):
             count = terms[0].count(values) if terms and terms[0].count else 1
@@ -85,7 +85,7 @@ class LossTerms:
         return found
 
     def _split(self, node: Any) -> list[_Term]:
-        """The terms of a node of one element. What has no gradient is left out."""
+        """Splits a scalar node into terms. Terms that have no gradient are left out."""
         if node not in self._of_weights:
             self._left_out += 1
             return []
@@ -138,7 +138,7 @@ class LossTerms:
         return [self._by_size(node, operand) if is_mean else _Term(self._scalar(node), None, _ADDED)]
 
     def _loss(self, node: Node, operands: dict[str, Any]) -> _Term:
-        """One of PyTorch's loss operators."""
+        """The term for one of PyTorch's loss operators."""
         if operands["reduction"] == _SUM:
             return _Term(self._scalar(node), None, _ADDED)
         if node.target is not aten.cross_entropy_loss.default or operands["target"].meta["val"].is_floating_point():
@@ -164,7 +164,7 @@ class LossTerms:
         return self._weighted(mean, lambda values: math.prod(values[operand].dims), str(math.prod(_shape(operand))))
 
     def _by_batch_size(self, node: Node) -> _Term:
-        """For a term that is no mean or sum, such as a ratio of sums. No weighting gives the whole batch's gradient."""
+        """Weights a term that is not a mean or sum, such as a ratio of sums. No weighting is exact for such a term."""
         if (batch := self._batch) is None:
             return self._weighted(node, lambda values: 1, "1")
         self.nodes[batch] = None
@@ -179,7 +179,7 @@ class LossTerms:
         return [_Term(own.numerator, self._scalar(count), key) for own in sums]
 
     def _with_coefficient(self, node: Node, term: Any, coefficient: Any, apply: Callable[..., Any]) -> list[_Term]:
-        """A coefficient that is trained needs the whole value of `term`, so no part of that may be left out."""
+        """Scales a term. A trainable coefficient's gradient needs the term's full value, so no part may be left out."""
         left_out = self._left_out
         terms = self._split(term)
         if coefficient in self._of_weights and self._left_out > left_out:
@@ -201,7 +201,9 @@ class LossTerms:
         return lambda values: _as_scalar(values[value])
 
     def _is_coefficient(self, value: Any) -> bool:
-        """Whether it is no statistic of the batch: a number, a weight, or a scalar input like `num_items_in_batch`."""
+        """Whether a value is no statistic of the batch: a number, a weight, or a scalar input like
+        `num_items_in_batch`.
+        """
         if value not in self._of_batch:
             return True
         if value in self._inputs:
@@ -209,7 +211,7 @@ class LossTerms:
         return bool(_is_pointwise(value) and all(map(self._is_coefficient, value.all_input_nodes)))
 
     def _is_count(self, value: Any) -> bool:
-        """Whether it adds up over micro-batches: a size, or a sum such as that of a mask."""
+        """Whether a value adds up over micro-batches: a size, or a sum such as that of a mask."""
         if _shape_of(value) is None or _name(value) == "sum":
             return True
         batch_operands = [own for own in value.all_input_nodes if own in self._of_batch]
@@ -296,7 +298,7 @@ def _value(value: Any) -> Any:
 
 
 def _shape_of(node: Any) -> tuple[Any, ...] | None:
-    """None for a number, such as a size."""
+    """The node's shape, or None if it is a number, such as a size."""
     return tuple(value.shape) if isinstance(value := _value(node), torch.Tensor) else None
 
 

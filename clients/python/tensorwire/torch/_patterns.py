@@ -49,7 +49,7 @@ def _fuse(node: Node) -> None:
 
 
 def _keep_bias_wide(node: Node, position: int) -> None:
-    """A product adds its bias in f32, so autocast's rounding of it would only cost a launch."""
+    """Drops autocast's cast of a bias. A product adds its bias in f32, so the cast would only cost a launch."""
     if position < len(node.args):
         node.update_arg(position, _before_autocast(node.args[position]))
 
@@ -59,7 +59,7 @@ def _before_autocast(value: Any) -> Any:
 
 
 def _simplify_attention(node: Node) -> None:
-    """Gives attention its grouped keys and values unrepeated, and its mask as a list of masks."""
+    """Passes attention its grouped keys and values without the repeat, and its mask as a list of masks."""
     query, key, value, *rest = node.args
     shared_key, shared_value = _unrepeated(key), _unrepeated(value)
     if are_equal(_shape(shared_key)[:-2], _shape(shared_value)[:-2]):
@@ -91,7 +91,9 @@ def _conjuncts(mask: Any) -> list[Any]:
 
 
 def _match(pattern: Any, value: Any, found: dict[str, Any] | None = None) -> dict[str, Any] | None:
-    """Sees through autocast's casts to f32, since a fused op computes in f32 anyway."""
+    """Matches a pattern, and returns its bindings. It skips autocast's casts to f32, since a fused op computes in
+    f32.
+    """
     found = found or {}
     if is_autocast(value) and value.kwargs["dtype"] is torch.float32:
         value = value.args[0]

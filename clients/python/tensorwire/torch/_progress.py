@@ -1,4 +1,4 @@
-"""Says on standard error what is taking long. Quick work shows nothing."""
+"""Shows progress on standard error for slow steps only."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ PATIENCE_SECONDS = 2.0
 
 @contextmanager
 def progress(what: str, enabled: bool, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the bytes done since. A terminal gets a bar, and a log one line."""
+    """Yields a function to call with each count of bytes done. A terminal gets a bar, and a log gets one line."""
     console, label = Console(stderr=True), f"tensorwire: {what}"
     amount = [DownloadColumn()] if total_bytes else []
     bar = Progress(

@@ -1,4 +1,4 @@
-"""An export's symbolic sizes, and the shapes that it holds for."""
+"""An export's symbolic sizes, and the guards that say for which shapes it is valid."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ class Guards:
         self._hold_for = lru_cache(1024)(self._evaluate)
 
     def hold_for(self, shapes: Sequence[Dims]) -> bool:
-        """PyTorch specializes on the sizes 0 and 1, so no symbol stands for them."""
+        """Whether the export is valid for these shapes. PyTorch specializes on sizes 0 and 1, so no symbol covers
+        them.
+        """
         return shapes == self.examples or self._hold_for(tuple(shapes))
 
     def _evaluate(self, shapes: tuple[Dims, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""How many steps an optimizer has taken with each parameter."""
+"""Counts the steps that an optimizer has taken on each parameter."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from ._mirrors import Mirror
 
 
 class StepCounts:
-    """One vector, so that a step updates one tensor. Adam's `state[p]["step"]` are views of it.
+    """The counts, as one vector, so that a step updates a single tensor. Adam's `state[p]["step"]` are views of it.
 
-    All trainers over one optimizer share it. The server counts, so a step that fails there counts for none.
+    All trainers over one optimizer share it. The server increments it, so a step that fails there is not counted.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> None:
@@ -25,7 +25,7 @@ class StepCounts:
                 len(parameters), dtype=torch.float32, device=parameters[0].device if is_on_device else "cpu"
             )
         self.cohorts: tuple[int, ...] = ()
-        """A label for each parameter. Those with one label have equal counts, and can share one update op."""
+        """A label for each parameter. Parameters with the same label have equal counts, and can share an update op."""
         self._parameters = parameters
         self._views = list(self.vector.unbind())
         self._has_state = [False] * len(parameters)
@@ -44,7 +44,7 @@ class StepCounts:
         return counts
 
     def publish(self, parameter: torch.Tensor, state: dict[str, Any], has_step: bool) -> None:
-        """Notes that the parameter now has state in the optimizer, and gives Adam's its `step`."""
+        """Records that the parameter now has optimizer state, and sets `state["step"]` if the optimizer has one."""
         self._has_state[position := self.positions[id(parameter)]] = True
         if has_step:
             state["step"] = self._views[position]
@@ -54,7 +54,7 @@ class StepCounts:
         self._relabel((label, position in stepping) for position, label in enumerate(self.cohorts))
 
     def _adopt(self, position: int, state: dict[str, Any]) -> None:
-        """SGD keeps no count, and only tells its first step from later ones."""
+        """Reads a count from local state. SGD has none, so its count is 1 if it has state and otherwise 0."""
         has_state = any(value is not None for value in state.values())
         if "step" in state and state["step"] is not self._views[position]:
             self.vector[position] = float(state["step"])

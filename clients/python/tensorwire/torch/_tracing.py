@@ -24,7 +24,7 @@ _CELLS = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rn
 def recurrent(
     cell: str, steps: torch.Tensor, states: list[torch.Tensor], weights: list[torch.Tensor]
 ) -> list[torch.Tensor]:
-    """One layer over `[T, N, C]`. PyTorch's own operators loop over T as they are traced, which would fix its size."""
+    """One recurrent layer over `[T, N, C]`. PyTorch's own operators unroll T when traced, which would fix its size."""
     raise NotImplementedError("this operator is only ever traced")
 
 
@@ -119,7 +119,9 @@ class Reassignments:
         self._buffers = {id(module._buffers) for module in root.modules()}
 
     def to_updates(self, results: list[torch.Tensor]) -> list[str]:
-        """Turns each into a copy into the old buffer, after cloning `results`. Returns the names where it cannot."""
+        """Turns each reassignment into a copy into the old buffer, after cloning `results`. Returns the names that it
+        cannot.
+        """
         updates, lost = [], []
         for path, holder, name, old in self._before:
             if (new := holder.get(name)) is old:
@@ -138,7 +140,7 @@ class Reassignments:
 
 
 def _holds(buffer: torch.dtype, value: torch.dtype) -> bool:
-    """Under autocast, the new value of an f32 buffer may be narrower."""
+    """Whether a buffer can take a value of this dtype. Under autocast, an f32 buffer's new value may be narrower."""
     return buffer is value or (buffer is torch.float32 and value in (torch.bfloat16, torch.float16))
 
 
@@ -171,7 +173,8 @@ def export_settings(modules: Sequence[torch.nn.Module], modes: Sequence[bool]) -
     changes += [(config, "use_cache", False) for config in configs if getattr(config, "use_cache", None) is True]
     # Given a mask, `nn.Transformer` reads its values for a hint, which changes no result.
     changes += [(torch.nn.modules.transformer, "_detect_is_causal_mask", lambda mask, hint=None, size=None: bool(hint))]
-    changes += [(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)]  # it logs what it raises
+    # It logs each error that it raises.
+    changes += [(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)]
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
     try:
         for change in changes:

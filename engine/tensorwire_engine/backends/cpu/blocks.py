@@ -1,4 +1,4 @@
-"""Chooses the block, the part of a tile on which one loop runs before the next. It stays in the first cache."""
+"""Chooses the block: the part of a tile that each vector loop processes in turn, sized to stay in the L1 cache."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .loops.transfers import Spacing
 from .steps import Step
 
 BLOCK_ELEMENTS = 512
-_LONGEST_ROW = 4096  # that is reduced in one block, so that later passes compute nothing again
+_LONGEST_ROW = 4096  # a row up to this long is reduced in one block, so that later walks along it recompute nothing
 _FOLDED_ROWS, _TRANSPOSED_ROWS = 4, 8
 
 # Rough costs, in cycles.
@@ -35,13 +35,15 @@ def padded(count: int, unit: int = LANES) -> int:
 
 
 def even_share(length: int, most: int, unit: int = LANES) -> int:
-    """Whole units, and no sliver at the end."""
+    """The chunk size, at most about `most`, that splits `length` evenly into multiples of `unit` with no tiny
+    remainder.
+    """
     most = max(most // unit, 1) * unit
     return min(padded(-(-length // -(-length // most)), unit), length)
 
 
 def spacing(step: Step, axis: int) -> Spacing:
-    """Of the elements that a load or a store meets along an axis."""
+    """The access pattern of a load or a store along an axis."""
     stride, size = step.data.strides[axis], step.data.dtype.itemsize
     if axis not in step.axes:
         return Spacing.SAME
@@ -62,12 +64,13 @@ def _can_transpose(step: Step, row_axis: int, column_axis: int) -> bool:
 
 
 def block_of(steps: Sequence[Step], tile: Dims, reduced: Dims) -> Block:
-    """The last axis of `tile` has size 1, and is not the only one."""
+    """The cheapest block for these steps. `tile` has at least two axes, and the last is a spare one of size 1."""
     transfers = [step for step in steps if step.op in ("load", "store")]
     others = Counter(step.args[0].axes if step.op == "reduce" else step.axes for step in steps if step not in transfers)
     folds = sum(step.op == "reduce" for step in steps)
 
-    has_windows = any(step.tests for step in transfers)  # which have much to do for each block
+    # Windowed loads have a high cost per block, so they get larger blocks.
+    has_windows = any(step.tests for step in transfers)
     elements = BLOCK_ELEMENTS * (1 + has_windows)
 
     def fitted(row: int, column: int) -> Block:
@@ -82,7 +85,7 @@ def block_of(steps: Sequence[Step], tile: Dims, reduced: Dims) -> Block:
         return Block(row, column, even_share(tile[row], elements // padded(width), unit), width)
 
     def cost(block: Block) -> float:
-        """For each element."""
+        """The estimated cycles per element."""
         row, column, rows, columns = block
         vectors = padded(columns) // LANES
 

@@ -1,4 +1,4 @@
-"""The common runs of steps that have a loop of their own. Each saves passes over a block, and changes no bit."""
+"""Fuses common sequences of steps into one vector loop each. That saves loops over a block, and changes no result."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .steps import Step, ordered
 
 
 def _formula(text: str) -> Formula:
-    """Numbers the operands as they appear."""
+    """Parses a pattern, numbering its operands in order of first appearance."""
     names: dict[str, int] = {}
 
     def read(node: Any) -> Formula:
@@ -23,9 +23,9 @@ def _formula(text: str) -> Formula:
     return read(ast.parse(text, mode="eval").body)
 
 
-_WINNER = "select(or_(eq(x, best), not_(eq(x, x))), tap, last)"
-_RUNS = [  # the first that matches is taken
-    _WINNER,
+_ARGMAX = "select(or_(eq(x, best), not_(eq(x, x))), tap, last)"
+_PATTERNS = [  # the first pattern that matches is used
+    _ARGMAX,
     "add(mul(sub(x, mean), scale), shift)",
     "add(mul(x, scale), shift)",
     "add(x, mul(y, scale))",
@@ -49,14 +49,14 @@ _RUNS = [  # the first that matches is taken
     "not_(le(a, b))",
     "not_(eq(a, b))",
 ]
-_RUNS_BY_LAST_STEP: defaultdict[str, list[Formula]] = defaultdict(list)
-for _text in _RUNS:
-    _RUNS_BY_LAST_STEP[_text.partition("(")[0].rstrip("_")].append(_formula(_text))
+_PATTERNS_BY_LAST_STEP: defaultdict[str, list[Formula]] = defaultdict(list)
+for _text in _PATTERNS:
+    _PATTERNS_BY_LAST_STEP[_text.partition("(")[0].rstrip("_")].append(_formula(_text))
 
 FOLDED = {
     _formula(text)
     for text in [
-        _WINNER,
+        _ARGMAX,
         "mul(x, y)",
         "mul(y, sub(x, mean))",
         "mul(g, mul(sub(x, mean), scale))",
@@ -64,7 +64,7 @@ FOLDED = {
         "select(test, x, mul(y, z))",
     ]
 }
-"""The formulas that a reduction computes as it goes."""
+"""The formulas that a reduction's loop can compute inline."""
 
 
 def _without_repeats(steps: list[Step]) -> list[Step]:
@@ -77,21 +77,21 @@ def _without_repeats(steps: list[Step]) -> list[Step]:
 
 
 def fused(steps: list[Step]) -> list[Step]:
-    """A step is taken into its only user, unless that would compute it more often."""
+    """Fuses the patterns. A step is merged into its only user, unless that would compute it more often."""
     steps = _without_repeats(steps)
     uses = Counter(arg for step in steps for arg in step.args)
 
-    def matches(run: Formula, step: Step, operands: dict[int, Step], user: Step | None = None) -> bool:
-        if isinstance(run, int):
-            return operands.setdefault(run, step) is step
-        if step.op != "compute" or step.data[0] != run[0] or (user and (uses[step] > 1 or step.axes != user.axes)):
+    def matches(pattern: Formula, step: Step, operands: dict[int, Step], user: Step | None = None) -> bool:
+        if isinstance(pattern, int):
+            return operands.setdefault(pattern, step) is step
+        if step.op != "compute" or step.data[0] != pattern[0] or (user and (uses[step] > 1 or step.axes != user.axes)):
             return False
-        return all(matches(inner, arg, operands, step) for inner, arg in zip(run[1:], step.args, strict=True))
+        return all(matches(inner, arg, operands, step) for inner, arg in zip(pattern[1:], step.args, strict=True))
 
     for step in reversed(steps):
-        for run in _RUNS_BY_LAST_STEP.get(step.data[0], ()) if step.op == "compute" else ():
+        for pattern in _PATTERNS_BY_LAST_STEP.get(step.data[0], ()) if step.op == "compute" else ():
             operands: dict[int, Step] = {}
-            if matches(run, step, operands):
-                step.args, step.data = tuple(operands.values()), run
+            if matches(pattern, step, operands):
+                step.args, step.data = tuple(operands.values()), pattern
                 break
     return ordered(step for step in steps if step.op == "store")

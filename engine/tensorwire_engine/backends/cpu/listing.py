@@ -1,4 +1,4 @@
-"""Orders a sweep's steps into loops over the blocks of a tile. Each step goes into the outermost loop that it can."""
+"""Arranges a sweep's steps into a loop nest over a tile's blocks, hoisting each step as far out as possible."""
 
 from __future__ import annotations
 
@@ -35,20 +35,20 @@ class Instruction(NamedTuple):
     has_rows: bool
     has_columns: bool
     operands: tuple[Place, ...]
-    """The first is written."""
+    """The first operand is the destination."""
     words: tuple[int, ...] = ()
     extents: tuple[Dims, ...] = ()
-    """Lists of axes, which follow the words."""
+    """Lists of axes whose extents the instruction needs. They are encoded after `words`."""
 
     @property
     def is_in_place(self) -> bool:
-        """Whether its result may take the register of an operand."""
+        """Whether the instruction's result may reuse an operand's register."""
         return self.write is arithmetic.compute
 
 
 @dataclass(eq=False)
 class Loop:
-    """Over the blocks along an axis. The outermost, which runs once, has none."""
+    """A loop over the blocks along one axis. The root of the nest runs once, and its `axis` is None."""
 
     axis: int | None
     body: list[Instruction | Loop] = field(default_factory=list)
@@ -57,7 +57,7 @@ class Loop:
 class _Known(NamedTuple):
     place: Place
     level: int
-    """Of the loop that computes it."""
+    """The depth of the loop that computes the value."""
 
 
 def listing(steps: Sequence[Step], dims: Dims, tile: Dims, reduced: Dims, block: Block) -> Loop:
@@ -70,7 +70,7 @@ def listing(steps: Sequence[Step], dims: Dims, tile: Dims, reduced: Dims, block:
         for depth in range(max(step.depth for step in steps) + 1):
             stores = [step for step in steps if step.op == "store" and step.depth == depth]
             reductions = [step for step in steps if step.op == "reduce" and step.depth == depth + 1]
-            writer.make_pass(stores, reductions, reduced, [axis for axis in order if axis in reduced])
+            writer.walk_rows(stores, reductions, reduced, [axis for axis in order if axis in reduced])
     return writer.root
 
 
@@ -85,7 +85,9 @@ class _Writer:
 
     @contextmanager
     def inside(self, axes: Sequence[int]) -> Iterator[None]:
-        """A loop joins its parent as it ends, and so comes after all that was hoisted out of it."""
+        """Opens nested loops. Each is appended to its parent when it closes, so it follows whatever was hoisted out of
+        it.
+        """
         outer = len(self._open)
         self._open += map(Loop, axes)
         yield
@@ -94,8 +96,8 @@ class _Writer:
                 self._open[-1].body.append(loop)
         self._known = {step: known for step, known in self._known.items() if known.level < outer}
 
-    def make_pass(self, stores: list[Step], reductions: list[Step], reduced: Dims, loops: list[int]) -> None:
-        """Goes along the rows once."""
+    def walk_rows(self, stores: list[Step], reductions: list[Step], reduced: Dims, loops: list[int]) -> None:
+        """Emits one walk along the rows, which performs these stores and reductions."""
         level, results = len(self._open) - 1, {}
         needed = {*stores, *(arg for step in reductions for arg in step.args)}
         for step in reversed(self._steps):
@@ -119,7 +121,7 @@ class _Writer:
         return self._block.row_axis in step.axes, self._block.column_axis in step.axes
 
     def _is_direct(self, step: Step) -> bool:
-        """Whether other loops can use the tensor as if it were a register."""
+        """Whether other loops can use the tensor directly as an operand, with no load or store instruction."""
         is_adjacent = spacing(step, self._block.column_axis) is transfers.Spacing.ADJACENT
         return is_adjacent and self._has_whole_vectors and step.lane.is_stored_as(step.data.dtype)
 
@@ -130,11 +132,11 @@ class _Writer:
             is_own = not (self._is_direct(value) and not value.args)
         return is_own and self._is_direct(store)
 
-    def _is_part_of_fold(self, reduction: Step, reduced: Dims, uses_in_pass: Counter[Step]) -> bool:
-        """Whether the loop that reduces a value can also be the one that computes it, or loads it."""
+    def _is_part_of_fold(self, reduction: Step, reduced: Dims, uses_in_walk: Counter[Step]) -> bool:
+        """Whether the reduction's loop can also compute or load the value that it reduces."""
         value, block = reduction.args[0], self._block
         if value.op == "load" and value.args and value.lane is reduction.lane:
-            is_own = uses_in_pass[value] == 1 and value not in self._known
+            is_own = uses_in_walk[value] == 1 and value not in self._known
             return is_own and block.row_axis not in reduced and block.column_axis not in reduced
         return self._uses[value] == 1 and value.op == "compute" and value.data in FOLDED
 
@@ -185,7 +187,7 @@ class _Writer:
         )
 
     def _reduce(self, step: Step, reduced: Dims, level: int, makes_value: bool) -> Place:
-        """Folds the block, and joins that to what the blocks before it gave."""
+        """Emits the reduction of one block, and merges it into the result of the earlier blocks."""
         (take, merge), (value, identity), block = step.data, step.args, self._block
         sources = value.args if makes_value else (value,)
         formula: Formula = value.data if makes_value else 0

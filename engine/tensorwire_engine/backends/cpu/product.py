@@ -1,7 +1,7 @@
-"""Matrix products, a tile of the result at a time.
+"""Matrix products, computed one tile of the result at a time.
 
-At each step along k, two routines gather the factors' shares into a thread's own memory, whatever their layouts,
-dtypes and windows, and a third multiplies them. What follows the product then finds its tile in cache.
+At each step along k, two routines pack the operands' panels into the thread's private memory, whatever their layouts,
+dtypes and windows, and a third multiplies them. The epilogue then finds its tile still in cache.
 """
 
 from __future__ import annotations
@@ -25,26 +25,26 @@ from .program import Program
 from .routine import LOCAL, Routine, plain_load, routine_of
 from .steps import access_of
 
-_DEPTH = 256  # 8-bit factors sum exactly in f32 this far
-_SIDE = 256  # so that the right factor's share stays in the second cache
+_DEPTH = 256  # 8-bit products sum exactly in f32 up to this depth
+_SIDE = 256  # keeps the right operand's panel in the L2 cache
 _FEWEST_STEPS, _MOST_PARTS = 8, 16
 _SHORTEST_RUN = 4
 
-# Rough costs, in multiplications: of an element that is gathered, transposed or read where it lies, and of a step.
+# Rough costs, in multiplications: per element that is packed, transposed or read in place, and per step along k.
 _GATHERED, _TRANSPOSED, _STREAMED, _STEP = 10, 24, 2, 10_000
 
 
 def find_product(sweep: Sweep) -> MatrixProduct | None:
-    """With a vector for a factor nothing is reused, and an ordinary reduction reads the other where it lies."""
+    """The sweep as a matrix-matrix product. A matrix-vector product reuses nothing, so it runs as a plain reduction."""
     product = MatrixProduct.find(sweep)
     return product if product and product.m and product.n else None
 
 
 def product_parts(sweep: Sweep, product: MatrixProduct) -> int:
-    """A long k is cut where the result has too few tiles to share among threads."""
+    """The number of parts for split-k, which is used if k is long and the result has too few tiles for the threads."""
     steps = math.prod(_cut(sweep, product.k, _DEPTH).counts)
     parts = max(min(steps // _FEWEST_STEPS, 4 * _SIDE**2 // sweep.rows, _MOST_PARTS), 1)
-    return -(-steps // -(-steps // parts))  # none is empty
+    return -(-steps // -(-steps // parts))  # so that no part is empty
 
 
 def product_program(sweep: Sweep, product: MatrixProduct, threads: int) -> Program:
@@ -62,14 +62,14 @@ class _Choice(NamedTuple):
 
 
 def _choices(sweep: Sweep, found: MatrixProduct, threads: int) -> Iterator[_Choice]:
-    """Either factor may be the right one, along which the vectors run."""
+    """The candidate tilings and their costs. Either operand may be the right one, along which the vectors run."""
     depth, repeats = min(sweep.row_length, _DEPTH), sweep.size(found.batch) * sweep.parts
     for product in (found, found._replace(left=found.right, right=found.left, m=found.n, n=found.m)):
-        if sweep.dims[product.n[-1]] < _SHORTEST_RUN:  # as the taps of a window are
+        if sweep.dims[product.n[-1]] < _SHORTEST_RUN:  # as for the taps of a window
             product = product._replace(n=tuple(sorted(product.n, key=sweep.dims.__getitem__)))
         left_cost = _STREAMED if _pitch_in_place(sweep, product) else _gathering_cost(product.left, product.k)
         right_cost = _gathering_cost(product.right, product.n)
-        turning_cost = 0 if product.m == found.m else _TRANSPOSED / sweep.row_length  # of the result
+        turning_cost = 0 if product.m == found.m else _TRANSPOSED / sweep.row_length  # to transpose the result
         heights = {_cut(sweep, product.m, most, HEIGHT) for most in _halves(2 * _SIDE, 5)}
         widths = {_cut(sweep, product.n, most, LANES) for most in _halves(_SIDE, 3)}
         for down, across in ((down, across) for down in sorted(heights) for across in sorted(widths)):
@@ -90,7 +90,9 @@ def _halves(most: int, count: int) -> list[int]:
 
 
 def _cut(sweep: Sweep, axes: Dims, most: int, unit: int = 1) -> Tiling:
-    """Only the outermost axis that a tile spans can end early, so a tile is always the start of a whole one."""
+    """Tiles these axes. Only the outermost axis of a tile can be ragged, so a partial tile is a prefix of a full
+    one.
+    """
     dims = tuple(sweep.dims[axis] for axis in axes)
     if dims[-1] > most >= unit:
         return Tiling(dims, (*[1] * len(dims[:-1]), even_share(dims[-1], padded(most, unit), unit)))
@@ -98,7 +100,7 @@ def _cut(sweep: Sweep, axes: Dims, most: int, unit: int = 1) -> Tiling:
 
 
 def _pitch_in_place(sweep: Sweep, product: MatrixProduct) -> int | None:
-    """Of the left factor, if it is an f32 matrix with contiguous rows as it lies."""
+    """The left operand's row pitch, if it is an f32 matrix with contiguous rows and so needs no packing."""
     view = product.left.view
     if product.left.op != "load" or not view or view.dtype is not DType.F32 or product.node.type is not Type.REAL:
         return None
@@ -109,7 +111,7 @@ def _pitch_in_place(sweep: Sweep, product: MatrixProduct) -> int | None:
 
 
 def _elements(sweep: Sweep, product: MatrixProduct) -> int:
-    """Of a simple sweep that takes as long."""
+    """The product's cost, as the number of elements in a simple sweep that takes as long."""
     factors = sweep.size((*product.batch, *product.k)) * (sweep.size(product.m) + sweep.size(product.n))
     return sweep.rows + factors // 2 + sweep.rows * sweep.row_length // (2 * LANES)
 
@@ -119,7 +121,7 @@ def _dense(shape: list[int] | Dims, step: int) -> list[int]:
 
 
 class _Builder:
-    """Numbers the steps along the axes of the batch, m, n and k, in this order."""
+    """Builds the routines of a product. Steps are numbered along the batch axes, then m, n and k."""
 
     def __init__(self, sweep: Sweep, choice: _Choice) -> None:
         self._sweep = sweep
@@ -154,7 +156,7 @@ class _Builder:
         return Program(self._buffers, _elements(sweep, product), self._finishing(sums), first, sweep.parts, self._bytes)
 
     def _local(self, down: Dims, across: Dims) -> tuple[View, int]:
-        """A matrix and its pitch, which is an odd number of vectors so that its rows share no sets of the cache."""
+        """Allocates a thread-local matrix. Its pitch is an odd number of vectors, which avoids cache-set conflicts."""
         heights, widths = ([self._tile[axis] for axis in axes] for axes in (down, across))
         pitch = padded(math.prod(widths)) | LANES
         strides = dict(zip((*down, *across), _dense(heights, pitch) + _dense(widths, 1), strict=True))
@@ -165,7 +167,7 @@ class _Builder:
         return view, pitch
 
     def _steps(self, without: Dims = ()) -> Tiling:
-        """Along the axes `without`, each step is one element."""
+        """The tiling into steps. Each of the axes `without` is collapsed to one element per step."""
         sizes = [(self._sweep.dims[axis], self._tile[axis], axis in without) for axis in self._order]
         dims = tuple(-(-dim // size) if is_absent else dim for dim, size, is_absent in sizes)
         return Tiling(dims, tuple(1 if is_absent else size for _, size, is_absent in sizes))
@@ -188,7 +190,7 @@ class _Builder:
         return Routine(Loop(None, [*instructions]), tiles, Block(spare, spare, 1, 1), self._buffers)
 
     def _finishing(self, sums: Expr) -> Routine:
-        """In place of the axes of k, it has one that counts the parts."""
+        """The epilogue's routine. It replaces the axes of k by one axis over the split-k parts."""
         node, kept = self._product.node, self._order[: -len(self._product.k)]
         sweep = self._sweep.with_nodes({node: sums}.get).with_views(lambda v: v.permuted(kept).padded(len(kept) + 1))
         dims = (*(self._sweep.dims[axis] for axis in kept), self._sweep.parts)

@@ -1,4 +1,4 @@
-"""The routines of one launch, as the words that `loops.tasks` runs."""
+"""Encodes the routines of one launch as the words that `loops.tasks` runs."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from ...compiler.sweep import Sweep
 from .routine import Routine, routine_of
 from .tiling import tiling
 
-_ELEMENTS_FOR_A_THREAD = 2**15  # fewer take less time than to wake one
+_ELEMENTS_FOR_A_THREAD = 2**15  # less work than this is faster than waking a thread
 _NODES_OF_A_SIMPLE_SWEEP = 8
 
 
 class Program:
-    """Each tile of `last` is a task. The `first` routines cut it along k too, and run before it on each such step."""
+    """One launch's code. Each tile of `last` is a task, which first runs the `first` routines at each step along k."""
 
     def __init__(
         self,
@@ -25,7 +25,7 @@ class Program:
         parts: int = 1,
         local_bytes: int = 0,
     ) -> None:
-        """`elements` measures the work, in those of a simple sweep."""
+        """`elements` estimates the work, as the number of elements in a simple sweep that takes as long."""
         routines = [last, *first]
         self.name = "product" if first else "tiles"
         self.buffers = buffers

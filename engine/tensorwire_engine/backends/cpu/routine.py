@@ -1,4 +1,4 @@
-"""Writes what a sweep does to one tile as the words that `loops.interpreter` runs."""
+"""Encodes a sweep's work on one tile as a routine: the words that `loops.interpreter` runs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .steps import Access, span, steps_of
 
 _SHORTEST_SHARE = 64
 LOCAL = "(local)"
-"""The buffer that each thread has to itself. A view of it holds one tile, whichever that is."""
+"""Each thread's private buffer. A view of it holds only the current tile."""
 
 
 def routine_of(sweep: Sweep, tile: Dims, buffers: list[str]) -> Routine:
@@ -35,7 +35,7 @@ def routine_of(sweep: Sweep, tile: Dims, buffers: list[str]) -> Routine:
 
 
 def plain_load(node: Expr) -> Expr | None:
-    """For a window that has no padding."""
+    """Rewrites a gather as a strided load, if it is a window that never reaches the padding."""
     if node.op != "gather":
         return None
     view: View = node.data
@@ -49,7 +49,9 @@ def plain_load(node: Expr) -> Expr | None:
 
 
 def _with_fewest_axes(sweep: Sweep, tile: Dims) -> tuple[Sweep, Tiling]:
-    """The tiles keep their numbers. One more axis, of size 1, is the rows or the columns of whatever has none."""
+    """Merges contiguous axes, keeping the tiles' numbering. Appends a spare axis of size 1, for absent rows or
+    columns.
+    """
     strides = {view: view.strides for view in sweep.views}
     axes: list[int] = []
     dims: list[int] = []
@@ -71,7 +73,9 @@ def _with_fewest_axes(sweep: Sweep, tile: Dims) -> tuple[Sweep, Tiling]:
 
 
 class Routine:
-    """Refers to buffers by their places in `buffers`, to which it adds. The last axis has size 1."""
+    """An encoded loop nest. It refers to buffers by index in `buffers`, and appends new ones. Its last axis has
+    size 1.
+    """
 
     def __init__(self, root: Loop, tiles: Tiling, block: Block, buffers: list[str], reduced: Dims = ()) -> None:
         self._block, self._rank = block, len(tiles.dims)
@@ -133,9 +137,9 @@ class Routine:
         return words
 
     def _blocks_ahead(self, loop: Loop, axes: Dims) -> list[tuple[int, int, int, int]]:
-        """For each tensor that a loop's own instructions stream through, the next block that is not in cache.
+        """The blocks to prefetch: for each tensor that the loop's instructions stream through, the next uncached block.
 
-        Several instructions each ask for a share of a wide one, so that memory is busy throughout.
+        A wide block is divided among several instructions, so that memory stays busy throughout.
         """
         block, operands = self._block, []
         carriers = sum(isinstance(item, Instruction) and self._is_full(item) for item in loop.body)
@@ -173,7 +177,9 @@ class Routine:
         return padded(self._block.columns if register.has_columns else 1) * register.lane.size
 
     def _allocate(self, loop: Loop) -> None:
-        """A register is free after the last item of its own loop that uses it, and may be that instruction's result."""
+        """Allocates registers. Each is freed at its last use in its own loop, and that instruction's result may reuse
+        it.
+        """
         uses = [_places(item) if isinstance(item, Loop) else item.operands for item in loop.body]
         last = {place: index for index, places in enumerate(uses) for place in places}
         own: set[Register] = set()

@@ -1,4 +1,4 @@
-"""Turns a sweep's formulas into steps that the compiled loops can do."""
+"""Lowers a sweep's formulas to steps, each of which one compiled loop can perform."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from ...core.dtypes import INT8S, DType
 from ...core.layout import Dims
 from .loops.lanes import Lane
 
-_EXACT = 2**23  # whole numbers up to here are computed as f32, which is faster, and has a vector division
-_SHORT_SUM = 16  # longer ones are f64
+_EXACT = 2**23  # integers up to this are computed in f32, which is faster and has a vector division
+_SHORT_SUM = 16  # longer sums are accumulated in f64
 _LANES = {Type.REAL: Lane.REAL, Type.WHOLE: Lane.WHOLE, Type.TRUTH: Lane.TRUTH}
 _MERGES = {"sum": "add", "product": "mul", "largest": "max", "smallest": "min"}
 _NUMPY_TYPES = {Type.REAL: np.float32, Type.WHOLE: np.int64, Type.TRUTH: np.bool_, Type.BITS: np.uint64}
 
 
 class Access(NamedTuple):
-    """A walk through a buffer in bytes, or, without a buffer, through positions."""
+    """A strided access to a buffer, in bytes. With no buffer, it generates positions instead."""
 
     buffer: str
     dtype: DType
@@ -34,15 +34,16 @@ class Access(NamedTuple):
     end: int = 0
     """The buffer has at least this many bytes."""
     is_per_row: bool = False
-    """Marks a store that each part of a row makes to a place of its own."""
+    """Marks a per-row store. If a row is reduced in parts, each part stores to its own slot."""
 
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """`op` names a loop, and `data` is its formula, its word, its access or its axes.
+    """One operation on a block. `op` names the loop, and `data` is its formula, constant, access or axes.
 
-    A `load` that may be outside has what then stands in, its tests, and last perhaps an offset in bytes. A `reduce`
-    has a value and an identity, and in `data` the functions that take in an element and merge two results.
+    The `args` of a `load` that may be out of bounds are the fill value, the bounds tests, and optionally a byte offset.
+    The `args` of a `reduce` are the value and the identity, and its `data` is the functions that accumulate an element
+    and merge two results.
     """
 
     op: str
@@ -50,11 +51,11 @@ class Step:
     args: tuple[Step, ...]
     data: Any
     axes: frozenset[int]
-    """Along which it varies."""
+    """The axes along which the value varies."""
     depth: int = 0
-    """How many passes along a row must finish before it is known."""
+    """The number of walks along a row that must finish before the value is known."""
     magnitude: float = math.inf
-    """A bound, for a whole number that is kept in a real lane."""
+    """A bound on the magnitude, for an integer that is kept in an f32 lane."""
 
     @property
     def tests(self) -> list[Step]:
@@ -66,7 +67,7 @@ class Step:
 
 
 def steps_of(sweep: Sweep) -> list[Step]:
-    """Each after its arguments."""
+    """The sweep's steps, in topological order."""
     lowering = _Lowering(sweep)
     return ordered([lowering.store(view, value) for view, value in sweep.stores])
 
@@ -106,12 +107,13 @@ def _whole_number(value: int) -> Step:
 def _as(lane: Lane, step: Step) -> Step:
     if step.lane is lane:
         return step
-    is_small = lane is Lane.WHOLE and step.magnitude <= _EXACT  # only 32 bits have a vector conversion everywhere
+    # Only 32-bit integers have a vector conversion on every processor.
+    is_small = lane is Lane.WHOLE and step.magnitude <= _EXACT
     return _computed("to_small_whole" if is_small else f"to_{lane.name.lower()}", step, lane=lane)
 
 
 def _on_whole_numbers(function: str, *args: Step, lane: Lane | None = None) -> Step:
-    """In real lanes if all its numbers are, and the result is sure to be exact there."""
+    """An integer operation. It stays in f32 lanes if all its operands are there and the result is provably exact."""
     numbers = args[function == "select" :]
     sizes = [number.magnitude for number in numbers]
     magnitude = max(sizes)
@@ -134,7 +136,7 @@ def access_of(view: View) -> Access:
 
 
 def span(view: View) -> tuple[int, int]:
-    """The least and the greatest offset."""
+    """The smallest and the largest offset that a view reaches."""
     moves = [(extent - 1) * stride for axis in (*view.axes, view.indexed) for extent, stride in axis]
     return view.offset + sum(min(move, 0) for move in moves), view.offset + sum(max(move, 0) for move in moves)
 
@@ -144,7 +146,7 @@ class _Lowering:
         self._sweep = sweep
         is_long = any(view.dtype.itemsize == 8 for view, value in sweep.stores if value.type is Type.BITS)
         self._lanes = _LANES | {Type.BITS: Lane.LONG_BITS if is_long else Lane.BITS}
-        self._steps: dict[Expr, Any] = {}  # moments are three steps
+        self._steps: dict[Expr, Any] = {}  # a moments node has a list of three steps
         for node in sweep.nodes:
             self._steps[node] = self._lowered(node, *[self._steps[arg] for arg in node.args])
 
@@ -189,11 +191,11 @@ class _Lowering:
     def _real(self, node: Expr) -> Step:
         step: Step = self._steps[node]
         if node.type is Type.WHOLE and step.lane is Lane.REAL:
-            return _computed("add", step, _number(0, Lane.REAL))  # no whole number is −0
+            return _computed("add", step, _number(0, Lane.REAL))  # turns −0 into 0, as an integer has no −0
         return _as(Lane.REAL, step)
 
     def _load(self, node: Expr, outside: Step | None = None, *indices: Step) -> Step:
-        """Indices that are coordinates become strides, and are tested only if they can be outside."""
+        """Lowers a load or gather. Affine indices become strides, and get a bounds test only if they can be outside."""
         view, lane, magnitude = node.data, self._lanes[node.type], math.inf
         if node.type is Type.WHOLE and view.dtype in (*INT8S, DType.BOOL):
             magnitude = max(255, outside.magnitude if outside else 0)
@@ -232,7 +234,8 @@ class _Lowering:
 
     def _whole_reduction(self, op: str, value: Step) -> Step:
         if op in ("largest", "smallest") and value.lane is Lane.REAL:
-            take, identity = ("greater", -math.inf) if op == "largest" else ("lesser", math.inf)  # it meets no NaN
+            # Integers are never NaN.
+            take, identity = ("greater", -math.inf) if op == "largest" else ("lesser", math.inf)
             step = self._reduced(take, take, _number(identity, Lane.REAL), value)
             step.magnitude = value.magnitude
             return step
@@ -240,7 +243,9 @@ class _Lowering:
         return self._reduced(_MERGES[op], _MERGES[op], _number(identity, Lane.WHOLE), _as(Lane.WHOLE, value))
 
     def _moments(self, value: Step) -> list[Step]:
-        """From Σx and Σx² in f64. Its 29 spare bits absorb the cancellation: x is a distance from one of the row."""
+        """Computes moments from Σx and Σx² in f64. Its 29 extra bits absorb the cancellation, because x has been
+        shifted by one of the row's elements.
+        """
         zero = _number(0, Lane.DOUBLE)
         total, squares = (self._reduced(take, "add", zero, value) for take in ("add_widened", "add_square"))
         count = _step("count", Lane.DOUBLE, (), self._sweep.reduced)

@@ -8,14 +8,14 @@ from ...compiler.sweep import Sweep
 from ..numpy.tiling import TILE_ELEMENTS, Tiling, filled
 
 _LARGEST_TILE = 4 * TILE_ELEMENTS
-_FEWEST_TILES = 32  # for threads to share, unless they would be tiny
+_FEWEST_TILES = 32  # so that threads can share the work, unless the tiles would be tiny
 _FEW_TAPS = 8
-_SHORTEST_RUN = 64  # memory is slow to deliver shorter ones
-_WIDEST_PARTIAL = 1024  # keeps a tile at least 64 rows high, and so its partial results small
+_SHORTEST_RUN = 64  # shorter contiguous runs waste memory bandwidth
+_WIDEST_PARTIAL = 1024  # keeps a tile at least 64 rows high, so that its partial results stay small
 
 
 def _inner_axis(sweep: Sweep) -> int:
-    """The last, unless that is only the taps of a small result, and the largest operand runs along another."""
+    """The axis to vectorize: the last, unless that is a short reduction and the largest operand runs along another."""
     last, sources = len(sweep.dims) - 1, [view for view in sweep.sources if view.buffer and 1 in view.strides]
     if not (sweep.reduced and sources and sweep.dims[last] < _FEW_TAPS):
         return last
@@ -28,7 +28,7 @@ def tiling(sweep: Sweep) -> Tiling:
     shape = [1] * len(dims)
     elements = min(max(math.prod(dims) // _FEWEST_TILES, TILE_ELEMENTS // 8), TILE_ELEMENTS)
     if sweep.reduced:
-        # Rows that are read once need not stay in cache, and long runs matter more.
+        # Rows that are read only once need not stay in cache, so long contiguous runs matter more.
         is_read_once = max(sweep.depth.values()) < 2 and all(sweep.is_per_row(view) for view, _ in sweep.stores)
         run = 1 if inner in sweep.reduced else min(dims[inner], _WIDEST_PARTIAL if is_read_once else _SHORTEST_RUN)
         if sweep.row_length * run <= _LARGEST_TILE:
@@ -36,9 +36,9 @@ def tiling(sweep: Sweep) -> Tiling:
             return Tiling(dims, filled(dims, shape, inside_out, elements))
         if inner not in sweep.reduced:
             shape[inner] = min(dims[inner], _WIDEST_PARTIAL)
-        # One row's pieces come first: a tile that spanned rows as well would leave more partial results.
+        # Fill the tile along one row first. A tile that also spanned rows would leave more partial results.
         return Tiling(dims, filled(dims, shape, (*reversed(sweep.reduced), *inside_out), TILE_ELEMENTS))
-    for view in sweep.views:  # a view in another order should still be read in runs
+    for view in sweep.views:  # a view with another axis order should still be read in contiguous runs
         if 1 in view.strides and view.dims == dims:
             axis = view.strides.index(1)
             shape[axis] = min(dims[axis], _SHORTEST_RUN)

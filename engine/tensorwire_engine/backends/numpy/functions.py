@@ -1,4 +1,4 @@
-"""Each elementwise operation of a formula. The caller rounds the result to the type of its node."""
+"""The NumPy implementation of each elementwise operation. The caller rounds the result to its node's type."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ _WORD = 2**32 - 1
 
 
 def _in_f64(function: Callable[..., Array]) -> Callable[..., Array]:
-    """NumPy's f32 functions are a few ulps off, and differ from one processor to the next."""
+    """Evaluates in f64, because NumPy's f32 functions are a few ulps off and differ between processors."""
     return lambda *args: function(*(arg.astype(np.float64, copy=False) for arg in args))
 
 
 def _power(base: Array, exponent: Array) -> Array:
-    """Whole powers wrap around, and a negative one is 0 unless the base is ±1."""
+    """Integer powers wrap around, and a negative one is 0 unless the base is ±1."""
     if base.dtype.kind == "f":
         return np.asarray(np.float_power(base, exponent))
     return np.where(exponent < 0, (abs(base) == 1) * base ** (exponent & 1), base ** np.maximum(exponent, 0))

@@ -17,11 +17,12 @@ _MERGES: dict[str, np.ufunc] = {"sum": np.add, "product": np.multiply, "largest"
 
 
 def reduced(node: Expr, tile: Tile, product: MatrixProduct | None) -> Array:
-    """Moments are three arrays, stacked: the count, the mean, and the sum of squared distances from it."""
+    """Reduces one tile. Moments come as three stacked arrays: the count, the mean and the sum of squared deviations."""
     axes, dtype = tile.sweep.reduced, np.int64 if node.type is Type.WHOLE else np.float64
     if product:
         sums = _multiplied(product, tile, dtype)
-        is_suspect = WindowedTerm.of(node.args[0]) and np.isnan(sums).any()  # matmul has multiplied the padding too
+        # Matmul also multiplied the padding, and 0 · ∞ is NaN.
+        is_suspect = WindowedTerm.of(node.args[0]) and np.isnan(sums).any()
         return _term_by_term(node, tile) if is_suspect else sums
     values = np.broadcast_to(tile[node.args[0]].astype(dtype, copy=False), tile.shape)
     if node.op != "moments":

@@ -1,4 +1,4 @@
-"""Runs a sweep: cuts it into tiles, and makes one pass along the rows for each level of nested reductions."""
+"""Runs a sweep: cuts it into tiles, and walks along the rows once for each level of nested reductions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .tile import Tile, Values
 from .tiling import TILE_ELEMENTS, Box, boxes, filled
 
 WORKING_BYTES = 2**23
-"""Bounds the arrays of a tile's nodes. Whatever grows with a tensor is in the scratchpad, which is booked."""
+"""Bounds the total size of a tile's arrays. Anything that grows with a tensor is in the booked scratchpad."""
 
 
 class Evaluator:
@@ -32,13 +32,15 @@ class Evaluator:
             for rows in boxes(tuple(map(range, sweep.dims)), self._shape, sweep.kept):
                 known: Values = {}
                 for depth in range(max(sweep.depth.values()) + 1):
-                    known |= self._pass(depth, rows, buffers, known)
+                    known |= self._walk_rows(depth, rows, buffers, known)
                 tile = Tile(sweep, rows, buffers, known)
                 for store in self._row_stores:
                     tile.store(store)
 
-    def _pass(self, depth: int, rows: Box, buffers: Buffers, known: Values) -> Values:
-        """Walks along the rows. Stores what the `known` reductions allow, and returns the next level's."""
+    def _walk_rows(self, depth: int, rows: Box, buffers: Buffers, known: Values) -> Values:
+        """Walks along the rows once. Performs the stores that `known` allows, and returns the next level's
+        reductions.
+        """
         sweep = self._sweep
         stores = [store for store in self._element_stores if sweep.depth[store.value] == depth]
         reductions = [node for node in sweep.reductions if sweep.depth[node] == depth + 1]
@@ -54,7 +56,7 @@ class Evaluator:
 
 
 def _tile_shape(sweep: Sweep, product: MatrixProduct | None) -> Dims:
-    """A tile follows memory order. That of a product bounds the factors and the result, since no term is stored."""
+    """Tiles follow memory order. For a product, only the operands and the result count, since no term is stored."""
     dims, shape = sweep.dims, (1,) * len(sweep.dims)
     elements = min(WORKING_BYTES // (8 * len(sweep.nodes)), TILE_ELEMENTS)
     if not product:

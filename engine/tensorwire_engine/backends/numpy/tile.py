@@ -18,7 +18,9 @@ Values = dict[Expr, Array]
 
 
 class Tile:
-    """A node's array has an axis for each of the sweep's, of size 1 where the node does not vary along it."""
+    """The values of one tile. Each node's array has the sweep's rank, with size 1 on the axes along which it is
+    constant.
+    """
 
     def __init__(self, sweep: Sweep, box: Box, buffers: Buffers, known: Values) -> None:
         """`known` holds the finished reductions of the tile's rows."""
@@ -46,7 +48,7 @@ class Tile:
             target[...] = convert(self[formula], view.dtype)
 
     def _is_inside(self, gather: Expr) -> Array:
-        """Where all of a gather's indices are inside their axes."""
+        """A mask of the elements for which all of a gather's indices are in bounds."""
         inside = np.ones((1,) * len(self.box), np.bool_)
         for index, (extent, _) in zip(gather.args[1:], gather.data.indexed, strict=True):
             inside = inside & (self[index] >= 0) & (self[index] < extent)
@@ -82,14 +84,14 @@ class Tile:
         return stored.astype(self._dtype(node), copy=False)
 
     def _elements(self, view: View) -> Array:
-        """The tile's share of a tensor, in place."""
+        """The part of a tensor that this tile covers, without a copy."""
         return strided(view, self._buffers)[tuple(slice(own.start, own.stop) for own in self._spans(view))]
 
     def _spans(self, view: View) -> Box:
         return tuple(indices if stride else range(1) for indices, stride in zip(self.box, view.strides, strict=True))
 
     def _offsets(self, view: View) -> Array:
-        """Where each of the tile's elements lies in a view."""
+        """The offset in `view` of each of the tile's elements."""
         grid = np.ix_(*(np.arange(span.start, span.stop) for span in self._spans(view)))
         return np.asarray(sum((index * stride for index, stride in zip(grid, view.strides, strict=True)), view.offset))
 

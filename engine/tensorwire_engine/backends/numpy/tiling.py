@@ -1,4 +1,4 @@
-"""Cuts dims into tiles. The CPU engine does it with the same functions."""
+"""Cuts dims into tiles. The CPU engine shares these functions."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def filled(dims: Dims, shape: Iterable[int], axes: Iterable[int], elements: int)
     sizes = list(shape)
     for axis in axes:
         room = max(elements * sizes[axis] // math.prod(sizes), sizes[axis])
-        sizes[axis] = -(-dims[axis] // -(-dims[axis] // room))  # tiles of equal size, with no sliver at the end
+        sizes[axis] = -(-dims[axis] // -(-dims[axis] // room))  # tiles of equal size, with no tiny remainder
     return tuple(sizes)
 
 

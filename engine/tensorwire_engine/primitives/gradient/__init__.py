@@ -1,6 +1,6 @@
-"""A primitive's gradient as a list of ops over other primitives.
+"""Expresses a primitive's gradient as a list of ops.
 
-A kind that has backward props is differentiated by them. The others have a rule here.
+A kind with backward props is differentiated through them. The other kinds each have a rule here.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _RULES: dict[str, Rule] = {
 class Gradient(NamedTuple):
     ops: list[GradientOp]
     results: dict[str, Value]
-    """For each input asked for. It has that input's memory descriptor, and may be `diff_dst` itself."""
+    """The gradient of each wanted input. It has that input's memory descriptor, and may be `diff_dst` itself."""
 
 
 def differentiate(forward: Operation, wanted: Collection[str]) -> Gradient:

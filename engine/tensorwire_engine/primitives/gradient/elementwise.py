@@ -22,7 +22,7 @@ def eltwise(op: Eltwise, tape: Tape) -> dict[str, Value]:
         dropout = Eltwise(algorithm="linear", alpha=op.alpha, dropout=True, dst=src)
         return {"src": tape.apply(dropout, src=gradient)}
     gradient = tape.apply(Eltwise(algorithm="linear", dropout=True, dst={"dtype": tape.real}), src=gradient)
-    # Dropout has changed dst, so the slope must come from src.
+    # Dropout has changed dst, so the derivative must be computed from src.
     changes = {"prop": "backward", "algorithm": op.algorithm.removesuffix(USE_DST), "dropout": False}
     return {"src": tape.record(op.model_copy(update=changes), {"diff_dst": gradient})["diff_src"]}
 
@@ -37,7 +37,7 @@ def binary(op: Binary, tape: Tape) -> dict[str, Value]:
 
 def _of_operand(op: Binary, name: str, tape: Tape) -> Value:
     gradient, own, other = tape["diff_dst"], tape[name], tape["src_1" if name == "src" else "src"]
-    # What is yet to be summed over broadcast axes is not rounded.
+    # Terms that must still be summed over broadcast axes keep full precision.
     dst = own.desc if own.desc.dims == gradient.desc.dims else tape.real
     negate = EltwisePostOp(algorithm="neg")
     match op.algorithm, name:
@@ -61,7 +61,8 @@ def _of_operand(op: Binary, name: str, tape: Tape) -> Value:
             )
         case "pow", _:
             is_varying = tape.compute(own, ("ge", 0), EltwisePostOp(algorithm="not"), dst=DType.BOOL)
-            is_varying = tape.compute(is_varying, ("or", other), dst=DType.BOOL)  # 0 to a power from 0 has no slope
+            # 0 to a power ≥ 0 has a zero derivative.
+            is_varying = tape.compute(is_varying, ("or", other), dst=DType.BOOL)
             logarithm = tape.compute(other, EltwisePostOp(algorithm="log"))
             terms = tape.compute(
                 other, ("pow", own), ("mul", logarithm), ("select", 0, is_varying), ("mul", gradient), dst=dst

@@ -1,4 +1,4 @@
-"""The gradients of a matrix product are matrix products."""
+"""The gradients of matmul, which are themselves matmuls."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _swapped(tape: Tape, matrices: Value) -> Value:
 
 
 def _joined(tape: Tape, matrices: Value, shared: list[int], axis: int) -> Value:
-    """With the batch axes `shared` as part of a matrix axis, so that the product itself sums over them."""
+    """Folds the batch axes `shared` into a matrix axis, so that the product itself sums over them."""
     if not shared:
         return matrices
     dims = list(matrices.desc.dims)

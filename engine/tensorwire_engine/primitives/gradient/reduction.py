@@ -35,7 +35,7 @@ def reduction(op: Reduction, tape: Tape) -> dict[str, Value]:
 
 
 def _unrounded(op: Reduction, tape: Tape) -> Value:
-    """`dst`, or its value computed again if storing it has lost digits."""
+    """Returns `dst`, or recomputes it at full precision if storing it lost digits."""
     exact = (tape.real, tape["src"].desc.dtype) if op.algorithm in ("max", "min") else (tape.real,)
     if tape["dst"].desc.dtype in exact:
         return tape["dst"]
@@ -63,13 +63,15 @@ def _norm_gradient(op: Reduction, tape: Tape, x: Value, gradient: Value) -> Valu
 
 
 def _reduced(tape: Tape, algorithm: ReductionAlgorithm, value: Value, p: float = 2, eps: float = 0) -> Value:
-    """Along the axes of the forward op, and not rounded."""
+    """Reduces a value along the forward op's axes, at full precision."""
     dst = MemoryDesc(tape["dst"].desc.dims, tape.real)
     return tape.apply(Reduction(algorithm=algorithm, p=p, eps=eps, dst=dst), src=value)
 
 
 def _product_gradient(tape: Tape, x: Value, gradient: Value) -> Value:
-    """The product of the other elements, with no division by 0: zeros are counted, and multiplied as ones."""
+    """Multiplies the gradient by the product of the other elements. Zeros are counted and replaced by 1, so nothing
+    divides by 0.
+    """
     is_zero = tape.compute(x, ("eq", 0), dst=DType.BOOL)
     factors = tape.compute(x, ("add", is_zero), dst=x.desc.dtype)
     no_other_zero = tape.compute(is_zero, ("eq", _reduced(tape, "sum", is_zero)), dst=DType.BOOL)

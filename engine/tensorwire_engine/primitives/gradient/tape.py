@@ -1,4 +1,4 @@
-"""Records the ops of a gradient, with helpers for those that many rules need."""
+"""The tape on which gradient rules record ops, with helpers for the common ones."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Value(NamedTuple):
 
 
 Step = EltwisePostOp | tuple[BinaryAlgorithm, Value | float] | tuple[BinaryAlgorithm, Value | float, Value]
-"""What to do to a value: a function, or a binary algorithm with its `src_1` and, for `select`, its `src_2`."""
+"""One elementwise step: a function, or a binary algorithm with its `src_1` and, for `select`, its `src_2`."""
 
 
 class GradientOp(NamedTuple):
@@ -37,7 +37,7 @@ class GradientOp(NamedTuple):
 
 
 class Tape:
-    """What a rule records its ops on. `tape["src"]` is a tensor of the forward op, or a `diff_` of one."""
+    """Records a rule's ops. `tape["src"]` is a tensor of the forward op, and `tape["diff_dst"]` a gradient."""
 
     def __init__(self, forward: Operation, wanted: Collection[str]) -> None:
         self.wanted = [name for name in forward.arguments if name in wanted]
@@ -53,11 +53,11 @@ class Tape:
         return name in self._forward.arguments
 
     def apply(self, descriptor: Descriptor, **inputs: Value) -> Value:
-        """Records an op, which takes the memory descriptors of its inputs from them, and returns its `dst`."""
+        """Records an op, whose input memory descriptors come from `inputs`, and returns its `dst`."""
         return self.record(descriptor, inputs)["dst"]
 
     def record(self, descriptor: Descriptor, inputs: Mapping[str, Value]) -> dict[str, Value]:
-        """Records an op, and returns all its outputs. An input that is not given is the forward tensor of its name."""
+        """Records an op, and returns all its outputs. An omitted input defaults to the forward tensor of that name."""
         operation = resolve(descriptor, {argument: value.desc for argument, value in inputs.items()})
         values = {}
         for name, (desc, role) in operation.arguments.items():
@@ -72,7 +72,7 @@ class Tape:
         return self.apply(Fill(dst=desc))
 
     def constant(self, number: float, beside: Value) -> Value:
-        """One element that broadcasts to `beside`."""
+        """A single-element constant with the rank of `beside`, so that it broadcasts to it."""
         return self.apply(Fill(value=number, dst=MemoryDesc([1] * len(beside.desc.dims), self.real)))
 
     def converted(self, value: Value, desc: MemoryDesc) -> Value:
@@ -101,7 +101,9 @@ class Tape:
         return self.apply(Transpose(permutation=order, dst=dst), src=value)
 
     def compute(self, value: Value, first: Step, *others: Step, dst: MemoryDesc | DType | None = None) -> Value:
-        """Records the steps as one op and its post-ops, so that only the last is rounded. The first sets the dims."""
+        """Records the steps as one op with post-ops, so that only the result is rounded. The first step sets the
+        dims.
+        """
         inputs = {"src": value}
 
         def bound(step: Step, prefix: str) -> EltwisePostOp | BinaryPostOp:
@@ -121,7 +123,7 @@ class Tape:
         return self.apply(function, **inputs)
 
     def through_backward_props(self, **inputs: Value) -> dict[str, Value]:
-        """The gradient of a kind that has backward props: the cheapest of them that give what is wanted."""
+        """Differentiates through the kind's backward props, using the cheapest that give the wanted gradients."""
         forward = self._forward.descriptor.model_copy(update={"dropout": False})
         results: dict[str, Value] = {}
         variants = [forward.model_copy(update={"prop": prop}) for prop in sorted(forward._backward_props, reverse=True)]

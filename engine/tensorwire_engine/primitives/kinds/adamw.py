@@ -1,3 +1,5 @@
+"""The contract of `adamw`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -19,7 +21,7 @@ class AdamW(Optimizer):
 
     g is `diff_weights`, of any floating dtype. Keep `weights` in f32: a narrower type loses small steps.
     `learning_rate` (f32 `[1]`) and `step` (s64 `[1]`) are arguments. Steps count from 1, and a lower one is an error.
-    Many tensors share a launch.
+    One kernel launch updates many tensors.
     """
 
     kind: Literal["adamw"] = "adamw"
@@ -30,13 +32,15 @@ class AdamW(Optimizer):
     coupled_weight_decay: bool = False
     """Adds `weight_decay · weights` to g instead, as `torch.optim.Adam` does."""
     amsgrad: bool = False
-    """Adds the inout `max_exp_avg_sq`, from which v is then taken."""
+    """Adds the inout argument `max_exp_avg_sq`, which replaces `exp_avg_sq` in v."""
     exp_avg: Memories = None
-    """The running gradient. Like the next two, it starts as zeros, and is f32 and like `weights` unless given."""
+    """The moving average of the gradient. Initialize all the state to zeros. By default it is f32 and laid out like
+    `weights`.
+    """
     exp_avg_sq: Memories = None
-    """The running square of the gradient."""
+    """The moving average of the squared gradient, with the same defaults as `exp_avg`."""
     max_exp_avg_sq: Memories = None
-    """The largest `exp_avg_sq` so far."""
+    """The largest `exp_avg_sq` so far, with the same defaults as `exp_avg`."""
 
     _lists = ("weights", "diff_weights", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     _example: ClassVar[dict[str, Any]] = {

@@ -1,3 +1,5 @@
+"""The contract of `attention`."""
+
 from __future__ import annotations
 
 import math
@@ -14,7 +16,7 @@ from ..contract.fields import Memory, Real, is_default
 from ..contract.signature import Signature
 
 _RANK_4 = range(4, 5)
-_MOST_SCORES = 2**39  # the time to build grows with them
+_MOST_SCORES = 2**39  # build time grows with the number of scores
 
 
 def default_scale(width: int) -> float:
@@ -27,32 +29,35 @@ class Attention(Descriptor):
         p[n, h, l, s] = softmax over s of (scale · Σ query[n, h, l, e] · key[n, h / G, s, e] + mask[n, h, l, s])
         dst[n, h, l, v] = Σ dropout(p)[n, h, l, s] · value[n, h / G, s, v]
 
-    Each run of G heads of `query` shares one head of `key` and `value`. `dst` is `[N, H, L, V]`, laid out like `query`.
-    A tensor stored as `[N, L, H, E]` is the format `acbd`. A query that may see no key gives zeros, and no gradient.
+    Each group of G consecutive heads of `query` shares one head of `key` and `value`. `dst` is `[N, H, L, V]`, laid out
+    like `query`. A tensor stored as `[N, L, H, E]` is the format `acbd`. A query whose keys are all masked gives zeros,
+    and no gradient.
 
-    Memory is linear in L and S under every prop: p is never kept, and training writes only the log-sum-exp of each row
-    to its `workspace`. The backward props read every input and output of `forward_training`, and `diff_dst`. Both
+    Memory is linear in L and S under every prop: p is never stored, and training writes only the log-sum-exp of each
+    row to its `workspace`. The backward props read every input and output of `forward_training`, and `diff_dst`. Both
     write the gradients of `query`, `key` and `value`; `backward` also writes that of a floating `mask`.
 
-    On NVIDIA's tensor cores the scores stay in registers (`fused`). That takes bf16 or f16 throughout, dense rows of a
-    multiple of 8 elements up to 128, at least 2²² multiply-adds, and no gradient of a `mask`. As in PyTorch on a GPU, p
-    and the gradient of the scores are then rounded to that dtype before they are multiplied.
+    On NVIDIA's tensor cores the `fused` implementation keeps the scores in registers. It needs bf16 or f16 throughout,
+    contiguous rows whose size is a multiple of 8 and at most 128, at least 2²² multiply-adds, and no gradient of a
+    `mask`. As in PyTorch on a GPU, p and the gradient of the scores are then rounded to that dtype before they are
+    multiplied.
 
-    Otherwise the scores are f32, and pass through the scratchpad in `blocks` of 2²⁴, which grow to 2²⁷ where there
-    would be more than 512. A block holds at least 128 queries of G heads.
+    Otherwise the `blocks` implementation computes f32 scores in the scratchpad, 2²⁴ at a time. Blocks grow up to 2²⁷
+    scores if there would be more than 512 of them. A block holds at least 128 queries of G heads.
 
     N · H · L · S is at most 2³⁹: 32 heads of 131,072 queries and keys.
     """
 
     kind: Literal["attention"] = "attention"
     scale: Real | None = None
-    """1 / √E unless given."""
+    """The factor on the scores. Defaults to 1 / √E."""
     causal: bool = False
-    """Query l sees the keys 0 to l, whatever L and S, as in PyTorch. A `mask` may hide more."""
+    """Query l attends to keys 0 to l, even if L and S differ, as in PyTorch. A `mask` may hide more keys."""
     use_dropout: bool = False
-    """Drops elements of p, each by its row-major index in `[N, H, L, S]`. Adds the inputs `dropout_probability`,
-    `dropout_seed` and `dropout_offset` to every prop: backward draws again, and needs the values that forward had.
-    Unlike the attribute `dropout`, which acts on a `dst`, it writes no `dropout_mask`."""
+    """Applies dropout to p, keyed by each element's row-major index in `[N, H, L, S]`. Adds the inputs
+    `dropout_probability`, `dropout_seed` and `dropout_offset` to every prop. Backward regenerates the mask, so pass it
+    the same values as forward. Unlike the attribute `dropout`, which acts on `dst`, this writes no `dropout_mask`.
+    """
     query: Memory = None
     """`[N, H, L, E]`."""
     key: Memory = None
@@ -111,7 +116,8 @@ class Attention(Descriptor):
             raise invalid("query", f"{rule}; got {[samples, heads, queries, keys]}")
         signature.fields["scale"] = None if is_default(self.scale, default_scale(width)) else self.scale
         signature.result("dst", like(query, [samples, heads, queries, value.dims[3]]))
-        # Each row's largest score, and the rest of its log-sum-exp: added to a mask of −1e9, that rest would be lost.
+        # The workspace stores each row's log-sum-exp in two parts: the largest score, and the remainder. Added to a
+        # score that is masked with −1e9, the remainder would be rounded away.
         signature.fixed("workspace", [samples, heads, queries, 2])
         signature.reads(*inputs)
 

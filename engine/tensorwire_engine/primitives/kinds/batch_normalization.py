@@ -1,3 +1,5 @@
+"""The contract of `batch_normalization`."""
+
 from __future__ import annotations
 
 import math
@@ -34,16 +36,16 @@ class BatchNormalization(Normalization):
 
     kind: Literal["batch_normalization"] = "batch_normalization"
     fuse_norm_relu: bool = False
-    """Applies a ReLU; training writes a `workspace`, through which backward passes the gradient."""
+    """Applies a ReLU to the result. Training records its mask in a `workspace`, which backward reads."""
     fuse_norm_add_relu: bool = False
-    """Adds `src_1` before that ReLU. Backward also writes `diff_src_1`."""
+    """Adds the residual `src_1` to the result, and then applies a ReLU. Backward also writes `diff_src_1`."""
     momentum: Share | None = None
     """Under `forward_training` without `use_global_stats`, adds the inouts `running_mean` and `running_variance`.
 
     M must not be 1, and an empty batch leaves them as they are.
     """
     src_1: Memory = None
-    """The residual. It has the dims of `src`, and its dtype and layout unless given."""
+    """The residual. It has the dims of `src`, and by default also its dtype and layout."""
     diff_src_1: Memory = None
 
     _example: ClassVar[dict[str, Any]] = {

@@ -1,3 +1,5 @@
+"""The contract of `binary`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -13,24 +15,26 @@ from ..contract.signature import Signature
 
 
 class Binary(Descriptor):
-    """Combines two tensors of rank 0 to 12 element by element. Every input broadcasts, between equal ranks.
+    """Combines two tensors of rank 0 to 12 element by element. The inputs have equal ranks, and broadcast.
 
     | `algorithm` | `dst`, with a for `src` and b for `src_1` |
     |---|---|
     | `add`, `sub`, `mul`, `div` | a ∘ b |
     | `floor_div` | ⌊a / b⌋, as Python's `//` |
     | `remainder` | a − b·⌊a / b⌋, with the sign of b, as Python's `%` |
-    | `pow` | a to the power b. Between whole numbers, a negative power is 0 unless a is ±1 |
+    | `pow` | a to the power b. For integers, a negative power is 0 unless a is ±1 |
     | `max`, `min` | as named; NaN if either is |
     | `ge`, `gt`, `le`, `lt`, `eq`, `ne` | 1 where a ∘ b holds, else 0; with NaN only `ne` holds |
-    | `and`, `or`, `xor` | 1 or 0. They are logical, not bitwise: whatever is not 0 is true |
+    | `and`, `or`, `xor` | 1 or 0. They are logical, not bitwise: any nonzero value is true |
     | `select` | `src_2` ≠ 0 ? a : b |
 
-    `dst` has the broadcast dims and the dtype of `src`. It is like `src` where that has those dims, else row-major.
+    `dst` has the broadcast dims and the dtype of `src`. It is laid out like `src` if `src` has those dims, and is
+    otherwise row-major.
 
-    Each tensor may also be `s8`, `u8`, `s32`, `s64` or `bool`. Where all are, and there are no attributes, the result
-    is computed in 64-bit integers, which wrap around, and saturates when it is stored, unless `wrap` is set;
-    `floor_div` and `remainder` by 0 then give 0. Only `div` is always computed in floating point: 7 / 2 is stored as 4.
+    Each tensor may also be `s8`, `u8`, `s32`, `s64` or `bool`. If all of them have such dtypes and there are no
+    attributes, the result is computed in 64-bit integers, which wrap around, and saturates when it is stored, unless
+    `wrap` is set; `floor_div` and `remainder` by 0 then give 0. Only `div` is always computed in floating point: 7 / 2
+    is stored as 4.
 
     In the gradient of `max` and `min`, equal operands get half each, as in PyTorch.
     """
@@ -38,7 +42,7 @@ class Binary(Descriptor):
     kind: Literal["binary"] = "binary"
     algorithm: BinaryAlgorithm
     wrap: bool = False
-    """A whole result that `dst` cannot hold keeps its low bits, as in PyTorch, instead of saturating."""
+    """An integer result that overflows `dst` keeps its low bits, as in PyTorch, instead of saturating."""
     src: Memory = None
     src_1: Memory = None
     src_2: Memory = None

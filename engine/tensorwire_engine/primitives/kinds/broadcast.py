@@ -1,3 +1,5 @@
+"""The contract of `broadcast`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -12,8 +14,8 @@ from ..contract.signature import Signature
 class Broadcast(Descriptor):
     """Repeats `src` along its axes of size 1, as PyTorch's `expand` does.
 
-    `dst.dims` is required, and has the rank of `src`. `dst` is row-major, with the dtype of `src`. Any dtype is taken,
-    and converted as in `reorder`.
+    `dst.dims` is required, and has the rank of `src`. `dst` is row-major, with the dtype of `src`. Both may have any
+    dtype, and elements are converted as in `reorder`.
     """
 
     kind: Literal["broadcast"] = "broadcast"

@@ -1,3 +1,5 @@
+"""The contract of `check`."""
+
 from __future__ import annotations
 
 from typing import Annotated, Any, ClassVar, Literal
@@ -13,13 +15,13 @@ from ..contract.signature import Assertion, Signature
 class Check(Descriptor):
     """Fails the request with `check_failed` if any element of `src` is 0.
 
-    `src` has any dtype, and rank 0 to 12. There is no output, and a program keeps the op even so. As after an index out
-    of range, the request or program that fails updates no tensor.
+    `src` has any dtype, and rank 0 to 12. The op has no output, but a program never removes it as dead code. As with an
+    index out of range, the failing request or program updates no tensor.
     """
 
     kind: Literal["check"] = "check"
     message: Annotated[str, Field(max_length=1000)] = "an element is 0"
-    """What the error says."""
+    """The text of the error."""
     src: Memory = None
 
     _example: ClassVar[dict[str, Any]] = {

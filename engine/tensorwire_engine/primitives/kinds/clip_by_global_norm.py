@@ -1,3 +1,5 @@
+"""The contract of `clip_by_global_norm`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -14,9 +16,9 @@ class ClipByGlobalNorm(OverTensorLists):
         norm = (Σ |x|^p)^(1/p)        over every element of every source
         dst = src · min(max_norm / (norm + 1e-6), 1)
 
-    `max_norm` is an argument, f32 `[1]`. The output `norm`, f32 of rank 0, is the norm before clipping. It is right
-    wherever f32 can hold it, even if the powers are out of range. One NaN makes every output NaN. To clip in place,
-    give each `dst` the name of its `src`. Many tensors share a launch.
+    `max_norm` is an argument, f32 `[1]`. The output `norm`, f32 of rank 0, is the norm before clipping. It is correct
+    whenever it fits in f32, even if the powers overflow or underflow. One NaN makes every output NaN. To clip in place,
+    give each `dst` the name of its `src`. One kernel launch handles many tensors.
     """
 
     kind: Literal["clip_by_global_norm"] = "clip_by_global_norm"
@@ -25,7 +27,9 @@ class ClipByGlobalNorm(OverTensorLists):
     src: Memories = None
     """One tensor, or a list of up to 1,024: the arguments `src`, `src_1`, `src_2`..."""
     dst: Memories = None
-    """Numbered alike, and each like its source unless given: a list as long, or one entry that holds for all."""
+    """The arguments `dst`, `dst_1`, `dst_2`... Each defaults to being like its source. Give a list as long as `src`, or
+    one entry for all.
+    """
 
     _lists = ("src", "dst")
     _example: ClassVar[dict[str, Any]] = {

@@ -1,3 +1,5 @@
+"""The contract of `concat`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -13,8 +15,8 @@ from ..contract.sources import ManySources
 class Concat(ManySources):
     """Joins 1 to 64 sources, `src`, `src_1`, `src_2`, ..., one after the other along an axis.
 
-    They agree in every other dimension, and some may be empty. `dst` is like `src`. Each tensor may have any dtype:
-    elements are converted as in `reorder`, and so are exact within one dtype.
+    The sources must agree in every other dimension, and may be empty. `dst` is like `src`. Each tensor may have any
+    dtype: elements are converted as in `reorder`, and so are exact within one dtype.
     """
 
     kind: Literal["concat"] = "concat"

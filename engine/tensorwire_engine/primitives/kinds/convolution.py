@@ -1,4 +1,4 @@
-"""Convolution, deconvolution and inner product: the kinds with `weights` that have a prop of their own."""
+"""The contracts of convolution, deconvolution and inner product: the kinds with a `backward_weights` prop."""
 
 from __future__ import annotations
 
@@ -75,13 +75,15 @@ class InnerProduct(_Weighted):
 
 class _Convolving(_Weighted):
     strides: Steps = 1
-    """An entry for each spatial axis, or one number for all of them; likewise the next three."""
+    """An entry for each spatial axis, or one number for all of them. `dilation` and the paddings take the same
+    forms.
+    """
     dilation: Steps = 1
-    """1 is dense, as in PyTorch."""
+    """The spacing of the kernel's taps. 1 means no dilation, as in PyTorch."""
     padding_l: Paddings = 0
-    """Before each axis."""
+    """The padding before each spatial axis."""
     padding_r: Paddings | None = None
-    """After each axis; `padding_l` unless given."""
+    """The padding after each spatial axis. Defaults to `padding_l`."""
 
     def _windows(self, kernel: Dims) -> list[Window]:
         return windows(kernel, self.strides, self.dilation, self.padding_l, self.padding_r)
@@ -128,14 +130,14 @@ class Convolution(_Convolving):
 
     S, D, L and R are `strides`, `dilation`, `padding_l` and `padding_r`. The sum leaves out the taps outside `src`,
     whatever their weight or the zero point. `weights` is `[OC, IC, K...]` or, with G groups, `[G, OC/G, IC/G, K...]`:
-    group g owns the g-th run of channels on both sides.
-    `dst` is `[N, OC, O...]`, laid out like `src`, and f32 where `src` is an integer.
+    group g connects the g-th block of input channels to the g-th block of output channels. `dst` is `[N, OC, O...]`,
+    laid out like `src`, and f32 where `src` is an integer.
 
     Products of two 8-bit integers are summed exactly. The scales and zero points of `weights` may vary by output
     channel (mask 1, or 3 with groups), and the zero points of `src` and `dst` by channel (mask 2).
 
-    The scratchpad has a bound that does not depend on the batch, up to tensors of 2^32 elements. Tensor cores
-    want channels last: from another layout, they may first copy a factor of up to 1 GiB there.
+    Scratchpad use is bounded independently of the batch size, for tensors of up to 2^32 elements. Tensor cores need
+    channels-last operands, so an operand of up to 1 GiB in another layout may first be repacked into the scratchpad.
     """
 
     kind: Literal["convolution"] = "convolution"

@@ -1,3 +1,5 @@
+"""The contract of `cross_entropy`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -23,7 +25,7 @@ class CrossEntropy(Descriptor):
 
     kind: Literal["cross_entropy"] = "cross_entropy"
     axis: Whole | None = None
-    """The axis of the classes: 1 unless given, and 0 for a `src` of rank 1."""
+    """The class axis. Defaults to 1, or to 0 for a `src` of rank 1."""
     reduction: Literal["mean", "sum", "none"] = "mean"
     """`mean` divides by the number of labels that are not ignored; `none` keeps a loss for each label."""
     ignore_index: Whole = -100
@@ -31,7 +33,7 @@ class CrossEntropy(Descriptor):
     label_smoothing: Share = 0.0
     src: Memory = None
     labels: Memory = None
-    """Integers, with the dims of `src` less the axis of the classes."""
+    """Integer class indices. They have the dims of `src` without the class axis."""
     dst: Memory = None
     diff_src: Memory = None
     diff_dst: Memory = None

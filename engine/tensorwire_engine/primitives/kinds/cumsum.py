@@ -1,3 +1,5 @@
+"""The contract of `cumsum`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -15,10 +17,10 @@ class Cumsum(Descriptor):
         dst[a, n, b] = Σ src[a, m, b] over m ≤ n
 
     Floats are summed in f32 or better, with an error that grows no faster than the logarithm of the length, and each
-    sum is rounded once. Their `dst` is like `src`.
+    sum is rounded once. For floats, `dst` is like `src`.
 
-    Whole numbers and `bool` are summed exactly, in s64. Their `dst` is s64, as in PyTorch; it may be a float, or a
-    narrower integer, which saturates.
+    Integers and `bool` are summed exactly, in s64. Their `dst` defaults to s64, as in PyTorch. It may also be a float,
+    or a narrower integer, which saturates.
     """
 
     kind: Literal["cumsum"] = "cumsum"

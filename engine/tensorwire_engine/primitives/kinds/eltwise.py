@@ -1,3 +1,5 @@
+"""The contract of `eltwise`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -17,7 +19,8 @@ class Eltwise(Descriptor):
         dst = f(src)        diff_src = diff_dst · f′
 
     Below, x is `src`, α `alpha`, β `beta`, and σ(x) = 1 / (1 + e^−x). α and β are 0 unless the notes say otherwise, and
-    an algorithm ignores one that it does not use. The inequalities are exact: they settle the value at each kink.
+    an algorithm ignores one that it does not use. The inequalities define the derivative at the points where f has a
+    corner.
 
     | `algorithm` | f(x) | f′ | Notes |
     |---|---|---|---|
@@ -31,7 +34,7 @@ class Eltwise(Descriptor):
     | `sqrt` | √x | 1 / (2√x) | |
     | `exp` | e^x | e^x | |
     | `log` | ln x | 1 / x | |
-    | `expm1` | e^x − 1 | e^x | keeps its digits near 0 |
+    | `expm1` | e^x − 1 | e^x | accurate near 0 |
     | `log1p` | ln(1 + x) | 1 / (1 + x) | the same |
     | `sin` | sin x | cos x | |
     | `cos` | cos x | −sin x | |
@@ -51,7 +54,7 @@ class Eltwise(Descriptor):
     | `round` | the nearest whole number, ties to even | | no backward |
     | `not` | x = 0 ? 1 : 0 | | no backward |
 
-    Seven more compute the same f, and their backward reads `dst` (y) in place of `src`:
+    Seven variants compute the same f, but their backward reads `dst` (y) in place of `src`:
 
     | `algorithm` | f′ |
     |---|---|
@@ -63,11 +66,11 @@ class Eltwise(Descriptor):
     | `exp_use_dst_for_bwd` | y |
     | `clip_v2_use_dst_for_bwd` | α < y < β ? 1 : 0 |
 
-    In `gelu_tanh`, t = tanh(c(x + kx³)), c = √(2/π) and k = 0.044715. f of NaN is NaN, but for `not` and for
-    `pow` with β = 0.
+    In `gelu_tanh`, t = tanh(c(x + kx³)), c = √(2/π) and k = 0.044715. f of NaN is NaN, except for `not` and for `pow`
+    with β = 0.
 
     The forward props also take `s8`, `u8`, `s32` and both f8 types, and compute in f32. `abs`, `neg` and `not` take
-    `s64` and `bool` too. Between whole numbers and with no attributes, `abs` and `neg` are exact.
+    `s64` and `bool` too. On integers with no attributes, `abs` and `neg` are exact.
     """
 
     kind: Literal["eltwise"] = "eltwise"

@@ -1,4 +1,4 @@
-"""Gather, scatter and embedding: the kinds that take tensors of indices."""
+"""The contracts of gather, scatter and embedding: the kinds that take tensors of indices."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ INDEX_DTYPES = (*INTEGERS, DType.S64)
 
 
 def movable_to(desc: MemoryDesc) -> tuple[DType, ...]:
-    """The dtypes that may take the elements of a tensor: floats convert, and all others stay as they are."""
+    """The dtypes that a tensor's elements may be moved into: any float for a float, and otherwise only its own."""
     return FLOATS if desc.dtype in FLOATS else (desc.dtype,)
 
 
@@ -32,7 +32,7 @@ class _Indexed(Descriptor):
     algorithm: Literal["slices", "elements"] = "slices"
     """Whether an index names a whole slice of `src`, or one element."""
     axis: Whole = 0
-    """The axis of `src` along which `indices` count."""
+    """The axis of `src` that `indices` index."""
     wrap_negative: bool = True
     """Whether an index from −size to −1 counts from the end, as in ONNX and in `x[i]`. If not it is out of range, as
     in PyTorch's `gather`, `scatter` and `index_select`."""
@@ -40,11 +40,11 @@ class _Indexed(Descriptor):
     indices: Memory = None
     """s64, s32, s8 or u8."""
     indices_1: Memory = None
-    """For `slices`: indices along the axis after `axis`."""
+    """For `slices`: a second tensor of indices, for the axis `axis` + 1."""
     indices_2: Memory = None
-    """Along the axis after that of `indices_1`."""
+    """For `slices`: indices for the axis `axis` + 2."""
     indices_3: Memory = None
-    """Along the axis after that of `indices_2`."""
+    """For `slices`: indices for the axis `axis` + 3."""
     dst: Memory = None
     diff_src: Memory = None
     diff_dst: Memory = None
@@ -52,7 +52,7 @@ class _Indexed(Descriptor):
     _backward_props = ONE_BACKWARD
 
     def _declare_indices(self, signature: Signature, src: MemoryDesc) -> Dims:
-        """Returns the dims of what they pick."""
+        """Declares the tensors of indices, and returns the dims of the tensor that they select."""
         axis = signature.axis(self.axis, src)
         names = INDICES[: 1 + max(place for place, name in enumerate(INDICES) if not place or signature.has(name))]
         if len(names) > 1 and self.algorithm == "elements":
@@ -89,9 +89,9 @@ class Gather(_Indexed):
     `elements` is `torch.gather` and ONNX's `GatherElements`: `dst` has the dims of `indices`, which has the rank of
     `src` and is no larger on any other axis.
 
-    Any dtype moves exactly. `dst` is row-major and has the dtype of `src`; f32, bf16 and f16 may convert to each other.
-    An index out of range fails the request with `index_out_of_range`. `backward` sums what goes to each element of
-    `diff_src`, as `scatter` does, so it repeats bit for bit.
+    Elements of any dtype are copied exactly. `dst` is row-major and has the dtype of `src`; f32, bf16 and f16 may
+    convert to each other. An index out of range fails the request with `index_out_of_range`. `backward` sums the
+    gradients of repeated indices as `scatter` does, so it is deterministic.
     """
 
     kind: Literal["gather"] = "gather"
@@ -123,13 +123,15 @@ class Scatter(_Indexed):
         elements:  dst[a, indices[a, n, b], b] ← updates[a, n, b]
 
     `slices` is PyTorch's `index_copy`, `index_add` and `index_put`; `elements` is its `scatter` and `scatter_add`, and
-    ONNX's `ScatterElements`. `updates` has just the dims that `gather` would give, and `dst` is like `src`.
+    ONNX's `ScatterElements`. `updates` has exactly the dims that `gather` would give, and `dst` is like `src`.
 
-    `overwrite` moves any dtype exactly. Of several updates to one place the last in row-major order wins, and only
-    that one has a gradient; PyTorch, which names no winner, gives the gradient to them all.
+    `overwrite` copies any dtype exactly. If several updates have the same position, the last in row-major order wins,
+    and only it gets a gradient. PyTorch leaves the winner undefined and gives the gradient to all of them, as
+    `gradient_to_all` does.
 
-    `add` sums floats in f32, in a tree that the indices alone decide: the result repeats bit for bit, and stays
-    accurate when millions of updates meet. It sums whole numbers in s64, and saturates where `dst` is narrower.
+    `add` sums floats in f32, in a tree whose shape depends only on the indices. The result is therefore deterministic,
+    and stays accurate for millions of updates to one position. It sums integers in s64, and saturates where `dst` is
+    narrower.
 
     The indices are sorted, so the cost is about n log n for n of them, plus the sizes of `updates` and `dst`. An index
     out of range fails the request with `index_out_of_range`.
@@ -137,9 +139,9 @@ class Scatter(_Indexed):
 
     kind: Literal["scatter"] = "scatter"
     combine: Literal["overwrite", "add"] = "overwrite"
-    """What an update does to the element that it meets."""
+    """Whether an update replaces the element of `src`, or is added to it."""
     gradient_to_all: bool = False
-    """With `overwrite`, an update that a later one replaces also gets the gradient of its place, as in PyTorch."""
+    """With `overwrite`, an update that a later one replaces still gets the gradient, as in PyTorch."""
     updates: Memory = None
     """In the dtype of `src`; f64, f32, bf16 and f16 may be mixed."""
     diff_updates: Memory = None
@@ -174,10 +176,10 @@ class Embedding(Descriptor):
 
         dst[n..., c] = weights[indices[n...], c]
 
-    Any dtype moves exactly. `dst` is row-major and has the dtype of `weights`; f32, bf16 and f16 may convert to each
-    other. An index that is negative or too large fails the request with `index_out_of_range`.
+    Elements of any dtype are copied exactly. `dst` is row-major and has the dtype of `weights`; f32, bf16 and f16 may
+    convert to each other. An index that is negative or too large fails the request with `index_out_of_range`.
 
-    `backward_weights` gives a dense `diff_weights`. It sums as `scatter` does, so it repeats bit for bit.
+    `backward_weights` gives a dense `diff_weights`. It sums as `scatter` does, so it is deterministic.
     """
 
     kind: Literal["embedding"] = "embedding"

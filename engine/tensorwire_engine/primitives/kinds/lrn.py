@@ -1,3 +1,5 @@
+"""The contract of `lrn`."""
+
 from __future__ import annotations
 
 from typing import Annotated, Any, ClassVar, Literal
@@ -16,14 +18,15 @@ class LRN(Descriptor):
 
         dst = x · (k + alpha · Σx² / W)^−beta
 
-    Σ runs over a window of `local_size` that is centred on the element and cut at the edges: along the channels, or
-    `within_channel` along every spatial axis. W is the size of the uncut window. Backward needs no workspace.
+    Σ runs over a window of `local_size` that is centred on the element and clipped at the edges. The window lies along
+    the channels, or with `within_channel` along every spatial axis. W is the size of the unclipped window. Backward
+    needs no workspace.
     """
 
     kind: Literal["lrn"] = "lrn"
     algorithm: Literal["across_channels", "within_channel"] = "across_channels"
     local_size: Annotated[int, Field(ge=1, lt=2**31), NotBoolean]
-    """Odd."""
+    """The window's size along each of its axes, which must be odd."""
     alpha: Real = 1e-4
     beta: Real = 0.75
     k: Real = 1.0

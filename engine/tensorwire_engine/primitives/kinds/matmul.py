@@ -1,3 +1,5 @@
+"""The contract of `matmul`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -16,8 +18,9 @@ class Matmul(Descriptor):
 
         dst[..., m, n] = bias[..., m, n] + Σ src[..., m, k] · weights[..., k, n]
 
-    All have one rank, from 2 to 12. The batch axes of both operands broadcast. A transposed operand is a layout, such
-    as `ba` or `acb`. `dst` is row-major, with the dtype of `src`; f32 where that is an integer or f8.
+    All tensors have the same rank, from 2 to 12. The batch axes of both operands broadcast. To transpose an operand,
+    give it a layout such as `ba` or `acb`. `dst` is row-major, and has the dtype of `src`, or f32 if `src` is an
+    integer or f8.
 
     The operands may also be f8, or both be integers, whose products are summed exactly in 64 bits; `dst` may be an
     integer too. `scales` and `zero_points` are for `src`, `weights` and `dst`, with mask 0. The scales of `weights` may

@@ -1,3 +1,5 @@
+"""The contract of `mse`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -15,8 +17,8 @@ class MSE(Descriptor):
         dst = Σ (src − target)² / M
         diff_src = 2 · (src − target) · diff_dst / M        diff_target = −diff_src
 
-    M is the number of elements under `mean`, and otherwise 1; the mean of nothing is NaN. `dst` is f32 unless given:
-    of rank 0, or under `none` laid out like `src`. `backward_data` leaves out `diff_target`.
+    M is the number of elements under `mean`, and otherwise 1; the mean of an empty tensor is NaN. `dst` defaults to
+    f32. It has rank 0, or with the reduction `none` is laid out like `src`. `backward_data` leaves out `diff_target`.
     """
 
     kind: Literal["mse"] = "mse"
@@ -24,7 +26,7 @@ class MSE(Descriptor):
     """`none` keeps a loss for each element."""
     src: Memory = None
     target: Memory = None
-    """It has the dims of `src`, and its dtype and layout unless given."""
+    """Has the dims of `src`, and by default also its dtype and layout."""
     dst: Memory = None
     diff_src: Memory = None
     diff_target: Memory = None

@@ -1,4 +1,4 @@
-"""What the three normalizations share, and the two of them that normalize within a sample."""
+"""The contracts of layer and group normalization, and the base class that they share with batch normalization."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..contract.signature import Signature
 
 
 class Normalization(Descriptor):
-    """Cuts `src` into sets, and normalizes each by its own mean and biased variance."""
+    """Partitions `src` into sets of elements, and normalizes each set by its own mean and biased variance."""
 
     epsilon: NonNegative = 1e-5
     """Added to the variance."""

@@ -1,3 +1,5 @@
+"""The contract of `pad`."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -15,7 +17,7 @@ from ..contract.scalars import Scalar, as_stored
 from ..contract.signature import Signature
 
 _PerAxis = Annotated[Sequence[Whole], Field(max_length=MAX_RANK), AfterValidator(tuple)]
-_MOST_EXTENDED_AXES = 5  # each triples the number of pieces to copy
+_MOST_EXTENDED_AXES = 5  # each extended axis triples the number of regions to copy
 
 
 class Pad(Descriptor):
@@ -31,7 +33,8 @@ class Pad(Descriptor):
     | `replicate` | `a a a b c c c` | any, if I is not 0 |
     | `circular` | `b c a b c a b` | at most I; an axis is cropped before it wraps round |
 
-    The last three extend at most 5 axes. The forward props take any dtype, and convert it as `reorder` does.
+    Modes other than `constant` can pad at most 5 axes. The forward props take any dtype, and convert it as `reorder`
+    does.
 
     Backward adds each element of `diff_dst` to the one of `diff_src` that it came from.
     """
@@ -39,9 +42,9 @@ class Pad(Descriptor):
     kind: Literal["pad"] = "pad"
     mode: Literal["constant", "reflect", "replicate", "circular"] = "constant"
     padding_l: _PerAxis
-    """Before each axis: an entry for every axis of `src`, the first axis first."""
+    """The padding before each axis of `src`, starting with axis 0."""
     padding_r: _PerAxis | None = None
-    """After each axis; `padding_l` unless given."""
+    """The padding after each axis. Defaults to `padding_l`."""
     value: Scalar = 0
     """What `constant` pads with, as in `fill`."""
     src: Memory = None

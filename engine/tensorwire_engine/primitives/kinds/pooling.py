@@ -1,3 +1,5 @@
+"""The contract of `pooling`."""
+
 from __future__ import annotations
 
 import math
@@ -21,26 +23,28 @@ class Pooling(Descriptor):
     | `algorithm` | `dst` | Backward sends each `diff_dst` |
     |---|---|---|
     | `max` | the largest element; padding never wins, and NaN does | to the first largest, in the window's row-major order |
-    | `avg_include_padding` | the sum over the product of `kernel` | to each element, over the same divisor |
-    | `avg_exclude_padding` | the sum over the number of elements inside `src` | the same |
+    | `avg_include_padding` | the sum divided by the window's full size | to each element, divided likewise |
+    | `avg_exclude_padding` | the sum divided by the number of elements inside `src` | the same |
 
-    Windows lie as in a convolution, and each must hold an element of `src`. For PyTorch's `ceil_mode`, enlarge
-    `padding_r`. `dst` is `[N, C, O...]`, laid out like `src`. Where windows overlap, gradients add. Only `max` has
-    a `workspace`.
+    Windows are placed as in a convolution, and each must cover at least one element of `src`. For PyTorch's
+    `ceil_mode`, enlarge `padding_r`. `dst` is `[N, C, O...]`, laid out like `src`. Where windows overlap, gradients
+    add. Only `max` has a `workspace`.
     """  # noqa: E501
 
     kind: Literal["pooling"] = "pooling"
     algorithm: Literal["max", "avg_include_padding", "avg_exclude_padding"]
     kernel: Steps
-    """An entry for each spatial axis, or one number for all of them; likewise the next four."""
+    """The window's size: an entry for each spatial axis, or one number for all. `strides`, `dilation` and the paddings
+    take the same forms.
+    """
     strides: Steps | None = None
-    """`kernel` unless given."""
+    """Defaults to `kernel`."""
     dilation: Steps = 1
-    """1 is dense, as in PyTorch."""
+    """The spacing of the window's elements. 1 means no dilation, as in PyTorch."""
     padding_l: Paddings = 0
-    """Before each axis."""
+    """The padding before each spatial axis."""
     padding_r: Paddings | None = None
-    """After each axis; `padding_l` unless given."""
+    """The padding after each spatial axis. Defaults to `padding_l`."""
     src: Memory = None
     dst: Memory = None
     diff_src: Memory = None
@@ -60,7 +64,7 @@ class Pooling(Descriptor):
         return windows(kernel, strides, self.dilation, self.padding_l, self.padding_r)
 
     def _tap_dtype(self, rank: int) -> DType:
-        """In which the workspace holds each window's winner."""
+        """The dtype in which the workspace stores the position of each window's maximum."""
         return DType.U8 if math.prod(window.taps for window in self._windows(rank)) <= 256 else DType.S32
 
     def _declare(self, signature: Signature) -> None:
@@ -99,14 +103,15 @@ def _always_touches(window: Window, size: int) -> bool:
         return False
     if window.dilation <= size:
         return True
-    # A window that starts before src steps over it if start % dilation ≥ size: just where these quotients differ.
+    # A dilated window that starts before src misses it entirely if start % dilation ≥ size. That holds exactly for the
+    # windows where these two quotients differ.
     early, start = min(count, -(-window.before // window.stride)), -window.before
     quotients = partial(_sum_of_quotients, early, window.stride, window.dilation)
     return quotients(start) == quotients(start + window.dilation - size)
 
 
 def _sum_of_quotients(count: int, step: int, divisor: int, start: int) -> int:
-    """Σ (start + i · step) // divisor over i < count, in as many turns as Euclid's algorithm takes."""
+    """Σ (start + i · step) // divisor over i < count, in logarithmic time, like Euclid's algorithm."""
     whole = step // divisor * math.comb(count, 2) + start // divisor * count
     rows, rest = divmod(step % divisor * count + start % divisor, divisor)
     return whole + (_sum_of_quotients(rows, divisor, step % divisor, rest) if rows else 0)

@@ -1,4 +1,4 @@
-"""Argmax and top_k: the kinds that give indices."""
+"""The contracts of argmax and top_k: the kinds that output indices."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .gather import movable_to
 
 
 def _index_dtypes(size: int) -> tuple[DType, ...]:
-    """Those that hold every index of an axis."""
+    """The dtypes that can hold every index of an axis of this size."""
     return (DType.S64, DType.S32) if size <= 2**31 else (DType.S64,)
 
 
@@ -23,8 +23,8 @@ class Argmax(Descriptor):
 
         dst[a, b] = the first n at which src[a, n, b] is largest
 
-    NaN wins in both directions, as in PyTorch. Whole numbers compare exactly. The axis may not be empty. `dst` is
-    row-major s64, and may be s32.
+    A NaN counts as both the largest and the smallest, as in PyTorch. Integers compare exactly. The axis may not be
+    empty. `dst` is row-major s64, and may be s32.
     """
 
     kind: Literal["argmax"] = "argmax"
@@ -32,7 +32,7 @@ class Argmax(Descriptor):
     largest: bool = True
     """False makes it `argmin`."""
     keep_axis: bool = False
-    """Whether `dst` has the axis, with size 1."""
+    """Whether `dst` keeps the axis, with size 1, like `keepdim`."""
     src: Memory = None
     dst: Memory = None
 
@@ -54,15 +54,15 @@ class Argmax(Descriptor):
 
 
 class TopK(Descriptor):
-    """The `k` largest elements along an axis, largest first, and their indices. Or the smallest, smallest first.
+    """The `k` largest elements along an axis, largest first, and their indices. It can also take the smallest.
 
         dst[a, r, b] = src[a, indices[a, r, b], b]
 
-    Of equal elements the one with the lower index comes first, and −0 equals 0. NaN is larger than any number. Whole
-    numbers compare exactly. With `k` as large as the axis, this is a stable sort.
+    Of equal elements the one with the lower index comes first, and −0 equals 0. NaN is larger than any number. Integers
+    compare exactly. With `k` as large as the axis, this is a stable sort.
 
     `dst` and `indices` are row-major, with `k` in the place of the axis. `dst` has the dtype of `src`; f32, bf16 and
-    f16 may convert to each other. `backward` reads `indices`, and puts `diff_dst` there.
+    f16 may convert to each other. `backward` reads `indices`, and scatters `diff_dst` to those positions.
     """
 
     kind: Literal["top_k"] = "top_k"
@@ -70,7 +70,7 @@ class TopK(Descriptor):
     """At most the size of the axis."""
     axis: Whole = -1
     largest: bool = True
-    """False takes the smallest."""
+    """False takes the `k` smallest, smallest first."""
     src: Memory = None
     dst: Memory = None
     indices: Memory = None

@@ -1,4 +1,4 @@
-"""The recurrent kinds. They differ in their cell, and share layers, directions and arguments."""
+"""The contracts of the recurrent kinds, which differ in their cell and share layers, directions and arguments."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ Direction = Literal[
 
 class Recurrent(Descriptor):
     direction: Direction = "unidirectional_left2right"
-    """Of two directions, the first runs left to right. Each is a stack of layers of its own, and they meet only in
-    `dst_layer`. PyTorch joins them after every layer: for that, chain primitives of one layer."""
+    """If there are two directions, the first runs left to right. Each direction is a separate stack of layers, and the
+    two are combined only in `dst_layer`. PyTorch combines them after every layer: to match it, chain single-layer
+    primitives.
+    """
     src_layer: Memory = None
     """`[T, N, C]`: T steps of N samples."""
     src_iter: Memory = None
-    """`[L, D, N, P]`: the first h of each layer and direction; 0 if absent. P is H unless there is a projection."""
+    """`[L, D, N, P]`: the initial h of each layer and direction; 0 if absent. P is H unless there is a projection."""
     weights_layer: Memory = None
     """W, `[L, D, C, G, H]`, for G gates of H channels. A layer reads the h′ of the one below, so L > 1 needs C = P."""
     weights_iter: Memory = None
@@ -46,10 +48,10 @@ class Recurrent(Descriptor):
     _backward_props: ClassVar[dict[Prop, Prop]] = {"backward": "backward"}
     _gates: ClassVar[int]
     _extra_gates: ClassVar[int] = 0
-    """Sums that have a bias, but no weights of their own."""
+    """The number of extra gates that have a bias but no weights."""
 
     def _record(self, hidden: int, width: int, is_projected: bool) -> dict[str, tuple[int, int]]:
-        """What the workspace holds for each sample and step, side by side, as (gates, channels)."""
+        """The fields that the workspace stores for each sample and step, in order, each as (gates, channels)."""
         return {"h": (1, width), "gates": (self._gates + self._extra_gates, hidden)}
 
     def _width(self, signature: Signature, hidden: int) -> int:
@@ -158,7 +160,7 @@ class LSTM(Recurrent):
 
     kind: Literal["lstm"] = "lstm"
     src_iter_c: Memory = None
-    """`[L, D, N, H]`: the first c; 0 if absent."""
+    """`[L, D, N, H]`: the initial c; 0 if absent."""
     weights_peephole: Memory = None
     """V, `[L, D, 3, H]`; 0 if absent."""
     weights_projection: Memory = None

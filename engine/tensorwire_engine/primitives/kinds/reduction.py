@@ -1,3 +1,5 @@
+"""The contract of `reduction`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -25,17 +27,17 @@ class Reduction(Descriptor):
     |---|---|
     | `sum`, `mul`, `max`, `min` | as named; NaN if any element is |
     | `mean` | sum / count |
-    | `any`, `all` | 1 if any element, or every one, is other than 0; else 0 |
+    | `any`, `all` | 1 if any element, or every one, is nonzero; else 0 |
     | `norm_lp_max` | max(S, eps)^(1/p) |
     | `norm_lp_sum` | (S + eps)^(1/p) |
     | `norm_lp_power_p_max` | max(S, eps) |
     | `norm_lp_power_p_sum` | S + eps |
 
-    Both tensors may also be `s8`, `u8`, `s32`, `s64` or `bool`, but the norms need a floating `src`. Between whole
-    numbers and with no post-ops, `sum`, `mul`, `max` and `min` are exact; the others are computed in f32.
+    Both tensors may also be `s8`, `u8`, `s32`, `s64` or `bool`, but the norms need a floating `src`. On integers with
+    no post-ops, `sum`, `mul`, `max` and `min` are exact; the others are computed in f32.
 
-    The gradients are PyTorch's: equal extremes share theirs evenly, as in `amax`; that of `mul` is right where elements
-    are 0; and that of a norm of 0 is 0.
+    The gradients match PyTorch's. Tied maxima or minima share the gradient evenly, as in `amax`. The gradient of `mul`
+    is correct even if some elements are 0, and a norm that is 0 has a gradient of 0.
     """
 
     kind: Literal["reduction"] = "reduction"

@@ -1,3 +1,5 @@
+"""The contract of `reorder`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -16,20 +18,21 @@ class Reorder(Descriptor):
 
         dst = (scales_src · (src − zero_points_src) + scale · (old − zero_point)) / scales_dst + zero_points_dst
 
-    That is with every attribute: `scales` and `zero_points` of any mask, and one `sum` post-op. Without any, a copy
-    within one dtype is exact, and whole numbers stay exact as far as `dst` reaches. Any dtype is taken:
+    The formula shows every attribute: `scales` and `zero_points` with any mask, and one `sum` post-op. Without
+    attributes, a copy within one dtype is exact, and so is any integer that fits in `dst`. Every dtype converts to
+    every other:
 
     | Stored as | Rounding | Too large | NaN |
     |---|---|---|---|
     | `f16`, `bf16`, `f8_e5m2` | to nearest, ties to even | ±infinity | NaN |
     | `f8_e4m3` (largest 448) | the same | NaN, above 464 | NaN |
     | integers | the same | saturates | 0 |
-    | `bool` | 1 for whatever is not 0 | 1 | 1 |
+    | `bool` | 1 for any nonzero value | 1 | 1 |
     """
 
     kind: Literal["reorder"] = "reorder"
     wrap: bool = False
-    """A whole number that `dst` cannot hold keeps its low bits, as in PyTorch, instead of saturating."""
+    """An integer that overflows `dst` keeps its low bits, as in PyTorch, instead of saturating."""
     src: Memory = None
     dst: Memory = None
 

@@ -1,3 +1,5 @@
+"""The contract of `resampling`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal

@@ -1,3 +1,5 @@
+"""The contract of `reshape`."""
+
 from __future__ import annotations
 
 import math
@@ -14,8 +16,8 @@ from ..contract.signature import Signature
 class Reshape(Descriptor):
     """Gives the elements of `src` other dims. Their logical row-major order is kept, whatever the two layouts.
 
-    `dst.dims` is required, and has as many elements as `src`. `dst` is row-major, with the dtype of `src`. Any dtype is
-    taken, and converted as in `reorder`.
+    `dst.dims` is required, and has as many elements as `src`. `dst` is row-major, with the dtype of `src`. Both may
+    have any dtype, and elements are converted as in `reorder`.
     """
 
     kind: Literal["reshape"] = "reshape"

@@ -1,3 +1,5 @@
+"""The contract of `sgd`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -16,17 +18,18 @@ class SGD(Optimizer):
         momentum_buffer = momentum · momentum_buffer + g
         weights = weights − learning_rate · (nesterov ? g + momentum · momentum_buffer : momentum_buffer)
 
-    `learning_rate` is an argument, f32 `[1]`, so that a schedule builds nothing. Many tensors share a launch.
+    `learning_rate` is an argument, f32 `[1]`, so a schedule needs no new primitive. One kernel launch updates many
+    tensors.
     """
 
     kind: Literal["sgd"] = "sgd"
     momentum: NonNegative = 0.0
-    """Above 0, adds the inout `momentum_buffer`."""
+    """If above 0, adds the inout argument `momentum_buffer`."""
     nesterov: bool = False
     """Needs a `momentum`."""
     weight_decay: NonNegative = 0.0
     momentum_buffer: Memories = None
-    """The running gradient, which starts as zeros. It is f32 and laid out like `weights`, unless given."""
+    """The accumulated gradient. Initialize it to zeros. By default it is f32 and laid out like `weights`."""
 
     _lists = ("weights", "diff_weights", "momentum_buffer")
     _example: ClassVar[dict[str, Any]] = {

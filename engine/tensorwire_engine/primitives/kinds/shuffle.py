@@ -1,3 +1,5 @@
+"""The contract of `shuffle`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -15,7 +17,7 @@ class Shuffle(Descriptor):
 
         dst[j · (C / G) + i] = src[i · G + j]        for i < C / G and j < G
 
-    `dst` is like `src`. The forward props take any dtype. Backward is the inverse: the same with C / G for G.
+    `dst` is like `src`. The forward props take any dtype. Backward is the inverse shuffle, whose group size is C / G.
     """
 
     kind: Literal["shuffle"] = "shuffle"

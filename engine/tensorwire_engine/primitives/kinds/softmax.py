@@ -1,3 +1,5 @@
+"""The contract of `softmax`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -18,7 +20,7 @@ class Softmax(Descriptor):
     | `accurate` | e^(x−m) / Σe^(x−m) | y·(g − Σ g·y) |
     | `log` | x − m − ln Σe^(x−m) | g − e^y · Σg |
 
-    The rank is 1 to 12, and `dst` is like `src`. An x of −∞ gives 0 (`log`: −∞), and a row of nothing but −∞ gives NaN.
+    The rank is 1 to 12, and `dst` is like `src`. An x of −∞ gives 0 (`log`: −∞), and a row that is all −∞ gives NaN.
     """
 
     kind: Literal["softmax"] = "softmax"

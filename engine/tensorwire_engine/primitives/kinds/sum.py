@@ -1,3 +1,5 @@
+"""The contract of `sum`."""
+
 from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
@@ -16,8 +18,8 @@ class Sum(ManySources):
 
         dst = Σ scales_X · X
 
-    A source that `scales` does not name counts once; the mask is 0. `dst` is like `src`. Each tensor may also be `s8`,
-    `u8` or `s32`.
+    Each scale is a scalar (mask 0), and is 1 for a source that `scales` does not name. `dst` is like `src`. Each tensor
+    may also be `s8`, `u8` or `s32`.
     """
 
     kind: Literal["sum"] = "sum"

@@ -1,3 +1,5 @@
+"""The contract of `transpose`."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -17,12 +19,12 @@ from ..contract.signature import Signature
 class Transpose(Descriptor):
     """Permutes the axes: axis i of `dst` is axis `permutation[i]` of `src`, as in PyTorch's `permute`.
 
-    `dst` is row-major unless given. Both tensors have one dtype, which may be any, and the copy is exact.
+    `dst` is row-major unless given. Both tensors have the same dtype, which may be any. The copy is exact.
     """
 
     kind: Literal["transpose"] = "transpose"
     permutation: Annotated[Sequence[Whole], Field(max_length=MAX_RANK), AfterValidator(tuple)]
-    """Each axis once; a negative one counts from the end."""
+    """Lists each axis once. A negative axis counts from the end."""
     src: Memory = None
     dst: Memory = None
 

@@ -1,4 +1,4 @@
-"""The loops from registers to a register. They work on whole vectors: lanes past the last column hold anything."""
+"""The register-to-register loops. They process whole vectors, so lanes past the last column hold garbage."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .interpreter import Instruction, Operand
 from .lanes import Lane
 
 Formula = int | tuple[Any, ...]
-"""The number of an operand, or the name of a function and then the formulas of its arguments."""
+"""An operand's index, or a tuple of a function's name and the formulas of its arguments."""
 
 
 @contextmanager
@@ -31,9 +31,10 @@ def compute(code: Code, formula: Formula, result: Lane, *lanes: Lane) -> Value:
 
 
 def _reader(instruction: Instruction, formula: Formula, lanes: Sequence[Lane]) -> Callable[[Value, Value], Value]:
-    """Evaluates the formula on the instruction's next operands, at a row and a column."""
+    """Returns a function that evaluates the formula, on the instruction's next operands, at a row and a column."""
     sources = [(lane, instruction.operand()) for lane in lanes]
-    # LLVM packs and unpacks the truths of a vector that spans two registers before it combines them.
+    # Without AVX-512, LLVM packs and unpacks a mask that spans two registers before it combines masks. Evaluating each
+    # half separately avoids that.
     is_split = "'or'" in str(formula) and not instruction.frame.code.processor.has("avx512f")
     width = LANES // 2 if is_split else LANES
 
@@ -57,7 +58,7 @@ def _evaluated(formula: Formula, operands: list[Value]) -> Value:
 
 
 def fill(code: Code, lane: Lane) -> Value:
-    """With a number whose bits start the last word."""
+    """Fills a register with a scalar, which is stored at the start of the instruction's last word."""
     instruction = Instruction(code)
     target, number = instruction.operand(), instruction.address.load(lane.scalar).spread()
     with _each_vector(code, instruction) as place:
@@ -67,7 +68,7 @@ def fill(code: Code, lane: Lane) -> Value:
 
 
 def position(code: Code, lane: Lane) -> Value:
-    """The operand's address is the result."""
+    """Fills a register with positions. The source operand's "address" is the position, and no memory is read."""
     instruction = Instruction(code)
     target, positions = instruction.operand(), _positions(code, instruction.operand(), lane.scalar)
     with _each_vector(code, instruction) as place:
@@ -76,7 +77,7 @@ def position(code: Code, lane: Lane) -> Value:
 
 
 def is_inside(code: Code) -> Value:
-    """Whether such a position, which fits in 32 bits, is an index below the last word."""
+    """Tests whether each position, which must fit in 32 bits, is in the range from 0 to the instruction's last word."""
     instruction = Instruction(code)
     target, positions = instruction.operand(), _positions(code, instruction.operand(), I32)
     extent = instruction.next().to(I32).spread()
@@ -91,14 +92,16 @@ def _positions(code: Code, source: Operand, scalar: Scalar) -> Callable[[Value, 
 
 
 def count_elements(code: Code) -> Value:
-    """The product of the tile's extents along some axes, as f64."""
+    """Computes the product of the tile's extents along some axes, as f64."""
     instruction = Instruction(code)
     instruction.operand().start.store(instruction.elements().to(F64).spread())
     return instruction.address
 
 
 def fold_rows(code: Code, take: str, formula: Formula, result: Lane, *lanes: Lane) -> Value:
-    """Reduces each column of a formula by `take(element, so far)`, from what the last operand holds."""
+    """Reduces each column of a formula with `take(element, accumulator)`. The last operand is the initial
+    accumulator.
+    """
     instruction = Instruction(code)
     target, value, start = instruction.operand(), _reader(instruction, formula, lanes), instruction.operand()
     with code.count(instruction.columns, LANES) as column:
@@ -111,7 +114,7 @@ def fold_rows(code: Code, take: str, formula: Formula, result: Lane, *lanes: Lan
 
 
 def fold_columns(code: Code, take: str, merge: str, formula: Formula, result: Lane, *lanes: Lane) -> Value:
-    """Likewise each row, from the identity. `merge` joins the results of its lanes."""
+    """Reduces each row of a formula, starting from the identity. `merge` combines the lanes' partial results."""
     instruction = Instruction(code)
     target, value, identity = instruction.operand(), _reader(instruction, formula, lanes), instruction.operand()
     whole = instruction.columns & -LANES

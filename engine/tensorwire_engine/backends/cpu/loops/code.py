@@ -1,4 +1,4 @@
-"""Writes a function in LLVM's language with Python's operators. LLVM fits its vectors to the processor."""
+"""Builds an LLVM IR function through Python's operators. LLVM maps its vectors onto the processor's registers."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 _POINTER = ir.PointerType()
 
 Scalar = Any
-"""One of the types above."""
+"""One of the LLVM types above."""
 
 
 class Processor(NamedTuple):
-    """In LLVM's words."""
+    """The target, as LLVM names it."""
 
     triple: str
     name: str
@@ -41,7 +41,7 @@ def _mangled(type: Any) -> str:
 
 
 class Value:
-    """A number, or a vector of them. Integers are signed, and no arithmetic is reordered or fused unasked."""
+    """An IR scalar or vector. Integers are signed, and arithmetic is never reordered or fused implicitly."""
 
     def __init__(self, code: Code, raw: Any) -> None:
         self.code, self.raw = code, raw
@@ -78,7 +78,7 @@ class Value:
         return self.like(other) / self
 
     def __mod__(self, other: Operand) -> Value:
-        """With the sign of the dividend."""
+        """C's remainder, which has the sign of the dividend."""
         return self.code.emit("frem" if self.is_real else "srem", self, self.like(other))
 
     def __neg__(self) -> Value:
@@ -103,7 +103,7 @@ class Value:
         return self._arithmetic("shl", bits)
 
     def __rshift__(self, bits: int) -> Value:
-        """Shifts zeros in."""
+        """A logical shift, which fills with zeros."""
         return self._arithmetic("lshr", bits)
 
     def __lt__(self, other: Operand) -> Value:
@@ -125,7 +125,7 @@ class Value:
         return ~self.equals(self)
 
     def at_least(self, bound: Operand) -> Value:
-        """NaN stays."""
+        """Clamps from below. NaN stays NaN."""
         return (self < bound).select(bound, self)
 
     def at_most(self, bound: Operand) -> Value:
@@ -137,7 +137,7 @@ class Value:
         return self.code.emit("select", self, model.like(chosen), model.like(otherwise))
 
     def times_plus(self, factor: Operand, term: Operand) -> Value:
-        """Rounded once where the processor can."""
+        """`self * factor + term`, as a fused multiply-add if the processor has one."""
         return self.through("fmuladd", factor, term)
 
     def through(self, intrinsic: str, *others: Operand) -> Value:
@@ -145,7 +145,7 @@ class Value:
         return self.code.call(f"llvm.{intrinsic}.{_mangled(type)}", type, self, *map(self.like, others))
 
     def to(self, scalar: Scalar, *, signed: bool = True) -> Value:
-        """As a cast in C."""
+        """Converts the value, like a cast in C."""
         if scalar == self.scalar:
             return self
         if isinstance(scalar, ir.IntType) == self.is_real:
@@ -160,21 +160,21 @@ class Value:
         return self.code.emit("bitcast", self, _type(scalar, self.lanes))
 
     def shuffled(self, lanes: Iterable[int], other: Value | None = None) -> Value:
-        """The lanes of `other` are numbered after these."""
+        """Selects lanes by index. The lanes of `other` are numbered after this vector's."""
         return self.code.emit("shuffle_vector", self, other or self, self.code.vector(lanes, I32))
 
     def __getitem__(self, lane: int) -> Value:
         return self.code.emit("extract_element", self, self.code.constant(lane)) if self.lanes > 1 else self
 
     def spread(self) -> Value:
-        """This number in every lane."""
+        """Broadcasts this scalar to every lane."""
         return self.code.joined([self]).shuffled([0] * LANES)
 
     def all(self) -> Value:
         return self.code.emit("bitcast", self, ir.IntType(self.lanes)).equals(-1)
 
     def load(self, scalar: Scalar = I64, lanes: int = 1, offset: Operand = 0) -> Value:
-        """From this address. An offset that is given apart can become part of the processor's instruction."""
+        """Loads from this address. A separate `offset` lets LLVM fold it into the addressing mode."""
         return Value(self.code, self.code.builder.load(self._pointer(offset), typ=_type(scalar, lanes), align=1))
 
     def store(self, value: Value) -> None:
@@ -187,7 +187,7 @@ class Value:
         return Value(self.code, self.code.builder.load_atomic(self._pointer(), "seq_cst", 8, typ=I64))
 
     def update_atomically(self, operation: str, number: int) -> Value:
-        """Returns what the word at this address was before the `add` or the `xchg`."""
+        """Applies `add` or `xchg` atomically to the word at this address, and returns its old value."""
         return self.code.emit("atomic_rmw", operation, self._pointer(), I64(number), "seq_cst")
 
     def __call__(self, *addresses: Value) -> Value:
@@ -217,7 +217,7 @@ class Variable:
 
 
 class Code:
-    """A function of two addresses that returns a third."""
+    """An IR function under construction. It takes two addresses and returns one."""
 
     def __init__(self, name: str, processor: Processor) -> None:
         self.processor = processor
@@ -247,7 +247,7 @@ class Code:
         return Value(self, ir.VectorType(scalar, len(elements))(elements))
 
     def joined(self, numbers: list[Value]) -> Value:
-        """A vector that starts with these."""
+        """A vector whose first lanes are these scalars, and whose other lanes are 0."""
         vector = self.constant(0, numbers[0].scalar, LANES)
         for lane, number in enumerate(numbers):
             vector = self.emit("insert_element", vector, number, I32(lane))
@@ -257,7 +257,7 @@ class Code:
         return self.vector(range(LANES), I32) < count.to(I32).spread()
 
     def local(self, type: Any) -> Any:
-        """Room on the stack."""
+        """Allocates a variable on the stack."""
         entry, current = self.function.entry_basic_block, self.builder.block
         self.builder.position_at_start(entry)
         place = self.builder.alloca(type)
@@ -268,12 +268,12 @@ class Code:
         return self.builder.if_then(condition.raw)  # type: ignore[no-any-return]
 
     def either(self, condition: Value) -> AbstractContextManager[tuple[Any, Any]]:
-        """Gives a block for where it holds, which is expected, and one for where it does not."""
+        """An if/else. Yields a context for the true branch, which is marked as likely, and one for the false branch."""
         return self.builder.if_else(condition.raw, likely=True)  # type: ignore[no-any-return]
 
     @contextmanager
     def repeat_while(self, going: Variable) -> Iterator[None]:
-        """Runs the block at least once."""
+        """A do-while loop: the body runs at least once."""
         body, after = (self.function.append_basic_block() for _ in range(2))
         self.builder.branch(body)
         self.builder.position_at_end(body)
@@ -283,7 +283,7 @@ class Code:
 
     @contextmanager
     def count(self, stop: Value, step: int = 1) -> Iterator[Value]:
-        """As `range(0, stop, step)`."""
+        """A loop over `range(0, stop, step)`."""
         index, going = Variable(self.constant(0)), Variable(stop > 0)
         with self.when(going.get()), self.repeat_while(going):
             yield index.get()
@@ -292,7 +292,7 @@ class Code:
 
     @contextmanager
     def cover(self, stop: Value, width: int) -> Iterator[Value]:
-        """The starts of pieces that all lie below `stop`, so that the last may overlap the one before it."""
+        """A loop over chunks of `width` that end within `stop`. The last chunk may overlap the one before it."""
         with self.count(stop, width) as start:
             yield start.at_most(stop - width) if width > 1 else start
 

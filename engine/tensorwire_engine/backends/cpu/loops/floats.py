@@ -15,7 +15,7 @@ class _Format(NamedTuple):
     exponent_bits: int
     fraction_bits: int
     overflow: int
-    """The bits of what is too large: infinity, or else the only NaN."""
+    """The encoding of an overflow: infinity, or NaN in a format that has no infinity."""
     nan: int
 
     @property
@@ -28,7 +28,7 @@ class _Format(NamedTuple):
 
     @property
     def least(self) -> float:
-        """Subnormal."""
+        """The smallest positive subnormal."""
         return 2.0 ** (1 - self.bias - self.fraction_bits)
 
 
@@ -54,7 +54,7 @@ def decoded(bits: Value, dtype: DType) -> Value:
 
 
 def encoded(value: Value, dtype: DType) -> Value:
-    """In the low bits of an integer."""
+    """Rounds an f32 to `dtype`, and returns its encoding in the low bits of an integer."""
     if _is_native(value, dtype):
         return value.to(F16).reinterpreted(I16)
     bits = value.reinterpreted(I32)
@@ -65,14 +65,15 @@ def encoded(value: Value, dtype: DType) -> Value:
     format = _FORMATS[dtype]
     size, dropped = abs(value), _FRACTION_BITS - format.fraction_bits
     normal = _plus_half(size.reinterpreted(I32) - (_BIAS - format.bias << _FRACTION_BITS), dropped) >> dropped
-    rounder = value.like(format.least * 2**_FRACTION_BITS)  # a sum with this counts subnormals in its lowest bits
+    # Adding this leaves the subnormal encoding in the lowest bits.
+    rounder = value.like(format.least * 2**_FRACTION_BITS)
     subnormal = (size + rounder).reinterpreted(I32) - rounder.reinterpreted(I32)
     finite = (size < 2.0 ** (1 - format.bias)).select(subnormal, normal.at_most(format.overflow))
     return value.is_nan().select(format.nan, finite) | bits >> 31 << format.sign_bit
 
 
 def _plus_half(bits: Value, dropped: int) -> Value:
-    """Carries into the bits that are kept wherever they round up."""
+    """Adds the rounding bias, so that dropping the low `dropped` bits rounds to nearest, ties to even."""
     return bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)
 
 

@@ -1,4 +1,4 @@
-"""Each operation of a formula, on a vector. The real functions are within a few ulps over all of f32."""
+"""The vector implementation of each formula operation. Float functions are within a few ulps over all of f32."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ import numpy as np
 
 from .code import F32, F64, I32, I64, LANES, Value, Variable
 
-_LN2_HIGH = 0.693359375  # has so few bits that its whole multiples are exact
+_LN2_HIGH = 0.693359375  # has so few bits that its integer multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _PI_HIGH = math.floor(math.pi * 2**30) / 2**30  # likewise, in f64
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
-_ROUNDER = 1.5 * 2**23  # a sum with this holds the nearest whole number in its lowest bits
+_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the lowest bits
 _UNDERFLOW, _OVERFLOW, _ERFC_VANISHES = -104, 89, 10.125
 _WORD = 2**32 - 1
 _ERF_SERIES = [(-1) ** n * 2 / math.sqrt(math.pi) / (math.factorial(n) * (2 * n + 1)) for n in reversed(range(7))]
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The highest power comes first."""
+    """Evaluates a polynomial by Horner's rule. The coefficient of the highest power comes first."""
     result = x.like(coefficients[0])
     for coefficient in coefficients[1:]:
         result = result.times_plus(x, coefficient)
@@ -30,20 +30,20 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _fitted(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
-    """A polynomial's coefficients, as f32."""
+    """The f32 coefficients of the Chebyshev interpolant of `function` between `low` and `high`."""
     fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
     return [float(np.float32(each)) for each in fit.convert(kind=np.polynomial.Polynomial).coef[::-1]]
 
 
 @cache
 def _expm1_coefficients() -> list[float]:
-    """Of (eʳ − 1 − r) / r², for |r| ≤ ln(2) / 2."""
+    """The polynomial for (eʳ − 1 − r) / r², for |r| ≤ ln(2) / 2."""
     return _fitted(lambda r: sum(r**n / math.factorial(n + 2) for n in range(12)), 4, -0.35, 0.35)
 
 
 @cache
 def _erfc_coefficients() -> list[float]:
-    """Of erfc(z) · exp(z²) / t in t − ½, for t = 1 / (1 + z / 2) and all z where erfc is not 0."""
+    """The polynomial in t − ½ for erfc(z) · exp(z²) / t, with t = 1 / (1 + z / 2), wherever erfc does not underflow."""
 
     def scaled(centred: float) -> float:
         z = 2 / (centred + 0.5) - 2
@@ -53,7 +53,7 @@ def _erfc_coefficients() -> list[float]:
 
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
-    """q and the whole n of eˣ = (1 + q) · 2ⁿ."""
+    """Returns q and the integer n such that eˣ = (1 + q) · 2ⁿ."""
     rounded = x.times_plus(1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
@@ -66,7 +66,9 @@ def _power_of_two(biased: Value) -> Value:
 
 
 def _exp(x: Value) -> Value:
-    """Scales twice, to reach subnormals and infinity. A plain 0 is not computed, since underflow can be slow."""
+    """Applies 2ⁿ in two halves, to reach subnormals and infinity. A zero result is selected, as underflow can be
+    slow.
+    """
     q, n = _split_exp(x.at_most(_OVERFLOW))
     half = (n + 254) >> 1
     first = _power_of_two(half)
@@ -88,7 +90,7 @@ def _tanh(x: Value) -> Value:
 
 
 def _log(x: Value) -> Value:
-    """x = m · 2ᵉ with m near 1, and ln m = 2 artanh s for s = (m − 1) / (m + 1)."""
+    """Writes x = m · 2ᵉ with m near 1, and uses ln m = 2 artanh s for s = (m − 1) / (m + 1)."""
     is_subnormal = x < 2**-126
     least = x.like(math.sqrt(0.5)).reinterpreted(I32)
     bits = is_subnormal.select(x * 2**23, x).reinterpreted(I32) - least + (127 << 23)
@@ -102,14 +104,14 @@ def _log(x: Value) -> Value:
 
 
 def _log1p(x: Value) -> Value:
-    """Gives back what the sum rounded away."""
+    """Computes log(1 + x), and corrects for the rounding error of 1 + x."""
     u = x + 1
     lost = ((u > 0) & (u < math.inf)).select((x - (u - 1)) / u, 0)
     return u.equals(1).select(x, _log(u) + lost)
 
 
 def _erfc(x: Value) -> Value:
-    """The polynomial and the exponential do not wait for each other. The last factor reaches the subnormals."""
+    """The polynomial and the exponential are independent, so they overlap. The final 2⁻⁶⁴ reaches the subnormals."""
     z = abs(x).at_most(_ERFC_VANISHES)
     t = 2 / (z + 2)
     q, n = _split_exp(z * -z)
@@ -123,7 +125,7 @@ def _erf(x: Value) -> Value:
 
 
 def _unless_unusual(result: Value, is_usual: Value, function: str, x: Value, *others: Value) -> Value:
-    """The C library knows every case, but takes one number at a time."""
+    """Falls back on the C library for the lanes where `is_usual` is false. It handles every case, but is scalar."""
     final = Variable(result)
     with x.code.when(~is_usual.all()):
         final.set(is_usual.select(result, x.through(function, *others)))
@@ -131,7 +133,7 @@ def _unless_unusual(result: Value, is_usual: Value, function: str, x: Value, *ot
 
 
 def _wave(function: str, x: Value) -> Value:
-    """sin(r + nπ) = ±sin r, in f64. A cosine's n is a half short of whole."""
+    """Sine or cosine, from sin(r + nπ) = ±sin r in f64. For a cosine, n is an integer minus ½."""
     wide, shift = x.to(F64), 0.5 if function == "cos" else 0
     whole = wide.times_plus(1 / math.pi, shift).through("rint")
     r = (whole - shift).times_plus(-_PI_LOW, (whole - shift).times_plus(-_PI_HIGH, wide))
@@ -141,7 +143,7 @@ def _wave(function: str, x: Value) -> Value:
 
 
 def _pow(x: Value, y: Value) -> Value:
-    """exp(y ln |x|) in f64, so closely that a power which f32 holds comes out exact."""
+    """Computes exp(y ln |x|) in f64, accurately enough that any power which f32 can represent is exact."""
     least = x.like(math.sqrt(0.5)).reinterpreted(I32)
     bits = abs(x).reinterpreted(I32) - least + (127 << 23)
     m = ((bits & 2**23 - 1) + least).reinterpreted(F32).to(F64)
@@ -160,7 +162,7 @@ def _pow(x: Value, y: Value) -> Value:
 
 
 def _whole_pow(x: Value, y: Value) -> Value:
-    """By squaring, for as long as any lane has bits of its exponent left."""
+    """Integer power by repeated squaring, until no lane has exponent bits left."""
     result, square, bits = Variable(x.like(1)), Variable(x), Variable((y < 0).select(y & 1, y))
     going = Variable(~bits.get().equals(0).all())
     with x.code.when(going.get()), x.code.repeat_while(going):
@@ -172,7 +174,7 @@ def _whole_pow(x: Value, y: Value) -> Value:
 
 
 def _philox(index: Value, seed: Value, offset: Value) -> Value:
-    """The word of Philox4x32-10 that dropout draws for each index. Four neighbours share a counter."""
+    """The Philox4x32-10 word that dropout draws for each index. Four consecutive indices share a counter."""
     code, word = index.code, Variable(index)
     with code.either(index.equals((index[0] & ~3).spread() + code.vector(range(LANES), I64)).all()) as (
         in_order,
@@ -190,7 +192,7 @@ def _philox(index: Value, seed: Value, offset: Value) -> Value:
 
 
 def _philox_words(base: Value, seed: Value, offset: Value) -> list[Value]:
-    """Their high halves are left dirty."""
+    """The four output words for each counter. Their high 32 bits are garbage."""
     low, has_offset = base & _WORD, ~offset.equals(0)
     with_offset = (offset & _WORD, offset >> 32, low, base >> 32, seed & _WORD, seed >> 32)
     without = (low, low + 1, low, low + 3, seed & _WORD, seed & _WORD)
@@ -203,7 +205,7 @@ def _philox_words(base: Value, seed: Value, offset: Value) -> list[Value]:
 
 
 def _safe_divisor(b: Value) -> Value:
-    """Whole numbers trap when divided by 0, and the least when divided by −1."""
+    """Replaces the divisors on which integer division can trap: 0, and −1 (for the minimum integer)."""
     return (b.equals(0) | b.equals(-1)).select(1, b)
 
 
@@ -233,7 +235,7 @@ def _floor_div(a: Value, b: Value) -> Value:
 
 
 def _extreme(wins: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    """NaN wins. The second operand, which a reduction carries, waits for no test of that."""
+    """Builds a max or min that propagates NaN. Only `a` is tested, which keeps the test off the accumulator's path."""
     return lambda a, b: a.is_nan().select(a, wins(a, b).select(a, b))
 
 
@@ -270,7 +272,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "not": operator.invert,
     "select": Value.select,
     "philox": _philox,
-    # Formulas have none of these, but their lowering does.
+    # These occur in no formula. `steps.py` introduces them.
     "within": lambda index, extent: (index >= 0) & (index < extent),
     "greater": lambda a, b: a.at_least(b),
     "lesser": lambda a, b: a.at_most(b),

@@ -1,7 +1,7 @@
-"""Runs a routine, a list of instructions, on one tile. Everything here is in words of 64 bits.
+"""Runs a routine, which is a list of instructions, on one tile. All the data here is in 64-bit words.
 
-A thread's frame holds the turn of its task, an `Axis` for each axis, the cursors, and then the registers. A cursor is
-the address, or the position, of the current block's first element.
+A thread's frame holds the task's current step along k, an `Axis` for each axis, the cursors, and then the registers. A
+cursor is the address, or the position, of the current block's first element.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ WORD = 8
 AXIS_BYTES = 3 * WORD
 FIRST_AXIS = WORD
 OWN_MEMORY, NO_BUFFER = -1, -2
-"""In place of a buffer's number: the memory of the thread, and none, for a position."""
+"""Special buffer indices: the thread's private memory, and no memory at all, for a cursor that tracks a position."""
 
 
 class Words:
-    """Reads words one after another."""
+    """Reads consecutive words from an address."""
 
     def __init__(self, address: Value) -> None:
         self.address = address
@@ -30,14 +30,14 @@ class Words:
 
 
 class Axis(NamedTuple):
-    """The addresses of three counts of elements."""
+    """The addresses of one axis' three counters in the frame."""
 
     span: Value
-    """In the current block."""
+    """The number of elements in the current block."""
     done: Value
-    """Before it, in the tile."""
+    """The number of the tile's elements before the current block."""
     extent: Value
-    """In the tile."""
+    """The number of elements in the tile."""
 
     @classmethod
     def at(cls, address: Value) -> Axis:
@@ -45,7 +45,7 @@ class Axis(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A block in a register or a tensor. The steps are in bytes, and 0 where it broadcasts."""
+    """A block in a register or a tensor. The steps are in bytes, and are 0 along a broadcast axis."""
 
     start: Value
     row_step: Value
@@ -56,7 +56,7 @@ class Operand(NamedTuple):
 
 
 class Instruction(Words):
-    """Starts with the address of its loop, the axes that are its rows and its columns, and a block to fetch."""
+    """Decodes an instruction. Its header has its loop's address, its row and column axes, and a block to prefetch."""
 
     def __init__(self, code: Code) -> None:
         address, self.frame = code.arguments
@@ -65,14 +65,14 @@ class Instruction(Words):
         self._ahead = self.operand()
 
     def look_ahead(self, row: Value, column: Value) -> None:
-        """Memory would be idle while a loop computes, so the loop asks for a line that a later one will need."""
+        """Prefetches a cache line that a later instruction will need, so that memory works while this one computes."""
         self._ahead.at(row, column).prefetch()
 
     def axis(self) -> Axis:
         return Axis.at(self.frame + self.next())
 
     def operand(self) -> Operand:
-        """A cursor, an offset from it, and the steps."""
+        """Reads an operand: a cursor, an offset from it, and the row and column steps."""
         return Operand((self.frame + self.next()).load() + self.next(), self.next(), self.next())
 
     def elements(self) -> Value:
@@ -86,7 +86,7 @@ class Instruction(Words):
 
 
 def repeat(code: Code) -> Value:
-    """Ends a loop over the blocks along an axis: moves on and jumps back, or rewinds and falls through."""
+    """Closes a loop over the blocks along an axis. It advances and jumps back, or else rewinds and falls through."""
     instruction = Instruction(code)
     axis, step, body_bytes, moves = instruction.axis(), instruction.next(), instruction.next(), instruction.next()
     before, extent = axis.done.load(), axis.extent.load()
@@ -102,21 +102,22 @@ def repeat(code: Code) -> Value:
 
 
 class Workplace(NamedTuple):
-    """Where one thread runs routines."""
+    """The addresses with which one thread runs routines."""
 
     buffers: Value
-    """A list of addresses, after at least two other words."""
+    """The table of buffer addresses. The two words before it must be readable, since the special indices load them."""
     memory: Value
     frame: Value
 
 
 def run_routine(code: Code, routine: Value, tile: Value, workplace: Workplace) -> None:
-    """A routine holds:
+    """Runs a routine on one tile. The routine's words are:
 
     - the number of axes and of cursors;
     - for each cursor, its buffer and its offset;
-    - for each axis, the innermost first, its size, a tile's, a block's, its tiles, and a tile's move of each cursor;
-    - the instructions, and 0.
+    - for each axis, innermost first: its size, the tile size, the block size, the number of tiles, and how far each
+      cursor moves per tile;
+    - the instructions, and then 0.
     """
     instruction = Variable(_enter_tile(code, Words(routine), tile, workplace))
     has_more = Variable(code.constant(0).equals(0))
@@ -126,7 +127,7 @@ def run_routine(code: Code, routine: Value, tile: Value, workplace: Workplace) -
 
 
 def _enter_tile(code: Code, routine: Words, tile: Value, workplace: Workplace) -> Value:
-    """Sets the frame up, and returns the first instruction. One more cursor, the last, points at the frame."""
+    """Initializes the frame for a tile, and returns the first instruction. An extra last cursor points at the frame."""
     buffers, memory, frame = workplace
     rank, count = routine.next(), routine.next()
     cursors = frame + FIRST_AXIS + rank * AXIS_BYTES

@@ -1,4 +1,4 @@
-"""What a lane holds between two loops, and how an element of a tensor becomes that, and is rounded back."""
+"""The types that vector lanes hold between loops, and the conversions from and to a tensor's dtype."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Lane(Enum):
     BITS = "an element of up to 32 bits, as it is stored"
     LONG_BITS = "likewise, of up to 64"
 
-    __hash__ = object.__hash__  # Enum's own is written in Python, and lanes are in every key
+    __hash__ = object.__hash__  # Enum's own hash is slow Python, and lanes are part of every cache key
 
     @property
     def scalar(self) -> Scalar:
@@ -41,7 +41,7 @@ class Lane(Enum):
         address.store(value.to(self.scalar))
 
     def is_stored_as(self, dtype: DType) -> bool:
-        """Whether such a tensor needs no conversion."""
+        """Whether a tensor of `dtype` holds this lane type as it is, with no conversion."""
         return dtype.itemsize == self.size if self.is_raw else dtype.value == self.value
 
 
@@ -49,7 +49,7 @@ _SCALARS = {Lane.REAL: F32, Lane.DOUBLE: F64, Lane.WHOLE: I64, Lane.TRUTH: I32, 
 
 
 def element_bits(dtype: DType) -> Scalar:
-    """The integer type as which loops move such an element."""
+    """The integer type of the same width, in which loops move elements of `dtype`."""
     return {1: I8, 2: I16, 4: I32, 8: I64}[dtype.itemsize]
 
 
@@ -68,7 +68,7 @@ def widened(bits: Value, dtype: DType, lane: Lane) -> Value:
 
 
 def narrowed(value: Value, lane: Lane, dtype: DType) -> Value:
-    """The bits of the element, by the rule of `core.dtypes.convert`."""
+    """Converts a value to the bits of a `dtype` element, rounding as `core.dtypes.convert` does."""
     bits = element_bits(dtype)
     if lane.is_raw:
         return value.to(bits)

@@ -1,6 +1,6 @@
-"""The loop that multiplies two matrices whose rows are contiguous.
+"""The GEMM microkernel: multiplies two matrices whose rows are contiguous.
 
-Each sum runs through k in order, whichever row and column it is in, so no bit depends on how a result is tiled.
+Every sum runs through k in order, whatever its row and column, so results do not depend on the tiling.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from .interpreter import Instruction
 from .lanes import Lane
 
 HEIGHT = 6
-"""Rows whose sums are in the processor's registers at once. The result has room for a whole number of such strips."""
+"""The number of rows accumulated in registers at once. The result's buffer is padded to a multiple of this."""
 CHAIN = 32
-"""Turns whose products are added up one after another. A longer sum needs `carry`."""
+"""The number of steps along k that are accumulated in sequence. A longer sum needs `carry`."""
 _LAST_HEIGHT = 4
-_EXACT = 2**24  # f32 holds every whole number up to here
+_EXACT = 2**24  # f32 represents every integer up to this
 
 
 class _Matrix(NamedTuple):
@@ -38,9 +38,10 @@ class _Product(NamedTuple):
 
 
 def multiply(code: Code, lane: Lane) -> Value:
-    """Takes the result and both factors, their pitches, and the axes of m, n and k. Within a chain, it adds.
+    """Multiplies two operands into the result, accumulating after the first step of a chain.
 
-    The rows of the result and of the right factor are whole vectors. It may overwrite factors of whole numbers.
+    The instruction holds the result, both operands, their three pitches, and the axes of m, n and k. Rows of the result
+    and of the right operand are padded to whole vectors. Integer operands may be overwritten.
     """
     instruction = Instruction(code)
     starts = [instruction.operand().start for _ in range(3)]
@@ -64,7 +65,7 @@ def multiply(code: Code, lane: Lane) -> Value:
 
 
 def carry(code: Code, lane: Lane) -> Value:
-    """Before a new chain, adds the result so far to a total. Takes the total, the result, and their elements."""
+    """Before each new chain, adds the last chain's result to a total. The instruction holds both, and their length."""
     instruction = Instruction(code)
     total, result, elements = instruction.operand().start, instruction.operand().start, instruction.next()
     turn = instruction.frame.load()
@@ -74,7 +75,7 @@ def carry(code: Code, lane: Lane) -> Value:
 
 
 def _multiply_reals(code: Code, product: _Product, lane: Lane) -> None:
-    """A strip of the left factor stays in the first cache while the right one passes by."""
+    """A strip of the left operand stays in the L1 cache while the right operand streams past it."""
     widths = (4, 2, 1) if code.processor.has("avx512f") else (1,)
 
     def strip(row: Value, height: int) -> None:
@@ -93,7 +94,7 @@ def _multiply_reals(code: Code, product: _Product, lane: Lane) -> None:
 
 
 def _patch(code: Code, product: _Product, lane: Lane, row: Value, column: Value, height: int, width: int) -> None:
-    """`height` rows by `width` vectors of the result."""
+    """Computes one register tile of the result: `height` rows by `width` vectors."""
     left, right = product.left, product.right
     lines = [left.row((row + i).at_most(product.rows - 1)) for i in range(height)]
     places = [
@@ -133,7 +134,7 @@ def _multiply_whole_numbers(code: Code, product: _Product) -> None:
 
 
 def _clear_after(code: Code, matrix: _Matrix, rows: Value, columns: Value, lane: Lane) -> None:
-    """Fills each row's last vector with zeros."""
+    """Zeroes the lanes of each row's last vector that lie past the last column."""
     whole = columns & -LANES
     with code.when(whole < columns), code.count(rows) as row:
         place = matrix.row(row) + whole * lane.size
@@ -141,7 +142,7 @@ def _clear_after(code: Code, matrix: _Matrix, rows: Value, columns: Value, lane:
 
 
 def _largest(code: Code, matrix: _Matrix, rows: Value, columns: Value) -> Value:
-    """A bound on the magnitude of whole numbers, if any is needed below `_EXACT`."""
+    """An upper bound on the magnitudes in an integer matrix, or `_EXACT + 1` if they are too large for f32."""
     bits = Variable(code.constant(0, I64, LANES))
     with code.count(rows) as row, code.count(columns, LANES) as column:
         bits.set(bits.get() | abs(matrix.row(row).load(I64, LANES, column * 8)))
@@ -150,6 +151,6 @@ def _largest(code: Code, matrix: _Matrix, rows: Value, columns: Value) -> Value:
 
 
 def _make_real(code: Code, matrix: _Matrix, rows: Value, columns: Value) -> None:
-    """In place: each row shrinks to its first half."""
+    """Converts an s64 matrix to f32 in place. Each row then occupies the first half of its memory."""
     with code.count(rows) as row, code.count(columns, LANES) as column:
         (matrix.row(row) + column * 4).store(matrix.row(row).load(I64, LANES, column * 8).to(I32).to(F32))

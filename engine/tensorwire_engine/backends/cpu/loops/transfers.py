@@ -1,4 +1,4 @@
-"""The loops between a tensor and a register. They read only inside its buffer, and write only the block's elements."""
+"""The load and store loops. Loads stay inside the tensor's buffer, and stores write only the block's elements."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _SQUARE_SIDES = (8, 4, 1)
 
 
 class Spacing(Enum):
-    """Of a row's elements in the tensor."""
+    """The access pattern of a row's elements in a tensor."""
 
     SAME = auto()
     ADJACENT = auto()
     ALTERNATE = auto()
     STRIDED = auto()
     SCATTERED = auto()
-    """Or too few to fill much of a vector one by one."""
+    """Moved element by element. Also used for strided rows that are too short to fill most of a vector."""
 
 
 class Loading(NamedTuple):
@@ -33,17 +33,18 @@ class Loading(NamedTuple):
     lane: Lane
     spacing: Spacing
     tests: tuple[bool, ...] = ()
-    """For each condition on which elements exist, whether it varies along a row."""
+    """For each bounds test, whether it varies along a row."""
     is_indexed: bool = False
     take: str | None = None
-    """The function by which each element joins what the register holds."""
+    """For a load that reduces: the function that combines each element with the register's value."""
 
 
 def load(code: Code, loading: Loading) -> Value:
-    """The operands are a register, the tensor, and the start of its buffer. The last word is the buffer's size.
+    """Loads a block. The operands are a register, the tensor, and its buffer's start. The last word is the buffer's
+    size.
 
-    With tests there follow what stands in for an element that does not exist, and the tests. An indexed load has one
-    more operand, of offsets in bytes. Only with `Spacing.SCATTERED` may those differ along a row.
+    With bounds tests, further operands give the value for out-of-bounds elements, and the tests. An indexed load has
+    one more operand, of byte offsets, which may vary along a row only with `Spacing.SCATTERED`.
     """
     dtype, lane, spacing, varies, is_indexed, take = loading
     instruction = Instruction(code)
@@ -80,7 +81,9 @@ def load(code: Code, loading: Loading) -> Value:
         return start.load(bits, gap * LANES, column * step).shuffled(range(0, gap * LANES, gap))
 
     def move_row(row: Value) -> None:
-        """Vectors take in what lies beside the elements too, so a row at an end of the buffer cannot use them."""
+        """Vector loads also read neighbouring bytes, so a row at either end of the buffer is loaded element by
+        element.
+        """
         if spacing is Spacing.SAME:
             return put(row, zero, element(row, zero).spread())
         if spacing is Spacing.SCATTERED:
@@ -128,7 +131,7 @@ def store(code: Code, dtype: DType, lane: Lane, spacing: Spacing) -> Value:
 
 
 def load_transposed(code: Code, dtype: DType, lane: Lane) -> Value:
-    """From a tensor in which each column's elements are adjacent."""
+    """Loads a block from a tensor in which columns are contiguous."""
     instruction = Instruction(code)
     target, source = instruction.operand(), instruction.operand()
     _clear_last_vectors(code, instruction, target, lane)
@@ -143,7 +146,7 @@ def load_transposed(code: Code, dtype: DType, lane: Lane) -> Value:
 
 
 def store_transposed(code: Code, dtype: DType, lane: Lane) -> Value:
-    """Into such a tensor."""
+    """Stores a block into a tensor in which columns are contiguous."""
     instruction = Instruction(code)
     target, source = instruction.operand(), instruction.operand()
     _transpose(
@@ -163,7 +166,7 @@ def _transpose(
     read: Callable[[Value, Value, int], Value],
     write: Callable[[Value, Value, Value], None],
 ) -> None:
-    """Square by square. Both functions take the number of a line of their own side, and a place along it."""
+    """Transposes in square tiles. `read` and `write` each take a line's index on their side, and an offset along it."""
     for side in _widest(code, _SQUARE_SIDES, lines.at_most(length)):
         with code.cover(lines, side) as line, code.cover(length, side) as place:
             for index, turned in enumerate(_transposed([read(line + i, place, side) for i in range(side)])):
@@ -171,7 +174,7 @@ def _transpose(
 
 
 def _transposed(lines: list[Value]) -> list[Value]:
-    """Each round swaps one bit of the line's number with the same bit of the lane's."""
+    """Transposes a square of vectors. Each round swaps one bit of the vector's index with that bit of the lane's."""
     side = bit = len(lines)
     while bit := bit // 2:
         lower = [side + lane - bit if lane & bit else lane for lane in range(side)]
@@ -181,7 +184,7 @@ def _transposed(lines: list[Value]) -> list[Value]:
 
 
 def _widest(code: Code, widths: tuple[int, ...], room: Value) -> Iterator[int]:
-    """The caller's code for a width runs if that is the first to fit."""
+    """Yields each width inside a branch, so that the caller's code runs for the widest that fits in `room`."""
     width, *narrower = widths
     if not narrower:
         yield width
@@ -194,7 +197,7 @@ def _widest(code: Code, widths: tuple[int, ...], room: Value) -> Iterator[int]:
 
 
 def _clear_last_vectors(code: Code, instruction: Instruction, register: Operand, lane: Lane) -> None:
-    """What was left in the lanes past the last column may be subnormal, which some processors are slow to multiply."""
+    """Zeroes the lanes past the last column. Garbage there may be subnormal, which is slow on some processors."""
     whole = instruction.columns & -LANES
     with code.when(whole < instruction.columns), code.count(instruction.rows) as row:
         register.at(row, whole).store(code.constant(0, lane.scalar, LANES))
