@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tests.engine.onnx.models import saved
-from tests.sdk.test_new_shapes import RAMP, RAMP_WEIGHTS
+from tests.sdk.requests.test_new_shapes import RAMP, RAMP_WEIGHTS
 
 STEPS = 70
 

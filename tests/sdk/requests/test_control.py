@@ -14,7 +14,7 @@ from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
 from tests.sdk.counting import Counter
 from tests.sdk.proxy import drop_answer, drop_request
-from tests.sdk.test_retries import ctrl_c  # noqa: F401
+from tests.sdk.transport.test_retries import ctrl_c  # noqa: F401
 from tests.service.conftest import stalled  # noqa: F401
 
 

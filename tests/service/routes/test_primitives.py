@@ -10,7 +10,7 @@ from tensorwire_engine.primitives import parse_descriptor
 from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.runtime import engine
 
-from .helpers import data, eventually, linear, ok, refused, tensor
+from ..helpers import data, eventually, linear, ok, refused, tensor
 
 CREATE = "/v1/primitives?engine=cpu"
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load, save
 
 from tensorwire_engine.runtime.session import Session
 
-from .helpers import FAILING, RAW, answer_on, eventually, linear, ok, refused
+from ..helpers import FAILING, RAW, answer_on, eventually, linear, ok, refused
 
 X = np.arange(2 * 5 * 3 * 2, dtype=np.float32).reshape(2, 5, 3, 2)
 ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}

@@ -9,7 +9,7 @@ from tensorwire_engine.programs import binding
 from tensorwire_engine.runtime import engine
 from tensorwire_engine.runtime.job import Job
 
-from .helpers import data, eventually, linear, ok, refused, tensor
+from ..helpers import data, eventually, linear, ok, refused, tensor
 
 LONG = 13
 """The size of the tensors whose work and builds are held up."""

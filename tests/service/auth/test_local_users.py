@@ -11,7 +11,7 @@ from tensorwire_engine.core.errors import Forbidden
 from tensorwire_service.auth.access import Access
 from tensorwire_service.settings import Settings
 
-from .helpers import Client, ok, refused, served
+from ..helpers import Client, ok, refused, served
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who owns a socket")
 

@@ -16,7 +16,7 @@ from tensorwire_service.service import Service
 from tensorwire_service.settings import Settings
 from tensorwire_service.threads import threads_to_offload_to
 
-from .helpers import NPY, RAW, Client, Session, data, eventually, linear, npy, ok, refused, tensor
+from ..helpers import NPY, RAW, Client, Session, data, eventually, linear, npy, ok, refused, tensor
 
 TOKENS = """
 bob = "bob-secret"

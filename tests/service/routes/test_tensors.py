@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from .helpers import NPY, RAW, eventually, npy, ok, refused
+from ..helpers import NPY, RAW, eventually, npy, ok, refused
 
 JSON = "application/json"
 VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)

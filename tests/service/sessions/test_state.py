@@ -18,7 +18,7 @@ from tensorwire_engine.core.errors import Unavailable
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
 
-from .helpers import FAILING, RAW, Client, Session, answer_on, data, eventually, linear, ok, refused, tensor
+from ..helpers import FAILING, RAW, Client, Session, answer_on, data, eventually, linear, ok, refused, tensor
 
 TWO_MIB = np.arange(2**19, dtype=np.float32)
 ADD_ONE = {"ops": [linear("x", "x", beta=1)]}

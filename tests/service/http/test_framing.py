@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tensorwire_engine.core.dtypes import DType
 
-from .helpers import JSON_LENGTH, NPY, RAW, answer_on, framed, linear, npy, ok, refused, tensor, unframed
+from ..helpers import JSON_LENGTH, NPY, RAW, answer_on, framed, linear, npy, ok, refused, tensor, unframed
 
 COMPUTE = "/v1/compute?engine=cpu"
 BODY, HEADERS = framed({"inputs": [{"name": "x", "dims": [2]}], "fetch": ["x"]}, np.float32([1, 2]))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from .helpers import RAW, answer_on, data, eventually, linear, ok, refused, tensor
+from ..helpers import RAW, answer_on, data, eventually, linear, ok, refused, tensor
 
 
 class TestStalls:

@@ -6,8 +6,8 @@ from tensorwire_engine.runtime import pins
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
 
-from .helpers import Client, Session, data, ok, refused, tensor
-from .test_descriptor_limits import chain
+from ..api.test_descriptor_limits import chain
+from ..helpers import Client, Session, data, ok, refused, tensor
 
 
 def pin(session, length, evict=False):

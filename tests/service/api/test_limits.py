@@ -16,7 +16,7 @@ from tensorwire_engine.compiler.limits import Limits
 from tensorwire_service.http.body import _depth
 from tensorwire_service.settings import Settings
 
-from .helpers import BINARY, NPY, RAW, answer_on, data, eventually, framed, linear, npy, ok, refused, tensor, unframed
+from ..helpers import BINARY, NPY, RAW, answer_on, data, eventually, framed, linear, npy, ok, refused, tensor, unframed
 
 TWO_MIB = np.zeros(2**19, np.float32)
 

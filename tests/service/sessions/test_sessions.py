@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from .helpers import RAW, Session, answer_on, data, eventually, linear, ok, refused, tensor
+from ..helpers import RAW, Session, answer_on, data, eventually, linear, ok, refused, tensor
 
 
 def test_open_use_and_close(client, engine_name):

@@ -228,7 +228,7 @@ def test_against_pytorch(session, name):
 def test_every_function_has_a_case_and_is_in_the_manual():
     assert set(ops.__all__) <= CASES.keys()
     assert set(ops.__all__) == {name for name in vars(ops) if not name.startswith("_")}
-    assert set(ops.__all__) <= set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/training.md").read_text()))
+    assert set(ops.__all__) <= set(re.findall(r"`(\w+)`", (Path(__file__).parents[3] / "docs/training.md").read_text()))
 
 
 def test_arrays_and_numpys_scalars_stand_beside_tensors(session):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.wire.json_values import from_data, to_data
 
-from .helpers import JSON_LENGTH, data, linear, ok, refused, tensor
+from ..helpers import JSON_LENGTH, data, linear, ok, refused, tensor
 
 EXAMPLE = {
     "inputs": [{"name": "x", "dims": [2, 2], "data": [[-1, 2], [3, -4]]}],

@@ -9,7 +9,7 @@ import pytest
 from tensorwire_engine.compiler.limits import Limits
 from tensorwire_service.server import EmbeddedServer
 
-from .helpers import RAW, Client, data, eventually, linear, ok, refused, tensor
+from ..helpers import RAW, Client, data, eventually, linear, ok, refused, tensor
 
 
 def nested(program, depth):

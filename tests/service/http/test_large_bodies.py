@@ -9,7 +9,7 @@ from tensorwire_engine.runtime.session import Session
 from tensorwire_engine.wire.request import parse_request
 from tensorwire_service.http import protocol
 
-from .helpers import RAW, answer_on, eventually, ok
+from ..helpers import RAW, answer_on, eventually, ok
 
 SIZE = 3 * 2**20 + 5
 BYTES = np.random.default_rng(0).bytes(SIZE)

@@ -17,7 +17,7 @@ import tensorwire as tw
 from tests.sdk import proxy as faults
 from tests.sdk.test_docs import examples
 
-GOLDEN = Path(__file__).parent / "golden"
+GOLDEN = Path(__file__).parents[1] / "golden"
 X = np.arange(30, dtype=np.float32).reshape(2, 5, 3)
 
 

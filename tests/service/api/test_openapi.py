@@ -8,9 +8,9 @@ import pytest
 
 from tensorwire_engine.primitives import KINDS
 
-from .helpers import Client, ok
+from ..helpers import Client, ok
 
-MANUAL = Path(__file__).parents[2] / "docs/http-api.md"
+MANUAL = Path(__file__).parents[3] / "docs/http-api.md"
 
 
 @pytest.fixture(scope="module")

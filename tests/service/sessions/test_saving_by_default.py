@@ -14,7 +14,7 @@ from tensorwire_service.sessions.leases import Lease, Leases
 from tensorwire_service.sessions.state import Summary
 from tensorwire_service.settings import Settings
 
-from .helpers import Client, Session, eventually, ok, served
+from ..helpers import Client, Session, eventually, ok, served
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="moves the state directory by XDG_STATE_HOME")
 

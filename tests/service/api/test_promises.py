@@ -9,7 +9,7 @@ import httpx
 import numpy as np
 import pytest
 
-from .helpers import (
+from ..helpers import (
     FAILING,
     RAW,
     Client,
