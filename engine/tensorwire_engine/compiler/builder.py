@@ -169,14 +169,18 @@ class Plan:
     ) -> None:
         self._operation = operation
         self._schedule = schedule
-        self._implementations = implementations
+        self.implementations = implementations
         self._places = places
         self._templates = templates
-        self._is_strict = is_strict and operation.descriptor.math_mode == "strict"
+        self.is_strict = is_strict and operation.descriptor.math_mode == "strict"
         self.forward = operation.descriptor.prop.startswith("forward")
         self.real = operation.real
         """The dtype of its arithmetic, and of the intermediates that it keeps in the scratchpad."""
         self.outline = Outline()
+
+    @property
+    def is_on_host(self) -> bool:
+        return self._schedule.device.is_host
 
     def has(self, argument: str) -> bool:
         return argument in self._operation.arguments
@@ -221,7 +225,7 @@ class Plan:
 
     def sweep(self, stores: Iterable[Store], over: Iterable[int] = ()) -> None:
         """Evaluates and stores. The formulas' reductions run `over` these axes."""
-        self._schedule.add(replace(Sweep.of(stores, over, self.real), is_strict=self._is_strict))
+        self._schedule.add(replace(Sweep.of(stores, over, self.real), is_strict=self.is_strict))
 
     def sweep_together(self, jobs: Iterable[Iterable[Store]]) -> None:
         """Sweeps without reductions that do not depend on each other. Those with one formula can share a launch."""
@@ -263,7 +267,7 @@ class Plan:
     def nest(self, descriptor: Descriptor, **places: View) -> None:
         """Runs another primitive, each argument starting where its view does. Its scratch is booked inside ours."""
         starts = {name: Address(view.buffer, view.offset * view.dtype.itemsize) for name, view in places.items()}
-        Plan(resolve(descriptor), self._schedule, self._implementations, starts, self._is_strict)._dispatch()
+        Plan(resolve(descriptor), self._schedule, self.implementations, starts, self.is_strict)._dispatch()
 
     def stage(
         self, operation: Operation, places: Mapping[str, Location], origins: tuple[str, ...], rule: IndexRule | None
@@ -273,9 +277,9 @@ class Plan:
 
         def lower(schedule: Schedule, start: int) -> str:
             locations = placeholders.locations(places, start)
-            return Plan(operation, schedule, self._implementations, locations, self._is_strict)._dispatch()
+            return Plan(operation, schedule, self.implementations, locations, self.is_strict)._dispatch()
 
-        key = operation.key, placeholders.pattern, self._is_strict
+        key = operation.key, placeholders.pattern, self.is_strict
         template, launches = self._relocate(key, lower, placeholders.moves)
         self._schedule.index_rules += (
             rule if rule and own == operation.index_rule else own for own in template.index_rules
@@ -303,12 +307,14 @@ class Plan:
                 schedule.add_together(moved)
             return implementation
 
+        if sweeps[0].real is DType.F64:
+            self._schedule.device.require_f64()
         template, launches = self._relocate(Identity(sweeps), lower, dict(addresses))
         self.outline.stages.append(Stage(operation, template.implementation, origins, launches))
 
     def build_apart(self, operation: Operation) -> Primitive:
         assert self._templates
-        return _planned(operation, self._schedule.device, self._implementations, self._templates)
+        return _planned(operation, self._schedule.device, self.implementations, self._templates)
 
     def _relocate(
         self, key: Hashable, lower: Callable[[Schedule, int], str], moves: dict[str, Address]
@@ -363,7 +369,7 @@ class Plan:
         if self.real is DType.F64:
             schedule.device.require_f64()
         reasons = []
-        for implementation in self._implementations.get(descriptor.kind, ()):
+        for implementation in self.implementations.get(descriptor.kind, ()):
             launched, booked, ruled = len(schedule.launches), schedule.scratch.peak, len(schedule.index_rules)
             try:
                 with schedule.scratch.scope():

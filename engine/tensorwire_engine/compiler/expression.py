@@ -202,6 +202,12 @@ def inverse_root(value: Expr) -> Expr:
     return ratio(1, Expr("sqrt", Type.REAL, (value,), APPROXIMATE))
 
 
+def rounded(value: Expr, dtype: DType) -> Expr:
+    """The nearest bf16 or f16: what a store and a load would make of the value."""
+    is_exact = value.op == f"round_{dtype}" or (value.op == "load" and value.data.dtype is dtype)
+    return value if is_exact else apply(f"round_{dtype}", value)
+
+
 def dot(left: Expr, right: Expr) -> Expr:
     return Expr("sum", left.type, (term(left, right),), DOT)
 
@@ -210,6 +216,11 @@ def term(left: Expr, right: Expr) -> Expr:
     """A product in a sum. Where a window times a tensor meets the padding it is 0, even if the tensor is ∞ or NaN."""
     is_windowed = left.type is Type.REAL and {left.op, right.op} == {"gather", "load"}
     return Expr("mul", left.type, _alike((left, right)), _WINDOWED if is_windowed else None)
+
+
+def is_product(reduction: Expr) -> bool:
+    """Whether it is the sum of a matrix product or of a convolution, whose kernels fetch the factors themselves."""
+    return reduction.data is DOT or reduction.args[0].data is _WINDOWED
 
 
 class WindowedTerm(NamedTuple):

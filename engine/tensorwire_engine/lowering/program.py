@@ -1,4 +1,4 @@
-"""Lowers a program: plans it, and builds each planned op as a stage."""
+"""Lowers a program: plans it, fuses it, allocates its memory, and builds each step as a stage."""
 
 from __future__ import annotations
 
@@ -6,34 +6,47 @@ from functools import cache
 
 from ..compiler.builder import Plan, Preparation, previous
 from ..compiler.device import Address
-from ..compiler.stages import Location, Number
-from ..compiler.view import View
+from ..compiler.fusion import CPU, GPU, Step, fused_steps, locations, unfused_steps
 from ..core.dtypes import DType
 from ..core.errors import TensorwireError
 from ..core.memory import MemoryDesc
 from ..primitives.contract.signature import IndexRule
 from ..programs.model import Program
+from ..programs.passes.memory import allocate
 from ..programs.passes.nodes import Node, Value
-from ..programs.planning import ProgramPlan, plan_program
+from ..programs.planning import plan_program
 
 
 def program(op: Program, plan: Plan) -> None:
     planned = plan_program(op)
-    arena = planned.arena
+    costs = CPU if plan.is_on_host else GPU
+    steps = fused_steps(planned, plan.implementations, costs, plan.is_strict) if op.fuse else unfused_steps(planned)
+    arena = allocate([[value.root for value in step.values.values()] for step in steps])
     with plan.scope():
         scratchpad = plan.scratch(MemoryDesc([max(arena.used_bytes, default=0)], DType.U8))
 
-    def place(value: Value) -> Location:
-        return _place(value, op, planned, scratchpad)
+    def address(value: Value) -> Address:
+        root = value.root
+        if not root.slot:
+            return Address(scratchpad.buffer, scratchpad.offset + arena.offsets[root] + value.offset)
+        argument, is_result, offset = root.slot
+        is_replaced = not is_result and argument in op.updates and op.prop != "backward"
+        return Address(previous(argument) if is_replaced else argument, offset + value.offset)
 
-    for node, top in zip(planned.nodes, arena.used_bytes, strict=True):
-        places = {previous(name) if name in node.writes else name: place(value) for name, value in node.reads.items()}
-        places |= {name: place(value) for name, value in node.writes.items()}
+    def build(step: Step) -> None:
+        node = step.node
+        if step.sweeps:
+            addresses = {buffer: address(value) for buffer, value in step.values.items()}
+            plan.stage_sweeps(step.sweeps, addresses, node.operation, step.implementation, step.origins)
+        else:
+            plan.stage(node.operation, locations(node, planned, address), step.origins, _index_rule(node, plan))
+
+    for step, top in zip(steps, arena.used_bytes, strict=True):
         try:
             with plan.scope(skip=top):
-                plan.stage(node.operation, places, node.origins, _index_rule(node, plan))
+                build(step)
         except TensorwireError as error:
-            raise error._copy(detail=f"{', '.join(node.origins)}: {error.detail}", argument=None) from None
+            raise error._copy(detail=f"{', '.join(step.origins)}: {error.detail}", argument=None) from None
 
     operations = {own.operation.key: own.operation for own in planned.preparations}
     built = cache(lambda key: plan.build_apart(operations[key]))
@@ -41,20 +54,6 @@ def program(op: Program, plan: Plan) -> None:
         Preparation(argument, built(operation.key), sources) for argument, operation, sources in planned.preparations
     )
     plan.outline.live_bytes = arena.live_bytes
-
-
-def _place(value: Value, op: Program, planned: ProgramPlan, scratchpad: View) -> Location:
-    root = value.root
-    if root in planned.unread:
-        return None
-    if root in planned.literals:
-        number = planned.literals[root]
-        return Number(number if isinstance(number, int) else float(number))
-    if not root.slot:
-        return Address(scratchpad.buffer, scratchpad.offset + planned.arena.offsets[root] + value.offset)
-    argument, is_result, offset = root.slot
-    is_replaced = not is_result and argument in op.updates and op.prop != "backward"
-    return Address(previous(argument) if is_replaced else argument, offset + value.offset)
 
 
 def _index_rule(node: Node, plan: Plan) -> IndexRule | None:

@@ -13,10 +13,9 @@ from .definition import ProgramOp
 from .model import Program
 from .passes import constants, layouts
 from .passes.batch_norm import absorb_relus, fold_into_weights
-from .passes.fusion import fuse, simplify
 from .passes.inlining import build_graph
-from .passes.memory import Arena, allocate
 from .passes.nodes import ArgumentSlot, Node, Value, Writer, live_nodes, substituted
+from .passes.simplify import simplify
 from .passes.training import training_of
 
 _TAKES_LITERAL = re.compile(r"post_op_\d+_src_1|dropout_probability")
@@ -33,7 +32,6 @@ class Preparation(NamedTuple):
 
 class ProgramPlan(NamedTuple):
     nodes: list[Node]
-    arena: Arena
     literals: dict[Value, Spelled]
     """Results of fills that are never stored: their readers take the number itself."""
     unread: set[Value]
@@ -49,14 +47,13 @@ def plan_program(program: Program) -> ProgramPlan:
         nodes = simplify(fold_into_weights(nodes, constants.constant_values(nodes, fixed)))
         nodes = constants.lay_out_weights(absorb_relus(nodes), fixed)
     nodes, prepared = constants.split(nodes, fixed)
-    nodes = layouts.choose_layouts(fuse(nodes)) if program.fuse else layouts.as_written(nodes)
+    nodes = layouts.choose_layouts(nodes) if program.fuse else layouts.as_written(nodes)
     literals = _literals(nodes) if program.fuse else {}
     nodes = [node for node in nodes if node.writes.get("dst") not in literals]
     read = {value.root for node in nodes for value in node.reads.values()}
     masks = (node.writes["dropout_mask"] for node in nodes if node.op.dropout)
     unread = {mask for mask in masks if mask not in read and not mask.slot}
-    arena = allocate(nodes, literals.keys() | unread)
-    return ProgramPlan(nodes, arena, literals, unread, [_preparation(program, own) for own in prepared])
+    return ProgramPlan(nodes, literals, unread, [_preparation(program, own) for own in prepared])
 
 
 def _forward(program: Program) -> tuple[list[Node], dict[str, Value]]:

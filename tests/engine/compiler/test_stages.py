@@ -48,9 +48,9 @@ def test_more_layers_schedule_no_more_sweeps(engine, scheduled):
 
 def test_another_program_reuses_the_lowered_ops_and_is_charged_for_them(scheduled):
     bench = Workbench(x0=np.ones((43, 5), np.float32))
-    first = bench.primitive(stack(2))
+    first = bench.primitive(stack(2) | {"fuse": False})
     scheduled.clear()
-    second = bench.primitive(stack(6))
+    second = bench.primitive(stack(6) | {"fuse": False})
     assert not scheduled
     assert (second.work, len(second.launches)) == (3 * first.work, 3 * len(first.launches))
 

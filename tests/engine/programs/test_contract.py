@@ -274,5 +274,5 @@ def test_over_http_a_program_shows_its_plan_and_runs_by_id():
         described = session._queue.driver.run(session._queue.endpoint.ask("GET", f"/v1/primitives/{id}"))
     (step,) = described["plan"]["steps"]
     assert (step["ops"], step["launches"], described["plan"]["launches"]) == (["ops[0]", "ops[1]"], 1, 1)
-    assert step["descriptor"]["post_ops"] == [{"kind": "eltwise", "algorithm": "tanh"}]
+    assert step["descriptor"]["kind"] == "matmul"
     assert resolve_json(described["descriptor"]).id_on("cpu") == id

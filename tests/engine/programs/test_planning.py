@@ -39,7 +39,7 @@ def residual_block():
     ]
 
 
-def test_bias_activation_and_residual_become_post_ops():
+def test_bias_activation_and_residual_become_an_epilogue():
     bench = Workbench(x=normal(3, 4), w=normal(4, 4), b=normal(1, 4))
     ops = [
         op("matmul", "src=x weights=w dst=h"),
@@ -47,7 +47,7 @@ def test_bias_activation_and_residual_become_post_ops():
         op("eltwise", "src=hb dst=a", algorithm="gelu_erf"),
         op("binary", "src=x src_1=a dst=y", algorithm="sub"),
     ]
-    assert planned(bench, ops) == ["matmul+add+gelu_erf+neg+add"]
+    assert planned(bench, ops) == ["matmul+add+gelu_erf+sub"]
     unfused = program(["x", "w", "b"], ops, ["y"], fuse=False)
     assert bench.stages(unfused) == ["matmul", "binary", "eltwise", "binary"]
 
@@ -60,7 +60,7 @@ def test_an_image_is_widened_and_normalized_in_one_kernel():
         op("binary", "src=f src_1=range dst=unit", algorithm="div"),
         op("binary", "src=unit src_1=mean dst=y", algorithm="sub"),
     ]
-    assert planned(bench, ops) == ["binary+sub"]
+    assert planned(bench, ops) == ["binary+div"]
 
 
 def test_a_value_with_two_uses_is_computed_once_and_dead_ops_not_at_all():
@@ -70,7 +70,7 @@ def test_a_value_with_two_uses_is_computed_once_and_dead_ops_not_at_all():
         op("softmax", "src=a dst=dead"),
         op("binary", "src=a src_1=again dst=y", algorithm="mul"),
     ]
-    assert planned(Workbench(x=normal(3, 4)), ops) == ["eltwise", "binary"]
+    assert planned(Workbench(x=normal(3, 4)), ops) == ["binary+exp"]
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "s8", "f8_e4m3"])
@@ -89,7 +89,7 @@ def test_a_rounding_that_the_program_asks_for_happens(dtype):
 def test_batch_norm_takes_in_the_add_and_the_relu_and_so_does_its_backward():
     bench, ops = residual_block()
     ops[1] = op("batch_normalization", "src=c scale=scale shift=shift dst=n", **NORM)
-    assert planned(bench, ops) == ["convolution", "batch_normalization"]
+    assert planned(bench, ops) == ["convolution", "batch_normalization+add+relu"]
     model = program(["x", "w", "scale", "shift"], ops, ["y"], wrt=["w", "scale", "shift"])
     bench.train(model, y=normal(2, 4, 5, 5))
     assert "eltwise" not in bench.stages(model | {"prop": "backward"})
@@ -97,10 +97,11 @@ def test_batch_norm_takes_in_the_add_and_the_relu_and_so_does_its_backward():
 
 def test_constant_batch_norm_folds_into_the_convolution():
     bench, ops = residual_block()
-    assert planned(bench, ops) == ["convolution", "batch_normalization"]
-    constants = ["w", "scale", "shift", "mean", "variance"]
-    assert planned(bench, ops, constants=constants) == ["convolution+add+relu"]
-    assert planned(bench, ops, constants=constants, compute_dtype="bf16") == ["reorder", "convolution+add+relu"]
+    constants, fused = ["w", "scale", "shift", "mean", "variance"], "convolution+batch_normalization+add+relu"
+    assert planned(bench, ops) == planned(bench, ops, constants=constants) == [fused]
+    assert planned(bench, ops, constants=constants, compute_dtype="bf16") == ["reorder", fused]
+    (stage,) = bench.primitive(program(["x", *constants], ops, ["y"], constants=constants)).outline.stages
+    assert "bias" in stage.operation.arguments
 
 
 def test_constants_are_prepared_once_for_each_value_and_shared_between_shapes(monkeypatch):

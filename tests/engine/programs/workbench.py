@@ -58,6 +58,11 @@ class Workbench:
         return results | self.run(descriptor | {"prop": "backward"})
 
     def stages(self, descriptor):
-        """What runs, as `"matmul+add+relu"`."""
-        ops = (stage.operation.descriptor for stage in self.primitive(descriptor).outline.stages)
-        return ["+".join([own.kind, *(getattr(step, "algorithm", step.kind) for step in own.post_ops)]) for own in ops]
+        """What runs: the kind of each step's main op, then the program's other ops in it, as `"matmul+add+relu"`."""
+        written = {f"ops[{index}]": own["primitive"] for index, own in enumerate(descriptor["ops"])}
+
+        def spelled(stage):
+            others = (own for origin, own in written.items() if origin in stage.origins[1:])
+            return "+".join([stage.operation.descriptor.kind, *(own.get("algorithm", own["kind"]) for own in others)])
+
+        return list(map(spelled, self.primitive(descriptor).outline.stages))

@@ -67,7 +67,7 @@ def test_gpt2_has_causal_attention_and_a_fused_gelu(session, steps_of):
     assert_close(remote(**batch), model(**batch).logits)
     steps = steps_of(session)
     assert [(step["causal"], step["mask"]["dims"]) for step in steps if "query" in step] == [(True, [2, 1, 1, 6])]
-    assert [op["algorithm"] for step in steps for op in step.get("post_ops", ())].count("gelu_tanh") == 1
+    assert not {"eltwise", "binary"} & kinds(steps[[step["kind"] for step in steps].index("attention") :]).keys()
     assert model.config.use_cache
 
 
@@ -78,7 +78,7 @@ def test_llama_trains_with_tied_weights_and_shared_heads(session, exports, steps
     assert state["lm_head.weight"] is state["model.embed_tokens.weight"]
     steps = steps_of(session)
     assert {step["key"]["dims"][1] for step in steps if "key" in step} == {2}
-    assert sum(step.get("rms_norm", False) for step in steps) == 2 * 3
+    assert sum(step.get("rms_norm", False) for step in steps) == 3 * 3  # backward is two sweeps
 
 
 def test_mobile_unet_trains(session):

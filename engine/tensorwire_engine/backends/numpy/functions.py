@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from ...core.dtypes import Array
+from ...core.dtypes import Array, DType, convert
 
 _WORD = 2**32 - 1
 
@@ -55,6 +56,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "sqrt": np.sqrt,
     "rint": np.rint,
     "floor": np.floor,
+    "round_bf16": partial(convert, dtype=DType.BF16),
+    "round_f16": partial(convert, dtype=DType.F16),
     "exp": _in_f64(np.exp),
     "expm1": _in_f64(np.expm1),
     "log": _in_f64(np.log),

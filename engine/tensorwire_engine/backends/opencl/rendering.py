@@ -37,6 +37,8 @@ _OPERATIONS = {
     "floor_div": "floor_div_real({}, {})",
     "remainder": "remainder_real({}, {})",
     "philox": "philox({}, {}, {})",
+    "round_bf16": "widen_bf16(narrow_bf16({}))",
+    "round_f16": "widen_f16(narrow_f16({}))",
     **{name: name + "({})" for name in ("exp", "expm1", "log", "log1p", "sqrt", "rint", "floor")},
     **{name: name + "({})" for name in ("sin", "cos", "tanh", "erf", "erfc")},
 }

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .nodes import Node, Value, aligned
+from .nodes import Value, aligned
 
 
 class Arena(NamedTuple):
     offsets: dict[Value, int]
     used_bytes: list[int]
-    """For each node, the offset at which the live values end. The node may use the scratchpad beyond it."""
+    """For each step, the offset at which the live values end. The step may use the scratchpad beyond it."""
     live_bytes: int
     """The peak of live bytes, which is a lower bound for any allocation."""
 
 
-def allocate(nodes: Sequence[Node], unstored: set[Value]) -> Arena:
+def allocate(steps: Sequence[Iterable[Value]]) -> Arena:
     """Places the values from largest to smallest, each in the lowest gap that is free for its whole lifetime."""
     lifetimes: dict[Value, list[int]] = {}
-    for index, node in enumerate(nodes):
-        for value in (*node.reads.values(), *node.writes.values()):
-            if not value.root.slot and value.root not in unstored:
-                lifetimes.setdefault(value.root, [index, index])[1] = index
+    for index, touched in enumerate(steps):
+        for value in touched:
+            if not value.slot:
+                lifetimes.setdefault(value, [index, index])[1] = index
     values = sorted(lifetimes, key=lambda value: -value.desc.size_bytes)
     # As floats, which cannot overflow: they are exact for every arena that a device could hold.
     sizes = np.array([aligned(value.desc.size_bytes) for value in values], np.float64)
     firsts, lasts = np.array([lifetimes[value] for value in values], np.int64).reshape(-1, 2).T
     starts = np.zeros_like(sizes)
-    used_bytes, live = np.zeros((2, len(nodes)))
+    used_bytes, live = np.zeros((2, len(steps)))
     for count, (size, first, last) in enumerate(zip(sizes, firsts, lasts, strict=True)):
         overlapping = np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= first))
         overlapping = overlapping[np.argsort(starts[overlapping])]

@@ -9,7 +9,9 @@ from functools import cache, partial
 
 import numpy as np
 
+from ....core.dtypes import DType
 from .code import F32, F64, I32, I64, LANES, Value, Variable
+from .floats import decoded, encoded
 
 _LN2_HIGH = 0.693359375  # has so few bits that its integer multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -264,6 +266,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": lambda x: x.through("sqrt"),
     "rint": lambda x: x.through("rint"),
     "floor": lambda x: x.through("floor"),
+    "round_bf16": lambda x: decoded(encoded(x, DType.BF16), DType.BF16),
+    "round_f16": lambda x: decoded(encoded(x, DType.F16), DType.F16),
     "lt": operator.lt,
     "le": operator.le,
     "eq": Value.equals,

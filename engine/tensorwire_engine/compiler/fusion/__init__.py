@@ -1,0 +1,11 @@
+"""Fusion: turns a planned program into fewer sweeps, which move fewer bytes.
+
+It knows no kind of op. `recording` lowers each op to sweeps over whole values, `search` picks the sweeps to join,
+`joining` and `alignment` write the joined formulas, `profit` says which joins pay, and `batching` lets independent
+sweeps share launches. An op that is more than a few sweeps, such as attention or a sort, stays as it is.
+"""
+
+from .profit import CPU, GPU, Costs
+from .steps import Step, fused_steps, locations, unfused_steps
+
+__all__ = ["CPU", "GPU", "Costs", "Step", "fused_steps", "locations", "unfused_steps"]
