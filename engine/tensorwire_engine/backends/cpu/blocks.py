@@ -21,6 +21,8 @@ _TRANSPOSED_VECTOR, _FOLDED_ROW, _DISTANT_ROW = 8, 12, 8
 
 
 class Block(NamedTuple):
+    """A block's two axes, and its size along each. Vectors run along `column_axis`."""
+
     row_axis: int
     column_axis: int
     rows: int
@@ -31,6 +33,7 @@ class Block(NamedTuple):
 
 
 def padded(count: int, unit: int = LANES) -> int:
+    """Rounds `count` up to a multiple of `unit`."""
     return -(-count // unit) * unit
 
 
@@ -55,6 +58,7 @@ def spacing(step: Step, axis: int) -> Spacing:
 
 
 def is_transposed(step: Step, block: Block) -> bool:
+    """Whether a load or store should move square tiles and transpose them in registers."""
     return min(block.rows, block.columns) >= 4 and _can_transpose(step, block.row_axis, block.column_axis)
 
 

@@ -21,6 +21,8 @@ from .steps import Access, Step
 
 @dataclass(eq=False, slots=True)
 class Register:
+    """A block's temporary values, kept in the thread's frame. It broadcasts along an axis that it lacks."""
+
     lane: Lane
     has_rows: bool
     has_columns: bool
@@ -30,6 +32,8 @@ Place = Register | Access
 
 
 class Instruction(NamedTuple):
+    """One call of a vector loop. `write` generates that loop's code, specialized on `variant`."""
+
     write: Callable[..., Value]
     variant: tuple[Hashable, ...]
     has_rows: bool
@@ -61,6 +65,7 @@ class _Known(NamedTuple):
 
 
 def listing(steps: Sequence[Step], dims: Dims, tile: Dims, reduced: Dims, block: Block) -> Loop:
+    """The loop nest for one tile: the kept axes outside, and inside them a walk for each level of reductions."""
     writer = _Writer(steps, dims, tile, block)
     inner = (block.row_axis, block.column_axis)
     order = [

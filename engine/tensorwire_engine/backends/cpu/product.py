@@ -31,7 +31,7 @@ _FEWEST_STEPS, _MOST_PARTS = 8, 16
 _SHORTEST_RUN = 4
 
 # Rough costs, in multiplications: per element that is packed, transposed or read in place, and per step along k.
-_GATHERED, _TRANSPOSED, _STREAMED, _STEP = 10, 24, 2, 10_000
+_PACKED, _TRANSPOSED, _STREAMED, _STEP = 10, 24, 2, 10_000
 
 
 def find_product(sweep: Sweep) -> MatrixProduct | None:
@@ -42,7 +42,7 @@ def find_product(sweep: Sweep) -> MatrixProduct | None:
 
 def product_parts(sweep: Sweep, product: MatrixProduct) -> int:
     """The number of parts for split-k, which is used if k is long and the result has too few tiles for the threads."""
-    steps = math.prod(_cut(sweep, product.k, _DEPTH).counts)
+    steps = math.prod(_tiled(sweep, product.k, _DEPTH).counts)
     parts = max(min(steps // _FEWEST_STEPS, 4 * _SIDE**2 // sweep.rows, _MOST_PARTS), 1)
     return -(-steps // -(-steps // parts))  # so that no part is empty
 
@@ -67,29 +67,29 @@ def _choices(sweep: Sweep, found: MatrixProduct, threads: int) -> Iterator[_Choi
     for product in (found, found._replace(left=found.right, right=found.left, m=found.n, n=found.m)):
         if sweep.dims[product.n[-1]] < _SHORTEST_RUN:  # as for the taps of a window
             product = product._replace(n=tuple(sorted(product.n, key=sweep.dims.__getitem__)))
-        left_cost = _STREAMED if _pitch_in_place(sweep, product) else _gathering_cost(product.left, product.k)
-        right_cost = _gathering_cost(product.right, product.n)
-        turning_cost = 0 if product.m == found.m else _TRANSPOSED / sweep.row_length  # to transpose the result
-        heights = {_cut(sweep, product.m, most, HEIGHT) for most in _halves(2 * _SIDE, 5)}
-        widths = {_cut(sweep, product.n, most, LANES) for most in _halves(_SIDE, 3)}
+        left_cost = _STREAMED if _pitch_in_place(sweep, product) else _packing_cost(product.left, product.k)
+        right_cost = _packing_cost(product.right, product.n)
+        transpose_cost = 0 if product.m == found.m else _TRANSPOSED / sweep.row_length  # to transpose the result
+        heights = {_tiled(sweep, product.m, most, HEIGHT) for most in _halves(2 * _SIDE, 5)}
+        widths = {_tiled(sweep, product.n, most, LANES) for most in _halves(_SIDE, 3)}
         for down, across in ((down, across) for down in sorted(heights) for across in sorted(widths)):
             m, n = math.prod(down.shape), math.prod(across.shape)
-            step = depth * (padded(m, 2) * padded(n) + m * left_cost + n * right_cost + m * n * turning_cost) + _STEP
+            step = depth * (padded(m, 2) * padded(n) + m * left_cost + n * right_cost + m * n * transpose_cost) + _STEP
             tasks = repeats * math.prod(down.counts) * math.prod(across.counts)
             if m * n <= _SIDE**2:
                 rounds = -(-tasks // threads) + (threads > 1) / 4  # threads do not start together
                 yield _Choice(rounds * step, product, down.shape, across.shape)
 
 
-def _gathering_cost(factor: Expr, across: Dims) -> int:
-    return _TRANSPOSED if factor.view and memory_strides(factor)[across[-1]] > 2 else _GATHERED
+def _packing_cost(factor: Expr, across: Dims) -> int:
+    return _TRANSPOSED if factor.view and memory_strides(factor)[across[-1]] > 2 else _PACKED
 
 
 def _halves(most: int, count: int) -> list[int]:
     return [max(most >> times, 1) for times in range(count)]
 
 
-def _cut(sweep: Sweep, axes: Dims, most: int, unit: int = 1) -> Tiling:
+def _tiled(sweep: Sweep, axes: Dims, most: int, unit: int = 1) -> Tiling:
     """Tiles these axes. Only the outermost axis of a tile can be ragged, so a partial tile is a prefix of a full
     one.
     """
@@ -106,7 +106,9 @@ def _pitch_in_place(sweep: Sweep, product: MatrixProduct) -> int | None:
         return None
     strides = view.strides
     pitch = strides[product.m[-1]]
-    wanted = _dense([sweep.dims[axis] for axis in product.m], pitch) + _dense([sweep.dims[a] for a in product.k], 1)
+    wanted = _dense_strides([sweep.dims[axis] for axis in product.m], pitch) + _dense_strides(
+        [sweep.dims[a] for a in product.k], 1
+    )
     return pitch if [strides[axis] for axis in (*product.m, *product.k)] == wanted else None
 
 
@@ -116,7 +118,7 @@ def _elements(sweep: Sweep, product: MatrixProduct) -> int:
     return sweep.rows + factors // 2 + sweep.rows * sweep.row_length // (2 * LANES)
 
 
-def _dense(shape: list[int] | Dims, step: int) -> list[int]:
+def _dense_strides(shape: list[int] | Dims, step: int) -> list[int]:
     return [step * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
@@ -127,7 +129,7 @@ class _Builder:
         self._sweep = sweep
         self._product = product = choice.product
         self._order = (*product.batch, *product.m, *product.n, *product.k)
-        shape = (*[1] * len(product.batch), *choice.rows, *choice.columns, *_cut(sweep, product.k, _DEPTH).shape)
+        shape = (*[1] * len(product.batch), *choice.rows, *choice.columns, *_tiled(sweep, product.k, _DEPTH).shape)
         self._tile = dict(zip(self._order, shape, strict=True))
         self._dtype = product.node.type.dtype(sweep.real)
         self._buffers: list[str] = []
@@ -135,31 +137,31 @@ class _Builder:
 
     def program(self) -> Program:
         sweep, product, first, instructions = self._sweep, self._product, [], []
-        result, result_pitch = self._local(product.m, product.n)
+        result, result_pitch = self._local_matrix(product.m, product.n)
         sums = load(result, product.node.type)
-        if math.prod(_cut(sweep, product.k, _DEPTH).counts) > CHAIN * sweep.parts:
-            total, _ = self._local(product.m, product.n)
+        if math.prod(_tiled(sweep, product.k, _DEPTH).counts) > CHAIN * sweep.parts:
+            total, _ = self._local_matrix(product.m, product.n)
             instructions.append(self._instruction(carry, [total, result], [total.offset - result.offset]))
             sums += load(total, product.node.type)
-        right, right_pitch = self._local(product.k, product.n)
+        right, right_pitch = self._local_matrix(product.k, product.n)
         if left_pitch := _pitch_in_place(sweep, product):
             left = product.left.data
         else:
-            left, left_pitch = self._local(product.m, product.k)
-            first.append(self._gathering(left, product.left, without=product.n))
-        first.append(self._gathering(right, product.right, without=product.m))
+            left, left_pitch = self._local_matrix(product.m, product.k)
+            first.append(self._packing(left, product.left, without=product.n))
+        first.append(self._packing(right, product.right, without=product.m))
         pitches = [pitch * self._dtype.itemsize for pitch in (result_pitch, left_pitch, right_pitch)]
         instructions.append(
             self._instruction(multiply, [result, left, right], pitches, product.m, product.n, product.k)
         )
         first.append(self._routine(instructions))
-        return Program(self._buffers, _elements(sweep, product), self._finishing(sums), first, sweep.parts, self._bytes)
+        return Program(self._buffers, _elements(sweep, product), self._epilogue(sums), first, sweep.parts, self._bytes)
 
-    def _local(self, down: Dims, across: Dims) -> tuple[View, int]:
+    def _local_matrix(self, down: Dims, across: Dims) -> tuple[View, int]:
         """Allocates a thread-local matrix. Its pitch is an odd number of vectors, which avoids cache-set conflicts."""
         heights, widths = ([self._tile[axis] for axis in axes] for axes in (down, across))
         pitch = padded(math.prod(widths)) | LANES
-        strides = dict(zip((*down, *across), _dense(heights, pitch) + _dense(widths, 1), strict=True))
+        strides = dict(zip((*down, *across), _dense_strides(heights, pitch) + _dense_strides(widths, 1), strict=True))
         offset = self._bytes // self._dtype.itemsize
         self._bytes += padded(math.prod(heights), HEIGHT) * pitch * self._dtype.itemsize
         dims = self._sweep.dims
@@ -172,7 +174,7 @@ class _Builder:
         dims = tuple(-(-dim // size) if is_absent else dim for dim, size, is_absent in sizes)
         return Tiling(dims, tuple(1 if is_absent else size for _, size, is_absent in sizes))
 
-    def _gathering(self, target: View, factor: Expr, without: Dims) -> Routine:
+    def _packing(self, target: View, factor: Expr, without: Dims) -> Routine:
         steps = self._steps(without)
         sweep = Sweep(steps.dims, (), (Store(target, factor),)).with_views(lambda view: view.permuted(self._order))
         return routine_of(sweep, steps.shape, self._buffers)
@@ -189,7 +191,7 @@ class _Builder:
         tiles = Tiling((*dims, 1), (*shape, 1))
         return Routine(Loop(None, [*instructions]), tiles, Block(spare, spare, 1, 1), self._buffers)
 
-    def _finishing(self, sums: Expr) -> Routine:
+    def _epilogue(self, sums: Expr) -> Routine:
         """The epilogue's routine. It replaces the axes of k by one axis over the split-k parts."""
         node, kept = self._product.node, self._order[: -len(self._product.k)]
         sweep = self._sweep.with_nodes({node: sums}.get).with_views(lambda v: v.permuted(kept).padded(len(kept) + 1))

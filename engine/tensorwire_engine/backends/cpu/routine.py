@@ -28,7 +28,8 @@ LOCAL = "(local)"
 
 
 def routine_of(sweep: Sweep, tile: Dims, buffers: list[str]) -> Routine:
-    sweep, tiles = _with_fewest_axes(sweep.with_nodes(plain_load), tile)
+    """Compiles a sweep for one tile shape: lowers it to steps, fuses them, picks a block, and encodes the loops."""
+    sweep, tiles = _with_merged_axes(sweep.with_nodes(plain_load), tile)
     steps = fused(steps_of(sweep))
     block = block_of(steps, tiles.shape, sweep.reduced)
     return Routine(listing(steps, *tiles, sweep.reduced, block), tiles, block, buffers, sweep.reduced)
@@ -48,7 +49,7 @@ def plain_load(node: Expr) -> Expr | None:
     return load(view._replace(indexed=()).strided(dims, strides, offset), node.type)
 
 
-def _with_fewest_axes(sweep: Sweep, tile: Dims) -> tuple[Sweep, Tiling]:
+def _with_merged_axes(sweep: Sweep, tile: Dims) -> tuple[Sweep, Tiling]:
     """Merges contiguous axes, keeping the tiles' numbering. Appends a spare axis of size 1, for absent rows or
     columns.
     """
@@ -115,7 +116,7 @@ class Routine:
         axes = outer if loop.axis is None else (loop.axis, *outer)
         words, block, loops = [], self._block, library()
         absent, nothing = self._axis(self._rank - 1), (self._frame_cursor, 0, 0, 0)
-        ahead = self._blocks_ahead(loop, axes)
+        ahead = self._prefetches(loop, axes)
         for item in loop.body:
             if isinstance(item, Loop):
                 words += self._instructions(item, axes)
@@ -136,7 +137,7 @@ class Routine:
             words += [*head, block.along(loop.axis), len(words) * WORD, len(used), *moves]
         return words
 
-    def _blocks_ahead(self, loop: Loop, axes: Dims) -> list[tuple[int, int, int, int]]:
+    def _prefetches(self, loop: Loop, axes: Dims) -> list[tuple[int, int, int, int]]:
         """The blocks to prefetch: for each tensor that the loop's instructions stream through, the next uncached block.
 
         A wide block is divided among several instructions, so that memory stays busy throughout.
@@ -194,14 +195,14 @@ class Routine:
             target = None if isinstance(item, Loop) else item.operands[0]
             if isinstance(target, Register) and target not in self._registers:
                 own.add(target)
-                self._registers[target] = self._room_for(target)
+                self._registers[target] = self._offset_for(target)
             self._release([] if is_in_place else ending)
 
     def _release(self, registers: list[Register]) -> None:
         for register in registers:
             self._free[_kind(register)].append(self._registers[register])
 
-    def _room_for(self, register: Register) -> int:
+    def _offset_for(self, register: Register) -> int:
         if free := self._free[_kind(register)]:
             return free.pop()
         start = self.frame_bytes

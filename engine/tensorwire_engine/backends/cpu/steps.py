@@ -73,6 +73,7 @@ def steps_of(sweep: Sweep) -> list[Step]:
 
 
 def ordered(roots: Iterable[Step]) -> list[Step]:
+    """The steps that `roots` depend on, each after its arguments."""
     order: dict[Step, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -100,7 +101,7 @@ def _number(value: float, lane: Lane, magnitude: float = math.inf) -> Step:
     return Step("fill", lane, (), int(word), frozenset(), magnitude=magnitude)
 
 
-def _whole_number(value: int) -> Step:
+def _integer_constant(value: int) -> Step:
     return _number(value, Lane.REAL, abs(value)) if int(np.float32(value)) == value else _number(value, Lane.WHOLE)
 
 
@@ -112,7 +113,7 @@ def _as(lane: Lane, step: Step) -> Step:
     return _computed("to_small_whole" if is_small else f"to_{lane.name.lower()}", step, lane=lane)
 
 
-def _on_whole_numbers(function: str, *args: Step, lane: Lane | None = None) -> Step:
+def _integer_op(function: str, *args: Step, lane: Lane | None = None) -> Step:
     """An integer operation. It stays in f32 lanes if all its operands are there and the result is provably exact."""
     numbers = args[function == "select" :]
     sizes = [number.magnitude for number in numbers]
@@ -163,7 +164,7 @@ class _Lowering:
             case "constant" | "parameter":
                 with np.errstate(over="ignore"):
                     value: Any = np.full(1, node.data, _NUMPY_TYPES[node.type]).item()
-                return _whole_number(value) if is_whole else _number(value, self._lanes[node.type])
+                return _integer_constant(value) if is_whole else _number(value, self._lanes[node.type])
             case "position":
                 step = _step("position", Lane.WHOLE, (), access_of(node.data), node.data.strides)
                 if node.data.end <= _EXACT:
@@ -184,8 +185,8 @@ class _Lowering:
             case "merged_moments":
                 return self._merged_moments(*args)
             case op if op in REDUCTIONS:
-                return self._whole_reduction(op, *args) if is_whole else self._real_reduction(op, *args)
-        compute = _on_whole_numbers if node.args[-1].type is Type.WHOLE else _computed
+                return self._integer_reduction(op, *args) if is_whole else self._real_reduction(op, *args)
+        compute = _integer_op if node.args[-1].type is Type.WHOLE else _computed
         return compute(node.op, *args, lane=Lane.TRUTH if node.type is Type.TRUTH else None)
 
     def _real(self, node: Expr) -> Step:
@@ -213,11 +214,11 @@ class _Lowering:
                     tests.append(_step("is_inside", Lane.TRUTH, (), (index.data, extent), index.data.strides))
                     continue
             else:
-                offsets.append(_on_whole_numbers("mul", index, _whole_number(stride)))
-            tests.append(_on_whole_numbers("within", index, _whole_number(extent), lane=Lane.TRUTH))
+                offsets.append(_integer_op("mul", index, _integer_constant(stride)))
+            tests.append(_integer_op("within", index, _integer_constant(extent), lane=Lane.TRUTH))
         args: tuple[Step, ...] = (_as(lane, outside), *tests) if outside and tests else ()
         if offsets:
-            args += (_as(Lane.WHOLE, reduce(lambda a, b: _on_whole_numbers("add", a, b), offsets)),)
+            args += (_as(Lane.WHOLE, reduce(lambda a, b: _integer_op("add", a, b), offsets)),)
         step = _step("load", lane, args, access, access.strides)
         step.magnitude = magnitude
         return step
@@ -232,7 +233,7 @@ class _Lowering:
         identity = {"sum": 0, "product": 1, "largest": -math.inf, "smallest": math.inf}[op]
         return self._reduced(_MERGES[op], _MERGES[op], _number(identity, Lane.REAL), value)
 
-    def _whole_reduction(self, op: str, value: Step) -> Step:
+    def _integer_reduction(self, op: str, value: Step) -> Step:
         if op in ("largest", "smallest") and value.lane is Lane.REAL:
             # Integers are never NaN.
             take, identity = ("greater", -math.inf) if op == "largest" else ("lesser", math.inf)

@@ -23,6 +23,7 @@ def _inner_axis(sweep: Sweep) -> int:
 
 
 def tiling(sweep: Sweep) -> Tiling:
+    """Chooses a sweep's tile shape. A tile holds whole rows of a reduction if they fit."""
     dims, inner = sweep.dims, _inner_axis(sweep)
     inside_out = [inner, *(axis for axis in reversed(range(len(dims))) if axis != inner)]
     shape = [1] * len(dims)

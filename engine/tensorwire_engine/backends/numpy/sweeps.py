@@ -19,6 +19,8 @@ WORKING_BYTES = 2**23
 
 
 class Evaluator:
+    """One sweep, with its tile shape chosen and ready to run."""
+
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
         self._product = MatrixProduct.find(sweep)

@@ -17,6 +17,8 @@ Box = tuple[range, ...]
 
 
 class Tiling(NamedTuple):
+    """The dims of a sweep, and the shape of one tile."""
+
     dims: Dims
     shape: Dims
 

@@ -18,11 +18,12 @@ Formula = int | tuple[Any, ...]
 @contextmanager
 def _each_vector(code: Code, instruction: Instruction) -> Iterator[tuple[Value, Value]]:
     with code.count(instruction.rows) as row, code.count(instruction.columns, LANES) as column:
-        instruction.look_ahead(row, column)
+        instruction.prefetch_ahead(row, column)
         yield row, column
 
 
 def compute(code: Code, formula: Formula, result: Lane, *lanes: Lane) -> Value:
+    """Evaluates an elementwise formula over a block."""
     instruction = Instruction(code)
     target, value = instruction.operand(), _reader(instruction, formula, lanes)
     with _each_vector(code, instruction) as (row, column):
@@ -107,7 +108,7 @@ def fold_rows(code: Code, take: str, formula: Formula, result: Lane, *lanes: Lan
     with code.count(instruction.columns, LANES) as column:
         total = Variable(result.read(start.at(code.constant(0), column)))
         with code.count(instruction.rows) as row:
-            instruction.look_ahead(row, column)
+            instruction.prefetch_ahead(row, column)
             total.set(FUNCTIONS[take](value(row, column), total.get()))
         result.write(target.at(code.constant(0), column), total.get())
     return instruction.address
@@ -122,7 +123,7 @@ def fold_columns(code: Code, take: str, merge: str, formula: Formula, result: La
     with code.count(instruction.rows) as row:
         total = Variable(result.read(identity.start))
         with code.count(whole, LANES) as column:
-            instruction.look_ahead(row, column)
+            instruction.prefetch_ahead(row, column)
             total.set(FUNCTIONS[take](value(row, column), total.get()))
         with code.when(whole < instruction.columns):
             total.set(last_lanes.select(FUNCTIONS[take](value(row, whole), total.get()), total.get()))

@@ -40,6 +40,7 @@ _FORMATS = {
 
 
 def decoded(bits: Value, dtype: DType) -> Value:
+    """Converts the bits of `dtype` floats to f32."""
     if dtype is DType.F32 or _is_native(bits, dtype):
         return bits.reinterpreted(F32 if dtype is DType.F32 else F16).to(F32)
     bits = bits.to(I32, signed=False)
@@ -61,10 +62,10 @@ def encoded(value: Value, dtype: DType) -> Value:
     if dtype is DType.F32:
         return bits
     if dtype is DType.BF16:
-        return value.is_nan().select(_NAN, _plus_half(bits, 16)) >> 16
+        return value.is_nan().select(_NAN, _add_rounding_bias(bits, 16)) >> 16
     format = _FORMATS[dtype]
     size, dropped = abs(value), _FRACTION_BITS - format.fraction_bits
-    normal = _plus_half(size.reinterpreted(I32) - (_BIAS - format.bias << _FRACTION_BITS), dropped) >> dropped
+    normal = _add_rounding_bias(size.reinterpreted(I32) - (_BIAS - format.bias << _FRACTION_BITS), dropped) >> dropped
     # Adding this leaves the subnormal encoding in the lowest bits.
     rounder = value.like(format.least * 2**_FRACTION_BITS)
     subnormal = (size + rounder).reinterpreted(I32) - rounder.reinterpreted(I32)
@@ -72,7 +73,7 @@ def encoded(value: Value, dtype: DType) -> Value:
     return value.is_nan().select(format.nan, finite) | bits >> 31 << format.sign_bit
 
 
-def _plus_half(bits: Value, dropped: int) -> Value:
+def _add_rounding_bias(bits: Value, dropped: int) -> Value:
     """Adds the rounding bias, so that dropping the low `dropped` bits rounds to nearest, ties to even."""
     return bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)
 

@@ -64,7 +64,7 @@ class Instruction(Words):
         self.rows, self.columns = self.axis().span.load(), self.axis().span.load()
         self._ahead = self.operand()
 
-    def look_ahead(self, row: Value, column: Value) -> None:
+    def prefetch_ahead(self, row: Value, column: Value) -> None:
         """Prefetches a cache line that a later instruction will need, so that memory works while this one computes."""
         self._ahead.at(row, column).prefetch()
 

@@ -54,6 +54,7 @@ def element_bits(dtype: DType) -> Scalar:
 
 
 def widened(bits: Value, dtype: DType, lane: Lane) -> Value:
+    """Converts the bits of `dtype` elements to a lane type."""
     if lane.is_raw:
         return bits.to(lane.scalar, signed=False)
     if lane is Lane.TRUTH:

@@ -48,19 +48,19 @@ def multiply(code: Code, lane: Lane) -> Value:
     result, left, right = (_Matrix(start, instruction.next()) for start in starts)
     rows, columns, depth = (instruction.elements() for _ in range(3))
     product = _Product(result, left, right, rows, columns, depth, instruction.frame.load() % CHAIN > 0)
-    _clear_after(code, right, depth, columns, lane)
+    _zero_row_tails(code, right, depth, columns, lane)
     if lane is Lane.REAL:
-        _multiply_reals(code, product, lane)
+        _multiply_floats(code, product, lane)
         return instruction.address
-    _clear_after(code, left, rows, depth, lane)
-    largest_sum = _largest(code, left, rows, depth) * _largest(code, right, depth, columns) * depth
+    _zero_row_tails(code, left, rows, depth, lane)
+    largest_sum = _magnitude_bound(code, left, rows, depth) * _magnitude_bound(code, right, depth, columns) * depth
     with code.either(largest_sum <= _EXACT) as (is_exact, is_too_large):
         with is_exact:
-            _make_real(code, left, rows, depth)
-            _make_real(code, right, depth, columns)
-            _multiply_reals(code, product, lane)
+            _convert_to_f32(code, left, rows, depth)
+            _convert_to_f32(code, right, depth, columns)
+            _multiply_floats(code, product, lane)
         with is_too_large:
-            _multiply_whole_numbers(code, product)
+            _multiply_integers(code, product)
     return instruction.address
 
 
@@ -74,7 +74,7 @@ def carry(code: Code, lane: Lane) -> Value:
     return instruction.address
 
 
-def _multiply_reals(code: Code, product: _Product, lane: Lane) -> None:
+def _multiply_floats(code: Code, product: _Product, lane: Lane) -> None:
     """A strip of the left operand stays in the L1 cache while the right operand streams past it."""
     widths = (4, 2, 1) if code.processor.has("avx512f") else (1,)
 
@@ -83,7 +83,7 @@ def _multiply_reals(code: Code, product: _Product, lane: Lane) -> None:
         for width in widths:
             columns = (product.columns + (LANES - 1) - done) & -(width * LANES)
             with code.count(columns, width * LANES) as column:
-                _patch(code, product, lane, row, done + column, height, width)
+                _register_tile(code, product, lane, row, done + column, height, width)
             done += columns
 
     with code.count(product.rows, HEIGHT) as row, code.either(product.rows - row > _LAST_HEIGHT) as (is_full, is_last):
@@ -93,7 +93,9 @@ def _multiply_reals(code: Code, product: _Product, lane: Lane) -> None:
             strip(row, _LAST_HEIGHT)
 
 
-def _patch(code: Code, product: _Product, lane: Lane, row: Value, column: Value, height: int, width: int) -> None:
+def _register_tile(
+    code: Code, product: _Product, lane: Lane, row: Value, column: Value, height: int, width: int
+) -> None:
     """Computes one register tile of the result: `height` rows by `width` vectors."""
     left, right = product.left, product.right
     lines = [left.row((row + i).at_most(product.rows - 1)) for i in range(height)]
@@ -123,7 +125,7 @@ def _patch(code: Code, product: _Product, lane: Lane, row: Value, column: Value,
                 place.store(term)
 
 
-def _multiply_whole_numbers(code: Code, product: _Product) -> None:
+def _multiply_integers(code: Code, product: _Product) -> None:
     with code.count(product.rows) as row, code.count(product.columns, LANES) as column:
         place = product.result.row(row) + column * 8
         total = Variable(product.adds.select(place.load(I64, LANES), 0))
@@ -133,7 +135,7 @@ def _multiply_whole_numbers(code: Code, product: _Product) -> None:
         place.store(total.get())
 
 
-def _clear_after(code: Code, matrix: _Matrix, rows: Value, columns: Value, lane: Lane) -> None:
+def _zero_row_tails(code: Code, matrix: _Matrix, rows: Value, columns: Value, lane: Lane) -> None:
     """Zeroes the lanes of each row's last vector that lie past the last column."""
     whole = columns & -LANES
     with code.when(whole < columns), code.count(rows) as row:
@@ -141,7 +143,7 @@ def _clear_after(code: Code, matrix: _Matrix, rows: Value, columns: Value, lane:
         place.store(code.lanes_below(columns - whole).select(lane.read(place), 0))
 
 
-def _largest(code: Code, matrix: _Matrix, rows: Value, columns: Value) -> Value:
+def _magnitude_bound(code: Code, matrix: _Matrix, rows: Value, columns: Value) -> Value:
     """An upper bound on the magnitudes in an integer matrix, or `_EXACT + 1` if they are too large for f32."""
     bits = Variable(code.constant(0, I64, LANES))
     with code.count(rows) as row, code.count(columns, LANES) as column:
@@ -150,7 +152,7 @@ def _largest(code: Code, matrix: _Matrix, rows: Value, columns: Value) -> Value:
     return ((bound >> 24).equals(0)).select(bound, _EXACT + 1)
 
 
-def _make_real(code: Code, matrix: _Matrix, rows: Value, columns: Value) -> None:
+def _convert_to_f32(code: Code, matrix: _Matrix, rows: Value, columns: Value) -> None:
     """Converts an s64 matrix to f32 in place. Each row then occupies the first half of its memory."""
     with code.count(rows) as row, code.count(columns, LANES) as column:
         (matrix.row(row) + column * 4).store(matrix.row(row).load(I64, LANES, column * 8).to(I32).to(F32))

@@ -29,6 +29,8 @@ class Spacing(Enum):
 
 
 class Loading(NamedTuple):
+    """The parameters on which a load loop is specialized."""
+
     dtype: DType
     lane: Lane
     spacing: Spacing
@@ -93,7 +95,7 @@ def load(code: Code, loading: Loading) -> Value:
         lowest, highest = buffer.start - reach.at_most(0), end - reach.at_least(0) - gap * dtype.itemsize
         with code.either((start >= lowest) & (start <= highest)) as (is_inside, is_at_an_end):
             with is_inside, code.count(columns, LANES) as column:
-                instruction.look_ahead(row, column)
+                instruction.prefetch_ahead(row, column)
                 value = widened(vector(start, column), dtype, lane)
                 is_there = exists(row, column, LANES, along_row=True)
                 put(row, column, is_there.select(value, outside) if outside and is_there else value)
@@ -115,6 +117,7 @@ def load(code: Code, loading: Loading) -> Value:
 
 
 def store(code: Code, dtype: DType, lane: Lane, spacing: Spacing) -> Value:
+    """Rounds a register's block to `dtype`, and stores it in a tensor."""
     instruction = Instruction(code)
     target, source = instruction.operand(), instruction.operand()
     is_adjacent = spacing is Spacing.ADJACENT
@@ -122,7 +125,7 @@ def store(code: Code, dtype: DType, lane: Lane, spacing: Spacing) -> Value:
         with code.count(instruction.rows) as row, code.cover(instruction.columns, width) as column:
             elements = narrowed(lane.read(source.at(row, column), width), lane, dtype)
             if width == LANES or not is_adjacent:
-                instruction.look_ahead(row, column)
+                instruction.prefetch_ahead(row, column)
             if is_adjacent:
                 (target.start + row * target.row_step + column * dtype.itemsize).store(elements)
             for index in range(0 if is_adjacent else width):
