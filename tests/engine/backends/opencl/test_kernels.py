@@ -25,8 +25,14 @@ WORKLOAD = "tests.engine.backends.opencl.workload"
 KIND_TESTS = sorted(
     path for path in ROOT.glob("tests/engine/primitives/test_*.py") if "\ndef exercise(" in path.read_text("utf-8")
 )
-EXERCISES = [WORKLOAD, *(f"tests.engine.primitives.{path.stem}" for path in KIND_TESTS)]
-RECURRENT = "tests.engine.primitives.test_recurrent"  # hundreds of launches, which Oclgrind takes a minute to simulate
+EXERCISES = [
+    ("general", f"{WORKLOAD}:exercise_but_long_products"),
+    ("general", f"{WORKLOAD}:exercise"),
+    ("tuned", f"{WORKLOAD}:exercise"),
+    *(("tuned", f"tests.engine.primitives.{path.stem}:exercise") for path in KIND_TESTS),
+]
+# Oclgrind takes about a minute to simulate each of these.
+LONG = [("general", f"{WORKLOAD}:exercise"), ("tuned", "tests.engine.primitives.test_recurrent:exercise")]
 
 
 @pytest.mark.slow
@@ -38,18 +44,14 @@ def test_small_tensors_on_the_paths_of_large_ones(tuning):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("oclgrind") and not os.environ.get("CI"), reason="needs Oclgrind")
 @pytest.mark.parametrize(
-    ("tuning", "module"),
-    [
-        ("general", WORKLOAD),
-        *(("tuned", module) for module in EXERCISES if module != RECURRENT),
-        pytest.param("tuned", RECURRENT, marks=pytest.mark.exhaustive),
-    ],
+    ("tuning", "function"),
+    [pytest.param(*case, marks=[pytest.mark.exhaustive] if case in LONG else []) for case in EXERCISES],
 )
-def test_kernels_stay_in_bounds_and_do_not_race(tuning, module, tmp_path):
+def test_kernels_stay_in_bounds_and_do_not_race(tuning, function, tmp_path):
     log = tmp_path / "log"
     # Fully optimised code holds 128-bit integers, which Oclgrind cannot interpret.
     oclgrind = ["oclgrind", "--data-races", "--build-options", "-O1", "--log", log]
-    command = [*oclgrind, sys.executable, "-m", WORKLOAD, tuning, module]
+    command = [*oclgrind, sys.executable, "-m", WORKLOAD, tuning, function]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "kernels ran" in ran.stdout, ran.stderr
     assert log.read_text() == ""  # Oclgrind exits with 0 whatever it finds

@@ -1,7 +1,7 @@
 """A little of every path through the kernels, checked against the model."""
 
 import dataclasses
-import importlib
+import pkgutil
 import sys
 
 import numpy as np
@@ -15,6 +15,7 @@ from tests.engine.model import check, check_training_step
 # Tunings under which small tensors take the paths of large ones.
 AS_IF_LARGE = {"tuned_from": 1, "compute_units": 132, "fewest_steps": 2, "longest_walk": 8}
 TUNINGS = {"general": {}, "tuned": AS_IF_LARGE, "wide": AS_IF_LARGE | {"wide_from": 0}}
+PRODUCT = {"kind": "matmul", "post_ops": [RELU]}
 
 
 def retuned_engine(name):
@@ -23,7 +24,7 @@ def retuned_engine(name):
     return engine
 
 
-def exercise(engine):
+def exercise_but_long_products(engine):
     norm = {"kind": "batch_normalization", "use_scale": True, "fuse_norm_relu": True}
     for dims, layout, dtype in [([7, 3, 23, 23], "nchw", "f32"), ([3, 24, 11, 13], "nhwc", "bf16")]:
         src, gradient = normal(dims, dtype, layout), normal(dims, dtype, layout, seed=1)
@@ -35,16 +36,19 @@ def exercise(engine):
     check(engine, {"kind": "reorder"}, src=src)
     check(engine, {"kind": "shuffle", "group_size": 4}, src=src)
     check(engine, {"kind": "softmax", "dropout": True}, src=normal([5, 132]), **dropout_inputs(0.3, 7, 2))
-    product = {"kind": "matmul", "post_ops": [RELU]}
-    check(engine, product, src=normal([2, 67, 19]), weights=normal([2, 19, 5], layout="acb", seed=1))
-    check(engine, product, src=normal([3, 531], layout="ba"), weights=normal([531, 5], seed=1))
-    check(engine, product, src=normal([35, 1301]), weights=normal([1301, 2], seed=1))
-    check(engine, product, src=normal([35, 515], layout="ba"), weights=normal([515, 33], seed=1))
+    check(engine, PRODUCT, src=normal([2, 67, 19]), weights=normal([2, 19, 5], layout="acb", seed=1))
+
+
+def exercise(engine):
+    exercise_but_long_products(engine)
+    check(engine, PRODUCT, src=normal([3, 531], layout="ba"), weights=normal([531, 5], seed=1))
+    check(engine, PRODUCT, src=normal([35, 1301]), weights=normal([1301, 2], seed=1))
+    check(engine, PRODUCT, src=normal([35, 515], layout="ba"), weights=normal([515, 33], seed=1))
 
 
 if __name__ == "__main__":
     sys.modules["triton"] = None  # PyTorch would import it, and its LLVM crashes beside Oclgrind's
     chosen = retuned_engine(sys.argv[1])
     chosen.device.programs._compilers = Workers(1, "compiler")  # Oclgrind crashes if it compiles two kernels at once
-    importlib.import_module(sys.argv[2]).exercise(chosen)
+    pkgutil.resolve_name(sys.argv[2])(chosen)
     print(chosen.device.programs.compilations, "kernels ran")
