@@ -76,4 +76,5 @@ def stalled(monkeypatch):
             go.set()
 
     monkeypatch.setattr(Job, "run", run_when_let)
+    monkeypatch.setattr("tensorwire_engine.runtime.job._BRIEF_SECONDS", 0)  # or the event loop would stall too
     return stall

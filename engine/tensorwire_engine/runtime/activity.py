@@ -1,4 +1,4 @@
-"""What an engine has done so far, for metrics."""
+"""What an engine has done so far, for metrics and for scheduling."""
 
 from __future__ import annotations
 
@@ -35,12 +35,18 @@ class Activity:
         self.waits = Durations()
         self.queued = 0
         """Requests that were accepted and have not ended."""
+        self._last_stream = 0
         self._lock = threading.Lock()
         self._device_seconds: dict[str, float] = defaultdict(float)
 
     def count_queued(self, change: int) -> None:
         with self._lock:
             self.queued += change
+
+    def is_alone(self, stream: int) -> bool:
+        """Called for each accepted request. Says whether it is the only one, and follows one of the same stream."""
+        earlier, self._last_stream = self._last_stream, stream
+        return self.queued == 1 and earlier == stream
 
     def count_device_seconds(self, by_kind: Mapping[str, float]) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Mapping
 from operator import attrgetter, call
@@ -39,6 +40,8 @@ class CheckedCall:
         self.is_complete = False
         self.is_valid = False
         """Whether all that it reads is known to have been written without a failure."""
+        self.seconds = math.inf
+        """How long its last request ran."""
         self.addresses: list[Addresses] = [(), ()]
         """Those of the bound buffers, for each side of the state."""
         self._serials: list[int] = []

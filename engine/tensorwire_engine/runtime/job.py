@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Mapping
@@ -27,6 +28,7 @@ from .transfers import SMALL_BYTES, Download
 from .work import Fetched, Step, Work
 
 _COPIED_BYTES = 8 * SMALL_BYTES
+_BRIEF_SECONDS = 0.002
 _NO_WORK = Work([])
 
 
@@ -83,6 +85,9 @@ class Job:
             tensor.written = self._written
         self.size_bytes = sum(block.size for block in {tensor.block for tensor in made})
         """The memory that was taken for it on acceptance."""
+        seconds = sum(step.bound.checked.seconds if step.bound else math.inf for step in work.steps)
+        self.is_brief = seconds < _BRIEF_SECONDS and self.size_bytes <= _COPIED_BYTES and not self._is_profiled(work)
+        """Whether it is known to end within a few milliseconds, on an idle device."""
         self._context = copy_context()  # carries the request's id to the log
         engine.activity.count_queued(1)
 
@@ -233,6 +238,10 @@ class Job:
         self._check_indices(work, unchecked, queue)
         seconds, timings = watch.read()
         engine.activity.count_device_seconds(seconds)
+        elapsed = sum(seconds.values())
+        for step in work.steps:
+            if step.bound:
+                step.bound.checked.seconds = elapsed
         if engine.is_verbose:
             report(engine.id, timings)
         return tuple(timing for step, timing in zip(work.steps, timings, strict=False) if step.is_an_op)

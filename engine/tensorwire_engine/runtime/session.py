@@ -70,6 +70,7 @@ class Submission:
     builds: dict[str, Build] = field(default_factory=dict)
     """Holds the request's primitives between attempts, whatever the cache evicts."""
     has_missed: bool = False
+    runs_here: bool = False
     is_quick: bool = False
     """The caller cannot spare the time to check a large bound call. Cleared if that turns out to be needed."""
 
@@ -228,7 +229,10 @@ class Session:
         return count
 
     def try_accept(self, submission: Submission) -> Future[Any] | None:
-        """Accepts the request, or refuses it and changes nothing, or returns what to wait for before trying again."""
+        """Accepts the request, or refuses it and changes nothing, or returns what to wait for before trying again.
+
+        A quick submission that is known to be brief may also have run by the time that this returns.
+        """
         with self._lock:
             self._check_open()
             if self._is_checking:
@@ -246,6 +250,8 @@ class Session:
                 self._is_checking, checked, self._checked = False, self._checked, None
             if checked:
                 checked.set_result(None)
+            if submission.runs_here:
+                stream.run_here()
 
     def run(self, request: Request, uploads: Sequence[Upload] = (), stream: str | None = DEFAULT_STREAM) -> Answer:
         """Accepts a request and waits for its answer."""
@@ -405,7 +411,8 @@ class Session:
             stream.hold(submission.sequence, submission.answer, is_accepted=True)
             self._running.add(job.ended)
             job.ended.add_done_callback(self._finished)
-            stream.enqueue(job)
+            may_run_here = submission.is_quick and request.wait and submission.stream and submission.after is None
+            submission.runs_here = stream.enqueue(job, may_run_here=bool(may_run_here))
             return True
 
     def _finished(self, ended: Future[None]) -> None:

@@ -166,12 +166,26 @@ class Stream:
             is_heavy = len(self._jobs) > 1 and self._queued_bytes > self._engine.pool.limit // _BACKLOG_SHARE
             return self._jobs[0].ended if is_heavy else None
 
-    def enqueue(self, job: Job) -> None:
+    def enqueue(self, job: Job, *, may_run_here: bool = False) -> bool:
+        """Returns True if no thread was woken for the job, and the caller must call `run_here`.
+
+        Waking a thread, and being woken by it, takes as long as a small model does. So the caller runs a brief job
+        itself if nobody would have to wait for that: the engine is idle, and its last request was this stream's too.
+        """
         with self._lock:
             self._jobs.append(job)
             self._queued_bytes += job.size_bytes
-            if len(self._jobs) == 1:
-                self._engine.workers.submit(self._drain)
+            is_alone = self._engine.activity.is_alone(id(self)) and len(self._arriving) <= 1
+            if len(self._jobs) > 1:
+                return False
+            if may_run_here and is_alone and job.is_brief:
+                return True
+            self._engine.workers.submit(self._drain)
+            return False
+
+    def run_here(self) -> None:
+        if self._run_next():
+            self._engine.workers.submit(self._drain)
 
     def _drain(self) -> None:
         while self._run_next():

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 from tensorwire_engine.core.dtypes import Array, DType
 from tensorwire_engine.core.errors import InvalidArguments, OutOfMemory
@@ -19,13 +19,18 @@ from ..threads import QUICK_BYTES, offload, result_of
 from .body import Body
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
     """An input that has been validated but not yet allocated."""
 
     label: str
     desc: MemoryDesc
     values: Array | None
     """None if its bytes follow the JSON in the body."""
+
+    @cached_property
+    def text(self) -> str:
+        return f"{self.label}, {self.desc}"
 
 
 def source_of(entry: Input, label: str, bytes_follow: bool) -> Source:
@@ -48,15 +53,15 @@ async def receive(body: Body, session: Session, sources: Sequence[Source]) -> li
     for source in sources:
         session.engine.check_size(source.desc)
     awaited = [source for source in sources if source.values is None]
-    what = f"{awaited[0].label}, {awaited[0].desc}" if len(awaited) == 1 else f"{len(awaited)} inputs without data"
+    what = awaited[0].text if len(awaited) == 1 else f"{len(awaited)} inputs without data"
     body.expect(sum(source.desc.size_bytes for source in awaited), what)
 
     uploads = [await allocate(session, source.desc) for source in sources]
-    for (label, desc, values), upload in zip(sources, uploads, strict=True):
-        if values is None:
-            await body.fill(upload, label)
+    for source, upload in zip(sources, uploads, strict=True):
+        if source.values is None:
+            await body.fill(upload, source.label)
         else:
-            await offload(partial(_fill, upload, values), unless=desc.size_bytes <= QUICK_BYTES)
+            await offload(partial(_fill, upload, source.values), unless=source.desc.size_bytes <= QUICK_BYTES)
     await body.end(f"the bytes for {what}")
     return uploads
 
