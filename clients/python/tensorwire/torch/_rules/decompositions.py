@@ -25,7 +25,7 @@ def _grid_sampler(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, 
 
 
 def _kept_whole(*_: Any, **__: Any) -> Any:
-    """For an operator that is folded, so that PyTorch's kernel computes it. Its decomposition rounds differently."""
+    """For an operator whose decomposition differs from its kernel. It is folded by that kernel, or else refused."""
     return NotImplemented
 
 
@@ -38,5 +38,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     _GRID_SAMPLER: _grid_sampler,
     _LINSPACE.default: _kept_whole,
     torch.ops.aten.logspace.default: _kept_whole,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default: _kept_whole,
     **{getattr(_LINSPACE, overload): _linspace for overload in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")},
 }
