@@ -22,6 +22,10 @@ def stored_as(dtype: torch.dtype) -> DType:
 
 
 def to_torch(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    """Passes the bits as integers, since PyTorch does not know NumPy's bf16 and f8."""
-    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return bits.view(TORCH_DTYPES[DType(array.dtype)]).to(dtype)  # type: ignore[arg-type]
+    """PyTorch does not know NumPy's bf16 and f8, so their bits pass as integers."""
+    if array.dtype.isbuiltin == 1:
+        tensor = torch.from_numpy(array)
+    else:
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        tensor = bits.view(TORCH_DTYPES[DType(array.dtype)])  # type: ignore[arg-type]
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
