@@ -19,10 +19,10 @@ from torch import nn
 import tensorwire as tw
 import tensorwire.torch as twt
 from tests.sdk.proxy import cut_answer, drop_answer, drop_request, gateway_timeout, refusal
-from tests.sdk.test_bound_calls import assert_same_cost, cost
+from tests.sdk.requests.test_bound_calls import assert_same_cost, cost
 from tests.sdk.test_disturbed_training import Unreliable
-from tests.sdk.test_retries import ctrl_c, ctrl_c_after  # noqa: F401
 from tests.sdk.torch.comparing import assert_close, local_step, sgd
+from tests.sdk.transport.test_retries import ctrl_c, ctrl_c_after  # noqa: F401
 from tests.service.conftest import stalled  # noqa: F401
 
 
@@ -82,6 +82,7 @@ def test_steps_do_not_wait_for_the_device(connect, stalled, usage, eventually, t
             for seed in range(8):
                 pairs.append(twins.step(seed))
                 total += pairs[-1][0].detach() / 8
+            session.flush()
             assert pairs[0][0].shape == () and pairs[0][0].dtype is torch.float32
             eventually(lambda: usage(session.id)["pending"] == 8)
         losses, expected = map(torch.stack, zip(*pairs, strict=True))

@@ -58,10 +58,11 @@ class BoundProgram:
         """With the tensor arguments that it includes."""
         self._last_slots: dict[str, Slot] | None = None
         inputs = {argument: operation.inputs[argument] for argument in (*feeds, *arrays)}  # small ones first
-        self._fits = self._queue.fits_one_request(inputs.values(), len(operation.outputs))
-        # Temporaries have the same names at every call, so the server sees the same request again.
+        self._fits = self._queue.limits.fits_one_request(inputs.values(), len(operation.outputs))
+        # A call that fetches ends its request. So its temporaries can have the same names every time, which saves the
+        # server from checking the same request again.
         self._temporaries = {name: self._queue.slot(desc) for name, desc in (inputs | operation.outputs).items()}
-        self._fields = {name: {"name": self._temporaries[name].name, **desc.to_json()} for name, desc in inputs.items()}
+        self._fields = {name: desc.to_json() for name, desc in inputs.items()}
 
     def queue(
         self,
@@ -78,32 +79,28 @@ class BoundProgram:
         With `borrow` the arrays are sent from where they lie. The caller must then call the batch's `copy_borrowed`
         before it lets the user change them. Where the server's limits allow no `fetch`, the outputs are kept instead.
         """
-        queue, operation, temporaries = self._queue, self.operation, self._temporaries
+        queue, operation = self._queue, self.operation
         for argument, array in arrays.items():
-            queue.check_upload(temporaries[argument].desc, array)
-        if not self._fits:
-            fed = {argument: as_argument(feed.value(), feed.desc) for argument, feed in self._feeds.items()}
-            tensors = {**tensors, **{name: self._uploaded(name, array) for name, array in (fed | arrays).items()}}
-            sources: dict[str, Any] = {}
-            keep, fetch = True, False
+            queue.limits.check_upload(operation.inputs[argument], array)
+        if self._fits:
+            uploads = self._uploads(arrays, is_repeated=fetch)
         else:
-            sources = {argument: _scalar_bytes(feed.value(), feed.desc) for argument, feed in self._feeds.items()}
-            sources |= arrays
-        uploads = [
-            Upload(temporaries[name], temporaries[name].desc, source, self._fields[name], True)
-            for name, source in sources.items()
-        ]
+            fed = {argument: as_argument(feed.value(), feed.desc) for argument, feed in self._feeds.items()}
+            tensors = {**tensors, **{name: self._uploaded(name, array) for name, array in {**fed, **arrays}.items()}}
+            uploads, keep, fetch = {}, True, False
         slots = {argument: tensor._slot for argument, tensor in tensors.items()}
         binding, steady = self._binding_for(slots) if len(slots) > _FEW_TENSORS else self._binding
         if steady:
             slots = {argument: slots[argument] for argument in slots.keys() - steady.keys()}
-        outputs = {name: queue.slot(desc) if keep else temporaries[name] for name, desc in operation.outputs.items()}
-        args = {argument: temporaries[argument].name for argument in sources}
+        outputs = {
+            name: queue.slot(desc) if keep else self._temporaries[name] for name, desc in operation.outputs.items()
+        }
+        args = {argument: upload.slot.name for argument, upload in uploads.items()}
         args |= {argument: slot.name for argument, slot in (slots | outputs).items()}
         kept = {name: Tensor(self._session, slot) for name, slot in outputs.items()} if keep else {}
         call = BoundOp(
             Op(self._primitive, args, binding),
-            uploads if borrow else list(map(Upload.copied, uploads)),
+            list(uploads.values() if borrow else map(Upload.copied, uploads.values())),
             reads=list(slots.values()),
             updates=[slot for argument, slot in slots.items() if argument in operation.written],
             outputs=list(outputs.values()) if keep else [],
@@ -114,6 +111,16 @@ class BoundProgram:
         for place, slot in enumerate(outputs.values()) if keep and fetch else ():
             slot.prefetch = Prefetch(batch, fetched, place)
         return Run(batch, kept, fetched if fetch else None)
+
+    def _uploads(self, arrays: Mapping[str, Array], is_repeated: bool) -> dict[str, Upload]:
+        fed = {argument: _scalar_bytes(feed.value(), feed.desc) for argument, feed in self._feeds.items()}
+        sources: dict[str, bytes | Array] = {**fed, **arrays}
+        uploads = {}
+        for argument, source in sources.items():
+            slot = self._temporaries[argument]
+            slot = slot if is_repeated else self._queue.slot(slot.desc)
+            uploads[argument] = Upload(slot, slot.desc, source, {"name": slot.name, **self._fields[argument]}, True)
+        return uploads
 
     def _binding_for(self, slots: dict[str, Slot]) -> tuple[Binding, dict[str, Slot]]:
         """Also binds the tensor arguments that the last call had too, such as weights that are passed in a dict."""

@@ -33,7 +33,7 @@ class Stream(Handle[Mode]):
     @io
     def flush(self) -> Steps[None]:
         """Sends what is queued here, and returns while the server works on it."""
-        yield from self._queue.flush([self._state])
+        yield from self._queue.hand_over([self._state])
 
     @io
     def wait(self) -> Steps[None]:

@@ -68,7 +68,8 @@ def as_argument(values: Any, desc: MemoryDesc) -> Array:
 def _foreign_array(values: Any) -> Array:
     torch = sys.modules.get("torch")  # whoever holds such a tensor has imported it
     if torch and isinstance(values, torch.Tensor):
-        values = values.detach().cpu().resolve_conj().resolve_neg()
+        if type(values) is not torch.Tensor or values.requires_grad or not values.is_cpu or values.is_neg():
+            values = values.detach().cpu().resolve_conj().resolve_neg()
         if narrow := _UNKNOWN_TO_DLPACK.get(str(values.dtype)):
             return np.from_dlpack(values.view(torch.int16 if narrow.itemsize == 2 else torch.int8)).view(narrow)
         return np.from_dlpack(values)

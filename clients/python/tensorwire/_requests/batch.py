@@ -155,7 +155,7 @@ class Binding:
     writes: list[Slot]
     is_sent: bool = False
     checked_at: int = -1
-    """The queue's count of writes to bound tensors when it last looked at these slots."""
+    """The queue's count of disturbances when it last looked at these slots."""
     unsettled: list[Outcome] = field(default_factory=list)
     """The outcomes of their values that were not final then."""
 
@@ -235,7 +235,8 @@ class Batch:
 
     def copy_borrowed(self) -> None:
         """Lets the caller change its arrays, although the batch may have to be sent again."""
-        self.uploads[:] = map(Upload.copied, self.uploads)
+        uploads = self.uploads  # which `call` sends from
+        uploads[:] = map(Upload.copied, uploads)
 
     def encode(self, wait: bool, profile: bool = False) -> Call:
         fields: dict[str, Any] = {

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import math
 import secrets
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from tensorwire_engine.core.conversion import check_fits
 from tensorwire_engine.core.dtypes import Array
-from tensorwire_engine.core.errors import Cancelled, InvalidArguments, LimitExceeded, TensorNotFound, brief
+from tensorwire_engine.core.errors import Cancelled, InvalidArguments, TensorNotFound, brief
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives.contract.operation import WORKSPACE, Operation
 from tensorwire_engine.wire.request import check_name
@@ -23,6 +22,7 @@ from .._transport.drivers import Driver
 from .._transport.effects import Call, Steps
 from .._transport.retry import Endpoint
 from .batch import VALID, Batch, Binding, Op, Outcome, Prefetch, Reference, Slot, StreamState, Upload, checked_deadline
+from .limits import ENVELOPE_BYTES, TEMPORARY_JSON_BYTES, Limits, Load
 from .pins import Pins
 from .sender import Sender
 
@@ -30,13 +30,7 @@ UNNAMED = "_tw."
 """The prefix of the names that the SDK generates for unnamed tensors."""
 DEFAULT_STREAM = "default"
 
-_MOST_TENSOR_BYTES = 32 * 2**20
-_MOST_JSON_BYTES = 2**20
-_SMALL_DESCRIPTOR_BYTES, _BYTES_A_LAUNCH = 4096, 64
-_ENVELOPE_BYTES = 100
-"""Enough for the JSON around the names of an op, or around a request's lists."""
-_TEMPORARY_JSON_BYTES = 250
-"""Enough for the entries of a call's input or output in `inputs`, `fetch` and `free`."""
+_IS_BOUND, _OUTCOME = attrgetter("is_bound"), attrgetter("outcome")
 
 
 class BoundOp(NamedTuple):
@@ -82,23 +76,11 @@ class Queue:
         self._full: list[Batch] = []
         self._last_bound: Batch | None = None
         """The last batch with a bound call. It stands for the last user of every bound tensor."""
-        self._bound_writes = 0
-        """Counts the work, other than bound calls, that a bound call may have to follow or to check."""
-        self._most_ops: int = limits["max_ops"]
-        self._most_inputs: int = limits["max_inputs"]
-        self._most_fetches: int = limits["max_fetches"]
-        self._most_work: float = limits.get("max_cpu_work" if engine in ("cpu", "numpy") else "max_work", math.inf)
-        self._most_pins: int = limits["max_primitives"]
-        # All of a request's primitives must be built at once. Half leaves room for the request before it.
-        self._most_launches: int = limits["max_built_launches"] // 2
-        self._largest_tensor: int = limits["max_tensor_bytes"]
-        # JSON and tensors each get half of a body, and half of the JSON is kept for the names of dropped tensors.
-        json_room = min(limits["max_json_bytes"], limits["max_body_bytes"] // 2, 2 * _MOST_JSON_BYTES) // 2
-        self._most_json_bytes = json_room - _ENVELOPE_BYTES
-        self._largest_uploads: int = limits["max_body_bytes"] // 2
-        self._most_tensor_bytes = min(self._largest_uploads, _MOST_TENSOR_BYTES)
+        self._disturbances = 0
+        """Counts the times that other work has written a bound tensor, or has read one on another stream."""
+        self.limits = Limits(limits, engine)
         self.pins = Pins(endpoint, path)
-        self.sender = Sender(endpoint, path, self.pins, self._lock, json_room)
+        self.sender = Sender(endpoint, path, self.pins, self._lock, self.limits.garbage_json_bytes)
 
     def stream(self, name: str) -> StreamState:
         fresh = StreamState(
@@ -122,13 +104,13 @@ class Queue:
             if slot.writer is None or slot.writer.is_done:
                 slot.define(desc, VALID)
                 slot.exists = True
-                self._bound_writes += slot.is_bound
+                self._disturbances += slot.is_bound
         return slot
 
     def note_redefinition(self) -> None:
         """Call this after giving a handle another slot, or a slot another outcome."""
         with self._lock:
-            self._bound_writes += 1
+            self._disturbances += 1
             Slot.redefinitions += 1
 
     def bind(self, operation: Operation, slots: Mapping[str, Slot]) -> Binding:
@@ -138,13 +120,13 @@ class Queue:
         for slot in slots.values():
             slot.is_bound = True
         name = f"{self.prefix}{next(self._numbers):x}"
-        return Binding(name, names, _ENVELOPE_BYTES + _json_bytes(names), list(slots.values()), writes)
+        return Binding(name, names, ENVELOPE_BYTES + _json_bytes(names), list(slots.values()), writes)
 
     def upload(self, stream: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> Steps[None]:
         """Queues a copy of a small array, or sends a large one now. Either way the caller may then reuse `values`."""
         if desc.size_bytes <= PIECE_BYTES:
             return self.upload_copy(stream, slot, desc, values)
-        self.check_upload(desc, values)
+        self.limits.check_upload(desc, values)
         batch = self._add_upload(stream, _upload(slot, desc, values), alone=True)
         try:
             yield from self.sender.deliver(batch)
@@ -154,7 +136,7 @@ class Queue:
         self.sender.report(batch)
 
     def upload_copy(self, stream: StreamState, slot: Slot, desc: MemoryDesc, values: Array) -> None:
-        self.check_upload(desc, values)
+        self.limits.check_upload(desc, values)
         self._add_upload(stream, _upload(slot, desc, b"".join(pieces_of(values, desc))))
 
     def execute(
@@ -163,9 +145,9 @@ class Queue:
         """Queues one op, and returns its batch. `slots` has a slot for every argument."""
         names = {argument: slots[argument].name for argument in operation.arguments}
         reads, writes = [*map(slots.__getitem__, operation.inputs)], [*map(slots.__getitem__, operation.written)]
-        json_bytes = _ENVELOPE_BYTES + primitive.json_bytes + _json_bytes(names)
+        json_bytes = ENVELOPE_BYTES + primitive.json_bytes + _json_bytes(names)
         with self._lock:
-            batch = self._batch(stream, reads, writes, json_bytes, primitive=primitive)
+            batch = self._batch(stream, reads, writes, Load(json_bytes, primitive=primitive))
             batch.ops.append(Op(primitive, names))
             batch.operands += reads
             batch.results += writes
@@ -173,31 +155,16 @@ class Queue:
                 slots[argument].define(desc, batch.computed, operation.workspace_key if argument == WORKSPACE else None)
         return batch
 
-    def fits_one_request(self, inputs: Collection[MemoryDesc], fetches: int) -> bool:
-        """Whether a call may have this many temporaries."""
-        return (
-            len(inputs) <= self._most_inputs
-            and fetches <= self._most_fetches
-            and sum(desc.size_bytes for desc in inputs) <= self._largest_uploads
-            and (len(inputs) + fetches) * _TEMPORARY_JSON_BYTES <= self._most_json_bytes
-        )
-
     def call(self, call: BoundOp, label: str | None = None) -> tuple[Batch, list[Array]]:
         """Queues a bound call on the default stream. Gives its batch, and the list that receives what it fetches."""
         op, uploads, reads, updates, outputs, fetches, handles = call
-        stream, binding = self.default_lane, op.binding
-        assert binding
+        assert op.binding
         temporaries = [upload.slot for upload in uploads] + [slot for slot in fetches if slot not in outputs]
-        json_bytes = op.primitive.json_bytes + binding.json_bytes + _json_bytes(op.args)
-        json_bytes += (len(uploads) + len(fetches)) * _TEMPORARY_JSON_BYTES
-        tensor_bytes = sum([upload.desc.size_bytes for upload in uploads])
+        json_bytes = op.primitive.json_bytes + op.binding.json_bytes + _json_bytes(op.args)
+        json_bytes += (len(uploads) + len(fetches)) * TEMPORARY_JSON_BYTES
+        load = Load(json_bytes, sum([upload.desc.size_bytes for upload in uploads]), len(uploads), op.primitive)
         with self._lock:
-            last = stream.last
-            if last and not last.is_sealed and not self._can_take(last, temporaries, len(uploads)):
-                last.is_sealed = True
-            batch = self._batch(
-                stream, reads, updates + outputs, json_bytes, tensor_bytes, primitive=op.primitive, binding=binding
-            )
+            batch = self._batch(self.default_lane, reads, updates + outputs, load, binding=op.binding)
             batch.ops.append(op)
             batch.handles.append(handles)
             batch.uploads += uploads
@@ -218,13 +185,12 @@ class Queue:
                 self.sender.report_batch(batch)
             return [values[place].copy() for _, values, place in prefetches]
         arrays: list[Array] = []
-        names_that_fit = self._most_json_bytes // (max(len(slot.name) for slot in slots) + 3)
-        names_a_batch = max(1, min(names_that_fit, self._most_fetches))
+        names_a_batch = self.limits.most_fetches(max(len(slot.name) for slot in slots))
         for start in range(0, len(slots), names_a_batch):
             group = slots[start : start + names_a_batch]
             with self._lock:
                 stream = chosen or (group[0].writer.stream if group[0].writer else self.default_lane)
-                batch = self._batch(stream, group, (), sum(len(slot.name) + 3 for slot in group))
+                batch = self._batch(stream, group, (), Load(sum(len(slot.name) + 3 for slot in group)))
                 batch.fetches, batch.is_sealed = list(group), True
                 fetched = batch.arrays
             yield from self.finish(batch)
@@ -233,24 +199,36 @@ class Queue:
 
     def free(self, slot: Slot) -> Steps[None]:
         with self._lock:
-            batch = self._batch(slot.writer.stream if slot.writer else self.default_lane, (), [slot], 0, alone=True)
+            batch = self._batch(
+                slot.writer.stream if slot.writer else self.default_lane, (), [slot], Load(), alone=True
+            )
             batch.frees.append(slot)
             slot.outcome = Outcome(TensorNotFound(f"tensor {brief(slot.name)} was freed"))
         yield from self.finish(batch)
 
     def flush(self, streams: Collection[StreamState]) -> Steps[None]:
-        """Sends what is queued, and does not wait for it to run."""
+        """Returns once the server has accepted all that is queued."""
         for stream in streams:
             if batch := stream.last:
                 yield from self.sender.deliver(batch, wait=False)
             self.sender.report_stream(stream)
+
+    def hand_over(self, streams: Collection[StreamState]) -> Steps[None]:
+        """`flush` for the user. Behind training steps in flight it reads no answers, which come only as steps end."""
+        for stream in streams:
+            if stream.last and any(batch.label for batch in stream.unanswered()):
+                yield from self.send_ahead(stream.last)
+            else:
+                yield from self.flush([stream])
+        if self.default_lane in streams:
+            self.sender.report_unseen()
 
     def wait(self, streams: Collection[StreamState]) -> Steps[None]:
         if len(streams) > 1:
             yield from self.flush(streams)
         for stream in streams:
             with self._lock:
-                batch = self._batch(stream, (), (), 0)
+                batch = self._batch(stream, (), (), Load())
                 batch.is_sealed = batch.is_awaited = True
             yield from self.finish(batch)
 
@@ -315,67 +293,52 @@ class Queue:
             yield from self.sender.deliver(batch)
         self.sender.report_unseen()
 
-    def _can_take(self, batch: Batch, temporaries: list[Slot], inputs: int) -> bool:
-        """Two calls of one program have the same temporaries, so they need two requests."""
-        return len(batch.uploads) + inputs <= self._most_inputs and set(temporaries).isdisjoint(batch.temporaries)
-
     def _add_upload(self, stream: StreamState, upload: Upload, *, alone: bool = False) -> Batch:
         slot, desc = upload.slot, upload.desc
-        json_bytes = _ENVELOPE_BYTES + len(slot.name) + 20 * len(desc.dims) + len(desc.format or "")
+        json_bytes = ENVELOPE_BYTES + len(slot.name) + 20 * len(desc.dims) + len(desc.format or "")
         with self._lock:
             for user in slot.users.get(stream), self._last_bound if slot.is_bound else None:
                 if user:  # a request uploads first, which would overtake that use
                     user.is_sealed = True
-            batch = self._batch(stream, (), [slot], json_bytes, desc.size_bytes, alone=alone)
+            batch = self._batch(stream, (), [slot], Load(json_bytes, desc.size_bytes, 1), alone=alone)
             batch.uploads.append(upload)
             slot.define(desc, batch.uploaded)
         return batch
-
-    def check_upload(self, desc: MemoryDesc, values: Array) -> None:
-        if desc.size_bytes > (limit := self._largest_tensor):
-            remedy = "the server's --max-tensor-bytes or TENSORWIRE_MAX_TENSOR_BYTES raises it"
-            detail = f"the size in bytes of {desc} is {desc.size_bytes:,}, above the limit of {limit:,}; {remedy}"
-            raise LimitExceeded(detail, limit=limit)
-        check_fits(values, desc.dtype)
 
     def _batch(
         self,
         stream: StreamState,
         reads: Collection[Slot],
         writes: Collection[Slot],
-        json_bytes: int,
-        tensor_bytes: int = 0,
+        load: Load,
         *,
-        primitive: Reference | None = None,
         binding: Binding | None = None,
         alone: bool = False,
     ) -> Batch:
         """Finds or starts the batch for work on these slots, and records the work's size and dependencies in it."""
         self.driver.check_open()
-        writes_bound = any(slot.is_bound for slot in writes)
-        outcomes = {slot.outcome: None for slot in reads}
-        if binding:
-            if binding.checked_at != self._bound_writes:
-                binding.unsettled = list({slot.outcome: None for slot in binding.reads})
-                reads, writes = [*reads, *binding.reads], [*writes, *binding.writes]
-            outcomes.update(dict.fromkeys(binding.unsettled))
+        is_elsewhere = stream is not self.default_lane
+        disturbs_bindings = any(map(_IS_BOUND, writes)) or (is_elsewhere and any(map(_IS_BOUND, reads)))
+        if binding and binding.checked_at != self._disturbances:
+            binding.unsettled = list({slot.outcome for slot in binding.reads})
+            reads, writes = [*reads, *binding.reads], [*writes, *binding.writes]
+        outcomes = dict.fromkeys([*map(_OUTCOME, reads), *(binding.unsettled if binding else ())])
         for outcome in outcomes:
             if outcome.error:
                 raise outcome.error._copy()
         if binding:
             binding.unsettled = [outcome for outcome in binding.unsettled if not outcome.is_final]
-            binding.checked_at = self._bound_writes
+            binding.checked_at = self._disturbances
+        self._disturbances += disturbs_bindings
+
         elsewhere = _dependencies_on_other_streams(stream, reads, writes) if len(self.streams) > 1 else []
-        if stream is not self.default_lane and (writes_bound or any(slot.is_bound for slot in reads)):
-            self._bound_writes += 1
-            if self._last_bound and not self._last_bound.is_done:
-                elsewhere.append(self._last_bound)
-        self._bound_writes += writes_bound
+        if disturbs_bindings and is_elsewhere and self._last_bound and not self._last_bound.is_done:
+            elsewhere.append(self._last_bound)
         for other in elsewhere:  # a batch that others wait for takes no more work, so no two wait for each other
             other.is_sealed = True
 
         batch = stream.last
-        if batch and not batch.is_sealed and not self._has_room(batch, json_bytes, tensor_bytes, primitive):
+        if batch and not batch.is_sealed and not self.limits.has_room(batch, load):
             batch.is_sealed = True
             self._full.append(batch)
         if batch is None or batch.is_sealed or alone:
@@ -383,35 +346,13 @@ class Queue:
                 batch.is_sealed = True
             batch = stream.last = Batch(stream, [batch] if batch else [], is_sealed=alone)
         batch.after += elsewhere
-        batch.json_bytes += json_bytes
-        batch.tensor_bytes += tensor_bytes
-        if primitive:
-            batch.work += primitive.work
-            if primitive not in batch.pins:
-                batch.launches += _launches(primitive)
-                if primitive.descriptor:
-                    batch.pins.add(primitive)
+        load.add_to(batch)
         batch.needs.update(outcomes)
         for slot in reads:
             slot.users[stream] = batch
         for slot in writes:
             slot.writer = slot.users[stream] = batch
         return batch
-
-    def _has_room(self, batch: Batch, json_bytes: int, tensor_bytes: int, primitive: Reference | None) -> bool:
-        if primitive and primitive.work and batch.work + primitive.work > self._most_work:
-            return False
-        if primitive and batch.ops and primitive not in batch.pins:
-            if (launches := _launches(primitive)) and batch.launches + launches > self._most_launches:
-                return False
-            if primitive.descriptor and len(batch.pins) >= self._most_pins:
-                return False
-        return (
-            len(batch.ops) < self._most_ops
-            and len(batch.uploads) < self._most_inputs
-            and batch.json_bytes + json_bytes <= self._most_json_bytes
-            and batch.tensor_bytes + tensor_bytes <= self._most_tensor_bytes
-        )
 
 
 def _upload(slot: Slot, desc: MemoryDesc, source: bytes | Array) -> Upload:
@@ -426,12 +367,6 @@ def _prefetches(slots: Sequence[Slot]) -> list[Prefetch]:
     """None at all, unless the current value of every slot was fetched by the batch that computed it."""
     current = [slot.prefetch for slot in slots if slot.prefetch and slot.prefetch.batch is slot.writer]
     return current if len(current) == len(slots) else []
-
-
-def _launches(primitive: Reference) -> int:
-    """For a program that an eager op carries as its descriptor, a generous estimate from the descriptor's size."""
-    is_large_and_inline = not primitive.descriptor and primitive.json_bytes > _SMALL_DESCRIPTOR_BYTES
-    return primitive.json_bytes // _BYTES_A_LAUNCH if is_large_and_inline else primitive.launches
 
 
 def _dependencies_on_other_streams(

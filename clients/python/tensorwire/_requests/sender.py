@@ -340,6 +340,10 @@ class Sender:
 
 def _may_follow(flying: list[Batch], batch: Batch) -> bool:
     """Whether the batch may join those in flight. An answer that has arrived is read first, to report failures soon."""
-    oldest = flying[0].flight
+    flights = [own.flight for own in flying if own.flight]
+    if len(flights) < len(flying) or len(flights) >= _MOST_FLIGHTS:
+        return False
+    if batch.stream.deadline_seconds:  # waiting behind this client's own steps would use it up
+        return False
     is_heavy = len(flying) > 1 and sum([own.tensor_bytes for own in (*flying, batch)]) > _MOST_BYTES_IN_FLIGHT
-    return oldest is not None and len(flying) < _MOST_FLIGHTS and not is_heavy and not oldest.has_landed()
+    return not (is_heavy or flights[0].has_landed())

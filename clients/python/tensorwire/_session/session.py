@@ -179,8 +179,7 @@ class Session(SessionCore[Mode]):
     @io
     def flush(self) -> Steps[None]:
         """Sends what is queued on every stream, and returns while the server works on it."""
-        yield from self._queue.flush(list(self._queue.streams.values()))
-        self._queue.sender.report_unseen()
+        yield from self._queue.hand_over(list(self._queue.streams.values()))
 
     @io
     def wait(self) -> Steps[None]:

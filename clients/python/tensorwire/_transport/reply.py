@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER
 from .._io.chunks import windows_into
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.lower()
+_cached_desc = lru_cache(1024)(MemoryDesc)
 
 
 class Reply:
@@ -75,7 +77,7 @@ class Reply:
         """The buffers to fill, in order: the JSON head, then each output that it describes."""
         head = bytearray(int(self.headers[_JSON_LENGTH]))
         yield memoryview(head)
-        self.fields = json.loads(head)
+        self.fields = json.loads(head.decode())
         for output in self.fields.get("outputs", ()):
             desc = described(output)
             self.arrays.append(np.empty(desc.dims, desc.dtype.numpy))
@@ -83,4 +85,7 @@ class Reply:
 
 
 def described(fields: Mapping[str, Any]) -> MemoryDesc:
-    return MemoryDesc(fields["dims"], fields["dtype"], fields.get("format"), fields.get("strides"))
+    strides = fields.get("strides")
+    return _cached_desc(
+        tuple(fields["dims"]), fields["dtype"], fields.get("format"), strides if strides is None else tuple(strides)
+    )

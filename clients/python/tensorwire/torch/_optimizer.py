@@ -139,7 +139,9 @@ class Optimizer:
                     cohorts[index, self._counts.cohorts[self._position(name)], self._state_desc(name).dtype].append(
                         name
                     )
-            update = Update(groups, tuple((index, tuple(names)) for (index, *_), names in cohorts.items()))
+            # The largest goes last, because the server can run only a program's last update in place.
+            by_size = sorted(cohorts.items(), key=lambda cohort: sum(map(self._state_bytes, cohort[1])))
+            update = Update(groups, tuple((index, tuple(names)) for (index, *_), names in by_size))
             self.create_state(update.state_keys())
             self._updates[groups, reached, self._counts.cohorts] = update
         return update
@@ -284,6 +286,9 @@ class Optimizer:
         """An input of the program, whose value is read from the parameter group at each step."""
         feed = Feed(desc or MemoryDesc([], self._widest), lambda: float(read(self.local.param_groups[index])))
         return self._model.session._scope.fed(feed)
+
+    def _state_bytes(self, name: str) -> int:
+        return self._state_desc(name).size_bytes
 
     def _state_desc(self, name: str) -> MemoryDesc:
         """The parameter's dims and layout, in f32, or in f64 for an f64 parameter."""

@@ -85,7 +85,9 @@ def test_the_cost_of_an_onnx_call_does_not_grow_with_the_weights(proxy, proxied,
         graph = onnx.helper.make_graph(nodes, "chain", x, y, weights)
         onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]), tmp_path / "m.onnx")
         model = proxied.load_onnx(tmp_path / "m.onnx")
-        assert model([[1, 0]])[f"x{count}"].numpy().tolist() == [[1, sum(range(count))]]
+        proxy.seen.clear()
+        results = proxied.fetch(*(model([[x, 0]])[f"x{count}"] for x in (1, 2)))
+        assert np.array_equal(results, [[[x, x * sum(range(count))]] for x in (1, 2)]) and len(proxy.executions) == 1
         return cost(proxy, lambda: model([[1, 0]])[f"x{count}"].numpy())
 
     assert_same_cost(measured(2), measured(60))
