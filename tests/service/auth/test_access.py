@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from contextlib import ExitStack, nullcontext
 
 import numpy as np
@@ -72,7 +73,7 @@ def test_every_route_of_a_session_is_for_its_own_token(alice, bob):
     routes = [route for route in create_app(Service(Settings())).routes if "{session_id}" in route.path]
     assert len(routes) > 10
     for route in routes:
-        path = route.path.format(session_id=session.id, name="x", stream="default")
+        path = route.path.format_map(defaultdict(lambda: "x", session_id=session.id, stream="default"))
         refused(bob.request(next(iter(route.methods)), path, json={}), 403, "forbidden", "another token")
     assert ok(bob.get("/v1/sessions")) == {"sessions": []}
     assert session.get("x") == [7]
