@@ -70,7 +70,7 @@ def for_any_stride(op: Convolution | Deconvolution, plan: Plan) -> None:
 def bias_gradient(plan: Plan) -> None:
     if plan.has("diff_bias"):
         rank = len(plan.desc("diff_dst").dims)
-        for piece, stores in summed(plan, "diff_bias", pieces([plan.view("diff_dst")])):
+        for piece, stores in summed(plan, "diff_bias", _pieces([plan.view("diff_dst")], has_large_partial_sums=False)):
             channels_first = piece.of(plan.view("diff_dst")).permuted([1, 0, *range(2, rank)])
             plan.sweep(stores(total(load(channels_first))), over=range(1, rank))
 
@@ -109,9 +109,9 @@ def _convolve(op: Convolution | Deconvolution, plan: Plan, spread: Callable[[_Jo
             compute(_Job(plan, image, weights, op._windows(tuple(kernel)), dims[2:], finish, *zero_points, type))
 
 
-def _pieces(views: list[View], has_partial_sums: bool) -> list[Piece]:
+def _pieces(views: list[View], has_large_partial_sums: bool) -> list[Piece]:
     """The batch runs whole, unless its partial sums or its copies out of blocked layouts would grow with it."""
-    return pieces(views, may_cut=has_partial_sums or any(view.is_blocked for view in views))
+    return pieces(views, may_cut=has_large_partial_sums or any(view.is_blocked for view in views))
 
 
 def _scaled_and_biased(op: Convolution | Deconvolution, plan: Plan, value: Expr) -> Expr:

@@ -16,6 +16,7 @@ from ..compiler.expression import (
     coordinate,
     gather,
     largest,
+    load,
     maximum,
     minimum,
     parameter,
@@ -30,6 +31,7 @@ from ..core.memory import MemoryDesc, like, unblocked
 from ..primitives import Pooling
 from ..primitives.contract.windows import Window
 from .attributes import rearranged, results
+from .plain_views import plain_views
 from .windows import Phase, counter, covering, in_phase, phases, tap_place, whole
 
 _MOST_PHASES = 8
@@ -40,7 +42,9 @@ def pooling(op: Pooling, plan: Plan) -> None:
     rank = len(src.dims)
     geometry, spatial, reduced = op._windows(rank), range(2, rank), range(rank, 2 * rank - 2)
     sizes, counts = src.dims[2:], dst.dims[2:]
-    if plan.forward:
+    if op.algorithm != "max" and all(map(_tiles, geometry, sizes)) and all(src.dims):
+        _average_tiles(op, plan, geometry, counts, reduced)
+    elif plan.forward:
         plan.sweep(_forward(op, plan, geometry, sizes, counts, spatial, reduced), over=reduced)
     elif _suits_phases(geometry, counts) and all(src.dims):
         _backward_by_phases(op, plan, geometry, sizes, spatial, reduced)
@@ -48,6 +52,28 @@ def pooling(op: Pooling, plan: Plan) -> None:
         indices, taps = zip(*map(covering, geometry, sizes, counts, spatial, reduced), strict=True)
         share = _share(op, plan, plan.unblocked(plan.view("diff_dst")), geometry, sizes, indices, taps)
         plan.sweep([plan.store("diff_src", total(share))], over=reduced)
+
+
+def _tiles(window: Window, size: int) -> bool:
+    """Whether each element is in exactly one window."""
+    is_adjacent = window.taps in (size, window.stride) and not size % window.taps
+    return is_adjacent and window.extent == window.taps and not window.before and not window.after
+
+
+def _average_tiles(op: Pooling, plan: Plan, geometry: list[Window], counts: Dims, taps: range) -> None:
+    """Such windows are a split of the axes: forward is a plain sum, and backward a broadcast. Both can fuse."""
+
+    def tiled(view: View) -> View:
+        for axis, (window, count) in reversed(list(enumerate(zip(geometry, counts, strict=True), 2))):
+            view = view.split(axis, count, window.taps)
+        return view.permuted([0, 1, *range(2, len(view.dims), 2), *range(3, len(view.dims), 2)])
+
+    divisor = parameter(math.prod(window.taps for window in geometry))
+    if plan.forward:
+        plan.sweep(results(op, plan, total(load(tiled(plan.unblocked(plan.view("src"))))) / divisor), over=taps)
+    else:
+        with plain_views(plan, [], ["diff_src"]) as views:
+            plan.sweep([Store(tiled(views["diff_src"]), plan.load("diff_dst") / divisor)])
 
 
 def _forward(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..expression import REDUCTIONS, Expr, Type, is_product, nodes
+from ..expression import APPROXIMATE, REDUCTIONS, Expr, Type, is_product, nodes
 from ..sweep import Sweep
 from ..view import View
 from .alignment import loops_of
@@ -18,7 +18,7 @@ _MOST_PASSES = 3
 _CACHED_ROW = 2**14  # elements; a contiguous row up to this long is read from memory once, however many its passes
 _STEPS = {
     **dict.fromkeys(("load", "gather", "constant", "parameter", "position", "field"), 0),
-    **dict.fromkeys(("div", "sqrt", "exp", "quotient"), 6),
+    **dict.fromkeys(("div", "sqrt", "exp", "quotient"), 5),
     **dict.fromkeys(("log", "log1p", "expm1", "tanh", "erf", "erfc"), 20),
     **dict.fromkeys(("sin", "cos", "pow", "remainder", "floor_div"), 40),
     "philox": 60,
@@ -102,7 +102,7 @@ def _varying(roots: list[Expr], views: set[View], with_reductions: bool) -> list
 
 
 def _steps(work: list[Expr]) -> int:
-    return sum(_STEPS.get(node.op, 1) for node in work)
+    return sum(2 if node.data is APPROXIMATE else _STEPS.get(node.op, 1) for node in work)
 
 
 def _bytes(views: Iterable[View]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .inlining import CONVOLUTIONS, channels_last_weights
+from .inlining import CONVOLUTIONS, channels_last_weights, is_depthwise
 from .nodes import ArgumentSlot, Node, Value, Writer, producers
 from .views import is_view
 
@@ -36,10 +36,11 @@ def constant_values(nodes: Iterable[Node], constants: Collection[Value]) -> set[
 
 
 def lay_out_weights(nodes: Sequence[Node], constants: Collection[Value]) -> list[Node]:
-    """Reorders constant convolution weights to channels-last, which is free because it runs only once."""
+    """Reorders a convolution's weights to channels-last if they are constant, or depthwise and so very small."""
     constant, writer = constant_values(nodes, constants), Writer()
     for node in nodes:
-        if node.op.kind in CONVOLUTIONS and (weights := node.reads.get("weights")) in constant:
+        weights = node.reads.get("weights") if node.op.kind in CONVOLUTIONS else None
+        if weights and (weights in constant or is_depthwise(node.op)):
             writer.attribute_to(node)
             laid_out = writer.converted(weights, channels_last_weights(node.op, weights.desc.dtype))
             writer.rebind(node, node.reads | {"weights": laid_out}, node.writes)

@@ -27,10 +27,14 @@ def build_graph(program: ProgramDefinition, training_of: Callable[[ProgramDefini
 
 
 def channels_last_weights(op: Any, dtype: DType) -> MemoryDesc:
-    """The layout of a convolution's weights that matches a channels-last source: input channels innermost."""
+    """The layout of a convolution's weights that matches a channels-last source: its channels innermost."""
     groups = len(op.weights.dims) - len(op.src.dims)
-    order = (*range(groups), *(axis + groups for axis in channels_last(len(op.src.dims)).order))
-    return MemoryDesc(op.weights.dims, dtype, Tag(order))
+    order = tuple(axis + groups for axis in channels_last(len(op.src.dims)).order)
+    return MemoryDesc(op.weights.dims, dtype, Tag((*order, 0) if is_depthwise(op) else (*range(groups), *order)))
+
+
+def is_depthwise(op: Any) -> bool:
+    return len(op.weights.dims) > len(op.src.dims) and op.weights.dims[1:3] == (1, 1)
 
 
 def _converts(operation: Operation) -> bool:
@@ -120,6 +124,9 @@ class _Inliner:
             reader = self._convolutions.get(listed.args.get("dst", ""))
             dtype = dtypes["dst"]
             results["dst"] = channels_last_weights(reader, dtype) if reader else unblocked(followed.src, dtype)
+        elif op.kind == "binary" and "dst" in results:
+            whole = (own for own in (followed.src, followed.src_1, followed.src_2) if own and own.dims == op.dst.dims)
+            results["dst"] = unblocked(next(whole, followed.dst), dtypes["dst"])
         elif is_view(followed) and (view := view_of(followed, followed.src)):
             results["dst"] = unblocked(view.desc)
         return revised(following, {name: canonical(desc) for name, desc in results.items()})

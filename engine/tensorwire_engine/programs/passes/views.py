@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...core.errors import InvalidArguments
-from ...core.layout import by_stride, channels_last, regrouped_strides
+from ...core.layout import Digit, Digits, by_stride, channels_last, regrouped_strides
 from ...core.memory import MemoryDesc, layout_of, unblocked
 
 KINDS = ("reshape", "transpose", "slice")
@@ -36,6 +36,37 @@ def view_of(op: Any, src: MemoryDesc) -> ViewLayout | None:
     return _strided(src, op.dst.dims, [indices.step * stride for indices, stride in taken], start)
 
 
+def digits_after(op: Any, axes: Sequence[Digits]) -> Sequence[Digits] | None:
+    """As `view_of` for a reshape or a transpose, but an axis may have several strides: heads merged with a batch."""
+    if op.kind != "reshape" or 0 in op.dst.dims:
+        return [axes[axis] for axis in op.permutation] if op.kind == "transpose" else None
+    unused = [digit for digits in axes for digit in reversed(digits)]
+    regrouped: list[Digits] = []
+    for dim in reversed(op.dst.dims):
+        digits: list[Digit] = []
+        while dim > 1:
+            extent, stride = unused.pop()
+            while dim % extent and extent % dim and unused and unused[-1].stride == extent * stride:
+                extent *= unused.pop().extent
+            if dim % extent and extent % dim:
+                return None
+            if extent > dim:
+                unused.append(Digit(extent // dim, stride * dim))
+            taken = min(extent, dim)
+            if digits and digits[-1].extent * digits[-1].stride == stride:
+                digits[-1] = digits[-1]._replace(extent=digits[-1].extent * taken)
+            else:
+                digits.append(Digit(taken, stride))
+            dim //= taken
+        regrouped.insert(0, tuple(digits))
+    return regrouped
+
+
+def view_with(op: Any, axes: Sequence[Digits]) -> ViewLayout | None:
+    """The op's result with these digits, if each axis has just one."""
+    return _strided(op.dst, op.dst.dims, _single_strides(axes))
+
+
 def source_for(op: Any, dst: MemoryDesc) -> MemoryDesc | None:
     """The inverse of `view_of`: the source layout whose view has exactly the layout `dst`."""
     if op.kind == "reshape":
@@ -55,7 +86,10 @@ def canonical(desc: MemoryDesc) -> MemoryDesc:
 
 
 def _strides(desc: MemoryDesc) -> list[int] | None:
-    axes = layout_of(desc).axes
+    return _single_strides(layout_of(desc).axes)
+
+
+def _single_strides(axes: Sequence[Digits]) -> list[int] | None:
     return None if any(len(digits) > 1 for digits in axes) else [digits[0].stride if digits else 0 for digits in axes]
 
 
