@@ -16,6 +16,7 @@ from ..primitives.contract.signature import IndexRule
 from .device import Device, Launch
 from .expression import REDUCTIONS, Expr, Type, constant, load, moment_fields
 from .in_place import Aliases
+from .levels import Levels
 from .loops import boxes, count_boxes
 from .scratch import Booking
 from .sort_scan import Pass
@@ -129,23 +130,13 @@ class Schedule:
 
     def _add_in_parts(self, sweep: Sweep) -> None:
         """Runs the first level of reductions in parts, merges them for each row, and schedules the rest."""
-        early = [store for store in sweep.stores if not sweep.depth[store.value] and not sweep.is_per_row(store.view)]
-        finished = self._first_reductions(sweep, early)
-
-        settled = _settled_by_first_level(sweep)
-        per_row = [store for store in sweep.stores if sweep.is_per_row(store.view) and store.value in settled]
-        later = replace(sweep, stores=tuple(store for store in sweep.stores if store not in (*early, *per_row)))
-        carried = {
-            node: self.scratch.book(MemoryDesc(sweep.row_dims, node.type.dtype(sweep.real)))
-            for node in _frontier(later, settled)
-        }
-        finish = Sweep((), (), (*per_row, *(Store(view, node) for node, view in carried.items())))
-        finish = finish.with_nodes(finished.get)
+        early, per_row, later = Levels.of(sweep, self.scratch.book)
+        finish = Sweep((), (), tuple(per_row)).with_nodes(self._first_reductions(sweep, early).get)
         # The partial results have a leading axis over the parts, so add that axis to every other view.
         finish = finish.with_views(lambda view: view.expanded(0) if len(view.dims) == len(sweep.dims) else view)
         self.add(Sweep.of(finish.stores, [0], sweep.real))
         if later.stores:
-            self.add(later.with_nodes(lambda node: load(carried[node], node.type) if node in carried else None))
+            self.add(later)
 
     def _first_reductions(self, sweep: Sweep, beside: list[Store]) -> dict[Expr, Expr]:
         """Adds the first level of reductions, in parts. Maps each of them to the reduction that merges its parts."""
@@ -170,30 +161,6 @@ PARTIAL = "(partial) "
 def partial_store(sweep: Sweep, value: Expr, index: int = 0) -> Store:
     """A store of a partial result, whose memory `add_partial` books."""
     return Store(View.of(MemoryDesc(sweep.row_dims, value.type.dtype(sweep.real)), f"{PARTIAL}{index}"), value)
-
-
-def _settled_by_first_level(sweep: Sweep) -> set[Expr]:
-    """The nodes that have one value per row, and depend on no reduction beyond the first level."""
-    settled: set[Expr] = set()
-    for node in sweep.nodes:
-        if node.op in REDUCTIONS:
-            is_settled = sweep.depth[node] == 1
-        else:
-            is_settled = settled.issuperset(node.args) and (not node.view or sweep.is_per_row(node.view))
-        if is_settled:
-            settled.add(node)
-    return settled
-
-
-def _frontier(sweep: Sweep, settled: set[Expr]) -> list[Expr]:
-    """The settled nodes that the rest of the sweep uses, and that are worth computing once per row."""
-    varying: set[Expr] = set()
-    for node in sweep.nodes:
-        if node.view or node.op in REDUCTIONS or not varying.isdisjoint(node.args):
-            varying.add(node)
-    used = {store.value for store in sweep.stores}
-    used.update(arg for node in sweep.nodes if node not in settled for arg in node.args)
-    return [node for node in sweep.nodes if node in used and node in settled and node in varying and node.args]
 
 
 def _without_trivial_reductions(sweep: Sweep) -> Sweep:

@@ -23,6 +23,7 @@ from .batches import Piece, pieces, summed
 from .windows import Phase, covering, in_phase, phases, tap_place, whole, windows_of
 
 _MOST_PHASES = 64
+_MOST_SUMMED_WHOLE = 2**26  # elements, for a bias gradient, whose partial sums are small
 
 
 class _Job(NamedTuple):
@@ -69,9 +70,10 @@ def for_any_stride(op: Convolution | Deconvolution, plan: Plan) -> None:
 
 def bias_gradient(plan: Plan) -> None:
     if plan.has("diff_bias"):
-        rank = len(plan.desc("diff_dst").dims)
-        for piece, stores in summed(plan, "diff_bias", _pieces([plan.view("diff_dst")], has_large_partial_sums=False)):
-            channels_first = piece.of(plan.view("diff_dst")).permuted([1, 0, *range(2, rank)])
+        gradient = plan.view("diff_dst")
+        rank, is_huge = len(gradient.dims), gradient.elements > _MOST_SUMMED_WHOLE
+        for piece, stores in summed(plan, "diff_bias", _pieces([gradient], has_partial_sums=is_huge)):
+            channels_first = piece.of(gradient).permuted([1, 0, *range(2, rank)])
             plan.sweep(stores(total(load(channels_first))), over=range(1, rank))
 
 
@@ -109,9 +111,9 @@ def _convolve(op: Convolution | Deconvolution, plan: Plan, spread: Callable[[_Jo
             compute(_Job(plan, image, weights, op._windows(tuple(kernel)), dims[2:], finish, *zero_points, type))
 
 
-def _pieces(views: list[View], has_large_partial_sums: bool) -> list[Piece]:
+def _pieces(views: list[View], has_partial_sums: bool) -> list[Piece]:
     """The batch runs whole, unless its partial sums or its copies out of blocked layouts would grow with it."""
-    return pieces(views, may_cut=has_large_partial_sums or any(view.is_blocked for view in views))
+    return pieces(views, may_cut=has_partial_sums or any(view.is_blocked for view in views))
 
 
 def _scaled_and_biased(op: Convolution | Deconvolution, plan: Plan, value: Expr) -> Expr:

@@ -45,7 +45,7 @@ class Costs(NamedTuple):
         for size, work in _passes(sweep):
             steps += size * _steps(work)
             moved += _bytes(view for node in work if (view := node.view))
-        if _has_cached_rows(sweep):
+        if has_cached_rows(sweep):
             moved = _bytes(sweep.sources)
         return self.launch + self.step * steps + self.byte * (moved + _bytes(store.view for store in sweep.stores))
 
@@ -61,9 +61,9 @@ class Costs(NamedTuple):
         if len(joined.reductions) > _MOST_REDUCTIONS or max(joined.depth.values()) > _MOST_PASSES:
             return False
         if not any(map(is_product, joined.reductions)):
-            return len(_inner_axes(joined, joined.dims)) <= len(_inner_axes(host, host.dims)) and _rows_agree(
-                host, joined
-            )
+            before, after = _inner_axes(host, host.dims), _inner_axes(joined, joined.dims)
+            walks_rows = before and before <= {*host.reduced}
+            return len(after) <= len(before) and bool(walks_rows or _rows_agree(host, joined))
         if joined.dims != host.dims or len(joined.reductions) > 1:
             return False
         _, epilogue = _passes(joined)[-1]
@@ -109,7 +109,7 @@ def _bytes(views: Iterable[View]) -> int:
     return sum(view.elements * view.dtype.itemsize for view in set(views) if view.buffer)
 
 
-def _has_cached_rows(sweep: Sweep) -> bool:
+def has_cached_rows(sweep: Sweep) -> bool:
     is_short = bool(sweep.reductions) and sweep.row_length <= _CACHED_ROW
     return (
         is_short and not any(map(is_product, sweep.reductions)) and _inner_axes(sweep, sweep.dims) <= {*sweep.reduced}

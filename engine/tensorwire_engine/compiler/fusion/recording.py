@@ -14,10 +14,12 @@ from ...primitives.contract.operation import Operation
 from ...primitives.contract.tensor_lists import OverTensorLists
 from ..builder import Implementations, Plan
 from ..device import Address, Declined
+from ..levels import Levels
 from ..schedule import Schedule
 from ..stages import Location
 from ..sweep import Store, Sweep
 from ..view import View
+from .profit import has_cached_rows
 
 _MOST_SWEEPS = 16
 
@@ -88,9 +90,18 @@ class _Recorder(Plan):
 
     def sweep(self, stores: Iterable[Store], over: Iterable[int] = ()) -> None:
         sweep = replace(Sweep.of(stores, over, self.real), is_strict=self.is_strict)
-        if len(self.sweeps) == _MOST_SWEEPS or 0 in sweep.dims:
+        if len(self.sweeps) >= _MOST_SWEEPS or 0 in sweep.dims:
             self._decline()
-        self.sweeps.append(sweep if sweep.reductions else replace(sweep, reduced=()))
+        for own in self._levels(sweep):
+            self.sweeps.append(own if own.reductions else replace(own, reduced=()))
+
+    def _levels(self, sweep: Sweep) -> list[Sweep]:
+        """A batch norm reads its input twice anyway. As a reduction and a map, it has more ways to fuse."""
+        depths = [sweep.depth[value] for view, value in sweep.stores if not sweep.is_per_row(view)]
+        if max(depths, default=0) != 1 or max(sweep.depth.values()) > 1 or has_cached_rows(sweep):
+            return [sweep]
+        early, per_row, later = Levels.of(sweep, self.scratch)
+        return [replace(sweep, stores=(*early, *per_row)), later]
 
     def sweep_together(self, jobs: Iterable[Iterable[Store]]) -> None:
         for stores in jobs:

@@ -115,7 +115,13 @@ def _is_worth_recomputing(graph: Graph, task: Task) -> bool:
     if not all(own.kernel and value in own.values for own in readers):
         return False
     read = sum(own.kernel.loaded[own.values.index(value)] for own in readers if own.kernel)
-    return read <= _elements(task) or _streamed_bytes(task) <= value.desc.size_bytes
+    streamed, size = _streamed_bytes(task), value.desc.size_bytes
+    if read <= _elements(task) or streamed < size:
+        return True
+    # If its operand has no other use, that one's producer may as well store the result in its place.
+    return streamed == size and all(
+        own.slot or len(graph.readers[own]) > 1 for own in task.reads if own.desc.size_bytes >= size
+    )
 
 
 def _streamed_bytes(task: Task) -> int:

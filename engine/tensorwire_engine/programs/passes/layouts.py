@@ -108,10 +108,9 @@ class _Assignment:
             if source.desc == target.desc and is_whole and not root.slot and not is_padded(root.desc):
                 root.slot = target.slot  # its producer now writes straight into the result
                 return True
-        elif self._with_views and is_view(node.op) and not (target := node.writes["dst"]).slot:
-            if view := self._view(node):
-                self._values[target] = view
-                return True
+        elif self._with_views and is_view(node.op) and not node.writes["dst"].slot and (view := self._view(node)):
+            self._values[node.writes["dst"]] = view
+            return True
         for name, value in node.writes.items():
             if not value.slot:
                 can_choose = node.can_change(name) and isinstance(getattr(node.op, name, None), MemoryDesc)
