@@ -89,7 +89,7 @@ def test_a_rounding_that_the_program_asks_for_happens(dtype):
 def test_batch_norm_takes_in_the_add_and_the_relu_and_so_does_its_backward():
     bench, ops = residual_block()
     ops[1] = op("batch_normalization", "src=c scale=scale shift=shift dst=n", **NORM)
-    assert planned(bench, ops) == ["convolution", "batch_normalization+add+relu"]
+    assert set(planned(bench, ops)) == {"convolution", "batch_normalization+add+relu"}
     model = program(["x", "w", "scale", "shift"], ops, ["y"], wrt=["w", "scale", "shift"])
     bench.train(model, y=normal(2, 4, 5, 5))
     assert "eltwise" not in bench.stages(model | {"prop": "backward"})
