@@ -13,7 +13,7 @@ from ..contract.tensor_lists import Memories
 
 
 class AdamW(Optimizer):
-    """One step of Adam with decoupled weight decay on one or many `weights`, as `torch.optim.AdamW` takes it.
+    """One step of Adam with decoupled weight decay on one or many `weights`, as in `torch.optim.AdamW`.
 
         exp_avg = β₁ · exp_avg + (1 − β₁) · g                m = exp_avg / (1 − β₁^step)
         exp_avg_sq = β₂ · exp_avg_sq + (1 − β₂) · g²         v = exp_avg_sq / (1 − β₂^step)

@@ -117,7 +117,7 @@ class Gather(_Indexed):
 
 
 class Scatter(_Indexed):
-    """Copies `src`, and puts `updates` where `gather` with the same fields would pick them. With `axis` 1:
+    """Copies `src`, and writes `updates` at the positions that the same `gather` would read. With `axis` 1:
 
         slices:    dst[a, indices[n...], b]    ← updates[a, n..., b]
         elements:  dst[a, indices[a, n, b], b] ← updates[a, n, b]

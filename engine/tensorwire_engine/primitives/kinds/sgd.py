@@ -12,7 +12,7 @@ from ..contract.tensor_lists import Memories
 
 
 class SGD(Optimizer):
-    """One step of gradient descent on one or many `weights`, as `torch.optim.SGD` takes it without dampening.
+    """One step of gradient descent on one or many `weights`, as in `torch.optim.SGD` without dampening.
 
         g = diff_weights + weight_decay · weights
         momentum_buffer = momentum · momentum_buffer + g
