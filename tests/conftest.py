@@ -20,11 +20,11 @@ def has_opencl():
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """Of a test with `opencl_every(n)`, every n-th case on OpenCL is kept, and the others become `exhaustive`."""
+    """`opencl_sample(0, 3)` keeps a test's first and fourth case on OpenCL, and marks its others there `exhaustive`."""
     cases = Counter()
     for item in items:
-        if (every := item.get_closest_marker("opencl_every")) and item.get_closest_marker("opencl"):
-            if cases[item.function] % every.args[0]:
+        if (sample := item.get_closest_marker("opencl_sample")) and item.get_closest_marker("opencl"):
+            if cases[item.function] not in sample.args:
                 item.add_marker(pytest.mark.exhaustive)
             cases[item.function] += 1
 

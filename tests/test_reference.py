@@ -53,6 +53,7 @@ def test_every_link_leads_somewhere():
             assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)], page.name
 
 
+@pytest.mark.opencl_sample(*range(1, len(KINDS), 3))
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_example_gets_the_answer_shown(client, engine_name, generated, kind):
     assert KINDS[kind]._example.get("outputs") or kind == "check", "the contract's example states no outputs"

@@ -39,6 +39,7 @@ def per_channel(dims, seed):
     return normal([1, dims[1], 1, 1], seed=seed)
 
 
+@pytest.mark.opencl_sample(0, 1, 6)
 @images
 def test_batch_normalization(engine_name, dims, layout, dtype):
     op = {"kind": "batch_normalization", "use_scale": True, "use_shift": True, "fuse_norm_relu": True}
@@ -47,6 +48,7 @@ def test_batch_normalization(engine_name, dims, layout, dtype):
     check_training_step(engine_name, op, diff_dst, src=src, **inputs)
 
 
+@pytest.mark.opencl_sample(2, 3)
 @images
 def test_prelu(engine_name, dims, layout, dtype):
     inputs = {"src": normal(dims, dtype, layout), "weights": per_channel(dims, 1)}
@@ -61,6 +63,7 @@ def test_prelu_with_other_broadcasts(engine_name, weights):
     check(engine_name, {"kind": "prelu", "prop": "backward"}, **inputs)
 
 
+@pytest.mark.opencl_sample(4, 5, 7)
 @images
 def test_a_chain_of_post_ops(engine_name, dims, layout, dtype):
     chain = [{"kind": "binary", "algorithm": "mul"}, {"kind": "sum", "scale": 0.5}, RELU | {"algorithm": "swish"}]
@@ -68,6 +71,7 @@ def test_a_chain_of_post_ops(engine_name, dims, layout, dtype):
     check(engine_name, RELU | {"post_ops": chain}, post_op_0_src_1=per_channel(dims, 2), **inputs)
 
 
+@pytest.mark.opencl_sample(1, 4, 7)
 @images
 def test_moves(engine_name, dims, layout, dtype):
     src = normal(dims, dtype, layout)
@@ -82,7 +86,7 @@ def test_operands_in_opposite_orders(engine_name, dims):
     check(engine_name, op, src=normal(dims), src_1=normal(dims, "f16", "ba", seed=1))
 
 
-@pytest.mark.opencl_every(5)
+@pytest.mark.opencl_sample(0, 5, 10, 15, 20)
 @pytest.mark.parametrize("length", [2, 7, 32, 33, 100, 256, 1000, 1025, 4096, 5001, 33_000, 270_001])
 @pytest.mark.parametrize("layout", ["ab", "ba"])
 def test_rows_of_many_lengths(engine_name, length, layout):
@@ -118,6 +122,7 @@ def test_a_million_values_sum_accurately(engine_name, layout):
     check(engine_name, op, src=Laid(np.full(MILLION, 0.1, np.float32), layout))  # every rounding errs the same way
 
 
+@pytest.mark.opencl_sample(1)
 @million_layouts
 def test_statistics_and_gradients_of_a_million_values(engine_name, layout):
     op = {"kind": "batch_normalization", "use_scale": True, "use_shift": True}
@@ -128,7 +133,7 @@ def test_statistics_and_gradients_of_a_million_values(engine_name, layout):
     check(engine_name, prelu, src=src, weights=per_channel(MILLION, 2), diff_dst=diff_dst)
 
 
-@pytest.mark.opencl_every(3)
+@pytest.mark.opencl_sample(0, 3, 6, 9)
 @pytest.mark.parametrize(
     ("left", "right"),
     [
@@ -160,7 +165,7 @@ def test_products(engine_name, left, right):
         check(engine_name, op, bias=bias, **operands)
 
 
-@pytest.mark.opencl_every(3)
+@pytest.mark.opencl_sample(0)
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 10**6, 1), (4, 10**6, 3), (40, 10**5, 40)])
 def test_long_products_sum_accurately(engine_name, m, k, n):
     """A weight gradient is such a product, with K the size of the batch."""

@@ -55,6 +55,7 @@ def test_cross_entropy_on_any_axis_layout_and_dtype(engine_name):
         check_cross_entropy(engine_name, draw.tensor(dims), labels, axis, ignore_index=99, **fields)
 
 
+@pytest.mark.opencl_sample(0, 3)
 @pytest.mark.slow
 @pytest.mark.parametrize("dims", [[3, 300_000], [300_000, 3], [64, 5003], [4, 21, 96, 96]], ids=str)
 def test_cross_entropy_of_many_classes_or_samples(engine_name, dims):

@@ -187,8 +187,8 @@ def test_the_scratchpad_does_not_grow_with_the_batch(kind, prop, layout, weights
     assert scratchpad(320) <= scratchpad(160) + 64  # with one channel, the sum for diff_bias is still filling a piece
 
 
+@pytest.mark.opencl_sample(3)
 @pytest.mark.slow
-@pytest.mark.opencl_every(3)
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize(
     ("op", "src", "weights", "dst"),

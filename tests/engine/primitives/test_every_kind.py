@@ -14,6 +14,7 @@ from tests.engine.harness import poisoned_engine
 STRANGE = [None, True, -1, 0, 1, 3, 2**31, 2**63, 0.5, 1e39, "NaN", "any", "", [], [0], [-1, 2], [1] * 13, {}, [{}]]
 
 
+@pytest.mark.opencl_sample(*range(0, len(KINDS), 3))
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("engine", "examples"), [("cpu", 4), pytest.param("opencl", 1, marks=[pytest.mark.opencl, pytest.mark.slow])]

@@ -342,6 +342,7 @@ def test_a_million_updates_to_one_row_are_accurate_and_repeat(engine_name):
     same_bits(first, second)
 
 
+@pytest.mark.opencl_sample()
 @pytest.mark.slow
 def test_large_tensors(engine_name):
     check_embedding(engine_name, normal([5000, 300]), integers([9, 501], 5000), normal([9, 501, 300]).values)

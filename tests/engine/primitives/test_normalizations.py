@@ -148,6 +148,7 @@ def test_random_post_ops(engine_name):
         assert_within(dst, _attributes(op, arrays, before)["dst"], str(op))
 
 
+@pytest.mark.opencl_sample(0)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "dims", "layout"),

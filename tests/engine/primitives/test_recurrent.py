@@ -139,8 +139,8 @@ def test_empty_tensors(kind, empty):
     check("cpu", *drawn(Draw(0), {"kind": kind, "direction": "bidirectional_concat"}, sizes))
 
 
+@pytest.mark.opencl_sample()
 @pytest.mark.slow
-@pytest.mark.opencl_every(2)
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_large_sizes(engine_name, kind):
     op = {"kind": kind, "direction": "bidirectional_sum"}

@@ -31,10 +31,15 @@ EXERCISES = [
     ("tuned", f"{WORKLOAD}:exercise"),
     *(("tuned", f"tests.engine.primitives.{path.stem}:exercise") for path in KIND_TESTS),
 ]
-# Oclgrind takes about a minute to simulate each of these.
-LONG = [("general", f"{WORKLOAD}:exercise"), ("tuned", "tests.engine.primitives.test_recurrent:exercise")]
+# Oclgrind takes longest over these, and the others cover their skeletons.
+LONG = [
+    ("general", f"{WORKLOAD}:exercise"),
+    ("tuned", "tests.engine.primitives.test_attention:exercise"),
+    ("tuned", "tests.engine.primitives.test_recurrent:exercise"),
+]
 
 
+@pytest.mark.opencl_sample(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("tuning", ["tuned", "wide"])
 def test_small_tensors_on_the_paths_of_large_ones(tuning):

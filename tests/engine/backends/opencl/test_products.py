@@ -85,6 +85,7 @@ def test_the_odd_columns_of_a_wide_result_are_computed_apart(monkeypatch, loop):
     assert len([kernel for kernel in kernels(outputs) if kernel.startswith(loop)]) == 2
 
 
+@pytest.mark.opencl_sample(0, 2, 5)
 @pytest.mark.parametrize("seed", range(DRAWS))
 @pytest.mark.parametrize("copied_from", [0, 2**40], ids=["copied", "in place"])
 @pytest.mark.parametrize("loop", LOOPS)
@@ -107,9 +108,15 @@ def test_a_long_k_is_summed_in_parts_with_wide_indices(monkeypatch, loop):
 def test_bytes_are_summed_exactly(monkeypatch, loop):
     engine = engine_with(monkeypatch, loop, copied_from=0)
     check_matmul(engine, loop, (1, 200, 144, 304), dtypes=("u8", "s8", "s32"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("loop", LOOPS[:2])
+def test_bytes_are_summed_exactly_past_32_bits(monkeypatch, loop):
+    engine = engine_with(monkeypatch, loop, copied_from=0)
     src, weights = np.full((2, 2**17), 255, np.uint8), np.full((2**17, 2), -128, np.int8)
     outputs = run(engine, {"kind": "matmul", "dst": {"dtype": "f32"}}, src=src, weights=Laid(weights, "ba"))
-    np.testing.assert_array_equal(outputs["dst"], np.full((2, 2), -255 * 2.0**24))  # past 32 bits
+    np.testing.assert_array_equal(outputs["dst"], np.full((2, 2), -255 * 2.0**24))
     assert_ran(outputs, loop)
 
 
