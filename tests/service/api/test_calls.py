@@ -2,8 +2,9 @@
 
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
-from tests.service.api.test_pipelining import send
-from tests.service.helpers import Client, Session, data, framed, ok, refused, tensor, unframed
+
+from ..helpers import Client, Session, data, framed, ok, refused, tensor, unframed
+from .test_pipelining import send
 
 ONE = {"dims": [1]}
 SGD = {"kind": "sgd", "weights": ONE, "diff_weights": ONE}

@@ -3,7 +3,8 @@
 import json
 
 from tensorwire_service.api import execution
-from tests.service.helpers import FAILING, answer_on, data, eventually, linear, ok, refused, tensor
+
+from ..helpers import FAILING, answer_on, data, eventually, linear, ok, refused, tensor
 
 DOUBLE = {"ops": [linear("x", "x", 2)], "fetch": ["x"]}
 ADD_ONE = {"ops": [linear("x", "x", 1, 1)], "fetch": ["x"]}
