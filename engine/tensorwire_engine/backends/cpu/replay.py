@@ -44,7 +44,7 @@ class ProgramReplay(Replay):
     def _address(self, name: str, memory: Array) -> int:
         if len(memory) < self._ends[name]:  # the loops would go past it
             raise IndexError(f"{name} has {len(memory)} bytes, and a sweep spans {self._ends[name]}")
-        return addressof(c_char.from_buffer(memory))
+        return addressof(c_char.from_buffer(memory.data))
 
     def _run_natively(self, queue: Queue, addresses: array[int], start: int, stop: int, halt: Halt) -> int:
         if start == stop or self._starts[start] == NO_ROW:

@@ -92,7 +92,7 @@ class KernelLaunch(Launch):
         except (cl.RuntimeError, cl.LogicError) as error:  # the second is how NVIDIA's assembler refuses
             raise shared.explain(error) from None
         if shared.is_table_by_value:
-            self._constants: tuple[object, ...] = (*maps, self._table)
+            self._constants: tuple[Any, ...] = (*maps, self._table)
         else:
             self._constants = (*maps, cl.Buffer(shared.context, _TABLE_FLAGS, hostbuf=self._table))
 
