@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from tensorwire_engine import __version__
@@ -24,7 +25,7 @@ def create_app(service: Service) -> FastAPI:
         routes=[route for module in modules for route in module.router.routes],
         openapi_url=None,
         redirect_slashes=False,
-        exception_handlers={HTTPException: _no_such_route},
+        exception_handlers={HTTPException: _no_such_route, RequestValidationError: _bad_parameter},
     )
     app.add_middleware(execute.Shortcut)
     app.add_middleware(Gate, service=service)
@@ -39,3 +40,8 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
     response = problem(MalformedRequest(f"{path} takes {allowed}; got {request.method}"), 405, path)
     response.headers["Allow"] = allowed
     return response
+
+
+async def _bad_parameter(request: Request, error: RequestValidationError) -> Response:
+    causes = "; ".join(f"{' '.join(map(str, cause['loc']))}: {cause['msg']}" for cause in error.errors())
+    return problem(MalformedRequest(causes), path=request.scope["path"])
