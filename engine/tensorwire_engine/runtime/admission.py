@@ -60,6 +60,7 @@ class Admission:
         self.binding = binding
         self._start_build = start_build
         self._planned: list[_Planned] = []
+        self._bound_inputs: list[Tensor] = []
         self._before, self.written = binding.tensors, binding.written
         self.written.update(zip((entry.name for entry in request.inputs), uploads, strict=True))
         binding.use_names(self.written)
@@ -112,6 +113,7 @@ class Admission:
             if bound:
                 bound.checked.use.renew(work)
                 if not bound.checked.is_complete:
+                    self._bound_inputs += bound.tensors  # an earlier op of the request may write one
                     work.steps += self._complete(bound, primitive, op, constants)
             elif primitive.outline.preparations:
                 work.steps += constants.prepare(primitive, reads, op, work.use)
@@ -192,6 +194,7 @@ class Admission:
         lasting = {tensor for name, tensor in self.written.items() if name not in self._freed}
         lasting.update(fetch.converted for fetch in self._work.fetches)
         lasting.update(step.writes["dst"] for step in steps if step.prepares)
+        lasting.update(self._bound_inputs)
         last_use: dict[Tensor, Step] = {}
         for step in steps:
             for tensor in step.reads.values() if last_use else ():

@@ -162,8 +162,7 @@ class Binding:
     def _checked_anew(self, call: BoundCall, primitive: Primitive, args: dict[str, str]) -> BoundArguments | None:
         operation, expanded = primitive.operation, self.expanded(call, args)
         sources = {source for own in primitive.outline.preparations for source in own.sources.values()}
-        is_special = WORKSPACE in operation.arguments or operation.unchanged or not sources.issubset(call.args)
-        if is_special or not call.names.isdisjoint(self.written):
+        if WORKSPACE in operation.arguments or operation.unchanged or not sources.issubset(call.args):
             return None
         check_arguments(operation, expanded, self._find_all(expanded.values()))
         updates = {own: name for own, name in call.args.items() if own in operation.inputs and own in operation.written}
@@ -172,7 +171,9 @@ class Binding:
             return None
         checked = CheckedCall(primitive, call.args, args, state)
         self.use_names(checked.read_names)
-        bound = BoundArguments(checked, list(map(self.tensors.__getitem__, checked.read_names)), state)
+        bound = BoundArguments(
+            checked, [self.written.get(name) or self.tensors[name] for name in checked.read_names], state
+        )
         self._new_checked[call.serial, id(primitive)] = bound
         return bound
 
@@ -183,6 +184,8 @@ class Binding:
         """Programs that update the same tensors in the same way, such as those for different lengths, share a state."""
         names = frozenset(updates.values())
         in_place = frozenset(updates[argument] for argument in primitive.in_place.arguments if argument in updates)
+        if not names.isdisjoint(self.written):
+            return None
         some = [next(iter(names))]
         for state in self._new_states.holding_any(some) or self._binder.states.holding_any(some):
             if (state.is_new or state.is_checked_out) and (state.names, state.in_place) == (names, in_place):

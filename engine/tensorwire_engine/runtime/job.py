@@ -28,7 +28,7 @@ from .transfers import SMALL_BYTES, Download
 from .work import Fetched, Step, Work
 
 _COPIED_BYTES = 8 * SMALL_BYTES
-_BRIEF_SECONDS = 0.002
+_BRIEF_SECONDS = 0.005
 _NO_WORK = Work([])
 
 
@@ -184,7 +184,7 @@ class Job:
     def _check_bound_valid(self, step: Step, bound: BoundArguments) -> None:
         if not bound.checked.is_valid:
             self._check_valid(step, bound.reads())
-            bound.checked.is_valid = True
+            bound.checked.is_valid = all(tensor.written is not self._written for tensor in bound.tensors)
         if bound.state and bound.state.cause and step.op is not None:
             argument, name = next(iter(bound.checked.updates.items()))
             raise _invalid(name, bound.state.cause, argument)._in_op(step.op)
