@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler
 
@@ -14,8 +14,11 @@ from .docstrings import field_docstrings
 from .dtypes import DType
 from .errors import InvalidArguments
 from .layout import MAX_RANK, Dims, Layout, Tag, by_stride, parse_tag, row_major, strided_layout, tagged_layout
+from .symbolic import Symbol
 
 ANY = "any"
+_FIELDS_SET: set[str] = set()  # pydantic copies this before it adds to it, and nothing here reads it
+_EXACT = (int, Symbol)
 _MAX_ELEMENTS = 2**59  # keeps every offset in bytes inside a signed 64-bit integer
 
 
@@ -35,9 +38,9 @@ class MemoryDesc:
         format: str | Tag | None = None,
         strides: Iterable[int] | None = None,
     ) -> None:
-        self._dims: Dims = tuple(map(operator.index, dims))
+        self._dims: Dims = _sizes(dims)
         self._dtype = dtype if isinstance(dtype, DType) else DType(dtype)
-        self._strides: Dims | None = None if strides is None else tuple(map(operator.index, strides))
+        self._strides: Dims | None = None if strides is None else _sizes(strides)
         self._tag, self._layout = _laid_out(self._dims, format, self._strides)
         self._identity = self._dims, self._dtype, self._layout
         self._hash = hash(self._identity)
@@ -88,6 +91,10 @@ class MemoryDesc:
 
     def __repr__(self) -> str:
         return f"MemoryDesc({', '.join(f'{key}={value!r}' for key, value in self.to_json().items())})"
+
+
+def _sizes(numbers: Iterable[int]) -> Dims:
+    return tuple([number if type(number) in _EXACT else operator.index(number) for number in numbers])
 
 
 def identities(descs: Iterable[MemoryDesc]) -> list[object]:
@@ -157,6 +164,13 @@ class Model(BaseModel):
     """The base of everything that clients write as JSON."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @classmethod
+    def _unchecked(cls, fields: dict[str, Any]) -> Self:
+        """Takes every field, as it is. Several times faster than `model_construct`."""
+        model = cls.__new__(cls)
+        model.__setstate__({"__dict__": fields, "__pydantic_fields_set__": _FIELDS_SET})
+        return model
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler, /) -> dict[str, Any]:

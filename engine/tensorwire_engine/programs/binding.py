@@ -13,7 +13,8 @@ from ..primitives.contract.operation import WORKSPACE, Operation, resolve
 from ..primitives.contract.signature import Bindings, Undescribed
 from .kinds import parse_descriptor
 
-_LONGEST_CACHED = 16_384
+_LONGEST_SMALL, _LONGEST_LARGE = 2**14, 2**19  # characters
+_MOST_CACHED_OPS = 128
 
 
 class Described(Protocol):
@@ -25,26 +26,36 @@ class Described(Protocol):
         """Set on a workspace, by the operation that wrote it."""
 
 
-def resolve_json(fields: Any, bindings: Bindings | None = None) -> Operation:
+def resolve_json(fields: Any, bindings: Bindings | None = None, is_nested: bool = False) -> Operation:
     """Parses and resolves a descriptor. The result is cached by the JSON text and the bindings."""
+    is_program = isinstance(fields, dict) and fields.get("kind") == "program"
+    if is_program and isinstance(ops := fields.get("ops"), list) and len(ops) > _MOST_CACHED_OPS:
+        return resolve(parse_descriptor(fields), bindings, is_nested)
     text = json.dumps(fields)
     # Equal layouts may still differ in their axis order, which an output inherits.
-    spelled = tuple((name, desc, desc and (tag_of(desc), desc.strides)) for name, desc in (bindings or {}).items())
-    if len(text) + sum(len(name) for name, *_ in spelled) > _LONGEST_CACHED:
-        return resolve(parse_descriptor(fields), bindings)
-    return _resolve_text(text, spelled)
+    spelled = tuple([(name, desc, desc and (tag_of(desc), desc.strides)) for name, desc in (bindings or {}).items()])
+    length = len(text) + sum(map(len, bindings or ()))
+    if length > (_LONGEST_SMALL if is_program else _LONGEST_LARGE):
+        return resolve(parse_descriptor(fields), bindings, is_nested)
+    return (_resolve_small if length <= _LONGEST_SMALL else _resolve_large)(text, spelled, is_nested and is_program)
 
 
-@lru_cache(4096)
-def _resolve_text(text: str, spelled: tuple[tuple[str, MemoryDesc | None, object], ...]) -> Operation:
-    return resolve(parse_descriptor(json.loads(text)), {name: desc for name, desc, _ in spelled})
+def _resolve_text(text: str, spelled: tuple[tuple[str, MemoryDesc | None, object], ...], is_nested: bool) -> Operation:
+    return resolve(parse_descriptor(json.loads(text)), {name: desc for name, desc, _ in spelled}, is_nested)
 
 
-def resolve_inline(fields: Any, args: Mapping[str, str], tensors: Mapping[str, Described]) -> Operation:
+_resolve_small = lru_cache(4096)(_resolve_text)
+_resolve_large = lru_cache(16)(_resolve_text)
+"""For an op over all of a model's weights, which recurs in its program for every input shape."""
+
+
+def resolve_inline(
+    fields: Any, args: Mapping[str, str], tensors: Mapping[str, Described], is_nested: bool = False
+) -> Operation:
     """Resolves an op's own descriptor, taking what it leaves out from the tensors that `args` names."""
     bindings = {argument: tensors[name].desc if name in tensors else None for argument, name in args.items()}
     try:
-        return resolve_json(fields, bindings)
+        return resolve_json(fields, bindings, is_nested)
     except Undescribed as error:
         if error.argument and error.argument in args:
             raise _not_found(error.argument, args[error.argument]) from None

@@ -58,9 +58,10 @@ class Builder:
         """Adds an op, whose descriptor may leave out its inputs, and returns its outputs and `inout` arguments."""
         names = {argument: symbol.name for argument, symbol in args.items()}
         symbols = {symbol.name: symbol for symbol in args.values()}
-        operation = (
-            primitive if isinstance(primitive, Operation) else resolve_inline(primitive.to_json(), names, symbols)
-        )
+        if isinstance(primitive, Operation):
+            operation = primitive
+        else:
+            operation = resolve_inline(primitive.to_json(), names, symbols, is_nested=True)
         check_arguments(operation, names, symbols, any_layout=True)
         results = {}
         for argument, (desc, role) in operation.arguments.items():
@@ -73,7 +74,7 @@ class Builder:
                 if args[argument].name in self.inputs:
                     self._updates.setdefault(args[argument].name, args[argument].name)
         names |= {argument: symbol.name for argument, symbol in results.items()}
-        self._ops.append(ProgramOp.model_construct(primitive=operation, args=names, detach=detach))
+        self._ops.append(ProgramOp.of(operation, names, detach))
         return results
 
     def apply(self, primitive: Descriptor, /, **args: Symbol) -> Symbol:

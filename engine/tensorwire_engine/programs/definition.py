@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from ..core.errors import brief
-from ..core.memory import MemoryDesc, Model
+from ..core.errors import InvalidArguments, brief
+from ..core.memory import MemoryDesc, MemorySpec, Model, complete
+from ..core.structures import Shared
 from ..primitives import Descriptor
 from ..primitives.contract.fields import Memory
-from ..primitives.contract.operation import Operation
-from ..wire.request import Name
+from ..primitives.contract.operation import Operation, canonical_text
+from ..wire.request import Arguments, Name
+
+_SPELLED_OUT = {"dims", "dtype", "format"}
 
 
 def _descriptor(value: object) -> object:
@@ -21,10 +27,29 @@ def _descriptor(value: object) -> object:
     return value
 
 
+def _descriptor_or_index(value: object) -> object:
+    return value if type(value) is int or type(value) is Operation else _descriptor(value)
+
+
 def _by_name(value: object) -> object:
     if isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
         return dict.fromkeys(value)
-    return value
+    return {name: _quickly_parsed(spec) for name, spec in value.items()} if isinstance(value, dict) else value
+
+
+def _quickly_parsed(spec: Any) -> object:
+    """A model has hundreds of weights, in a few shapes. Any other spelling, and any fault, is left to pydantic."""
+    if type(spec) is dict and spec.keys() == _SPELLED_OUT and type(dims := spec["dims"]) is list:
+        with suppress(InvalidArguments, ValueError, TypeError):
+            return _parsed(spec["dtype"], spec["format"], *dims)
+    return spec
+
+
+@lru_cache(1024, typed=True)
+def _parsed(dtype: Any, format: Any, *dims: int) -> MemoryDesc:
+    if dtype is None or format is None:
+        raise ValueError("it depends on its place")
+    return complete(MemorySpec(dims=dims, dtype=dtype, format=format))
 
 
 Names = Annotated[Sequence[Name], AfterValidator(lambda names: tuple(sorted(set(names))))]
@@ -42,12 +67,43 @@ else:
 class ProgramOp(Model):
     """One op of a program."""
 
-    primitive: Annotated[Any, PlainValidator(_descriptor, json_schema_input_type=dict[str, Any])]
-    """A descriptor, which may leave out the memory descriptors of its inputs."""
-    args: dict[str, Name]
+    primitive: Annotated[Any, PlainValidator(_descriptor_or_index, json_schema_input_type=dict[str, Any] | int)]
+    """A descriptor, which may leave out the memory descriptors of its inputs, or the index of one in `primitives`.
+    `{"backward_of": n}` stands for the descriptor of the earlier op `ops[n]`, with the prop `backward`."""
+    args: Arguments
     """The value for each argument. After the op, the name of an `inout` argument stands for its new value."""
     detach: bool = False
     """No gradient passes through this op."""
+
+    @classmethod
+    def of(cls, operation: Operation, args: dict[str, str], detach: bool) -> ProgramOp:
+        """For names that are known to be valid."""
+        return cls._unchecked({"primitive": operation, "args": args, "detach": detach})
+
+
+class Listing(tuple[ProgramOp, ...], Shared):
+    """The ops of a resolved program, each with its `Operation`. Its forward and backward programs share one."""
+
+    @cached_property
+    def counts(self) -> Counter[Operation]:
+        """How many of the ops run each operation."""
+        return Counter([op.primitive for op in self])
+
+    @cached_property
+    def nested(self) -> dict[Operation, Listing]:
+        return {own: vars(own.descriptor)["ops"] for own in self.counts if own.descriptor.kind == "program"}
+
+    @cached_property
+    def count_unfolded(self) -> int:
+        return len(self) + sum(self.counts[own] * (ops.count_unfolded - 1) for own, ops in self.nested.items())
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((ops.depth for ops in self.nested.values()), default=0)
+
+    @cached_property
+    def canonical_text(self) -> str:
+        return canonical_text([_op_to_json(op, op.primitive.key) for op in self])
 
 
 class ProgramDefinition(Descriptor):
@@ -56,6 +112,8 @@ class ProgramDefinition(Descriptor):
     kind: Literal["program"] = "program"
     inputs: Tensors = Field(default_factory=dict)
     """A memory descriptor for each name. Inline, what is left out is that of the bound tensor."""
+    primitives: tuple[Annotated[Any, PlainValidator(_descriptor, json_schema_input_type=dict[str, Any])], ...] = ()
+    """Descriptors that `ops` name by index, so that repeated layers spell each one once."""
     ops: Ops = ()
     """In order. Each name is assigned once."""
     outputs: Tensors = Field(default_factory=dict)
@@ -77,7 +135,23 @@ class ProgramDefinition(Descriptor):
 
     def to_json(self) -> dict[str, Any]:
         fields = Descriptor.to_json(self.model_copy(update={"ops": ()}))
-        return fields | {"ops": [_op_to_json(op) for op in self._ops]}
+        return fields | {"ops": [_op_to_json(op, _primitive_to_json(op.primitive)) for op in vars(self)["ops"]]}
+
+    def _to_short_json(self) -> dict[str, Any]:
+        """Of a resolved program. Spells each distinct operation once, and a nested backward program not at all."""
+        indices: dict[Operation, int] = {}
+        forwards: dict[int, int] = {}
+        ops = []
+        for place, op in enumerate(self._ops):
+            if (listing := self._ops.nested.get(op.primitive)) is not None:
+                first = forwards.setdefault(id(listing), place)
+                if _is_backward_of(op.primitive.descriptor, self._ops[first].primitive.descriptor) and first != place:
+                    ops.append(_op_to_json(op, {"backward_of": first}))
+                    continue
+            ops.append(_op_to_json(op, indices.setdefault(op.primitive, len(indices))))
+        fields = Descriptor.to_json(self.model_copy(update={"ops": ()}))
+        primitives = [own.descriptor._to_short_json() if own in self._ops.nested else own.json for own in indices]
+        return fields | {"primitives": primitives, "ops": ops}
 
     # The rest is for a resolved program, whose ops hold operations and whose tensors have whole descriptors.
 
@@ -101,21 +175,27 @@ class ProgramDefinition(Descriptor):
 
     def _unfolded(self) -> Iterator[Operation]:
         for op in self._ops:
-            nested = op.primitive.descriptor
-            yield from nested._unfolded() if isinstance(nested, ProgramDefinition) else [op.primitive]
+            yield from op.primitive.descriptor._unfolded() if op.primitive in self._ops.nested else [op.primitive]
 
     @property
-    def _ops(self) -> tuple[ProgramOp, ...]:
-        ops: tuple[ProgramOp, ...] = vars(self)["ops"]
+    def _ops(self) -> Listing:
+        ops: Listing = vars(self)["ops"]
         return ops
 
     @property
     def _depth(self) -> int:
-        nested = (op.primitive.descriptor for op in self._ops)
-        return 1 + max((inner._depth for inner in nested if isinstance(inner, ProgramDefinition)), default=0)
+        return self._ops.depth
 
 
-def _op_to_json(op: ProgramOp) -> dict[str, Any]:
-    primitive = op.primitive.descriptor if isinstance(op.primitive, Operation) else op.primitive
-    fields = primitive if isinstance(primitive, dict) else primitive.to_json()
-    return {"primitive": fields, "args": op.args} | ({"detach": True} if op.detach else {})
+def _is_backward_of(backward: Descriptor, forward: Descriptor) -> bool:
+    return vars(backward) == vars(forward) | {"prop": "backward"}
+
+
+def _op_to_json(op: ProgramOp, primitive: object) -> dict[str, Any]:
+    fields = {"primitive": primitive, "args": op.args}
+    return fields | {"detach": True} if op.detach else fields
+
+
+def _primitive_to_json(primitive: Operation | Descriptor | dict[str, Any] | int) -> object:
+    own = primitive.descriptor if isinstance(primitive, Operation) else primitive
+    return own.to_json() if isinstance(own, Descriptor) else own

@@ -57,9 +57,11 @@ class Program(ProgramDefinition):
             return
         if not signature.forward and not self.wrt:
             raise InvalidArguments("wrt: a backward program needs the inputs whose gradients it is to give")
-        training = training_of(program)
-        signature.unchanged = training.inputs_read
-        declare(WORKSPACE, MemoryDesc([training.workspace_bytes], DType.U8), "output" if signature.forward else "input")
+        # Nested, a program has no workspace in memory, and is differentiated when the enclosing one is planned.
+        training = None if signature.is_nested else training_of(program)
+        signature.unchanged = training.inputs_read if training else ()
+        workspace = MemoryDesc([training.workspace_bytes if training else 0], DType.U8)
+        declare(WORKSPACE, workspace, "output" if signature.forward else "input")
         if not signature.forward:
             for name in program._differentiated:
                 declare(f"diff_{name}", program._output_gradient(name), "input")
@@ -69,6 +71,6 @@ class Program(ProgramDefinition):
     def _check_size(self) -> None:
         if self._depth > MAX_DEPTH:
             raise LimitExceeded(f"programs nest at most {MAX_DEPTH} deep", limit=MAX_DEPTH)
-        if (count := sum(1 for _ in self._unfolded())) > MAX_UNFOLDED_OPS:
+        if (count := self._ops.count_unfolded) > MAX_UNFOLDED_OPS:
             detail = f"a program has at most {MAX_UNFOLDED_OPS:,} ops, nested ones included; got {count:,}"
             raise LimitExceeded(detail, limit=MAX_UNFOLDED_OPS)

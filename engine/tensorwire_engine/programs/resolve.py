@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from operator import is_
+from typing import Any
 
 from ..core.errors import InvalidArguments, TensorwireError, brief, invalid
 from ..core.layout import channels_last
-from ..core.memory import ANY, MemoryDesc, MemorySpec, complete
+from ..core.memory import ANY, MemoryDesc, MemorySpec, complete, tag_of
 from ..primitives import Descriptor
-from ..primitives.contract.operation import WORKSPACE, Operation
+from ..primitives.contract.operation import WORKSPACE, Operation, resolve
 from ..primitives.contract.signature import Bindings, Undescribed
 from .binding import check_arguments, resolve_inline
-from .definition import ProgramDefinition, ProgramOp
+from .definition import Listing, ProgramDefinition, ProgramOp
 
 
-class _ValueInfo(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class _ValueInfo:
     desc: MemoryDesc
     workspace_key: str | None = None
     has_explicit_layout: bool = False
@@ -26,16 +29,8 @@ class _ValueInfo(NamedTuple):
 def resolved_fields(program: ProgramDefinition, bindings: Bindings) -> dict[str, object]:
     """Returns the completed fields. Names are sorted, so that the order in which they were given changes no plan."""
     inputs = {name: _input(program, name, spec, bindings.get(name)) for name, spec in _named(program.inputs)}
-    values = {name: _ValueInfo(desc) for name, desc in inputs.items()}
-    changed: set[str] = set()
-    ops = []
-    for index, op in enumerate(program._ops):
-        try:
-            operation = _resolve_op(program, op, values)
-        except TensorwireError as error:
-            raise _in_program(error._in_op(index)) from None
-        ops.append(ProgramOp.model_construct(primitive=operation, args=op.args, detach=op.detach))
-        changed.update(name for argument, name in op.args.items() if operation.arguments[argument].role == "inout")
+    resolver = _Resolver(program, inputs)
+    ops, values, changed = resolver.listing(), resolver.values, resolver.changed
 
     outputs = {name: _output(name, spec, inputs, values) for name, spec in _named(program.outputs)}
     updates = dict(sorted(({name: name for name in changed if name in inputs} | program.updates).items()))
@@ -48,7 +43,7 @@ def resolved_fields(program: ProgramDefinition, bindings: Bindings) -> dict[str,
     _check_among("wrt", program.wrt, _floating(inputs), "floating inputs")
     _check_among("of", program.of or (), _floating(outputs), "floating outputs")
     of = None if program.of == tuple(_floating(outputs)) else program.of
-    fields = {"inputs": inputs, "ops": tuple(ops), "outputs": outputs, "updates": updates, "of": of}
+    fields = {"inputs": inputs, "primitives": (), "ops": ops, "outputs": outputs, "updates": updates, "of": of}
     return fields | {
         "diff_outputs": _output_gradients(program, outputs, bindings) if program.prop == "backward" else {}
     }
@@ -85,7 +80,7 @@ def _input(
     elif bound is None and spec.dims is None:
         raise Undescribed(f"{name}: the program's inputs give no dims, and no bound tensor shows them", argument=name)
     if spec.format == ANY:
-        is_image = not bound and any(_convolves(op, name) for op in program._ops)
+        is_image = not bound and any(_convolves(program, op, name) for op in program._ops)
         spec = spec.model_copy(update={"format": str(channels_last(len(spec.dims or ()))) if is_image else None})
     try:
         return complete(spec, bound)
@@ -93,33 +88,100 @@ def _input(
         raise InvalidArguments(f"inputs.{name}: {error.detail}") from None
 
 
-def _convolves(op: ProgramOp, name: str) -> bool:
-    return op.args.get("src") == name and _fields(op.primitive).get("kind") in ("convolution", "deconvolution")
+def _convolves(program: ProgramDefinition, op: ProgramOp, name: str) -> bool:
+    if op.args.get("src") != name:
+        return False
+    return _fields(_primitive_of(program, op)).get("kind") in ("convolution", "deconvolution")
 
 
-def _resolve_op(program: ProgramDefinition, op: ProgramOp, values: dict[str, _ValueInfo]) -> Operation:
-    """Resolves the op, and adds what it writes to `values`."""
-    operation, fields = op.primitive, {}
-    if not isinstance(operation, Operation) or _inherited(program, _fields(operation, shallow=True)):
-        fields = _fields(operation)
-        operation = resolve_inline(fields | _inherited(program, fields), op.args, values)
-    check_arguments(operation, op.args, values, any_layout=True)
-    is_program = isinstance(operation.descriptor, ProgramDefinition)
-    for argument, name in op.args.items():
-        desc, role = operation.arguments[argument]
-        is_workspace = argument == WORKSPACE and operation.descriptor.prop != "forward_inference"
-        if role != "output" and values[name].is_nested_workspace != (is_program and is_workspace):
-            raise invalid(argument, _STAYS_INSIDE)
-        if role == "output" and name in values:
+def _primitive_of(program: ProgramDefinition, op: ProgramOp) -> Any:
+    if type(index := op.primitive) is not int:
+        return op.primitive
+    if not 0 <= index < len(program.primitives):
+        raise InvalidArguments(f"primitive: the program has {len(program.primitives)} primitives, got {brief(index)}")
+    return program.primitives[index]
+
+
+class _Resolver:
+    """Resolves a program's ops in order. An op that repeats an earlier one, on values alike, costs one look-up."""
+
+    def __init__(self, program: ProgramDefinition, inputs: Mapping[str, MemoryDesc]) -> None:
+        self._program = program
+        self._infos: dict[Hashable, _ValueInfo] = {}
+        self._known: dict[Hashable, tuple[Operation, list[tuple[str, _ValueInfo]]]] = {}
+        self._ops: list[ProgramOp] = []
+        self.values = {name: self._info(desc) for name, desc in inputs.items()}
+        self.changed: set[str] = set()
+        """The names that are bound to an `inout` argument."""
+
+    def listing(self) -> Listing:
+        given = self._program._ops
+        for index, op in enumerate(given):
+            try:
+                operation = self._add(op)
+            except TensorwireError as error:
+                raise _in_program(error._in_op(index)) from None
+            self._ops.append(op if operation is op.primitive else ProgramOp.of(operation, op.args, op.detach))
+        return given if type(given) is Listing and all(map(is_, given, self._ops)) else Listing(self._ops)
+
+    def _add(self, op: ProgramOp) -> Operation:
+        args, values, primitive = op.args, self.values, _primitive_of(self._program, op)
+        key = id(primitive), *args, *map(values.get, args.values())
+        if known := self._known.get(key):
+            operation, results = known
+            for argument, info in results:
+                self._assign(argument, args[argument], info)
+            return operation
+        operation = self._check(op, primitive)
+        roles = {argument: operation.arguments[argument].role for argument in args}
+        if inouts := [args[argument] for argument, role in roles.items() if role == "inout"]:
+            self.changed.update(inouts)
+        else:
+            self._known[key] = operation, [(own, values[args[own]]) for own, role in roles.items() if role == "output"]
+        return operation
+
+    def _check(self, op: ProgramOp, primitive: Any) -> Operation:
+        """Resolves the op, and adds what it writes to `values`."""
+        values, (operation, fields) = self.values, self._operation(op, primitive)
+        check_arguments(operation, op.args, values, any_layout=True)
+        is_program = operation.descriptor.kind == "program"
+        for argument, name in op.args.items():
+            desc, role = operation.arguments[argument]
+            is_workspace = argument == WORKSPACE and operation.descriptor.prop != "forward_inference"
+            if role != "output" and values[name].is_nested_workspace != (is_program and is_workspace):
+                raise invalid(argument, _STAYS_INSIDE)
+            if role == "output":
+                spec = fields.get(argument)
+                is_explicit = isinstance(spec, Mapping) and (spec.get("format") not in (None, ANY) or "strides" in spec)
+                key = operation.workspace_key if is_workspace else None
+                self._assign(argument, name, self._info(desc, key, is_explicit, is_program and is_workspace))
+        return operation
+
+    def _operation(self, op: ProgramOp, primitive: Any) -> tuple[Operation, Mapping[str, Any]]:
+        """Also gives the fields as they were written."""
+        if isinstance(primitive, dict) and primitive.keys() == {"backward_of"}:
+            return self._backward_of(primitive["backward_of"], op), {}
+        if isinstance(primitive, Operation) and not _inherited(self._program, _fields(primitive, shallow=True)):
+            return primitive, {}
+        fields = _fields(primitive)
+        return resolve_inline(fields | _inherited(self._program, fields), op.args, self.values, is_nested=True), fields
+
+    def _backward_of(self, index: object, op: ProgramOp) -> Operation:
+        if type(index) is not int or not 0 <= index < len(self._ops):
+            raise InvalidArguments(f"backward_of: needs the index of an earlier op, got {brief(index)}")
+        backward = self._ops[index].primitive.descriptor.model_copy(update={"prop": "backward"})
+        bindings = {own: self.values[name].desc if name in self.values else None for own, name in op.args.items()}
+        return resolve(backward, bindings, is_nested=True)
+
+    def _assign(self, argument: str, name: str, info: _ValueInfo) -> None:
+        if name in self.values:
             raise invalid(argument, f"{brief(name)} is assigned twice; in a program each name is assigned once")
-        if role == "output":
-            spec = fields.get(argument)
-            has_explicit_layout = isinstance(spec, Mapping) and (
-                spec.get("format") not in (None, ANY) or "strides" in spec
-            )
-            key = operation.workspace_key if is_workspace else None
-            values[name] = _ValueInfo(desc, key, has_explicit_layout, is_nested_workspace=is_program and is_workspace)
-    return operation
+        self.values[name] = info
+
+    def _info(self, desc: MemoryDesc, *details: Any) -> _ValueInfo:
+        """One object for values alike, so that it can stand for them in a key."""
+        key = desc, tag_of(desc), desc.strides, *details
+        return self._infos.get(key) or self._infos.setdefault(key, _ValueInfo(desc, *details))
 
 
 _STAYS_INSIDE = "the workspace of a nested program is for its backward alone, which must be an op of the same program"

@@ -29,13 +29,17 @@ def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any
     @functools.wraps(function)
     def with_gradient(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         scope = scope_of("value_and_grad", (params, args, kwargs))
-        both: tuple[Any, Any] = scope.together(lambda: _differentiate(function, params, args, kwargs))
+        is_nested = isinstance(scope, Trace)
+        both: tuple[Any, Any] = scope.together(lambda: _differentiate(function, params, args, kwargs, is_nested))
         return both
 
     return with_gradient
 
 
-def _differentiate(function: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _differentiate(
+    function: Callable[..., Any], params: Any, args: Any, kwargs: Any, is_nested: bool
+) -> tuple[Any, Any]:
+    """Within a traced function, an op without a gradient is reported when the server builds that. Otherwise here."""
     outer = TRACE.get()
     assert outer
     trace = Trace(outer)
@@ -62,8 +66,8 @@ def _differentiate(function: Callable[..., Any], params: Any, args: Any, kwargs:
     returned = trace.returned(result)
     loss_name = returned.names[0]
 
-    forward = trace.operation(prop="forward_training", wrt=wrt, of=[loss_name])
-    backward = resolve(forward.descriptor.model_copy(update={"prop": "backward"}))
+    forward = trace.operation(prop="forward_training", wrt=wrt, of=[loss_name], is_nested=is_nested)
+    backward = resolve(forward.descriptor.model_copy(update={"prop": "backward"}), is_nested=is_nested)
     arguments = trace.arguments()
     outputs = outer.run(forward, arguments)
     seed = functions.full_like(outputs[loss_name], 1)

@@ -125,9 +125,10 @@ class Trace(Scope):
                 self._outputs[names[place]] = own._symbol
         return Returned([None if place in names else leaf for place, leaf in enumerate(leaves)], structure, names)
 
-    def operation(self, constants: Iterable[str] = (), **fields: Any) -> Operation:
+    def operation(self, constants: Iterable[str] = (), is_nested: bool = False, **fields: Any) -> Operation:
         program = self._builder.program(self._outputs, **fields)
-        return resolve(program.model_copy(update={"constants": tuple(sorted({*constants} - self._builder.updated))}))
+        program = program.model_copy(update={"constants": tuple(sorted({*constants} - self._builder.updated))})
+        return resolve(program, is_nested=is_nested)
 
     def release(self) -> None:
         """Lets go of the tensors from outside now, since a reference cycle would hold their memory for longer."""

@@ -40,6 +40,10 @@ class Descriptor(CommonFields):
         """The descriptor as the HTTP API takes it."""
         return dict(to_json(self))
 
+    def _to_short_json(self) -> dict[str, Any]:
+        """The same for a resolved descriptor, in its shortest spelling."""
+        return self.to_json()
+
     def _declare(self, signature: Signature) -> None:
         """Checks the kind's rules, and states its tensors and which of them this prop reads and writes."""
         raise NotImplementedError

@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from json.encoder import encode_basestring_ascii
 from typing import Any, TypeVar
 
 from ...core.dtypes import DType, accumulator
 from ...core.errors import InvalidArguments
 from ...core.memory import MemoryDesc, Model, identities, layout_of
+from ...core.structures import Shared
+from ...core.symbolic import Symbol
 from .attribute_rules import ATTRIBUTES, declare_attributes, refuse_foreign_attributes
 from .descriptor import Descriptor
 from .fields import changed_fields, f32
@@ -22,7 +25,7 @@ _M = TypeVar("_M", bound=Model)
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class Operation(Shared):
     descriptor: Descriptor
     """Canonical, with a whole `MemoryDesc` in the field of every tensor that it has."""
     arguments: dict[str, Argument]
@@ -62,6 +65,11 @@ class Operation:
         """What a forward and a backward operation must share, for one to read the workspace of the other."""
         return workspace_key(self.descriptor)
 
+    @cached_property
+    def json(self) -> dict[str, Any]:
+        """The descriptor's `to_json()`. Shared, so it must not be changed."""
+        return self.descriptor.to_json()
+
     def id_on(self, engine_id: str) -> str:
         return hashlib.sha256(f"{engine_id} {self.key}".encode()).hexdigest()
 
@@ -75,12 +83,12 @@ def workspace_key(descriptor: Descriptor) -> str:
     return _digest(shared)
 
 
-def resolve(descriptor: Descriptor, bindings: Bindings | None = None) -> Operation:
-    """`bindings` shows the inputs that the descriptor leaves out."""
+def resolve(descriptor: Descriptor, bindings: Bindings | None = None, is_nested: bool = False) -> Operation:
+    """`bindings` shows the inputs that the descriptor leaves out. `is_nested` says that it is an op of a program."""
     rounded = _in_f32(descriptor, descriptor._elements)
-    operation = _resolved(rounded, bindings or {})
+    operation = _resolved(rounded, bindings or {}, is_nested)
     keeps_digits = rounded is not descriptor and operation.real is DType.F64
-    return _resolved(descriptor, bindings or {}) if keeps_digits else operation
+    return _resolved(descriptor, bindings or {}, is_nested) if keeps_digits else operation
 
 
 def _in_f32(model: _M, skipped: tuple[str, ...] = ()) -> _M:
@@ -94,8 +102,8 @@ def _in_f32(model: _M, skipped: tuple[str, ...] = ()) -> _M:
     return model.model_copy(update=changes) if changes else model
 
 
-def _resolved(descriptor: Descriptor, bindings: Bindings) -> Operation:
-    signature = Signature(descriptor, bindings)
+def _resolved(descriptor: Descriptor, bindings: Bindings, is_nested: bool) -> Operation:
+    signature = Signature(descriptor, bindings, is_nested)
     if not signature.forward:
         if descriptor.prop not in descriptor._backward_props:
             props = ", ".join(["forward_inference", "forward_training", *descriptor._backward_props])
@@ -119,6 +127,8 @@ def _spelled(value: object) -> object:
         return value.dims, value.dtype, layout_of(value)
     if isinstance(value, Operation):
         return value.key
+    if type(value) is Symbol:
+        return repr(value)
     assert isinstance(value, Model)
     return changed_fields(value)
 
@@ -126,5 +136,20 @@ def _spelled(value: object) -> object:
 _CANONICAL = json.JSONEncoder(sort_keys=True, check_circular=False, default=_spelled)
 
 
+def canonical_text(value: Any) -> str:
+    """The JSON that keys are digests of. The long parts of a program keep their own, as `canonical_text`."""
+    if type(value) is MemoryDesc:
+        return _desc_text(value)
+    if type(value) is dict:
+        entries = (f"{encode_basestring_ascii(name)}: {canonical_text(value[name])}" for name in sorted(value))
+        return "{" + ", ".join(entries) + "}"
+    if type(value) is str:
+        return encode_basestring_ascii(value)
+    return value.canonical_text if hasattr(type(value), "canonical_text") else _CANONICAL.encode(value)
+
+
+_desc_text = lru_cache(4096)(_CANONICAL.encode)
+
+
 def _digest(fields: dict[str, Any]) -> str:
-    return hashlib.sha256(_CANONICAL.encode(fields).encode()).hexdigest()
+    return hashlib.sha256(canonical_text(fields).encode()).hexdigest()

@@ -49,9 +49,11 @@ class Undescribed(InvalidArguments):
 
 
 class Signature:
-    def __init__(self, descriptor: CommonFields, bindings: Bindings) -> None:
+    def __init__(self, descriptor: CommonFields, bindings: Bindings, is_nested: bool = False) -> None:
         self._descriptor = descriptor
         self.bindings = bindings
+        self.is_nested = is_nested
+        """Whether the descriptor is that of an op of a program."""
         self.kind = descriptor.kind
         self.forward = descriptor.prop.startswith("forward")
         self.training = descriptor.prop == "forward_training"
