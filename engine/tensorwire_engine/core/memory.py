@@ -58,7 +58,7 @@ class MemoryDesc:
     @property
     def format(self) -> str | None:
         """The layout as a tag in the letters a, b, c...; None where it was given as strides."""
-        return str(self._tag) if self._strides is None else None
+        return _text(self._tag) if self._strides is None else None
 
     @property
     def strides(self) -> Dims | None:
@@ -91,6 +91,9 @@ class MemoryDesc:
 
     def __repr__(self) -> str:
         return f"MemoryDesc({', '.join(f'{key}={value!r}' for key, value in self.to_json().items())})"
+
+
+_text = lru_cache(1024)(Tag.__str__)
 
 
 def _sizes(numbers: Iterable[int]) -> Dims:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any
 
 from ..core.dtypes import DType
 from ..core.errors import InvalidArguments, brief
 from ..core.memory import MemoryDesc
 from ..primitives import Binary, Descriptor, Fill, Iota, Reorder, Slice
-from ..primitives.contract.operation import WORKSPACE, Operation
+from ..primitives.contract.operation import WORKSPACE, Operation, resolve
 from .binding import check_arguments, resolve_inline
 from .definition import ProgramOp
 from .model import Program
@@ -77,9 +78,14 @@ class Builder:
         self._ops.append(ProgramOp.of(operation, names, detach))
         return results
 
-    def apply(self, primitive: Descriptor, /, **args: Symbol) -> Symbol:
+    def apply(self, primitive: Descriptor | Operation, /, **args: Symbol) -> Symbol:
         """Adds an op, and returns its `dst`."""
         return self.call(primitive, detach=False, **args)["dst"]
+
+    @property
+    def last_operation(self) -> Operation:
+        operation: Operation = self._ops[-1].primitive
+        return operation
 
     def update(self, input: Symbol, value: Symbol) -> None:
         """The input takes this value when the program ends."""
@@ -102,8 +108,8 @@ class Builder:
             self._seeds = self.apply(Binary(algorithm="add"), src=self.apply(steps), src_1=seed)
         self._draws += 1
         if not isinstance(probability, Symbol):
-            probability = self.apply(Fill(value=probability, dst={"dims": [1]}))
-        own = self.apply(Slice(starts=[index], stops=[index + 1]), src=self._seeds)
+            probability = self.apply(_fill(probability))
+        own = self.apply(_seed_at(index), src=self._seeds)
         return {"dropout_probability": probability, "dropout_seed": own, "dropout_offset": offset}
 
     def program(self, outputs: Mapping[str, Symbol], **fields: Any) -> Program:
@@ -119,3 +125,13 @@ class Builder:
             constants=[name for name in self._constants if name not in self._updates],
             **fields,
         )
+
+
+@lru_cache(256, typed=True)
+def _fill(probability: float) -> Operation:
+    return resolve(Fill(value=probability, dst={"dims": [1]}))
+
+
+@cache
+def _seed_at(index: int) -> Operation:
+    return resolve(Slice(starts=[index], stops=[index + 1], src=MemoryDesc([_SEEDS_AT_ONCE], DType.S64)))

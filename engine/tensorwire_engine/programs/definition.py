@@ -84,6 +84,9 @@ class ProgramOp(Model):
 class Listing(tuple[ProgramOp, ...], Shared):
     """The ops of a resolved program, each with its `Operation`. Its forward and backward programs share one."""
 
+    checked: Any = None
+    """What `resolve.py` found when it checked them."""
+
     @cached_property
     def counts(self) -> Counter[Operation]:
         """How many of the ops run each operation."""

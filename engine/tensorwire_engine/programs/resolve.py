@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.errors import InvalidArguments, TensorwireError, brief, invalid
 from ..core.layout import channels_last
@@ -29,8 +28,7 @@ class _ValueInfo:
 def resolved_fields(program: ProgramDefinition, bindings: Bindings) -> dict[str, object]:
     """Returns the completed fields. Names are sorted, so that the order in which they were given changes no plan."""
     inputs = {name: _input(program, name, spec, bindings.get(name)) for name, spec in _named(program.inputs)}
-    resolver = _Resolver(program, inputs)
-    ops, values, changed = resolver.listing(), resolver.values, resolver.changed
+    ops, values, changed = _resolved_ops(program, inputs)
 
     outputs = {name: _output(name, spec, inputs, values) for name, spec in _named(program.outputs)}
     updates = dict(sorted(({name: name for name in changed if name in inputs} | program.updates).items()))
@@ -102,6 +100,26 @@ def _primitive_of(program: ProgramDefinition, op: ProgramOp) -> Any:
     return program.primitives[index]
 
 
+class _Checked(NamedTuple):
+    """What a listing was resolved for, and what follows from it."""
+
+    context: object
+    values: dict[str, _ValueInfo]
+    changed: set[str]
+
+
+def _resolved_ops(
+    program: ProgramDefinition, inputs: Mapping[str, MemoryDesc]
+) -> tuple[Listing, Mapping[str, _ValueInfo], set[str]]:
+    """A backward program that is a copy of a resolved forward one has nothing new to check."""
+    ops, context = program._ops, (inputs, program.compute_dtype, program.fuse)
+    if type(ops) is not Listing or ops.checked is None or ops.checked.context != context:
+        resolver = _Resolver(program, inputs)
+        ops = resolver.listing()
+        ops.checked = _Checked(context, resolver.values, resolver.changed)
+    return ops, ops.checked.values, ops.checked.changed
+
+
 class _Resolver:
     """Resolves a program's ops in order. An op that repeats an earlier one, on values alike, costs one look-up."""
 
@@ -115,14 +133,13 @@ class _Resolver:
         """The names that are bound to an `inout` argument."""
 
     def listing(self) -> Listing:
-        given = self._program._ops
-        for index, op in enumerate(given):
+        for index, op in enumerate(self._program._ops):
             try:
                 operation = self._add(op)
             except TensorwireError as error:
                 raise _in_program(error._in_op(index)) from None
             self._ops.append(op if operation is op.primitive else ProgramOp.of(operation, op.args, op.detach))
-        return given if type(given) is Listing and all(map(is_, given, self._ops)) else Listing(self._ops)
+        return Listing(self._ops)
 
     def _add(self, op: ProgramOp) -> Operation:
         args, values, primitive = op.args, self.values, _primitive_of(self._program, op)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from tensorwire_engine.core.errors import InvalidArguments, brief
@@ -69,6 +71,14 @@ class Returned(NamedTuple):
         return unflatten(leaves, self.structure)
 
 
+class Entry(NamedTuple):
+    """One step of a trace. `call` takes it again, with other tensors for `args`."""
+
+    call: Callable[[dict[str, Any]], Mapping[str, AnyTensor]]
+    args: Mapping[str, Any]
+    results: Mapping[str, AnyTensor]
+
+
 class Trace(Scope):
     """A program under construction. A tensor from outside becomes one of its inputs when an op first uses it.
 
@@ -88,6 +98,16 @@ class Trace(Scope):
         self._stand_ins: dict[Slot | int, Traced] = {}
         self._input_of: dict[int, Symbol] = {}
         self._outputs: dict[str, Symbol] = {}
+        self._log: list[Entry] | None = None
+
+    @contextmanager
+    def logging(self) -> Iterator[list[Entry]]:
+        """Lists the ops and the dropout draws that are added inside the block."""
+        self._log = []
+        try:
+            yield self._log
+        finally:
+            self._log = None
 
     def call(self, body: Callable[[], Any]) -> Any:
         token = TRACE.set(self)
@@ -142,7 +162,10 @@ class Trace(Scope):
     def run(self, op: Descriptor | Operation, args: Mapping[str, Any], detach: bool = False) -> dict[str, AnyTensor]:
         symbols = {argument: self.stand_in(tensor)._symbol for argument, tensor in args.items()}
         results = self._builder.call(op, detach=detach, **symbols)
-        return {name: args[name] if name in args else Traced(self, symbol) for name, symbol in results.items()}
+        tensors = {name: args[name] if name in args else Traced(self, symbol) for name, symbol in results.items()}
+        if self._log is not None:
+            self._log.append(Entry(partial(self.run, self._builder.last_operation, detach=detach), args, tensors))
+        return tensors
 
     def constant(self, values: Any, desc: MemoryDesc) -> AnyTensor:
         return self.stand_in(self._parent.constant(values, desc))
@@ -153,7 +176,12 @@ class Trace(Scope):
     def dropout_arguments(self, probability: float | AnyTensor) -> dict[str, AnyTensor]:
         self.sources |= self.dropout_feeds()
         given = self.stand_in(probability)._symbol if isinstance(probability, Tensor) else probability
-        return {name: Traced(self, symbol) for name, symbol in self._builder.dropout_arguments(given).items()}
+        tensors: dict[str, AnyTensor] = {
+            name: Traced(self, symbol) for name, symbol in self._builder.dropout_arguments(given).items()
+        }
+        if self._log is not None:
+            self._log.append(Entry(lambda args: self.dropout_arguments(**args), {"probability": probability}, tensors))
+        return tensors
 
     def assign(self, target: Any, value: Any) -> None:
         own = self.stand_in(target)

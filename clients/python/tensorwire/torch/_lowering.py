@@ -6,7 +6,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -15,7 +15,9 @@ from torch.fx.node import map_aggregate
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from tensorwire_engine.programs import functions
 
+from .._tracing.trace import Trace
 from ._dtypes import stored_as
+from ._repeats import Repeats
 from ._rules import ON_NUMBERS, RULES, is_assertion
 from ._values import Constant, Constants, Value
 
@@ -35,6 +37,23 @@ _PRODUCTS = {"addmm", "bmm", "convolution", "dot", "linear", "matmul", "mm", "mv
 _SMOOTH = {"_log_softmax", "_softmax", "elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "silu", "softplus"}
 
 
+class _Ruled(NamedTuple):
+    """A node that a rule writes."""
+
+    key: int
+    """Equal for nodes that differ only in their operands."""
+    operands: list[Node]
+    arguments: list[Any]
+
+    @classmethod
+    def of(cls, node: Node, keys: dict[str, int]) -> _Ruled:
+        operands: list[Node] = []
+        arguments = _arguments(node)
+        literals = map_arg(arguments, lambda own: operands.append(own) or ...)  # type: ignore[func-returns-value]
+        dtypes = map_aggregate(node.meta.get("val"), lambda own: getattr(own, "dtype", None))
+        return cls(keys.setdefault(repr((node.target, literals, dtypes)), len(keys)), operands, arguments)
+
+
 class Lowering:
     """The nodes that a graph's results and assertions need. `known` has the values of the constant placeholders."""
 
@@ -50,6 +69,12 @@ class Lowering:
         self._refuse_unsupported()
         for node in self._nodes:
             _refuse_whole_numbers(node)
+        keys: dict[str, int] = {}
+        self._ruled = {
+            node: _Ruled.of(node, keys)
+            for node in self._nodes
+            if node.target in RULES and node not in self._folded and node.target not in (*ON_NUMBERS, *_DRAWS)
+        }
 
     def _refuse_unsupported(self) -> None:
         """A number that is read from a tensor may reach an assertion, but no other operator and no result."""
@@ -73,24 +98,28 @@ class Lowering:
 
         def operand(node: Node) -> Any:
             if node not in lifted:
-                lifted[node] = map_aggregate(values[node], lift)
+                lifted[node] = values[node] if type(values[node]) is Value else map_aggregate(values[node], lift)
             return lifted[node]
 
         def lift(value: Any) -> Any:
             return Constant(constants, value) if isinstance(value, torch.Tensor) else value
 
+        def apply_rule() -> Any:
+            return _applied(node, map_arg(self._ruled[node].arguments, operand))
+
+        repeats = Repeats(cast(Trace, constants.session._scope))
         for node in self._nodes:
             try:
-                if node in self._folded or node.target is operator.getitem:
+                if ruled := self._ruled.get(node):
+                    values[node] = repeats.apply(ruled.key, list(map(operand, ruled.operands)), apply_rule)
+                elif node in self._folded or node.target is operator.getitem:
                     values[node] = _fold(node, values)
                 elif node.target in ON_NUMBERS:
                     values[node] = ON_NUMBERS[node.target](*map_arg(node.args, operand))
-                elif node.target in _DRAWS:
+                else:
                     dims = map_arg(_arguments(node), operand)[0]
                     like = lift(torch.zeros((), dtype=node.meta["val"].dtype).expand(dims))
                     values[node] = _conformed(RULES[_DRAWS[node.target]](like, None), node.meta["val"])
-                else:
-                    values[node] = _applied(node, map_arg(_arguments(node), operand))
             except (Unimplemented, InvalidArguments) as error:
                 raise type(error)(f"{_named(node)}{_place(node)}: {error.detail}") from None
         return list(map_arg([*self._results, *extra], operand))

@@ -50,6 +50,9 @@ class Constants:
 class Value:
     """A tensor that is reshaped to `core`, and then broadcast to `dims`. It is an operand of `programs.functions`."""
 
+    expanded: AnyTensor | None = None
+    """The tensor with `dims`, once an op has needed it."""
+
     def __init__(self, constants: Constants, stored: AnyTensor, core: Dims | None = None, dims: Dims | None = None):
         self._constants, self._stored = constants, stored
         self.core: Dims = stored.shape if core is None else core
@@ -60,9 +63,22 @@ class Value:
     def desc(self) -> MemoryDesc:
         return MemoryDesc(self.dims, self.dtype)
 
-    @cached_property
+    @property
     def tensor(self) -> AnyTensor:
-        return functions.broadcast_to(self._as(self.core), self.dims)
+        if self.expanded is None:
+            self.expanded = functions.broadcast_to(self._as(self.core), self.dims)
+        return self.expanded
+
+    @property
+    def tensors(self) -> list[AnyTensor]:
+        """Those that it holds so far, the stored one first."""
+        return [self._stored] if self.expanded is None else [self._stored, self.expanded]
+
+    def over(self, stored: AnyTensor, expanded: AnyTensor | None) -> Value:
+        """A value like this one, of other tensors."""
+        value = Value(self._constants, stored, self.core, self.dims)
+        value.expanded = expanded
+        return value
 
     def compact(self) -> Value:
         """The same value without its deferred broadcast."""
