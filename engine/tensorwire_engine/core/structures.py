@@ -6,6 +6,7 @@ Data is made of tuples, lists, sets, dicts, dataclasses, pydantic models, memory
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from functools import cache, partial
@@ -14,11 +15,12 @@ from typing import Any, NamedTuple
 
 from .layout import Tag
 from .memory import MemoryDesc, Model, tag_of
-from .symbolic import Symbol
+from .symbolic import IN_TEXT, Symbol
 
 Maker = Callable[[list[Any]], Any]
 """Makes an object of its members."""
 
+_NUMBER = re.compile(r"[1-9][0-9]{0,17}")
 _COLLECTIONS = (tuple, list, set, frozenset)
 _ATOMS = (str, bytes, int, float, type(None), Enum, Tag, type)
 
@@ -27,7 +29,7 @@ class Flat(NamedTuple):
     pattern: Hashable
     """Equal for data that differs only in `sizes`."""
     sizes: list[int]
-    """Every int in the data, in order."""
+    """Every int in the data, in order. So are the numbers in a message, which is text that has a space."""
 
 
 class Shared:
@@ -55,8 +57,11 @@ class _Flattener:
     def _add(self, members: Sequence[Any], pattern: list[Hashable], sizes: list[int]) -> None:
         for member in members:
             kind = type(member)
-            if kind is str or member is None or kind is bool:
+            if (kind is str and " " not in member) or member is None or kind is bool:
                 pattern.append(member)
+            elif kind is str:
+                pattern.append((str, *_NUMBER.split(member)))
+                sizes += map(int, _NUMBER.findall(member))
             elif kind is int:
                 pattern.append(int)
                 sizes.append(member)
@@ -95,6 +100,9 @@ def with_sizes(data: Any, sizes: Sequence[Any]) -> Any:
         if type(member) is int:
             size = next(source)
             return member if type(size) is int and size == member else size
+        if type(member) is str and " " in member:
+            text = _NUMBER.sub(lambda _: str(next(source)), member)
+            return member if text == member else text
         if _is_subclass(type(member), _ATOMS):
             return member
         if not _is_subclass(type(member), Shared):
@@ -140,6 +148,10 @@ class Blueprint:
         return self._places[id(member)][1:]
 
     def _add(self, member: Any) -> tuple[int, bool]:
+        if type(member) is str and (registers := IN_TEXT.findall(member)):
+            place = self._append(None)
+            self._steps.append((place, partial(_text, IN_TEXT.split(member)[::2]), list(map(int, registers))))
+            return place, True
         if _is_subclass(type(member), _ATOMS):
             return self._append(member), False
         found = [self._place(own) for own in _members(member)]
@@ -197,6 +209,10 @@ def _attributes(kind: type) -> tuple[str, ...]:
 
 def _dict(members: list[Any]) -> dict[Any, Any]:
     return dict(zip(members, members[len(members) // 2 :], strict=False))
+
+
+def _text(pieces: list[str], numbers: list[Any]) -> str:
+    return "".join(f"{piece}{number}" for piece, number in zip(pieces, [*numbers, ""], strict=True))
 
 
 def _desc(members: list[Any]) -> MemoryDesc:

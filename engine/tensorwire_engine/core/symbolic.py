@@ -11,10 +11,16 @@ from __future__ import annotations
 
 import itertools
 import operator
+import re
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
 Function = Callable[[Any, Any], Any]
+
+_MARK = f"size-{secrets.token_hex(8)}"  # so that no text of a client's passes for a symbol
+IN_TEXT = re.compile(rf"<{_MARK} \d+ (\d+)>")
+"""Matches a symbol that has been formatted into a message. The group is its register."""
 
 _serials = itertools.count()
 
@@ -164,8 +170,11 @@ class Symbol:
         return float(self._pinned())
 
     def __repr__(self) -> str:
-        """Unique in the process, so text that is used as a key tells symbols apart."""
-        return f"s{self.tape.serial}.{self.register}"
+        """Unique in the process, so text that is used as a key tells symbols apart. `IN_TEXT` finds it."""
+        return f"<{_MARK} {self.tape.serial} {self.register}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self._pinned(), spec) if spec else repr(self)
 
     def _pinned(self) -> Any:
         return self.tape.decide(_first, self, None)
