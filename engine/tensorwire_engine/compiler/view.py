@@ -38,7 +38,7 @@ class View(NamedTuple):
     @property
     def strides(self) -> Dims:
         """Of each axis' lowest digit; 0 where it broadcasts."""
-        return tuple(digits[0].stride if digits else 0 for digits in self.axes)
+        return tuple([digits[0].stride if digits else 0 for digits in self.axes])
 
     @property
     def end(self) -> int:

@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from .lru import LRU
 from .structures import Blueprint, flatten, with_sizes
@@ -18,17 +18,25 @@ Result = TypeVar("Result")
 _log = logging.getLogger("tensorwire")
 
 _MOST_EXAMPLES = 8
-_MOST_TRACES = 6
+_MOST_TRACES = 8
+_MOST_FAMILIES = 64
+_MOST_OBJECTS = 2**20  # in all of them: about 200 MB. One trace of BERT-base's training step has 25,000
 
 
 @dataclass
 class _Family:
     """What is known of the arguments with one pattern."""
 
+    length: int
+    """Of one such argument, in objects."""
     misses: int = 0
     examples: deque[list[int]] = field(default_factory=lambda: deque(maxlen=_MOST_EXAMPLES))
     """The sizes of the latest misses, newest first."""
     traces: tuple[tuple[Tape, Blueprint], ...] = ()
+
+    @property
+    def objects(self) -> int:
+        return self.length + sum(len(tape) + len(blueprint) for tape, blueprint in self.traces)
 
 
 class ShapeCache(Generic[Argument, Result]):
@@ -38,35 +46,42 @@ class ShapeCache(Generic[Argument, Result]):
     Results share their parts that depend on no size, and must not be changed. Thread-safe.
     """
 
-    def __init__(self, capacity: int) -> None:
-        """Keeps traces for `capacity` patterns."""
-        self._families: LRU[Hashable, _Family] = LRU(capacity)
+    def __init__(self) -> None:
+        self._families: LRU[Hashable, _Family] = LRU(_MOST_FAMILIES)
 
     def get(self, key: Hashable, function: Callable[[Argument], Result], argument: Argument) -> Result:
         """`function(argument)`. Equal keys must come with functions that do the same."""
-        pattern, sizes = flatten(argument)
-        family = self._families.get_or_make((key, pattern), _Family)
-        result: Result
+        pattern, sizes, length = flatten(argument)
+        family = self._families.get_or_make((key, pattern), lambda: _Family(length))
         for tape, blueprint in family.traces:
             if (registers := tape.run(sizes)) is not None:
-                result = blueprint.build(registers)
-                return result
+                return cast(Result, blueprint.build(registers))
         family.misses += 1
         family.examples.appendleft(sizes)
-        if not _is_worth_a_trace(family.misses):
-            return function(argument)
         try:
-            tape = Tape([sizes, *family.examples.copy()])
-            traced = function(with_sizes(argument, tape.inputs))
-            registers = tape.run(sizes)
-            assert registers is not None
-            blueprint = Blueprint(traced, len(registers))
-        except Exception:  # a fault of the argument's own is raised again below, with numbers in its message
-            _log.debug("symbolic sizes failed", exc_info=True)
+            if _is_worth_a_trace(family.misses) and (traced := _traced(function, argument, sizes, family)):
+                tape, blueprint, registers = traced
+                family.traces = (*family.traces, (tape, blueprint))[-_MOST_TRACES:]
+                return cast(Result, blueprint.build(registers))
             return function(argument)
-        family.traces = (*family.traces, (tape, blueprint))[-_MOST_TRACES:]
-        result = blueprint.build(registers)
-        return result
+        finally:
+            while sum(own.objects for _, own in self._families.items()) > _MOST_OBJECTS:
+                self._families.shrink_to(len(self._families) - 1)
+
+
+def _traced(
+    function: Callable[[Argument], object], argument: Argument, sizes: list[int], family: _Family
+) -> tuple[Tape, Blueprint, list[object]] | None:
+    """None if the function raises. The caller then runs it on numbers, which shows whether the argument is at fault."""
+    tape = Tape([sizes, *family.examples.copy()])
+    try:
+        result = function(with_sizes(argument, tape.inputs))
+        registers = tape.run(sizes)
+        assert registers is not None
+        return tape, Blueprint(result, len(registers)), registers
+    except Exception:
+        _log.debug("a function failed on symbolic sizes", exc_info=True)
+        return None
 
 
 def _is_worth_a_trace(misses: int) -> bool:

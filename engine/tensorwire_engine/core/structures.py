@@ -30,6 +30,8 @@ class Flat(NamedTuple):
     """Equal for data that differs only in `sizes`."""
     sizes: list[int]
     """Every int in the data, in order. So are the numbers in a message, which is text that has a space."""
+    length: int
+    """Roughly how many objects the data has."""
 
 
 class Shared:
@@ -46,13 +48,16 @@ def flatten(data: object) -> Flat:
 class _Flattener:
     def __init__(self) -> None:
         self._serials: dict[int, tuple[int]] = {}
-        self._shared_met = 0
+        self._shared_met = self._length = 0
 
     def flat(self, members: Sequence[Any]) -> Flat:
         pattern: list[Hashable] = []
         sizes: list[int] = []
+        before = self._length
         self._add(members, pattern, sizes)
-        return Flat(frozenset([tuple(pattern)]), sizes)  # unlike a tuple, a frozenset remembers its hash
+        self._length += len(pattern)
+        hashed = frozenset([tuple(pattern)])  # unlike a tuple, a frozenset remembers its hash
+        return Flat(hashed, sizes, self._length - before)
 
     def _add(self, members: Sequence[Any], pattern: list[Hashable], sizes: list[int]) -> None:
         for member in members:
@@ -86,7 +91,10 @@ class _Flattener:
 
     def _first(self, shared: Shared) -> Flat:
         self._serials[id(shared)], met = (len(self._serials),), self._shared_met
-        flat = shared._flat or self.flat(_members(shared))
+        if shared._flat:
+            self._length += shared._flat.length
+            return shared._flat
+        flat = self.flat(_members(shared))
         if met == self._shared_met:
             vars(shared)["_flat"] = flat
         return flat
@@ -132,6 +140,9 @@ class Blueprint:
         self._values: dict[Hashable, int] = {}
         self._result = self._place(data)[0]
         del self._places, self._values
+
+    def __len__(self) -> int:
+        return len(self._objects)
 
     def build(self, registers: list[Any]) -> Any:
         objects = registers + self._objects

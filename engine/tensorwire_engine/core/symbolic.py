@@ -42,6 +42,9 @@ class Tape:
         self._input_registers = list(map(self._register, self.inputs))
         self._sources = {own.register: place for place, own in enumerate(self.inputs) if type(own) is Symbol}
 
+    def __len__(self) -> int:
+        return len(self._steps)
+
     def run(self, inputs: list[int]) -> list[Any] | None:
         """The registers for these inputs, or None if a guard fails."""
         registers = self._registers.copy()
@@ -96,6 +99,15 @@ class Tape:
             self._constants[key] = len(self._registers)
             self._registers.append(number)
         return self._constants[key]
+
+
+def applied(function: Function, number: Any, constant: Any) -> Any:
+    """`function(number, constant)`, a number. Of a symbol it is one step of the tape, whatever the function does."""
+    if type(number) is not Symbol:
+        return function(number, constant)
+    result = number.tape.compute(function, number, constant)
+    number.tape.decide(isinstance, result, int)
+    return result
 
 
 def _arithmetic(function: Function, is_reflected: bool = False) -> Callable[[Symbol, Any], Any]:

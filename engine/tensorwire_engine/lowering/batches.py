@@ -34,7 +34,8 @@ def pieces(views: Sequence[View], *, may_cut: bool = True) -> list[Piece]:
         return [Piece(0, batch)]
     block = math.lcm(*(view.block(0) for view in views))
     length = block * max(_PIECE_ELEMENTS // (largest * block), -(-batch // (block * _MOST_PIECES)))
-    return [Piece(start, min(length, batch - start)) for start in range(0, batch, length)]
+    starts = (index * length for index in range(-(-batch // length)))
+    return [Piece(start, min(length, batch - start)) for start in starts]
 
 
 def summed(plan: Plan, output: str, over: Sequence[Piece]) -> Iterator[tuple[Piece, Callable[[Expr], list[Store]]]]:

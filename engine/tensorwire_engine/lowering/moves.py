@@ -12,6 +12,7 @@ from ..compiler.sweep import Store
 from ..compiler.view import View
 from ..core.layout import Dims, regrouped_strides
 from ..core.memory import MemoryDesc
+from ..core.ranges import Range
 from ..primitives.contract.scalars import Spelled
 from ..primitives.contract.sources import SOURCES
 from ..primitives.kinds.broadcast import Broadcast
@@ -20,7 +21,7 @@ from ..primitives.kinds.fill import Fill, Iota
 from ..primitives.kinds.reshape import Reshape
 from ..primitives.kinds.slice import Slice
 
-Box = Sequence[range]
+Box = Sequence[Range]
 """The indices taken on each axis."""
 
 
@@ -39,12 +40,12 @@ def filled(target: View, value: Spelled) -> Store:
 def cut(view: View, box: Box) -> View:
     """The box of a view that `reading` or `writing` has made ready for it."""
     for axis, indices in enumerate(box):
-        if len(indices) == 1:
-            view = view.at(axis, indices[0])
+        if indices.count == 1:
+            view = view.at(axis, indices.start)
         elif view.block(axis) > 1:
-            view = view.narrowed(axis, indices.start, len(indices))
+            view = view.narrowed(axis, indices.start, indices.count)
         else:
-            view = view.sliced(axis, indices.start, len(indices), indices.step)
+            view = view.sliced(axis, indices.start, indices.count, indices.step)
     return view
 
 
@@ -66,7 +67,7 @@ def writing(plan: Plan, view: View, boxes: Sequence[Box]) -> Iterator[View]:
 def _follow_blocks(view: View, boxes: Sequence[Box]) -> bool:
     blocks = [view.block(axis) for axis in range(len(view.dims))]
     return all(
-        block == 1 or len(indices) == 1 or (indices.step == 1 and indices.start % block == 0)
+        block == 1 or indices.count == 1 or (indices.step == 1 and indices.start % block == 0)
         for box in boxes
         for indices, block in zip(box, blocks, strict=True)
     )
@@ -74,10 +75,10 @@ def _follow_blocks(view: View, boxes: Sequence[Box]) -> bool:
 
 def concat(op: Concat, plan: Plan) -> None:
     dst = plan.view("dst")
-    axis, whole = op.axis % len(dst.dims), [*map(range, dst.dims)]
+    axis, whole = op.axis % len(dst.dims), [*map(Range.whole, dst.dims)]
     sources = [view for view in map(plan.view, filter(plan.has, SOURCES)) if view.elements]
     edges = itertools.accumulate((view.dims[axis] for view in sources), initial=0)
-    boxes = [[*whole[:axis], range(*ends), *whole[axis + 1 :]] for ends in itertools.pairwise(edges)]
+    boxes = [[*whole[:axis], Range.between(*ends), *whole[axis + 1 :]] for ends in itertools.pairwise(edges)]
     with writing(plan, dst, boxes) as target:
         plan.sweep_together([moved(view, cut(target, box))] for view, box in zip(sources, boxes, strict=True))
 

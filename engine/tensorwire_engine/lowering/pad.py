@@ -14,6 +14,7 @@ from ..compiler.sweep import Store
 from ..compiler.view import View
 from ..core.layout import Dims, by_stride
 from ..core.memory import MemoryDesc
+from ..core.ranges import Range
 from ..primitives.contract.scalars import Spelled
 from ..primitives.kinds.pad import Pad
 from .moves import Box, cut, filled, moved, reading, writing
@@ -22,14 +23,13 @@ from .moves import Box, cut, filled, moved, reading, writing
 class _Run(NamedTuple):
     """The indices `padded` of the result hold the source's `first`, `first + step`, and so on."""
 
-    padded: range
+    padded: Range
     first: int
     step: int
 
     @property
-    def source(self) -> range:
-        count = len(self.padded) if self.step else 1
-        return range(self.first, self.first + count * (self.step or 1), self.step or 1)
+    def source(self) -> Range:
+        return Range(self.first, self.padded.count if self.step else 1, self.step or 1)
 
 
 def pad(op: Pad, plan: Plan) -> None:
@@ -44,8 +44,8 @@ def pad(op: Pad, plan: Plan) -> None:
 
 def _runs(mode: str, left: int, size: int, padded_size: int) -> list[_Run]:
     right = padded_size - size - left
-    runs = [_Run(range(left, left + size), 0, 1)]
-    head, tail = range(left), range(left + size, padded_size)
+    runs = [_Run(Range(left, size), 0, 1)]
+    head, tail = Range.whole(left), Range(left + size, right)
     if mode == "reflect":
         runs += [_Run(head, left, -1), _Run(tail, size - 2, -1)]
     elif mode == "replicate":
@@ -55,7 +55,7 @@ def _runs(mode: str, left: int, size: int, padded_size: int) -> list[_Run]:
     return [
         _Run(kept, first + (kept.start - padded.start) * step, step)
         for padded, first, step in runs
-        if (kept := range(max(padded.start, 0), min(padded.stop, padded_size)))
+        if (kept := Range.between(max(padded.start, 0), min(padded.stop, padded_size))).count > 0
     ]
 
 
@@ -79,8 +79,9 @@ def _extend(plan: Plan, src: View, dst: View, mode: str, before: Sequence[int], 
 def _around(box: Box, dims: Dims) -> Iterator[Box]:
     """Boxes that cover everything but `box`, once."""
     for axis, inside in enumerate(box):
-        for outside in filter(None, (range(inside.start), range(inside.stop, dims[axis]))):
-            yield [*box[:axis], outside, *map(range, dims[axis + 1 :])]
+        for outside in (Range.whole(inside.start), Range.between(inside.stop, dims[axis])):
+            if outside.count > 0:
+                yield [*box[:axis], outside, *map(Range.whole, dims[axis + 1 :])]
 
 
 def _fold(plan: Plan, gradient: View, diff_src: View, mode: str, before: Sequence[int]) -> None:
@@ -96,8 +97,8 @@ def _fold(plan: Plan, gradient: View, diff_src: View, mode: str, before: Sequenc
 
 def _returned(plan: Plan, gradient: View, axis: int, size: int, run: _Run) -> Expr:
     """What the run gives back to each of the source's `size` indices."""
-    part = gradient.sliced(axis, run.padded.start, len(run.padded))
-    if not run.step and len(run.padded) > 1:
+    part = gradient.sliced(axis, run.padded.start, run.padded.count)
+    if not run.step and run.padded.count > 1:
         copies, part = part, _resized(plan, part, axis, 1)
         plan.sweep([Store(part, total(load(copies)))], over=[axis])
     step = run.step or 1

@@ -7,28 +7,35 @@ from functools import cache
 from ..compiler.builder import Plan, Preparation, previous
 from ..compiler.device import Address
 from ..compiler.fusion import CPU, GPU, Step, fused_steps, locations, unfused_steps
-from ..core.dtypes import DType
+from ..compiler.stages import Identity
 from ..core.errors import TensorwireError
-from ..core.memory import MemoryDesc
+from ..core.shape_cache import ShapeCache
 from ..primitives.contract.signature import IndexRule
 from ..programs.model import Program
 from ..programs.passes.memory import allocate
 from ..programs.passes.nodes import Node, Value
-from ..programs.planning import plan_program
+from ..programs.planning import ProgramPlan, plan_program
+
+_PLANS = ShapeCache[Program, tuple[ProgramPlan, list[Step]]]()
+"""Planning and fusion run a few times for a model, however many input shapes it meets."""
 
 
 def program(op: Program, plan: Plan) -> None:
-    planned = plan_program(op)
-    costs = CPU if plan.is_on_host else GPU
-    steps = fused_steps(planned, plan.implementations, costs, plan.is_strict) if op.fuse else unfused_steps(planned)
-    arena = allocate([[value.root for value in step.values.values()] for step in steps])
-    with plan.scope():
-        scratchpad = plan.scratch(MemoryDesc([max(arena.used_bytes, default=0)], DType.U8))
+    costs, implementations, is_strict = CPU if plan.is_on_host else GPU, plan.implementations, plan.is_strict
+
+    def planned_and_fused(program: Program) -> tuple[ProgramPlan, list[Step]]:
+        planned = plan_program(program)
+        steps = fused_steps(planned, implementations, costs, is_strict) if program.fuse else unfused_steps(planned)
+        return planned._replace(nodes=[]), steps
+
+    planned, steps = _PLANS.get((costs, Identity(implementations), is_strict), planned_and_fused, op)
+    arena = allocate([[value.root for value in step.values.values()] for step in steps], plan.segment_bytes)
 
     def address(value: Value) -> Address:
         root = value.root
         if not root.slot:
-            return Address(scratchpad.buffer, scratchpad.offset + arena.offsets[root] + value.offset)
+            buffer, start = plan.scratch_address(arena.offsets[root], root.desc.size_bytes)
+            return Address(buffer, start + value.offset)
         argument, is_result, offset = root.slot
         is_replaced = not is_result and argument in op.updates and op.prop != "backward"
         return Address(previous(argument) if is_replaced else argument, offset + value.offset)

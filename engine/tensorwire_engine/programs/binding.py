@@ -29,7 +29,7 @@ class Described(Protocol):
 def resolve_json(fields: Any, bindings: Bindings | None = None, is_nested: bool = False) -> Operation:
     """Parses and resolves a descriptor. The result is cached by the JSON text and the bindings."""
     is_program = isinstance(fields, dict) and fields.get("kind") == "program"
-    if is_program and isinstance(ops := fields.get("ops"), list) and len(ops) > _MOST_CACHED_OPS:
+    if is_program and ("primitives" in fields or _is_long(fields.get("ops"))):
         return resolve(parse_descriptor(fields), bindings, is_nested)
     text = json.dumps(fields)
     # Equal layouts may still differ in their axis order, which an output inherits.
@@ -38,6 +38,10 @@ def resolve_json(fields: Any, bindings: Bindings | None = None, is_nested: bool 
     if length > (_LONGEST_SMALL if is_program else _LONGEST_LARGE):
         return resolve(parse_descriptor(fields), bindings, is_nested)
     return (_resolve_small if length <= _LONGEST_SMALL else _resolve_large)(text, spelled, is_nested and is_program)
+
+
+def _is_long(ops: object) -> bool:
+    return isinstance(ops, list) and len(ops) > _MOST_CACHED_OPS
 
 
 def _resolve_text(text: str, spelled: tuple[tuple[str, MemoryDesc | None, object], ...], is_nested: bool) -> Operation:

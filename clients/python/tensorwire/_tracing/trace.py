@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -110,11 +111,19 @@ class Trace(Scope):
             self._log = None
 
     def call(self, body: Callable[[], Any]) -> Any:
-        token = TRACE.set(self)
+        """Holds off the garbage collector meanwhile.
+
+        It would take the trace's many objects for long-lived ones, and so run a full collection every few traces.
+        With PyTorch loaded, that takes as long as ten of them.
+        """
+        token, was_collecting = TRACE.set(self), gc.isenabled()
+        gc.disable()
         try:
             return body()
         finally:
             TRACE.reset(token)
+            if was_collecting:
+                gc.enable()
 
     def input(self, desc: MemoryDesc, source: AnyTensor | Feed | None = None) -> Traced:
         symbol = self._builder.input(f"i{len(self._builder.inputs):x}", desc)

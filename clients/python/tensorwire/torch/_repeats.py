@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._core.scope import AnyTensor
@@ -22,8 +22,8 @@ class _Application(NamedTuple):
     expanded: list[AnyTensor | None]
     """Each value's `expanded` afterwards."""
     result: Any
-    result_tensors: dict[int, AnyTensor | None]
-    """By the id of each value in the result, its `expanded` when the rule returned."""
+    made: list[tuple[Value, list[AnyTensor]]]
+    """Each value in the result, with the tensors that it had when the rule returned."""
 
 
 class Repeats:
@@ -58,31 +58,25 @@ class Repeats:
             return self._repeat(earlier, values, tensors)
         with self._trace.logging() as entries:
             result = rule()
-        expanded, made = [own.expanded for own in values], {id(own): own.expanded for own in _values_in(result)}
+        expanded, made = [own.expanded for own in values], [(own, own.tensors) for own in _values_in(result)]
         self._applications[whole_key] = _Application(values, tensors, entries, expanded, result, made)
         return result
 
     def _repeat(self, earlier: _Application, values: list[Value], tensors: list[AnyTensor]) -> Any:
         new: dict[int, Any] = dict(zip(map(id, [*earlier.values, *earlier.tensors]), [*values, *tensors], strict=True))
-
-        def counterpart(old: Any) -> Any:
-            return new.get(id(old), old)  # any other tensor is a constant
-
         for call, args, results in earlier.entries:
-            made = call({name: counterpart(tensor) for name, tensor in args.items()})
+            made = call({name: new.get(id(tensor), tensor) for name, tensor in args.items()})  # or else a constant
             for name, tensor in results.items():
                 new[id(tensor)] = made[name]
         for value, expanded in zip(values, earlier.expanded, strict=True):
-            value.expanded = counterpart(expanded)
+            value.expanded = new.get(id(expanded), expanded)
+        for old, tensors in earlier.made:
+            new.setdefault(id(old), old.over(*[new.get(id(tensor), tensor) for tensor in tensors]))
+        return _mapped(earlier.result, new)
 
-        def copy(old: Any) -> Any:
-            if type(old) is list:
-                return list(map(copy, old))
-            if type(old) is Value and id(old) not in new:
-                new[id(old)] = old.over(counterpart(old.tensors[0]), counterpart(earlier.result_tensors[id(old)]))
-            return counterpart(old)
 
-        return copy(earlier.result)
+def _mapped(result: Any, new: Mapping[int, Any]) -> Any:
+    return [_mapped(own, new) for own in result] if type(result) is list else new.get(id(result), result)
 
 
 def _values_in(result: Any) -> list[Value]:

@@ -74,7 +74,7 @@ class Value:
         """Those that it holds so far, the stored one first."""
         return [self._stored] if self.expanded is None else [self._stored, self.expanded]
 
-    def over(self, stored: AnyTensor, expanded: AnyTensor | None) -> Value:
+    def over(self, stored: AnyTensor, expanded: AnyTensor | None = None) -> Value:
         """A value like this one, of other tensors."""
         value = Value(self._constants, stored, self.core, self.dims)
         value.expanded = expanded

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from functools import cache
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, Field, GetCoreSchemaHandler, GetPydanticSchema
+from pydantic import AfterValidator, Field, GetCoreSchemaHandler, GetPydanticSchema, WrapValidator
 from pydantic_core import CoreSchema, core_schema
 
 from ...core.memory import MemoryDesc, MemorySpec, Model, NotBoolean
+from ...core.symbolic import Symbol
 
 
 class _F32(float):
@@ -48,6 +49,11 @@ def _below_one(value: float) -> float:
     return value + 0.0
 
 
+def _or_symbol(value: object, validate: Callable[[object], int]) -> object:
+    """A pass that runs on symbolic sizes may put one in a descriptor."""
+    return value if type(value) is Symbol else validate(value)
+
+
 def _memory_schema(_: object, handler: GetCoreSchemaHandler) -> CoreSchema:
     return core_schema.no_info_wrap_validator_function(
         lambda value, validate: value if isinstance(value, MemoryDesc) else validate(value),
@@ -65,7 +71,7 @@ Decay = Annotated[float, Field(ge=0, lt=1), NotBoolean, AfterValidator(_below_on
 Power = Annotated[float, Field(ge=1), NotBoolean, AfterValidator(_real)]
 PowerOrInfinity = Annotated[float, Field(ge=1), NotBoolean, AfterValidator(_bound)]
 Bound = Annotated[float, NotBoolean, AfterValidator(_bound)]
-Whole = Annotated[int, Field(ge=-(2**63), lt=2**63), NotBoolean]
+Whole = Annotated[int, Field(ge=-(2**63), lt=2**63), NotBoolean, WrapValidator(_or_symbol)]
 Positive = Annotated[int, Field(ge=1, lt=2**63), NotBoolean]
 Memory = Annotated[MemoryDesc | MemorySpec | Mapping[str, Any] | None, GetPydanticSchema(_memory_schema)]
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 from ...core.dtypes import ALL_DTYPES, DType
 from ...core.errors import InvalidArguments
 from ...core.memory import MemoryDesc
+from ...core.symbolic import applied
 from ..contract.descriptor import Descriptor
 from ..contract.fields import Memory, Whole
 from ..contract.scalars import Number, Scalar, as_stored
@@ -31,7 +32,7 @@ class Fill(Descriptor):
 
     def _declare(self, signature: Signature) -> None:
         dst = signature.result("dst", MemoryDesc(signature.requested_dims("dst")), ALL_DTYPES)
-        signature.fields["value"] = as_stored(self.value, dst.dtype)
+        signature.fields["value"] = applied(as_stored, self.value, dst.dtype)
         signature.writes("dst")
 
 

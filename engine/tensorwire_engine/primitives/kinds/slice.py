@@ -9,6 +9,7 @@ from ...core.dtypes import ALL_DTYPES
 from ...core.errors import InvalidArguments, invalid
 from ...core.layout import MAX_RANK, Dims
 from ...core.memory import like
+from ...core.ranges import Range
 from ..contract.descriptor import ONE_BACKWARD, Descriptor
 from ..contract.fields import Memory, Whole
 from ..contract.signature import Signature
@@ -47,10 +48,10 @@ class Slice(Descriptor):
         "outputs": {"dst": [[6, 4]]},
     }
 
-    def _indices(self, dims: Dims) -> list[range]:
+    def _indices(self, dims: Dims) -> list[Range]:
         """Those that are taken on each axis, each set in one spelling."""
         lists = ([*entries, *[None] * (len(dims) - len(entries))] for entries in (self.starts, self.stops, self.steps))
-        return [_tight(range(dim)[start:stop:step]) for dim, start, stop, step in zip(dims, *lists, strict=True)]
+        return list(map(Range.sliced, dims, *lists))
 
     def _declare(self, signature: Signature) -> None:
         dtypes = ALL_DTYPES if signature.forward else signature.dtypes()
@@ -64,14 +65,6 @@ class Slice(Descriptor):
         signature.fields["starts"] = tuple(taken.start for taken in indices)
         signature.fields["stops"] = tuple(taken.stop if taken.stop >= 0 else None for taken in indices)
         signature.fields["steps"] = tuple(taken.step for taken in indices)
-        signature.result("dst", like(src, map(len, indices)), dtypes)
+        signature.result("dst", like(src, (taken.count for taken in indices)), dtypes)
         signature.reads("src" if signature.forward else "diff_dst")
         signature.writes("dst" if signature.forward else "diff_src")
-
-
-def _tight(indices: range) -> range:
-    """The same indices, with the stop right after the last."""
-    if not indices:
-        return range(0)
-    step = indices.step if len(indices) > 1 else 1
-    return range(indices[0], indices[-1] + (1 if step > 0 else -1), step)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ...core.dtypes import DType, accumulator
 from ...core.memory import MemoryDesc, like, unblocked
+from ...core.ranges import Range
 from ...primitives import Binary, Broadcast, Descriptor, Embedding, Fill, Gather, Iota, Reshape, Slice
 from ...primitives.contract.operation import resolve
 from ...primitives.kinds.gather import INDICES
@@ -30,7 +31,7 @@ _MOST_PADDED = 8
 _MOST_ORIGINS = 4
 """How many of the slices or gathers a plan names for each op that expands them."""
 
-_Box = Sequence[range]
+_Box = Sequence[Range]
 """The indices on each axis."""
 
 
@@ -74,7 +75,7 @@ class GradientSum:
     def _expand_pending(self) -> None:
         origins, self._writer.origins = self._writer.origins, tuple(self._origins)[:_MOST_ORIGINS]
         if self._patches:
-            self.add(self._assembled(self._patches, [*map(range, self._desc.dims)]))
+            self.add(self._assembled(self._patches, [*map(Range.whole, self._desc.dims)]))
         for gathers in self._gathers.values():
             self.add(self._gathers_gradient(gathers))
         self._writer.origins = origins
@@ -144,7 +145,7 @@ class GradientSum:
         return result
 
     def _desc_of(self, region: _Box) -> MemoryDesc:
-        return like(unblocked(self._desc), map(len, region))
+        return like(unblocked(self._desc), (indices.count for indices in region))
 
     def _flattened(self, values: Iterable[Value]) -> Value:
         return concatenated([self._reshaped(value, [math.prod(value.desc.dims)]) for value in values], 0, self._writer)
@@ -176,26 +177,26 @@ def _picks_elements(op: Any) -> bool:
     return bool(op.kind == "gather" and op.algorithm == "elements")
 
 
-def _groups(patches: Sequence[_Patch], axis: int, extent: range) -> list[tuple[range, list[_Patch]]]:
+def _groups(patches: Sequence[_Patch], axis: int, extent: Range) -> list[tuple[Range, list[_Patch]]]:
     """Cuts the extent into spans that no patch crosses, each with its patches. A gap is a span with none."""
-    groups: list[tuple[range, list[_Patch]]] = []
+    groups: list[tuple[Range, list[_Patch]]] = []
     end = extent.start
     for patch in sorted(patches, key=lambda patch: _span(patch.box[axis]).start):
         span = _span(patch.box[axis])
         if span.start > end:
-            groups.append((range(end, span.start), []))
+            groups.append((Range.between(end, span.start), []))
         if span.start >= end:
             groups.append((span, []))
         end = max(end, span.stop)
         first, members = groups[-1]
         members.append(patch)
-        groups[-1] = range(first.start, end), members
-    return [*groups, (range(end, extent.stop), [])] if end < extent.stop else groups
+        groups[-1] = Range.between(first.start, end), members
+    return [*groups, (Range.between(end, extent.stop), [])] if end < extent.stop else groups
 
 
-def _span(indices: range) -> range:
-    low, high = sorted((indices[0], indices[-1]))
-    return range(low, high + 1)
+def _span(indices: Range) -> Range:
+    low, high = sorted((indices.start, indices.last))
+    return Range.between(low, high + 1)
 
 
 def _slice(box: _Box, region: _Box) -> Slice:

@@ -13,6 +13,7 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
+from ...core.ranges import Range
 from ...primitives import Concat, Slice
 from ...primitives.contract.sources import SOURCES
 from .nodes import Graph, Node, Value, Writer, uses
@@ -87,7 +88,7 @@ def _axis(node: Node) -> int | None:
     return cut[0] if len(cut) == 1 and set(op.steps) == {1} else None
 
 
-def _split(pieces: list[_Piece], taken: range) -> tuple[list[_Piece], list[_Piece], list[_Piece]]:
+def _split(pieces: list[_Piece], taken: Range) -> tuple[list[_Piece], list[_Piece], list[_Piece]]:
     """The pieces before, within and after these indices."""
     rest, after = _cut(pieces, taken.stop)
     return *_cut(rest, taken.start), after

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import itemgetter
 from typing import NamedTuple
 
-import numpy as np
-
 from .nodes import Value, aligned
+
+_MOST_BITS = 2**13  # in a lifetime. In a longer program, a bit stands for several steps
 
 
 class Arena(NamedTuple):
@@ -18,25 +22,55 @@ class Arena(NamedTuple):
     """The peak of live bytes, which is a lower bound for any allocation."""
 
 
-def allocate(steps: Sequence[Iterable[Value]]) -> Arena:
-    """Places the values from largest to smallest, each in the lowest gap that is free for its whole lifetime."""
-    lifetimes: dict[Value, list[int]] = {}
+def allocate(steps: Sequence[Iterable[Value]], segment_bytes: float = math.inf) -> Arena:
+    """Places the values from largest to smallest, each in the lowest gap that is free for its whole lifetime.
+
+    `steps` has the values that each step touches. None that fits a segment straddles a multiple of `segment_bytes`.
+    """
+    firsts: dict[Value, int] = {}
+    lasts: dict[Value, int] = {}
     for index, touched in enumerate(steps):
         for value in touched:
             if not value.slot:
-                lifetimes.setdefault(value, [index, index])[1] = index
-    values = sorted(lifetimes, key=lambda value: -value.desc.size_bytes)
-    # As floats, which cannot overflow: they are exact for every arena that a device could hold.
-    sizes = np.array([aligned(value.desc.size_bytes) for value in values], np.float64)
-    firsts, lasts = np.array([lifetimes[value] for value in values], np.int64).reshape(-1, 2).T
-    starts = np.zeros_like(sizes)
-    used_bytes, live = np.zeros((2, len(steps)))
-    for count, (size, first, last) in enumerate(zip(sizes, firsts, lasts, strict=True)):
-        overlapping = np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= first))
-        overlapping = overlapping[np.argsort(starts[overlapping])]
-        gaps = np.maximum.accumulate(np.append(0, starts[overlapping] + sizes[overlapping]))
-        starts[count] = gaps[np.argmax(np.append(starts[overlapping], np.inf) - gaps >= size)]
-        life = slice(first, last + 1)
-        used_bytes[life] = np.maximum(used_bytes[life], starts[count] + size)
-        live[life] += size
-    return Arena(dict(zip(values, map(int, starts), strict=True)), list(map(int, used_bytes)), int(live.max(initial=0)))
+                firsts.setdefault(value, index)
+                lasts[value] = index
+    grain = len(steps) // _MOST_BITS + 1
+    spans: list[list[int]] = []
+    """Each range of bytes that is in use, in order: its start, its end, and a bit for each time at which it is."""
+    offsets, growth = {}, [0] * (len(steps) + 1)
+    for value in sorted(firsts, key=lambda value: -value.desc.size_bytes):
+        size, first, last = aligned(value.desc.size_bytes), firsts[value], lasts[value]
+        life = (2 << last // grain) - (1 << first // grain)
+        start = offsets[value] = _lowest_gap(spans, size, life, segment_bytes)
+        place = bisect_left(spans, [start, start + size])
+        if place < len(spans) and spans[place][:2] == [start, start + size]:
+            spans[place][2] |= life
+        else:
+            spans.insert(place, [start, start + size, life])
+        growth[first] += size
+        growth[last + 1] -= size
+    tops = _tops(spans, len(steps) // grain + 1)
+    return Arena(offsets, [tops[index // grain] for index in range(len(steps))], max(accumulate(growth)))
+
+
+def _lowest_gap(spans: list[list[int]], size: int, life: int, segment_bytes: float) -> int:
+    gap = 0
+    for start, end, times in spans:
+        if end > gap and times & life:
+            if start >= gap + size:
+                break
+            gap = end
+            if size <= segment_bytes < gap % segment_bytes + size:
+                gap += int(segment_bytes - gap % segment_bytes)
+    return gap
+
+
+def _tops(spans: list[list[int]], count: int) -> list[int]:
+    """For each time, where the highest span in use ends."""
+    tops, covered = [0] * count, 0
+    for _, end, times in sorted(spans, key=itemgetter(1), reverse=True):
+        new, covered = times & ~covered, covered | times
+        while new:
+            time = new.bit_length() - 1
+            tops[time], new = end, new ^ 1 << time
+    return tops
