@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 _log = logging.getLogger("tensorwire")
 
 _MOST_EXAMPLES = 8
+_FEWEST_OPERATIONS, _OPERATIONS_AN_OBJECT = 2**18, 64  # on symbols, that a trace may take
 _MOST_TRACES = 8
 _MOST_FAMILIES = 64
 _MOST_OBJECTS = 2**20  # in all of them: about 200 MB. One trace of BERT-base's training step has 25,000
@@ -73,7 +74,7 @@ def _traced(
     function: Callable[[Argument], object], argument: Argument, sizes: list[int], family: _Family
 ) -> tuple[Tape, Blueprint, list[object]] | None:
     """None if the function raises. The caller then runs it on numbers, which shows whether the argument is at fault."""
-    tape = Tape([sizes, *family.examples.copy()])
+    tape = Tape([sizes, *family.examples.copy()], _FEWEST_OPERATIONS + _OPERATIONS_AN_OBJECT * family.length)
     try:
         result = function(with_sizes(argument, tape.inputs))
         registers = tape.run(sizes)

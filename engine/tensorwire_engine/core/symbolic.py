@@ -4,7 +4,8 @@ Code that runs on `Symbol`s takes the path that it would take for the first of s
 computes all its numbers for other sizes, or finds that the code would take another path for them.
 
 A `Symbol` is no `int`, so nothing reads its value unnoticed: `int()`, `range()` and the like work, but guard on that
-one value. The exception is hashing. In a set or a dict a symbol never finds a plain number, even an equal one.
+one value. The exception is hashing: in a set or a dict a symbol never finds a plain number, as if they were never
+equal. So code must not rely on a failed look-up for more than a missed shortcut.
 """
 
 from __future__ import annotations
@@ -25,17 +26,27 @@ IN_TEXT = re.compile(rf"<{_MARK} \d+ (\d+)>")
 _serials = itertools.count()
 
 
+class Untraceable(Exception):
+    """The code cannot be traced on these examples."""
+
+
 class Tape:
     """Straight-line code over registers. Each register holds a constant, an input, or the result of one step."""
 
-    def __init__(self, examples: Sequence[Sequence[int]]) -> None:
-        """Each example has a value for each input. An input on which all of them agree is a constant."""
+    def __init__(self, examples: Sequence[Sequence[int]], most_operations: int) -> None:
+        """Each example has a value for each input. An input on which all of them agree is a constant.
+
+        Past `most_operations` on its symbols, the tape gives up.
+        """
         self.serial = next(_serials)
+        self._operations_left = most_operations
+        self._hashed: set[int] = set()
+        self._equal_to_a_number: set[int] = set()
         self._examples = len(examples)
         self._registers: list[Any] = []
         self._steps: list[tuple[Function, int, int, int, bool]] = []
         """A function, its operands, a register, and whether the result must equal that register or is stored in it."""
-        self._constants: dict[tuple[type, str], int] = {}
+        self._constants: dict[tuple[type, int | str], int] = {}
         self._symbols: dict[tuple[type, tuple[Any, ...]], Symbol] = {}
         self._results: dict[tuple[Function, int, int], Any] = {}
         self.inputs: list[Any] = [self._number(values) for values in zip(*examples, strict=True)]
@@ -65,7 +76,7 @@ class Tape:
 
     def compute(self, function: Function, left: Any, right: Any) -> Any:
         """If the result equals a constant or an earlier symbol in every example, it is that one, under a guard."""
-        key = function, self._register(left), self._register(right)
+        key = self._operation(function, left, right)
         if key not in self._results:
             known = len(self._registers)
             result = self._results[key] = self._number(tuple(map(function, self._values(left), self._values(right))))
@@ -74,11 +85,30 @@ class Tape:
 
     def decide(self, function: Function, left: Any, right: Any) -> Any:
         """The result in the first example, under a guard."""
-        key = function, self._register(left), self._register(right)
+        key = self._operation(function, left, right)
         if key not in self._results:
             result = self._results[key] = function(self._values(left)[0], self._values(right)[0])
             self._steps.append((*key, self._register(result), True))
+            if type(right) is not Symbol and function in (operator.eq, operator.ne) and left.values[0] == right:
+                self._equal_to_a_number.add(left.register)
+                self._check_consistent(left.register)
         return self._results[key]
+
+    def hash_of(self, register: int) -> int:
+        """The same for all the tape's symbols, so that a look-up compares them, which adds a guard."""
+        self._hashed.add(register)
+        self._check_consistent(register)
+        return hash((Symbol, self.serial))
+
+    def _check_consistent(self, register: int) -> None:
+        if register in self._equal_to_a_number and register in self._hashed:
+            raise Untraceable("a symbol equals a number by chance, but has another hash")
+
+    def _operation(self, function: Function, left: Any, right: Any) -> tuple[Function, int, int]:
+        self._operations_left -= 1
+        if self._operations_left < 0:
+            raise Untraceable("it takes too long")
+        return function, self._register(left), self._register(right)
 
     def _values(self, number: Any) -> tuple[Any, ...]:
         return number.values if type(number) is Symbol else (number,) * self._examples
@@ -95,7 +125,7 @@ class Tape:
         if type(number) is Symbol:
             assert number.tape is self
             return number.register
-        if (key := (type(number), repr(number))) not in self._constants:
+        if (key := (type(number), number if type(number) is int else repr(number))) not in self._constants:
             self._constants[key] = len(self._registers)
             self._registers.append(number)
         return self._constants[key]
@@ -169,8 +199,7 @@ class Symbol:
         return bool(self != 0)
 
     def __hash__(self) -> int:
-        """The same for all of a tape's symbols, so that a look-up compares them, which adds a guard."""
-        return hash((Symbol, self.tape.serial))
+        return self.tape.hash_of(self.register)
 
     def __index__(self) -> int:
         return operator.index(self._pinned())

@@ -82,3 +82,15 @@ def test_memory_is_bounded(monkeypatch):
         for size in (1, 2):
             cache.get(None, list, (size,) * length)
     assert 0 < sum(family.objects for _, family in cache._families.items()) <= 1000
+
+
+def test_a_size_that_equals_a_number_by_chance_is_not_traced():
+    """Equal values would have different hashes, on which this function never ends."""
+
+    def function(sizes):
+        seen = {8}
+        while sizes[0] == 8 and sizes[0] not in seen:
+            pass
+        return sizes[0]
+
+    run_all(function, [(3,), (8,), (5,), (8,)])
