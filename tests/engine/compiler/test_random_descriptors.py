@@ -12,6 +12,8 @@ from ..formulas import BINARY, FUNCTIONS, SLOPES, USE_DST
 from ..harness import poisoned_engine
 from ..model import check, check_training_step
 
+pytestmark = pytest.mark.slow
+
 NUMBERS = FLOATS + INTEGERS
 REDUCTIONS = ("sum", "mul", "max", "min", "mean")
 NORMS = ("norm_lp_max", "norm_lp_sum", "norm_lp_power_p_max", "norm_lp_power_p_sum")
@@ -65,7 +67,6 @@ def test_eltwise_backward(engine, draws):
         check(engine, op | draw.parameters(algorithm), **inputs)
 
 
-@pytest.mark.slow
 def test_chains_of_32_post_ops(engine, draws):
     for draw in draws[::4]:
         dims = draw.dims(1, 5, elements=200)

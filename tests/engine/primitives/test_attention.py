@@ -118,7 +118,7 @@ def test_empty_tensors(empty, causal):
     check("cpu", *drawn(Draw(0), sizes, "float", [1, 1, 1, 1], causal=causal, scale=1))
 
 
-@pytest.mark.opencl_sample(0)
+@pytest.mark.opencl_sample()
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "fields"), [((1, 2, 2, 384, 384, 64, 32), {"causal": True}), ((1, 1, 1, 2, 300_000, 4, 4), {})]

@@ -91,6 +91,7 @@ def check_directions(engine, op, inputs, diff_dst, diffs=None):
     return outputs | {"forward": forward}
 
 
+@pytest.mark.opencl_sample(0, 3, 5)
 @pytest.mark.parametrize("kind", [*CONVOLUTIONS, "inner_product"])
 def test_every_direction(engine, draws, kind):
     for draw in draws:
@@ -146,6 +147,7 @@ def test_integer_products_are_summed_exactly(engine_name):
     np.testing.assert_array_equal(dst, exact)
 
 
+@pytest.mark.opencl_sample(1)
 @pytest.mark.parametrize(
     ("fields", "small", "weights", "large"),
     [

@@ -198,6 +198,7 @@ def test_the_longest_gradients_on_each_engine(engine_name):
     exercise(engine_name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join([case[0].__name__, *case[1:]]))
 def test_random_descriptors(case):
     function, *algorithm = case

@@ -227,11 +227,13 @@ def test_the_exercise(engine_name):
     exercise(engine_name)
 
 
+@pytest.mark.slow
 def test_random_gathers(engine_name):
     for case in cases(engine_name):
         check_gather(engine_name, case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combine", ["overwrite", "add"])
 def test_random_scatters(engine_name, combine):
     for case in cases(engine_name):

@@ -122,6 +122,7 @@ def check_random(engine, seed):
     check(engine, *drawn(draw, op, sizes, FLOATS, True, layers=draw.randint(1, 3), width=width, optional=optional))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_descriptors(seed):
     check_random("cpu", seed)

@@ -147,6 +147,7 @@ def test_random_descriptors_in_every_dtype(kind):
         check("cpu", kind, Draw(f"{seed} {kind}"), FLOATS + INTEGERS if kind == "sum" else DTYPES)
 
 
+@pytest.mark.opencl_sample(0)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "case"),

@@ -199,6 +199,7 @@ def session(server):
         yield session
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_against_pytorch(session, name):
     ours, theirs, inputs = CASES[name]

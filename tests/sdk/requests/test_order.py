@@ -10,6 +10,7 @@ from tests.sdk.counting import PLUS_ONE
 ONE = {"dims": [1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_random_calls_agree_with_plain_python(limited, seed):
     draw, session = random.Random(seed), limited(max_ops=5, max_inputs=3)

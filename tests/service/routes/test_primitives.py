@@ -4,6 +4,8 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tensorwire_engine.compiler.builder import Implementation, Primitive
 from tensorwire_engine.compiler.device import Declined
 from tensorwire_engine.primitives import parse_descriptor
@@ -75,6 +77,7 @@ def test_a_request_may_hold_more_primitives_than_the_cache(client_of):
     assert data(client_of(cache_capacity=2).compute(inputs=[tensor("x", 0)], ops=ops, fetch=["x"])) == [190]
 
 
+@pytest.mark.slow
 def test_changing_shapes_do_not_grow_memory_without_end(client_of, engine_name):
     def primitives_alive():
         gc.collect()

@@ -98,6 +98,7 @@ def test_ragged_sizes(monkeypatch, loop, copied_from, seed):
     )
 
 
+@pytest.mark.opencl_sample(0, 2)
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_long_k_is_summed_in_parts_with_wide_indices(monkeypatch, loop):
     outputs = check_matmul(engine_with(monkeypatch, loop, wide_from=0), loop, (1, 16, 24, 30_008), post_ops=[RELU])
