@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from ..core.dtypes import DType, accumulator
 from ..core.layout import Dims
 from .expression import DOT, REDUCTIONS, Expr, nodes, rewrite
 from .view import View
+
+_nodes_of = lru_cache(256)(nodes)
+"""Scheduling copies a sweep many times, with other dims or parts but the same formulas."""
 
 
 class Store(NamedTuple):
@@ -50,7 +53,20 @@ class Sweep:
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        return nodes(store.value for store in self.stores)
+        return _nodes_of(tuple([store.value for store in self.stores]))
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for sweeps that do the same. Its numbers are text, so that −0 differs from 0 and NaN equals itself."""
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+        formulas = [(own.op, own.type, own.view or repr(own.data), *map(numbers.get, own.args)) for own in self.nodes]
+        stores = [(view, numbers[value]) for view, value in self.stores]
+        whole = self.dims, self.reduced, self.parts, self.is_strict, self.real, tuple(formulas), tuple(stores)
+        return frozenset([whole])  # unlike a tuple, a frozenset remembers its hash
+
+    @cached_property
+    def product(self) -> MatrixProduct | None:
+        return MatrixProduct._found_in(self)
 
     @cached_property
     def views(self) -> list[View]:
@@ -96,7 +112,8 @@ class Sweep:
         return all(view.dims[axis] == 1 for axis in self.reduced)
 
     def with_views(self, change: Callable[[View], View]) -> Sweep:
-        return self._rewritten(lambda _: None, {view: change(view) for view in self.views})
+        views = {view: new for view in self.views if (new := change(view)) != view}
+        return self._rewritten(lambda _: None, views) if views else self
 
     def with_nodes(self, replacement: Callable[[Expr], Expr | None]) -> Sweep:
         return self._rewritten(replacement, {})
@@ -123,6 +140,10 @@ class MatrixProduct(NamedTuple):
 
     @classmethod
     def find(cls, sweep: Sweep) -> MatrixProduct | None:
+        return sweep.product
+
+    @classmethod
+    def _found_in(cls, sweep: Sweep) -> MatrixProduct | None:
         """`n` is the further in, in the result's memory: a transposed result swaps the factors."""
         if not sweep.reduced or [node.data for node in sweep.reductions] != [DOT]:
             return None
