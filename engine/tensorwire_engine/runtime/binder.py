@@ -21,7 +21,7 @@ from .tensor import Tensor
 
 _MOST_CHECKED_ARGUMENTS = 2**19  # in a session's checked calls; each takes about 100 bytes
 _LEAST_WEIGHT = 64  # in arguments, of one checked call
-_QUICK_ARGUMENTS = 512
+_QUICK_ARGUMENTS = _QUICK_LAUNCHES = 512
 
 _Key = tuple[int, int]
 """A call's serial, and the `id` of a primitive."""
@@ -160,6 +160,8 @@ class Binding:
         return len(set(names)) == len(names)
 
     def _checked_anew(self, call: BoundCall, primitive: Primitive, args: dict[str, str]) -> BoundArguments | None:
+        if self._is_quick and len(primitive.launches) > _QUICK_LAUNCHES:
+            raise TakesLong
         operation, expanded = primitive.operation, self.expanded(call, args)
         sources = {source for own in primitive.outline.preparations for source in own.sources.values()}
         if WORKSPACE in operation.arguments or operation.unchanged or not sources.issubset(call.args):
