@@ -28,7 +28,7 @@ class Pin:
     def __init__(self, id: str, descriptor: object) -> None:
         self.id = id
         self.entry: CacheEntry | None = None
-        self._compressed = zlib.compress(json.dumps(descriptor).encode(), level=1)
+        self._compressed = zlib.compress(json.dumps(descriptor, separators=(",", ":")).encode(), level=1)
 
     @property
     def size_bytes(self) -> int:

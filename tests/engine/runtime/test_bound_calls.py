@@ -230,6 +230,7 @@ def history(model, gate, seed, bound):
     return outcomes
 
 
+@pytest.mark.opencl_sample(1)
 @pytest.mark.parametrize("seed", range(4))
 def test_random_requests_give_the_same_answers_as_unbound(engine_name, gate, seed):
     model = Model(engine_of(engine_name))
