@@ -110,6 +110,7 @@ class CoreProduct(ProductSkeleton):
             "EACH_EPILOGUE_MATRIX(DO)": " ".join(f"DO({renderer.operands[view]})" for view in matrices),
             "RESULT": statements,
             "RESULTS_AT_ONCE": 4 if self.has_short_results else 1,
+            "NARROW_RESULTS": int(all(store.view.dtype in (DType.BF16, DType.F16) for store in self.sweep.stores)),
             "ALONG_M": renderer.moving_along(m),
             "ALONG_N": renderer.moving_along(n),
         }

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pyopencl as cl
 import pytest
+import torch
 
 from tensorwire_engine.backends.opencl import skeleton
 from tensorwire_engine.backends.opencl.binaries import Programs
@@ -161,6 +162,18 @@ def test_convolutions_in_every_direction(monkeypatch, request, loop, layout, src
         outputs = run(engine, op | fields | {result: target}, **given)
         np.testing.assert_array_equal(outputs[result], expected[result], result)
         assert_ran(outputs, loop)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "function"), [("gelu_erf", torch.special.ndtr), ("swish", torch.sigmoid)], ids=["gelu", "swish"]
+)
+def test_an_activation_in_a_narrow_epilogue_is_within_a_rounding(monkeypatch, algorithm, function):
+    x = np.linspace(-12, 12, 4096 * 16).astype(np.float16).reshape(-1, 16)
+    op = {"kind": "matmul", "post_ops": [{"kind": "eltwise", "algorithm": algorithm}]}
+    outputs = run(engine_with(monkeypatch, "wgmma"), op, src=x, weights=np.eye(16, dtype=np.float16))
+    expected = x * function(torch.from_numpy(x).double()).numpy()
+    np.testing.assert_allclose(outputs["dst"], expected, rtol=2**-11 + 1e-4, atol=2**-25)
+    assert_ran(outputs, "wgmma")
 
 
 def check_infinite_weight_over_padding(engine, weights):

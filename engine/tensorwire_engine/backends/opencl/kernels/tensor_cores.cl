@@ -46,6 +46,27 @@ INLINE float quick_exp2(float x) {
     return x;
 }
 
+// A long epilogue takes more time than its product. Where every result is rounded to bf16 or f16, these stand in
+// for the full-precision functions, in half the instructions. The host defines NARROW_RESULTS then.
+#if NARROW_RESULTS
+// 2 to the power of a minimax polynomial. Its error is below 4e-6, and below 1e-4 of the result up to x = 3.
+INLINE float quick_erfc(float x) {
+    const float terms[] = {-1.32875384e-5f, 3.84444458e-4f, -4.67400905e-3f, 0.0325112157f, -0.150704443f,
+                           -0.918022394f, -1.62789667f};
+    float a = minimum(fabs(x), 10), fit = terms[0];
+    _Pragma("unroll") for (int i = 1; i < 7; i++) fit = fma(fit, a, terms[i]);
+    float tail = quick_exp2(fit * a);
+    return x < 0 ? 2 - tail : tail;
+}
+INLINE float quick_exp(float x) { asm("ex2.approx.f32 %0, %1;" : "=f"(x) : "f"(x * M_LOG2E_F)); return x; }
+INLINE float quick_div(float a, float b) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b)); return a * b; }
+#undef erfc
+#undef exp
+#define erfc quick_erfc
+#define exp quick_exp
+#define approximate_div quick_div
+#endif
+
 #define PAIR(DTYPE)                                                                        \
     INLINE uint pair_##DTYPE(float first, float second) {                                  \
         uint pair;                                                                         \
