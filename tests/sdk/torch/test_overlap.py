@@ -227,7 +227,7 @@ def test_micro_batches_outlive_a_step_that_fails_in_flight(session, stalled):  #
     twins.check()
 
 
-def test_a_step_on_resident_data_and_its_loss_take_one_request(proxy, proxied):
+def test_a_call_on_resident_data_and_its_small_result_take_one_request(proxy, proxied):
     twins, resident = Twins(proxied), [proxied.upload(own) for own in batch(1)]
     for _ in range(2):
         proxy.seen.clear()
@@ -235,6 +235,22 @@ def test_a_step_on_resident_data_and_its_loss_take_one_request(proxy, proxied):
         assert isinstance(loss, tw.Tensor) and loss.item() == pytest.approx(twins.expect(1).item(), rel=1e-5)
     assert len(proxy.seen) == 1
     assert loss.assign(0.5).item() == 0.5
+    for _ in range(2):
+        proxy.seen.clear()
+        assert_close(torch.from_numpy(twins.trainer.predict(resident[0]).numpy()), twins.local(batch(1)[0]))
+    assert len(proxy.seen) == 1
+
+
+def test_a_renamed_key_is_a_change(session):
+    class Named(nn.Module):
+        def forward(self, x):
+            return {name: x * gain for name, gain in self.gains.items()}
+
+    model, x = Named(), torch.ones(2)
+    model.gains = {"old": 2}
+    remote = twt.load(session, model, x)
+    model.gains["new"] = model.gains.pop("old")
+    assert_close(remote(x), model(x))
 
 
 def test_a_call_fits_any_limits(limited):

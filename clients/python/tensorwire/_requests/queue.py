@@ -182,7 +182,7 @@ class Queue:
         if prefetches := _prefetches(slots):
             for batch, _, _ in prefetches:
                 yield from self.sender.deliver(batch)
-                self.sender.report_batch(batch)
+                self.sender.report(batch)
             return [values[place].copy() for _, values, place in prefetches]
         arrays: list[Array] = []
         names_a_batch = self.limits.most_fetches(max(len(slot.name) for slot in slots))
@@ -214,9 +214,9 @@ class Queue:
             self.sender.report_stream(stream)
 
     def hand_over(self, streams: Collection[StreamState]) -> Steps[None]:
-        """`flush` for the user. Behind training steps in flight it reads no answers, which come only as steps end."""
+        """`flush` for the user. It reads no answer of a call in flight, which would come only once that has run."""
         for stream in streams:
-            if stream.last and any(batch.label for batch in stream.unanswered()):
+            if stream.last and any(batch.flight and batch.is_awaited for batch in stream.unanswered()):
                 yield from self.send_ahead(stream.last)
             else:
                 yield from self.flush([stream])

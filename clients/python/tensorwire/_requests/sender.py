@@ -93,11 +93,9 @@ class Sender:
             yield from self.deliver(blocker, wait=False)
 
     def report(self, batch: Batch) -> None:
-        if batch.stream.failure:
+        """Raises the batch's failure. Unless it has a label, an earlier failure on its stream comes first."""
+        if batch.stream.failure and not batch.label:
             self.report_stream(batch.stream)
-        self.report_batch(batch)
-
-    def report_batch(self, batch: Batch) -> None:
         if error := batch.failure:
             with self._lock, suppress(ValueError):
                 self._unseen_failures.remove(batch)

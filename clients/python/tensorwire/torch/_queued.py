@@ -64,10 +64,9 @@ class Queued:
 
     def wait(self) -> None:
         """Waits until the call has run, and raises if it has failed."""
-        if not self.batch.label:
+        if not self.batch.is_done:
             self._queue.driver.run(self._queue.finish(self.batch))
-        elif not self.has_succeeded():
-            self._queue.sender.report_batch(self.batch)
+        self._queue.sender.report(self.batch)
 
     def has_succeeded(self) -> bool:
         """Waits until the call has run. Its failure stays for another caller to raise."""

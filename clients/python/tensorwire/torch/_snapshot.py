@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -29,12 +30,19 @@ class Snapshot:
         # Each container is followed by a separator, so that an item's move to the next one shows.
         self._containers = [part for own in containers if id(own) not in covered for part in (own, _SEPARATOR)]
         self._objects = self._read()
+        # The garbage collector does not list the keys of a dict that has only strings for keys.
+        self._keyed = [own for own in self._containers if isinstance(own, dict) and set(map(type, own)) == {str}]
+        self._names = self._read_names()
 
     def holds(self) -> bool:
         if any(map(dict.get, self._unused_dicts, self._unused_keys)):
             return False
         objects = self._read()
-        return len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
+        is_same = len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
+        return is_same and self._read_names() == self._names
+
+    def _read_names(self) -> list[str]:
+        return list(chain.from_iterable(self._keyed))
 
     def _read(self) -> list[Any]:
         return [*map(dict.get, self._dicts, self._keys), *gc.get_referents(*self._containers)]

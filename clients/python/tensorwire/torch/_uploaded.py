@@ -41,6 +41,7 @@ CAPTURED = "captured"
 _MAX_PROGRAMS = 256
 _MAX_VARIANTS = 64
 _MAX_EXPORTS_PER_VARIANT = 64
+_SMALL_OUTPUT_BYTES = 2**14
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 _TRAINING = itemgetter("training")
 
@@ -57,6 +58,8 @@ class _CachedProgram(NamedTuple):
     bound: BoundProgram
     """The server keeps the built program for as long as this is alive."""
     writes: list[WriteSet]
+    has_small_outputs: bool
+    """They come back with the answer even if they also stay on the server, so that reading them takes no request."""
 
 
 class Written(NamedTuple):
@@ -171,7 +174,7 @@ class UploadedModel:
     ) -> Callable[..., Queued]:
         """Gives a function that queues `body` of the call's tensors. `body` is traced once for each key and shape.
 
-        That function takes the label of a training step, whose outputs are small and always come back with the answer.
+        That function takes a label, if the call is a training step.
         `writes` gives the groups of replicas that `body` updates, other than the export's buffers.
         """
         session, is_remote = self.session, tuple(isinstance(own, Tensor) for own in call.tensors)
@@ -183,13 +186,15 @@ class UploadedModel:
                 recording = Recording(body, arguments, {})
                 built = session._queue.driver.run(session._built_for(recording.operation))
             groups = [[self.replicas[name] for name in export.mutated_state], *writes()]
-            return _CachedProgram(recording, recording.bind(session, built.reference), list(map(WriteSet, groups)))
+            is_small = sum(desc.size_bytes for desc in recording.operation.outputs.values()) <= _SMALL_OUTPUT_BYTES
+            bound = recording.bind(session, built.reference)
+            return _CachedProgram(recording, bound, list(map(WriteSet, groups)), is_small)
 
         def queue(label: str | None = None) -> Queued:
             _mirrors.check_in()  # a build may have read a constant
             if program.recording.draws:
                 session._randomness.follow(_draw_seed)
-            recording, fetch = program.recording, bool(label) or not call.is_remote
+            recording, fetch = program.recording, bool(label) or program.has_small_outputs or not call.is_remote
             run = program.bound.queue(
                 *recording.inputs(arguments), keep=call.is_remote, fetch=fetch, borrow=True, label=label
             )
