@@ -13,12 +13,14 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -31,7 +33,7 @@ from .overheads import server
 from .workload_models import Setup, Workload, parse
 from .workloads import _ALLOWED_ERROR, _CHECKED_STEPS, _LEARNING_RATE, Turns, _allow_tf32, _local_step
 
-LATENCY = ["infer-resnet50-1", "infer-bert-1x128", "train-resnet50-64", "train-bert-32x128", "train-bert-32x128+20ms"]
+LATENCY = ["infer-resnet50-1", "infer-bert-1x128", "train-bert-32x128", "train-bert-32x128+20ms"]
 BATCH = ["train-gpt2-2x1024"]
 
 _FORK = multiprocessing.get_context("fork")
@@ -86,7 +88,8 @@ class Remote:
             self.session.wait()
             return time.perf_counter() - start
 
-        one, many = (min(request_seconds(calls) for _ in range(3)) for calls in (1, 1 + _CALLS_IN_ONE_REQUEST))
+        with mock.patch("tensorwire.torch._uploaded._SMALL_OUTPUT_BYTES", -1):  # a fetch would end the request
+            one, many = (min(request_seconds(calls) for _ in range(3)) for calls in (1, 1 + _CALLS_IN_ONE_REQUEST))
         return (many - one) / _CALLS_IN_ONE_REQUEST
 
 
@@ -124,7 +127,7 @@ def _check(results: torch.Tensor, expected: torch.Tensor, allowed: float = _ALLO
 
 def _time(name: str, options: argparse.Namespace) -> dict[str, float]:
     workload_name, _, delay = name.removesuffix("ms").partition("+")
-    workload = parse(workload_name)
+    workload, start = parse(workload_name), time.perf_counter()
     setup, steps = workload.set_up(), _CHECKED_STEPS if workload.trains else 1
     repeats = options.repeats if workload.trains else 10 * options.repeats
     _allow_tf32(False)
@@ -133,9 +136,11 @@ def _time(name: str, options: argparse.Namespace) -> dict[str, float]:
     torch.backends.cudnn.benchmark = True
     eager = _local_step(workload, setup, workload.dtype)
     eager()
+    print(f"{name}: PyTorch is ready after {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
     with _session(options.engine, float(delay or 0) / 1e3) as session, torch.set_grad_enabled(workload.trains):
         remote = Remote(workload, setup, session, _LEARNING_RATE)
         _check(torch.stack([remote.call(*remote.inputs) for _ in range(steps)]), expected)
+        print(f"{name}: checked after {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
         if delay:
             with _turns.own():
                 remote.loop_seconds(10)  # opens the connections

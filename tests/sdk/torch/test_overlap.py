@@ -253,6 +253,20 @@ def test_a_renamed_key_is_a_change(session):
     assert_close(remote(x), model(x))
 
 
+def test_a_call_that_was_sent_before_a_change_was_noticed_leaves_no_trace(session):
+    class Lookup(nn.Module):
+        def forward(self, indices):
+            return self.table(indices - self.first)
+
+    model, indices = Lookup(), torch.tensor([0, 2])
+    model.table, model.first = nn.Embedding(3, 2), 0
+    expected, remote = model(indices).detach(), twt.load(session, model, indices)
+    for first in (0, 0, 10, 10, 0):  # the old program fails on the new indices
+        model.first = first
+        assert_close(remote(indices + first), expected)
+    session.wait()
+
+
 def test_a_call_fits_any_limits(limited):
     twins = Twins(limited(max_inputs=1, max_fetches=1))
     assert_close(*twins.step(1))

@@ -260,6 +260,11 @@ class Queue:
             yield earlier
 
     @property
+    def is_idle(self) -> bool:
+        """Whether all that was queued on the default stream has been answered."""
+        return (last := self.default_lane.last) is None or last.is_done
+
+    @property
     def has_full_batches(self) -> bool:
         return bool(self._full)
 

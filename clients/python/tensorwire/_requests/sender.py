@@ -92,6 +92,13 @@ class Sender:
         while blocker := (yield Holding(batch.stream.lock, self._start(batch, wait or batch.is_awaited))):
             yield from self.deliver(blocker, wait=False)
 
+    def discard(self, batch: Batch) -> Steps[None]:
+        """Waits for a batch whose results nobody wants, and forgets a failure of its own ops."""
+        yield from self.deliver(batch)
+        with self._lock:
+            if (failure := batch.failure) and failure.accepted and batch.stream.failure is failure:
+                batch.stream.failure = None
+
     def report(self, batch: Batch) -> None:
         """Raises the batch's failure. Unless it has a label, an earlier failure on its stream comes first."""
         if batch.stream.failure and not batch.label:

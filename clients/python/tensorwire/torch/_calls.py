@@ -15,6 +15,7 @@ from tensorwire_engine.core.errors import InvalidArguments, brief
 
 from .._core.tensor import Tensor
 from .._io.arrays import as_array
+from .._io.chunks import PIECE_BYTES
 from ._dtypes import TORCH_DTYPES
 
 _SETTINGS = (type(None), bool, int, float, str, Enum, torch.dtype, torch.device)
@@ -98,8 +99,14 @@ class Call:
         self.tensors = [own if isinstance(own, Tensor) else as_array(own) for own in found]
         self.shapes = [tuple(own.shape) for own in found]
         self.dtypes = tuple(map(_dtype, found))
-        self.is_remote = any(isinstance(own, Tensor) for own in found)
+        self.are_remote = tuple([isinstance(own, Tensor) for own in found])
+        self.is_remote = any(self.are_remote)
         """Whether an input is a tensor of the session, so that the results are to stay on the server too."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether its local inputs take no time to speak of to send."""
+        return sum([own.nbytes for own in self.tensors if not isinstance(own, Tensor)]) <= PIECE_BYTES
 
     def write_back(self, position: int, values: torch.Tensor) -> None:
         """Gives a local input the values that the model wrote into it."""

@@ -54,8 +54,11 @@ class RemoteModel:
         """Takes and gives PyTorch's tensors. With a tensor of the session among the inputs, it gives such tensors."""
         model, call = self._model, Call(args, kwargs)
         with LOCK:
-            export, queue = self._prepare(call)
-            queued = queue()
+            if repeated := model.repeat(self._function, call, self._evaluates):
+                export, queued = repeated
+            else:
+                export, queue = self._prepare(call)
+                queued = queue()
         results = queued.results(call)
         is_trainable = model.is_trainable and not self._evaluates
         if torch.is_grad_enabled() and (is_trainable or any(map(needs_gradient, call.originals))):

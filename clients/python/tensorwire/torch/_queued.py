@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -61,6 +61,19 @@ class Queued:
             self._queue.driver.run(self._queue.send_ahead(self.batch))
         finally:
             self.batch.copy_borrowed()
+
+    def send_on_trial(self, is_right: Callable[[], bool]) -> bool:
+        """Sends a call that changes nothing, then asks whether it was the right one, and discards it if not."""
+        queue = self._queue
+        try:
+            queue.driver.run(queue.send_ahead(self.batch))
+            if is_right():
+                return True
+            queue.driver.run(queue.sender.discard(self.batch))
+        except BaseException:
+            self.batch.copy_borrowed()
+            raise
+        return False
 
     def wait(self) -> None:
         """Waits until the call has run, and raises if it has failed."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
@@ -18,7 +19,6 @@ from tensorwire_engine.programs import functions
 from .._core.bound import BoundProgram
 from .._core.modes import refuse_in_trace
 from .._core.scope import AnyTensor
-from .._core.tensor import Tensor
 from .._session.session import Session
 from .._tracing.recording import Arguments, Recording
 from . import _mirrors
@@ -26,6 +26,7 @@ from ._attributes import AttributeGuard, OutsideState, Reads
 from ._calls import Call
 from ._dtypes import stored_as
 from ._export import Export, Function, Variant
+from ._math_mode import math_mode
 from ._mirrors import LOCK, Clock, Copies, Copy, Mirror, Replica, WriteSet
 from ._progress import progress
 from ._queued import Queued
@@ -58,8 +59,7 @@ class _CachedProgram(NamedTuple):
     bound: BoundProgram
     """The server keeps the built program for as long as this is alive."""
     writes: list[WriteSet]
-    has_small_outputs: bool
-    """They come back with the answer even if they also stay on the server, so that reading them takes no request."""
+    output_bytes: int
 
 
 class Written(NamedTuple):
@@ -133,12 +133,7 @@ class UploadedModel:
         """An export that holds for this call, and for the model as it is now."""
         while True:
             self.refresh()
-            modes = tuple(map(_TRAINING, self._attributes))
-            if evaluates:
-                modes = (False,) * self._own_modules + modes[self._own_modules :]
-            dtypes = tuple(torch.float32 if dtype is self._narrow else dtype for dtype in call.dtypes)
-            ranks, trainable = tuple(map(len, call.shapes)), self.trainable if differentiates else None
-            variant = Variant(function, call.structure, dtypes, ranks, modes, trainable, self._autocast)
+            variant = self._variant(function, call, differentiates, evaluates)
             known = self._exports.get_or_make(variant, list)
             fitting = (own for own in reversed(known) if own.export.guards.hold_for(call.shapes))
             found = next((own for own in fitting if own.attributes.holds()), None) or self._trace(variant, call, known)
@@ -177,47 +172,83 @@ class UploadedModel:
         That function takes a label, if the call is a training step.
         `writes` gives the groups of replicas that `body` updates, other than the export's buffers.
         """
-        session, is_remote = self.session, tuple(isinstance(own, Tensor) for own in call.tensors)
-        arguments = Arguments(session, tuple(map(self._as_input, call.tensors, call.dtypes)), {})
+        session, arguments = self.session, self._arguments(call)
 
         def build() -> _CachedProgram:
-            self._is_remote = is_remote
+            self._is_remote = call.are_remote
             with progress("building the program", self._shows_progress):
-                recording = Recording(body, arguments, {})
+                recording = Recording(body, arguments, {"math_mode": math_mode()})
                 built = session._queue.driver.run(session._built_for(recording.operation))
             groups = [[self.replicas[name] for name in export.mutated_state], *writes()]
-            is_small = sum(desc.size_bytes for desc in recording.operation.outputs.values()) <= _SMALL_OUTPUT_BYTES
+            output_bytes = sum(desc.size_bytes for desc in recording.operation.outputs.values())
             bound = recording.bind(session, built.reference)
-            return _CachedProgram(recording, bound, list(map(WriteSet, groups)), is_small)
-
-        def queue(label: str | None = None) -> Queued:
-            _mirrors.check_in()  # a build may have read a constant
-            if program.recording.draws:
-                session._randomness.follow(_draw_seed)
-            recording, fetch = program.recording, bool(label) or program.has_small_outputs or not call.is_remote
-            run = program.bound.queue(
-                *recording.inputs(arguments), keep=call.is_remote, fetch=fetch, borrow=True, label=label
-            )
-            try:
-                for written in program.writes:
-                    written.mark()
-            except BaseException:
-                run.batch.copy_borrowed()
-                raise
-            return Queued(session, export, program.bound, recording.returned, run)
+            return _CachedProgram(recording, bound, list(map(WriteSet, groups)), output_bytes)
 
         self.upload()
-        program = self._programs.get_or_make((key, arguments.key, is_remote), build)
-        return queue
+        program = self._programs.get_or_make(_program_key(key, call, arguments), build)
+        return partial(self._queue, program, export, call, arguments)
+
+    def repeat(self, function: Function, call: Call, evaluates: bool) -> tuple[Export, Queued] | None:
+        """Sends a call like an earlier one, and scans the model's Python state only then, while the server works.
+
+        Gives None if the call needs `export` and `program`: because it could change something, or waits behind other
+        work anyway, or because the scan finds a change. In that last case its result is discarded.
+        """
+        refuse_in_trace(self.session, "calling a PyTorch model")
+        _mirrors.check_in()
+        is_current = self._refreshed_at == self._uploaded_at == Clock.now
+        if not (is_current and self.session._queue.is_idle and call.is_small) or torch.float64 in call.dtypes:
+            return None
+        known = self._exports.get(self._variant(function, call, False, evaluates)) or ()
+        fitting = [own for own in known if own.export.guards.hold_for(call.shapes)]
+        if len(fitting) != 1:
+            return None
+        (export, attributes, constants), arguments = fitting[0], self._arguments(call)
+        program = self._programs.get(_program_key(export, call, arguments))
+        if not (program and constants.are_current() and _fetches(program, call)):
+            return None
+        if program.recording.draws or export.mutated_state or export.mutated_inputs:
+            return None
+        queued = self._queue(program, export, call, arguments)
+        is_right = queued.send_on_trial(lambda: self._structure.holds() and attributes.holds())
+        return (export, queued) if is_right else None
 
     def forget_programs(self) -> None:
         """For when a tensor that they hold has been replaced."""
         self._programs.clear()
 
-    def _as_input(self, values: Any, dtype: torch.dtype) -> Any:
-        """An array of float64 would be stored as f32 unless its dtype is given."""
-        is_wide = dtype is torch.float64 and not isinstance(values, Tensor)
-        return self.session.upload(values, dtype=DType.F64) if is_wide else values
+    def _variant(self, function: Function, call: Call, differentiates: bool, evaluates: bool) -> Variant:
+        modes = tuple(map(_TRAINING, self._attributes))
+        if evaluates:
+            modes = (False,) * self._own_modules + modes[self._own_modules :]
+        dtypes = tuple([torch.float32 if dtype is self._narrow else dtype for dtype in call.dtypes])
+        ranks, trainable = tuple(map(len, call.shapes)), self.trainable if differentiates else None
+        return Variant(function, call.structure, dtypes, ranks, modes, trainable, self._autocast)
+
+    def _arguments(self, call: Call) -> Arguments:
+        """An array of float64 is uploaded here, since it would be stored as f32 unless its dtype is given."""
+        inputs = [
+            self.session.upload(own, dtype=DType.F64) if dtype is torch.float64 and not is_remote else own
+            for own, dtype, is_remote in zip(call.tensors, call.dtypes, call.are_remote, strict=True)
+        ]
+        return Arguments(self.session, tuple(inputs), {})
+
+    def _queue(
+        self, program: _CachedProgram, export: Export, call: Call, arguments: Arguments, label: str | None = None
+    ) -> Queued:
+        _mirrors.check_in()  # a build may have read a constant
+        recording, fetch = program.recording, bool(label) or _fetches(program, call)
+        if recording.draws:
+            self.session._randomness.follow(_draw_seed)
+        tensors, arrays = recording.inputs(arguments)
+        run = program.bound.queue(tensors, arrays, keep=call.is_remote, fetch=fetch, borrow=True, label=label)
+        try:
+            for written in program.writes:
+                written.mark()
+        except BaseException:
+            run.batch.copy_borrowed()
+            raise
+        return Queued(self.session, export, program.bound, recording.returned, run)
 
     def _index(self) -> None:
         """Lists the modules and their tensors, and forgets all that was made for an earlier list."""
@@ -308,6 +339,15 @@ def copied_state(module: torch.nn.Module) -> OrderedDict[str, Any]:
     copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
     state.update({name: copies.get(id(value), value) for name, value in state.items()})
     return state
+
+
+def _program_key(key: Hashable, call: Call, arguments: Arguments) -> Hashable:
+    return key, arguments.key, call.are_remote, math_mode()
+
+
+def _fetches(program: _CachedProgram, call: Call) -> bool:
+    """Small outputs come back with the answer even if they stay on the server, so reading them takes no request."""
+    return not call.is_remote or program.output_bytes <= _SMALL_OUTPUT_BYTES
 
 
 def _check(name: str, tensor: torch.Tensor) -> None:
