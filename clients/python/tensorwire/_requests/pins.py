@@ -23,7 +23,7 @@ from .._transport.effects import Call, Steps
 from .._transport.retry import Endpoint
 from .batch import Reference
 
-_HEADERS = {"Content-Type": "application/json", "Tensorwire-Evict": "true"}
+_HEADERS = {"Content-Type": "application/json", "Tensorwire-Evict": "true", "Prefer": "return=minimal"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,5 +90,7 @@ class Pins:
         return built
 
     def _pin(self, descriptor: Descriptor) -> Steps[Any]:
-        call = Call("POST", self._path, _HEADERS, json.dumps(descriptor.to_json()).encode())
+        call = Call(
+            "POST", self._path, _HEADERS, json.dumps(descriptor._to_short_json(), separators=(",", ":")).encode()
+        )
         return (yield from self._endpoint.exchange(call)).fields
