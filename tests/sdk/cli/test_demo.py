@@ -11,8 +11,8 @@ from tensorwire._demo.network import Network
 
 
 @pytest.mark.slow
-def test_the_demo_reaches_its_accuracy(engine_name, monkeypatch):
-    monkeypatch.delenv("POCL_EXTRA_BUILD_FLAGS", raising=False)  # so that `make test` also runs optimized kernels
+@pytest.mark.opencl_sample()
+def test_the_demo_reaches_its_accuracy(engine_name):
     done = subprocess.run(
         [sys.executable, "-m", "tensorwire", "demo", "--engine", engine_name], capture_output=True, text=True
     )

@@ -47,6 +47,15 @@ def test_small_tensors_on_the_paths_of_large_ones(tuning):
 
 
 @pytest.mark.slow
+def test_optimized_kernels(monkeypatch):
+    """`make test` turns PoCL's optimizer off for the other tests."""
+    monkeypatch.delenv("POCL_EXTRA_BUILD_FLAGS", raising=False)
+    command = [sys.executable, "-m", WORKLOAD, "tuned", f"{WORKLOAD}:exercise_but_long_products"]
+    ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "kernels ran" in ran.stdout, ran.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("oclgrind") and not os.environ.get("CI"), reason="needs Oclgrind")
 @pytest.mark.parametrize(
     ("tuning", "function"),
