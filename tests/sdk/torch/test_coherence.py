@@ -226,7 +226,7 @@ def test_a_loop_transfers_only_its_batches_and_a_read_only_what_it_reads(proxied
         optimizer.zero_grad()
         model.train().requires_grad_(True)
         assert sum(own.numel() for own in model.parameters()) == 51
-        trainer.step(*batch)
+        trainer.step(*batch).item()
 
     step()
     one_step = (1, 3, 1)  # up go the points, the labels and the learning rate, and down comes the loss
@@ -281,7 +281,8 @@ def test_trained_values_outlive_the_session(connect, ending):
         del twins.trainer
         gc.collect()
     if ending == "failed step":
-        twins.trainer.step(session.upload(X), torch.full((3,), 7))
+        with pytest.raises(tw.IndexOutOfRange), session:
+            twins.trainer.step(session.upload(X), torch.full((3,), 7))
     if ending == "exception":
         with pytest.raises(KeyboardInterrupt), session:
             raise KeyboardInterrupt
