@@ -154,6 +154,7 @@ def main():
             report()
             reported = time.monotonic()
     report()
+    gc.unfreeze()
     print("\n".join(_totals(results, tasks)))
     return any(_faults(results)) or not results
 
