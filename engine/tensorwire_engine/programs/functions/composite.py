@@ -31,7 +31,9 @@ def cosh(x: X) -> X:
 
 def sinh(x: X) -> X:
     wide = widened(x)
-    return _rounded_like(x, each.multiply(each.tanh(wide), cosh(wide)))
+    # Where tanh is ±1, its gradient of 0 must not meet an infinite one.
+    ratio = each.where(each.greater(each.abs(wide), 20), each.sign(wide), each.tanh(wide))
+    return _rounded_like(x, each.multiply(ratio, cosh(wide)))
 
 
 def logarithm(x: X, base: float) -> X:
@@ -50,10 +52,14 @@ def fmod(a: X, b: X | Scalar) -> X:
     if not dtype.is_floating:
         rest = each.remainder(a, b)
         return each.subtract(rest, each.multiply(_is_inexact_and_negative(a, b, rest), b))
-    a, signs = convert(a, dtype), each.where(each.less(a, 0), -1, 1)
-    size = each.multiply(a, signs)  # `abs` would have no gradient at 0
-    rest = each.remainder(size, abs(b) if isinstance(b, Scalar) else each.abs(convert(b, dtype)))
-    return each.multiply(rest, signs)
+    a, signs = convert(a, dtype), _signs(a)
+    divisor = abs(b) if isinstance(b, Scalar) else each.multiply(convert(b, dtype), _signs(b))
+    return each.multiply(each.remainder(each.multiply(a, signs), divisor), signs)
+
+
+def _signs(x: X) -> X:
+    """±1, also for ±0. Multiplying by it gives the magnitude with a gradient at 0, where `abs` has none."""
+    return each.where(each.logical_or(each.less(x, 0), each.less(each.divide(1, x), 0)), -1, 1)
 
 
 def trunc_divide(a: X, b: X | Scalar) -> X:

@@ -179,16 +179,17 @@ def _celu(x: Value, alpha: float) -> Any:
     return _elu(x, alpha, 1, 1 / alpha)
 
 
-@rule("xlogy.Tensor")
-def _xlogy(x: Value, y: Value, logarithm: Callable[[Value], Value] = F.log, pole: int = 0) -> Value:
+@rule("xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self")
+def _xlogy(x: Any, y: Any, logarithm: Callable[[Value], Value] = F.log, pole: int = 0) -> Value:
     """0 where `x` is 0. There the gradient of `x` is still the logarithm, if that is finite."""
-    y = F.convert(y, accumulator(F.result_type(x, y)))
+    dtype, beside = accumulator(F.result_type(x, y)), x if isinstance(x, Value) else y
+    x, y = (F.convert(own, dtype) if isinstance(own, Value) else F.full_like(beside, own, (), dtype) for own in (x, y))
     is_unbounded = F.logical_or(F.less_equal(y, pole), F.equal(y, math.inf))
     return F.multiply(x, logarithm(F.where(F.logical_and(F.equal(x, 0), is_unbounded), pole + 1, y)))
 
 
-@rule("special_xlog1py")
-def _xlog1py(x: Value, y: Value) -> Value:
+@rule("special_xlog1py special_xlog1py.other_scalar special_xlog1py.self_scalar")
+def _xlog1py(x: Any, y: Any) -> Value:
     return _xlogy(x, y, F.log1p, -1)
 
 
