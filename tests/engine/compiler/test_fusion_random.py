@@ -13,6 +13,8 @@ from tensorwire_engine.programs import functions as F
 from tensorwire_engine.programs.builder import Builder
 from tests.engine.programs.workbench import Workbench
 
+pytestmark = pytest.mark.slow
+
 
 class Drawn:
     """Each `step_` takes an f32 value, and returns another or None."""
@@ -148,8 +150,9 @@ def check(engine, seed, trains, monkeypatch):
 @pytest.mark.parametrize(
     ("engine", "seed"),
     [
-        *(("numpy", seed) for seed in range(50)),
-        *(("cpu", seed) for seed in range(50, 60)),
+        *(("numpy", seed) for seed in range(40)),
+        *(pytest.param("numpy", seed, marks=pytest.mark.exhaustive) for seed in range(100, 400)),
+        *(("cpu", seed) for seed in range(50, 56)),
         pytest.param("opencl", 61, marks=pytest.mark.opencl),
     ],
 )

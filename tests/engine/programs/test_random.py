@@ -7,8 +7,11 @@ import torch
 from .random_programs import RandomProgram
 from .workbench import Workbench, op, program
 
+pytestmark = pytest.mark.slow
+
 CASES = [
-    *(("cpu", seed) for seed in range(150)),
+    *(("cpu", seed) for seed in range(50)),
+    *(pytest.param("cpu", seed, marks=pytest.mark.exhaustive) for seed in range(50, 150)),
     *(pytest.param("opencl", n, marks=pytest.mark.opencl) for n in (3, 11)),
 ]
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ._attention import fuse_attention
 from ._autocast import is_autocast
 from ._sizes import are_equal
 
@@ -30,6 +31,8 @@ def rewrite(graph: Graph) -> None:
         if is_whole or node.target in (aten.clone.default, aten.alias.default):
             node.replace_all_uses_with(node.args[0])
     for node in reversed(graph.nodes):
+        if node.target is aten.matmul.default:
+            fuse_attention(node)
         if node.target is aten.scaled_dot_product_attention.default:
             _simplify_attention(node)
         elif node.target is _MUL:

@@ -12,6 +12,8 @@ from .kernels import Join, Joiner, Kernel
 
 _NEAR = 12
 """In ops. A join may keep more bytes alive across this many, and no further."""
+_NEGLIGIBLE = 64
+"""A row of sums is at least this many times smaller than its operand."""
 
 
 class Task:
@@ -80,12 +82,12 @@ class Graph:
                     table[value][task] = None
             self._rounded.update([value for value in task.reads if len(self.readers[value]) > 1])
 
-    def joining(self, host: Task, guest: Task) -> Change | None:
+    def joining(self, host: Task, guest: Task, near: int = _NEAR) -> Change | None:
         """Both in one sweep, over the host's indices."""
         first, last = (host, guest) if host.position <= guest.position else (guest, host)
         passed = [value for value in first.writes if value in last.reads]
         dropped = [value for value in passed if not value.slot and len(self.readers[value]) == 1]
-        position = self._position(first, last, dropped)
+        position = self._position(first, last, near)
         task = None if position is None else self._joined(host, guest, position, passed, dropped)
         return task and Change([host, guest], [task])
 
@@ -97,7 +99,7 @@ class Graph:
             return None
         dropped = [] if value.slot or len(self.readers[value]) > 1 else [value]
         for host in hosts:
-            position = self._position(host, guest, dropped, apart=value)
+            position = self._position(host, guest, _NEAR, apart=value)
             task = None if position is None else self._joined(host, guest, position, [value], dropped, value)
             if not task:
                 return None
@@ -143,7 +145,7 @@ class Graph:
         kernel = self._joiner.kernel_for(join)
         return kernel and Task(position, host.nodes + guest.nodes, kernel, tuple(numbers), host.implementation)
 
-    def _position(self, first: Task, last: Task, dropped: list[Value], apart: Value | None = None) -> float | None:
+    def _position(self, first: Task, last: Task, near: int, apart: Value | None = None) -> float | None:
         """Where one task can do the work of both: after all their inputs, and before all readers of their results.
 
         `last` does not wait for the other writers of `apart`.
@@ -160,7 +162,7 @@ class Graph:
             needed > last.position
         )
         growth, position = min(options, default=(max(early, late), (ready + needed) / 2))
-        is_cheap = growth <= 0 or last.position - first.position <= _NEAR
+        is_cheap = growth * _NEGLIGIBLE <= _size(last.reads) or last.position - first.position <= near
         return position if is_cheap and ready < position < needed else None
 
     def _growth_by_delay(self, task: Task, position: float) -> int:

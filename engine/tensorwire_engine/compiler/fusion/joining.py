@@ -81,7 +81,7 @@ def _inlined(host: Sweep, guest: Sweep, links: Links) -> Sweep | None:
             return None
         (store,) = aligned.guest.stores
         forwarded = _forwarded(aligned.host, {store.view: store}, links)
-        if not forwarded or store.view not in aligned.host.sources:
+        if not forwarded or forwarded is aligned.host:
             return None
         host = forwarded
     return host

@@ -15,6 +15,7 @@ _MOST_NODES = 192
 _MOST_VIEWS = 32
 _MOST_REDUCTIONS = 5
 _MOST_PASSES = 3
+_EPILOGUE_LOAD = 12  # steps, for an operand as large as the product's result
 _CACHED_ROW = 2**14  # elements; a contiguous row up to this long is read from memory once, however many its passes
 _STEPS = {
     **dict.fromkeys(("load", "gather", "constant", "parameter", "position", "field"), 0),
@@ -27,11 +28,13 @@ _STEPS = {
 
 
 class Costs(NamedTuple):
-    """A kind of device. The first three fields are times, in a unit of its own."""
+    """A kind of device. The first four fields are times, in a unit of its own."""
 
     launch: int
     byte: int
     step: int
+    strided_step: int
+    """A step inside a sum down columns, where few threads hide each other's waits."""
     longest_epilogue: int
     """In steps. Tensor cores wait while a product's epilogue runs."""
     needs_plain_matrices: bool
@@ -42,12 +45,13 @@ class Costs(NamedTuple):
     def of(self, sweep: Sweep) -> int:
         """Leaves out a product's own work, which no join changes."""
         steps = moved = 0
-        for size, work in _passes(sweep):
-            steps += size * _steps(work)
+        is_cached = has_cached_rows(sweep)
+        for size, work, reduces in _passes(sweep):
+            steps += size * _steps(work) * (self.strided_step if reduces and not is_cached else self.step)
             moved += _bytes(view for node in work if (view := node.view))
-        if has_cached_rows(sweep):
+        if is_cached:
             moved = _bytes(sweep.sources)
-        return self.launch + self.step * steps + self.byte * (moved + _bytes(store.view for store in sweep.stores))
+        return self.launch + steps + self.byte * (moved + _bytes(store.view for store in sweep.stores))
 
     def allows(self, host: Sweep, joined: Sweep) -> bool:
         """Whether the sweep that grew from `host` can run as well as that did."""
@@ -66,18 +70,37 @@ class Costs(NamedTuple):
             return len(after) <= len(before) and bool(walks_rows or _rows_agree(host, joined))
         if joined.dims != host.dims or len(joined.reductions) > 1:
             return False
-        _, epilogue = _passes(joined)[-1]
-        is_short = _steps(epilogue) <= self.longest_epilogue and all(joined.is_per_row(own) for own, _ in joined.stores)
+        epilogue = _passes(joined)[-1].work
+        matrices = {view for node in epilogue if (view := node.view) and view.dims == joined.row_dims}
+        length = _steps(epilogue) + _EPILOGUE_LOAD * len(matrices)
+        is_short = length <= self.longest_epilogue and all(joined.is_per_row(own) for own, _ in joined.stores)
         is_plain = not self.needs_plain_matrices or (_rank(joined) <= _rank(host) and _rows_agree(host, joined))
         return is_short and is_plain
 
 
-CPU = Costs(launch=10**5, byte=1, step=1, longest_epilogue=2**10, needs_plain_matrices=False, shares_launches=False)
-GPU = Costs(launch=2**27, byte=16, step=1, longest_epilogue=56, needs_plain_matrices=True, shares_launches=True)
+CPU = Costs(
+    launch=10**5,
+    byte=1,
+    step=1,
+    strided_step=1,
+    longest_epilogue=2**10,
+    needs_plain_matrices=False,
+    shares_launches=False,
+)
+GPU = Costs(
+    launch=2**27, byte=16, step=1, strided_step=4, longest_epilogue=60, needs_plain_matrices=True, shares_launches=True
+)
 
 
-def _passes(sweep: Sweep) -> list[tuple[int, list[Expr]]]:
-    """For each walk along the rows, and last for the work once a row: its size, and the nodes that vary in it."""
+class _Pass(NamedTuple):
+    size: int
+    work: list[Expr]
+    """The nodes that vary in it."""
+    reduces: bool
+
+
+def _passes(sweep: Sweep) -> list[_Pass]:
+    """Each walk along the rows, and last the work once a row."""
     size = math.prod(sweep.dims)
     per_row = [value for view, value in sweep.stores if sweep.is_per_row(view)]
     walks: dict[int, list[Expr]] = {}
@@ -89,8 +112,9 @@ def _passes(sweep: Sweep) -> list[tuple[int, list[Expr]]]:
             walks.setdefault(sweep.depth[node] - 1, []).extend(node.args)
     along = {view for view in sweep.views if not sweep.is_per_row(view)}
     anywhere = {view for view in sweep.views if view.elements > 1}
-    passes = [(size, _varying(roots, along, with_reductions=False)) for roots in walks.values()]
-    return [*passes, (sweep.rows, _varying(per_row, anywhere, with_reductions=True))]
+    deepest = max(sweep.depth.values())
+    passes = [_Pass(size, _varying(roots, along, False), depth < deepest) for depth, roots in walks.items()]
+    return [*passes, _Pass(sweep.rows, _varying(per_row, anywhere, True), False)]
 
 
 def _varying(roots: list[Expr], views: set[View], with_reductions: bool) -> list[Expr]:

@@ -22,7 +22,7 @@ def join_tasks(graph: Graph, costs: Costs) -> None:
             change = graph.recomputing(task)
             if change and change.gain >= costs.launch + costs.byte * _streamed_bytes(task):
                 graph.apply(change)
-    for proposals in (_with_equal_maps, _with_neighbours, _with_siblings):
+    for proposals in (_with_equal_maps, _with_sibling_maps, _with_neighbours, _with_siblings):
         _round(graph, proposals)
     if costs.shares_launches:
         _join_column_sums(graph)
@@ -64,7 +64,11 @@ def _with_neighbours(graph: Graph, task: Task) -> Iterator[Change | None]:
         yield from (_either_way(graph, own, task) for own in itertools.islice(graph.readers[value], _MOST_NEIGHBOURS))
 
 
-def _with_siblings(graph: Graph, task: Task) -> Iterator[Change | None]:
+def _with_sibling_maps(graph: Graph, task: Task) -> Iterable[Change | None]:
+    return _with_siblings(graph, task, _is_map) if _is_map(task) else ()
+
+
+def _with_siblings(graph: Graph, task: Task, fits: Callable[[Task], bool] = lambda _: True) -> Iterator[Change | None]:
     """A task with one that reads the same large operand, or a reduction with the one that makes its operand."""
     assert task.kernel
     if task.kernel.is_product:
@@ -76,8 +80,8 @@ def _with_siblings(graph: Graph, task: Task) -> Iterator[Change | None]:
             others |= dict.fromkeys(itertools.islice(graph.readers[value], _MOST_NEIGHBOURS))
             others |= graph.writers[value] if len(graph.writers[value]) == 1 else {}
     for other in others:
-        if other is not task and other.kernel and not other.kernel.is_product and _elements(other) == _elements(task):
-            yield _either_way(graph, other, task)
+        if other is not task and fits(other) and _elements(other) == _elements(task):
+            yield None if other.kernel and other.kernel.is_product else _either_way(graph, other, task)
 
 
 def _join_column_sums(graph: Graph) -> None:
@@ -86,7 +90,7 @@ def _join_column_sums(graph: Graph) -> None:
     for task in graph.ordered():
         if task.kernel and task.kernel.is_column_sum:
             shape = task.kernel.sweep.rows, task.kernel.sweep.row_length
-            if shape in latest and (change := graph.joining(latest[shape], task)) and change.gain > 0:
+            if shape in latest and (change := graph.joining(latest[shape], task, near=0)) and change.gain > 0:
                 graph.apply(change)
                 (task,) = change.new
             latest[shape] = task
