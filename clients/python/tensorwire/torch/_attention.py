@@ -34,7 +34,11 @@ def fuse_attention(result: Node) -> None:
         mask, node = node.args[1], _past_casts(node.args[0])
     while _is_step(node, aten.mul.Tensor, aten.div.Tensor) and type(factor := node.args[1]) in (int, float) and factor:
         scale, node = scale * factor if node.target is aten.mul.Tensor else scale / factor, _past_casts(node.args[0])
-    if not (_is_step(node, aten.matmul.default) and are_equal(_dims(node), dims) and _fits(*node.args, value)):
+    if not (
+        _is_step(node, aten.matmul.default)
+        and are_equal(_dims(node), dims)
+        and _fits(node.args[0], node.args[1], value)
+    ):
         return
     query, turned = node.args
     key = _inserted(result, aten.permute.default, turned, [0, 1, 3, 2])
@@ -59,7 +63,7 @@ def _past_casts(node: Any) -> Any:
 
 
 def _is_minus_infinity(node: Any) -> bool:
-    return isinstance(node, Node) and node.target is aten.scalar_tensor.default and node.args[0] == -math.inf
+    return isinstance(node, Node) and node.target is aten.scalar_tensor.default and node.args == (-math.inf,)
 
 
 def _is_fixed_bias(bias: Any) -> bool:

@@ -89,7 +89,7 @@ class Graph:
         dropped = [value for value in passed if not value.slot and len(self.readers[value]) == 1]
         position = self._position(first, last, near)
         task = None if position is None else self._joined(host, guest, position, passed, dropped)
-        return task and Change([host, guest], [task])
+        return Change([host, guest], [task]) if task else None
 
     def spreading(self, guest: Task, value: Value) -> Change | None:
         """The map `guest` cut into pieces, each joined to the task that writes the part of `value` that it reads."""
@@ -143,7 +143,7 @@ class Graph:
             numbers[part_of] if part_of else None,
         )
         kernel = self._joiner.kernel_for(join)
-        return kernel and Task(position, host.nodes + guest.nodes, kernel, tuple(numbers), host.implementation)
+        return Task(position, host.nodes + guest.nodes, kernel, tuple(numbers), host.implementation) if kernel else None
 
     def _position(self, first: Task, last: Task, near: int, apart: Value | None = None) -> float | None:
         """Where one task can do the work of both: after all their inputs, and before all readers of their results.

@@ -16,7 +16,8 @@ from .profit import Costs
 class Kernel:
     def __init__(self, sweep: Sweep, costs: Costs) -> None:
         self.sweep = sweep
-        self.sweeps = (sweep,)
+        self.sweeps: tuple[Sweep, ...] = (sweep,)
+        """One tuple for all its steps, by which the builder knows to lower them once."""
         self._costs = costs
         self.is_map = is_map(sweep)
         self.loaded: Counter[int] = Counter()
@@ -28,7 +29,7 @@ class Kernel:
         products = list(filter(is_product, sweep.reductions))
         self.is_product = bool(products)
         fetched = (*nodes(products), *(node for node in sweep.nodes if node.op == "gather"))
-        self.in_memory = {int(view.buffer) for node in fetched if (view := node.view) and view.buffer}
+        self.in_memory = {int(node.view.buffer) for node in fetched if node.view and node.view.buffer}
         """The buffers that it cannot take as formulas: a product's factors, and what it gathers from."""
 
     @cached_property

@@ -100,7 +100,8 @@ def _step(tasks: Sequence[Task]) -> Step:
     origins = tuple(dict.fromkeys(origin for task in tasks for node in task.nodes for origin in node.origins))
     if not first.kernel:
         return Step(first.nodes[0], origins, {str(index): value for index, value in enumerate(first.values)})
-    sweeps, values = first.kernel.sweeps, {}
+    sweeps = first.kernel.sweeps
+    values: dict[str, Value] = {}
     for place, task in enumerate(tasks):
         assert task.kernel
         prefix = f"{place}." if place else ""
