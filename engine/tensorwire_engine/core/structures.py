@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from functools import cache, partial
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .layout import Tag
 from .memory import MemoryDesc, Model, tag_of
@@ -51,7 +51,7 @@ class _Flattener:
         self._shared_met = self._length = 0
 
     def flat(self, members: Sequence[Any]) -> Flat:
-        pattern: list[Hashable] = []
+        pattern: list[Any] = []
         sizes: list[int] = []
         before = self._length
         self._add(members, pattern, sizes)
@@ -59,7 +59,7 @@ class _Flattener:
         hashed = frozenset([tuple(pattern)])  # unlike a tuple, a frozenset remembers its hash
         return Flat(hashed, sizes, self._length - before)
 
-    def _add(self, members: Sequence[Any], pattern: list[Hashable], sizes: list[int]) -> None:
+    def _add(self, members: Sequence[Any], pattern: list[Any], sizes: list[int]) -> None:
         for member in members:
             kind = type(member)
             if (kind is str and " " not in member) or member is None or kind is bool:
@@ -137,7 +137,7 @@ class Blueprint:
         self._steps: list[tuple[int, Maker, list[int]]] = []
         self._places: dict[int, tuple[Any, int, bool]] = {}
         """By id: an object, which this keeps alive, its place, and whether it holds a symbol."""
-        self._values: dict[Hashable, int] = {}
+        self._values: dict[object, int] = {}
         self._result = self._place(data)[0]
         del self._places, self._values
 
@@ -181,7 +181,7 @@ class Blueprint:
 
 
 def _members(data: Any) -> Sequence[Any]:
-    kind = type(data)
+    kind: Any = type(data)
     if kind is dict:
         return [*data, *data.values()]
     if kind is MemoryDesc:
@@ -194,9 +194,9 @@ def _members(data: Any) -> Sequence[Any]:
 
 
 def _maker(data: Any) -> Maker:
-    kind = type(data)
+    kind: Any = type(data)
     if kind in _COLLECTIONS:
-        return kind
+        return cast(Maker, kind)
     if kind is dict or kind is MemoryDesc:
         return _dict if kind is dict else _desc
     if _is_subclass(kind, tuple):
@@ -206,7 +206,7 @@ def _maker(data: Any) -> Maker:
     return partial(_object, kind, _attributes(kind))
 
 
-_is_subclass = cache(issubclass)  # pydantic's metaclass makes the test slow
+_is_subclass: Callable[[Any, Any], bool] = cache(issubclass)  # pydantic's metaclass makes the test slow
 
 
 @cache

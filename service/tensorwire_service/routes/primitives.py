@@ -27,6 +27,7 @@ T = TypeVar("T")
 Evict = Annotated[
     bool, Header(alias="Tensorwire-Evict", description="If the session is full, unpin its least recently used.")
 ]
+Prefer = Annotated[str, Header(description="With `return=minimal`, `args` is left empty. A model has hundreds.")]
 
 
 @router.post("/v1/primitives", response_model=PrimitiveInfo, openapi_extra=takes(DESCRIPTOR))
@@ -41,14 +42,16 @@ async def create_primitive(call: ThisCall, engine: EngineName = "auto") -> dict[
 
 
 @router.post("/v1/sessions/{session_id}/primitives", response_model=PrimitiveInfo, openapi_extra=takes(DESCRIPTOR))
-async def create_session_primitive(call: ThisCall, session_id: str, evict: Evict = False) -> dict[str, Any]:
+async def create_session_primitive(
+    call: ThisCall, session_id: str, evict: Evict = False, prefer: Prefer = ""
+) -> dict[str, Any]:
     """Builds on the session's engine, and pins the id: it stays valid in this session, whatever the cache evicts."""
     session = call.session(session_id)
     operation, pin = await _from_descriptor(call, partial(_resolve_with_pin, session.engine))
     session.check_room_to_build(operation)
     build, cache_hit = session.build_pinned(pin, operation)
     await result_of(build)
-    description = _describe(session.engine, build, cache_hit)
+    description = _describe(session.engine, build, cache_hit, with_args="return=minimal" not in prefer)
     session.pin(pin, evict=evict)
     return description
 
@@ -107,8 +110,9 @@ def _details(primitive: Primitive) -> dict[str, Any]:
     return {"descriptor": descriptor.to_json(), "plan": plan}
 
 
-def _describe(engine: Engine, build: Build, cache_hit: bool) -> dict[str, Any]:
+def _describe(engine: Engine, build: Build, cache_hit: bool, with_args: bool = True) -> dict[str, Any]:
     primitive = built(build)
+    arguments = primitive.operation.arguments if with_args else {}
     launches = engine.launch_budget.launches_of(primitive)
     return {
         "id": primitive.operation.id_on(engine.id),
@@ -120,6 +124,6 @@ def _describe(engine: Engine, build: Build, cache_hit: bool) -> dict[str, Any]:
         **({"built_launches": launches} if launches else {}),
         "args": {
             name: {**desc.to_json(), "size_bytes": desc.size_bytes, "role": role}
-            for name, (desc, role) in primitive.operation.arguments.items()
+            for name, (desc, role) in arguments.items()
         },
     }

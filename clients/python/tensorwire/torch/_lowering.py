@@ -48,8 +48,13 @@ class _Ruled(NamedTuple):
     @classmethod
     def of(cls, node: Node, keys: dict[str, int]) -> _Ruled:
         operands: list[Node] = []
+
+        def blank(operand: Node) -> Any:
+            operands.append(operand)
+            return ...
+
         arguments = _arguments(node)
-        literals = map_arg(arguments, lambda own: operands.append(own) or ...)  # type: ignore[func-returns-value]
+        literals = map_arg(arguments, blank)
         dtypes = map_aggregate(node.meta.get("val"), lambda own: getattr(own, "dtype", None))
         return cls(keys.setdefault(repr((node.target, literals, dtypes)), len(keys)), operands, arguments)
 
