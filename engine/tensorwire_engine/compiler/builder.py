@@ -34,7 +34,7 @@ from .in_place import Aliases, InPlace, find_in_place
 from .schedule import Schedule, partial_store
 from .scratch import SCRATCHPAD
 from .sort_scan import Pass
-from .stages import Identity, Location, Number, Placeholders, SharedTemplates, Template, Templates
+from .stages import Location, Number, Placeholders, SharedTemplates, Template, Templates
 from .sweep import Store, Sweep
 from .view import View
 
@@ -294,7 +294,7 @@ class Plan:
         implementation: str,
         origins: tuple[str, ...],
     ) -> None:
-        """Adds a stage that is one sweep, or several independent ones without reductions. Equal stages pass one tuple.
+        """Adds a stage that is one sweep, or several independent ones without reductions.
 
         `addresses` says where each buffer of the sweeps starts. They must be aligned for any vector access.
         """
@@ -309,8 +309,9 @@ class Plan:
 
         if sweeps[0].real is DType.F64:
             self._schedule.device.require_f64()
-        template, launches = self._relocate(Identity(sweeps), lower, dict(addresses))
-        self.outline.stages.append(Stage(operation, template.implementation, origins, launches))
+        name = f"{self._schedule.device.kind}:{implementation}"
+        _, launches = self._relocate(tuple([sweep.key for sweep in sweeps]), lower, dict(addresses))
+        self.outline.stages.append(Stage(operation, name, origins, launches))
 
     def build_apart(self, operation: Operation) -> Primitive:
         assert self._templates

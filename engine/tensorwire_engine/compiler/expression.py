@@ -246,16 +246,23 @@ def moment_fields(node: Expr) -> list[Expr]:
     return [Expr("field", Type.REAL, (node,), index) for index in range(3)]
 
 
-def nodes(roots: Iterable[Expr], known: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
+def nodes(roots: Iterable[Expr], known: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Every node beneath `roots`, each after its arguments, without looking inside the `known` ones."""
     order: dict[Expr, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, ready = stack.pop()
-        if ready or known(node):
-            order.setdefault(node)
-        elif node not in order:
-            stack += [(node, True), *((arg, False) for arg in reversed(node.args))]
+    path: list[Expr] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in order:
+                if node.args and not (known and known(node)):
+                    path.append(node)
+                    pending.append(iter(node.args))
+                    break
+                order[node] = None
+        else:
+            pending.pop()
+            if path:
+                order[path.pop()] = None
     return list(order)
 
 
@@ -263,8 +270,9 @@ def rewrite(roots: list[Expr], replacement: Callable[[Expr], Expr | None], views
     """Copies the formulas, replacing each node for which `replacement` returns one, and each view in `views`."""
     new: dict[Expr, Expr] = {}
     for node in nodes(roots):
-        args = tuple(new[arg] for arg in node.args)
-        data = views.get(node.view, node.data) if node.view else node.data
+        args, data = tuple(map(new.__getitem__, node.args)), node.data
+        if type(data) is View:
+            data = views.get(data, data)
         is_same = args == node.args and data is node.data
         new[node] = replacement(node) or (node if is_same else Expr(node.op, node.type, args, data))
     return [new[root] for root in roots]
