@@ -89,7 +89,7 @@ class Launch(ABC):
 
     @abstractmethod
     def relocated(self, moves: Moves) -> Launch:
-        """The same kernel on other memory. Raises `Declined` if its indices are too narrow to reach there."""
+        """The same kernel on other memory."""
 
     def wait_until_compiled(self) -> None:  # noqa: B027
         """Raises `Declined` if it did not compile, but the device would now choose another kernel."""

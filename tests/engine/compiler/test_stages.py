@@ -65,7 +65,7 @@ def test_each_relocated_check_has_its_own_flag_and_names_its_own_op():
 
 
 @pytest.mark.opencl
-def test_a_stage_beyond_the_reach_of_32_bit_indices_gets_a_64_bit_kernel(monkeypatch):
+def test_a_stage_far_into_the_scratchpad_keeps_its_kernel_with_32_bit_indices(monkeypatch):
     x = RANDOM.normal(size=(47, 50)).astype(np.float32)
     bench = Workbench("opencl", x0=x)
     monkeypatch.setattr(bench.engine.device, "tuning", replace(bench.engine.device.tuning, wide_from=4000))
@@ -75,4 +75,4 @@ def test_a_stage_beyond_the_reach_of_32_bit_indices_gets_a_64_bit_kernel(monkeyp
         x = np.exp(x) / np.exp(x).sum(1, keepdims=True)
     np.testing.assert_allclose(result, x, rtol=1e-5)
     launches = bench.primitive(program(["x0"], ops, ["x4"])).launches
-    assert {launch._shared.word_type for launch in launches} == {np.dtype(np.uint32).char, np.dtype(np.uint64).char}
+    assert len({launch.command()[0].compiled.int_ptr for launch in launches}) == 1

@@ -20,7 +20,6 @@ from .tuning import Tuning
 
 _QUERY, _KEY = 3, 4
 _CHUNK = 8  # elements
-_DRAWS_AT_ONCE = 4  # by one run of Philox
 _F32_TERMS = ("workspace", "row_terms")
 
 
@@ -113,7 +112,6 @@ class AttentionSkeleton(Skeleton):
             "STREAMED": tile.n,
             "CAUSAL": int(job.causal),
             "DROPOUT": int(bool(job.dropout)),
-            "RAGGED_DRAWS": int(keys % _DRAWS_AT_ONCE > 0),
             "ALONG_QUERIES": renderer.moving_along([_QUERY]),
             "ALONG_KEYS": renderer.moving_along([_KEY]),
             "NARROW_PAIR": f"pair_{self._cores.left}",

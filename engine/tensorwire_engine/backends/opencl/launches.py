@@ -11,7 +11,7 @@ from typing import Any
 import pyopencl as cl
 from pyopencl import enqueue_nd_range_kernel
 
-from ...compiler.device import Buffers, Declined, Launch, Moves
+from ...compiler.device import Buffers, Launch, Moves
 from .binaries import Kernel, Programs, Source, kernel_file
 from .skeleton import Offset, Recipe
 from .tensor_maps import TensorMap, TensorMaps
@@ -32,8 +32,6 @@ class _Shared:
     work_items: tuple[int]
     group: tuple[int]
     is_table_by_value: bool
-    word_type: str
-    """Of the table, as the `array` module names it."""
 
 
 class KernelLaunch(Launch):
@@ -60,7 +58,7 @@ class KernelLaunch(Launch):
         text = recipe.prelude + kernel_file(recipe.skeleton)
         compiling = programs.kernel(Source(recipe.skeleton, text, recipe.resident, table.nbytes * by_value))
         sizes = (recipe.groups * recipe.group,), (recipe.group,)
-        shared = _Shared(context, compiling, explain, maps, recipe.tensor_maps, *sizes, by_value, table.dtype.char)
+        shared = _Shared(context, compiling, explain, maps, recipe.tensor_maps, *sizes, by_value)
         return cls(recipe.kernel, shared, table.tobytes(), recipe.buffers, recipe.offsets)
 
     @property
@@ -75,12 +73,9 @@ class KernelLaunch(Launch):
 
     def relocated(self, moves: Moves) -> Launch:
         assert self._offsets
-        words = array(self._shared.word_type, self._table)
-        modulus = 256**words.itemsize  # a window that starts in the padding has a negative offset
-        for word, buffer, itemsize, headroom in self._offsets:
-            if (shift := moves[buffer].offset // itemsize) >= headroom:
-                raise Declined("the kernel has 32-bit indices")
-            words[word] = (words[word] + shift) % modulus
+        words = array("q", self._table)
+        for word, buffer, itemsize in self._offsets:
+            words[word] += moves[buffer].offset // itemsize
         return KernelLaunch(self.kernel, self._shared, words.tobytes(), [moves[own].buffer for own in self._buffers])
 
     def wait_until_compiled(self) -> None:

@@ -85,7 +85,7 @@ class _JointKernel:
             buffers=shared + [recipe.buffers[place] for recipe in padded for place in self._own],
             groups=groups,
             offsets=[
-                offset._replace(word=start + offset.word)
+                offset._replace(word=start * first.table.itemsize // 8 + offset.word)
                 for start, recipe in zip(table_starts, recipes, strict=False)
                 for offset in recipe.offsets
             ],

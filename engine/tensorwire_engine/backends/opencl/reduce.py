@@ -79,8 +79,9 @@ class ReduceSkeleton(Skeleton):
     def _choose_team(self) -> int:
         tuning, work_items = self.tuning, self.tuning.compute_units * GROUP
         if self._rows_are_runs:
-            # A small team spends least on merging, but the teams together must fill the device.
-            wanted = max(-(-self._length // tuning.row_steps), work_items // self._rows, _FEWEST_IN_A_RUN)
+            # A small team spends least on merging. Only a few rows get larger ones, since each size is another kernel.
+            fewest = GROUP if self._rows < tuning.compute_units // 2 else _FEWEST_IN_A_RUN
+            wanted = max(-(-self._length // tuning.row_steps), fewest)
             return min(power_of_two_above(min(wanted, self._length)), GROUP)
         if self._length <= _SHORT_ROW and self._rows >= work_items:
             return 1  # as in pooling: one row for each work-item fills the device

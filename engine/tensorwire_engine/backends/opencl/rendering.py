@@ -149,7 +149,7 @@ class Renderer:
 
     def address(self, view: View) -> str:
         operand = self.operands[view]
-        return f"(buffer{operand} + at[{operand}])"
+        return f"POINTER({operand}, at[{operand}])"
 
     def is_inside(self, window: Expr, also: str) -> str:
         """For a load, or a gather whose indices are all coordinates."""
@@ -207,7 +207,7 @@ class Renderer:
         if self._is_gathered_whole(node):
             item = f"{self.names[node]}_tile.items[SLOT({operand})]"
         else:
-            item = f"buffer{operand}[OFFSET({operand}, line, lane) + {moves}]"
+            item = f"*POINTER({operand}, OFFSET({operand}, line, lane) + {moves})"
         return f"{is_inside} ? {widened(node, item)} : {self.names[node.args[0]]}"
 
     def _is_gathered_whole(self, node: Expr) -> bool:

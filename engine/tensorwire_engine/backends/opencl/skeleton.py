@@ -29,13 +29,11 @@ WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4", 32: "uint8
 
 
 class Offset(NamedTuple):
-    """A word of a table that holds an operand's offset into its buffer, in elements."""
+    """A 64-bit word of a table that holds an operand's offset into its buffer, in elements."""
 
     word: int
     buffer: str
     itemsize: int
-    headroom: float = math.inf
-    """By less than this the offset may grow, before the kernel's indices are too narrow."""
 
 
 class Recipe(NamedTuple):
@@ -142,10 +140,13 @@ class Skeleton(ABC):
         sweep, views = self.sweep, self.sweep.views
         stored = {store.view for store in sweep.stores}
         part_strides = [sweep.rows * (view in stored and sweep.is_per_row(view)) for view in views]
-        ends = [view.end + (sweep.parts - 1) * stride for view, stride in zip(views, part_strides, strict=True)]
+        # Offsets count from each operand's first element, so they fit 32 bits wherever it lies in a large buffer.
+        bases = [view.offset if view.buffer else 0 for view in views]
+        relative = [view._replace(offset=view.offset - base) for view, base in zip(views, bases, strict=True)]
+        ends = [view.end + (sweep.parts - 1) * stride for view, stride in zip(relative, part_strides, strict=True)]
         is_wide = max(groups * self.group, self.largest_index(), *ends) >= self.tuning.wide_from
 
-        words = [*renderer.numbers, 0, *(view.offset for view in views)]
+        words = [*renderer.numbers, 0, *(view.offset for view in relative)]
         words += [side.stride(view) for side in (self.lines, self.lanes) for view in views]
         words += [*part_strides, *sizes.values()]
         for axis, extent, step in loops:
@@ -156,7 +157,9 @@ class Skeleton(ABC):
             f"buffer{index}": f"global {'' if view in stored else 'const '}{stored_type(view.dtype)} *"
             for index, view in buffers.items()
         }
-        table = np.array(words, np.int64).astype(np.uint64 if is_wide else np.uint32)
+        word_type = np.uint64 if is_wide else np.uint32
+        words += [0] * (not is_wide and len(words) % 2)  # the structure is aligned to 8 bytes
+        table = np.concatenate([np.array(bases, np.int64).view(word_type), np.array(words, np.int64).astype(word_type)])
         is_by_value = self.is_tuned and table.nbytes + 8 * (len(pointers) + 1) <= self.tuning.argument_bytes
         elements = itertools.product(range(self.lines.size), range(self.lanes.size))
         macros = {
@@ -173,6 +176,7 @@ class Skeleton(ABC):
             "LINES": self.lines.size,
             "LANES": self.lanes.size,
             "BUFFERS": ", ".join(f"{type}{self.pointer_qualifier}{name}" for name, type in pointers.items()),
+            "MOVE_TO_BASES": " ".join(f"buffer{index} += table->bases[{index}];" for index in buffers),
             **{name.upper(): sizes[name] if self.is_tuned else f"table->{name}" for name in fixed},
             "EACH_ELEMENT(FORMULAS)": [f"ELEMENT({line}, {lane}, FORMULAS)" for line, lane in elements],
             **renderer.macros,
@@ -186,11 +190,7 @@ class Skeleton(ABC):
             *map(kernel_file, self.includes),
             "",
         ]
-        limit, first = math.inf if is_wide else self.tuning.wide_from, len(renderer.numbers) + 1
-        offsets = [
-            Offset(first + index, view.buffer, view.dtype.itemsize, limit - ends[index])
-            for index, view in buffers.items()
-        ]
+        offsets = [Offset(index, view.buffer, view.dtype.itemsize) for index, view in buffers.items()]
         names = [view.buffer for view in buffers.values()]
         return Recipe(
             self.name,

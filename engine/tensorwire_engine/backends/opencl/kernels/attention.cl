@@ -30,9 +30,7 @@
 #define SCORES (STREAMED / 2)
 #define HALF_OF(i) ((i) / 2 % 2)  // which of a work-item's two rows
 #define LOG2_E 1.44269504f
-#define BUFFER(o) NUMBERED_BUFFER(o)
-#define NUMBERED_BUFFER(o) buffer##o
-#define ROW_AT(o, index) (BUFFER(o) + (head_at[o] + (index) * (table->line_strides[o] + table->lane_strides[o])))
+#define ROW_AT(o, index) POINTER(o, head_at[o] + (index) * (table->line_strides[o] + table->lane_strides[o]))
 
 #define FETCH(tile, rows, o, first, count, width) EACH(panel, WIDTH / 64) EACH(fetch, rows * 8 / GROUP) { \
         uint row = id / 8 + fetch * (GROUP / 8), chunk = panel * 8 + id % 8;                              \
@@ -80,20 +78,21 @@
 #define row_neighbour(own, distance) as_float(from_lane(as_uint(own), id ^ (distance)))
 
 #if DROPOUT
-// Bit j says whether dropout keeps the score with index `first` + j. One run of Philox serves four neighbours.
-INLINE uint kept_run(ulong first, int count, ulong seed, ulong offset, uint threshold) {
+// Bit j says whether dropout keeps the score with index `first` + j. One run of Philox serves four neighbours,
+// so rows whose length is no multiple of 4 are ragged: they take one more.
+INLINE uint kept_run(ulong first, int count, ulong seed, ulong offset, uint threshold, bool is_ragged) {
     ulong bits = 0;
-    EACH(i, count / 4 + RAGGED_DRAWS) {
+    EACH(i, count / 4 + 1) if (i < count / 4 || is_ragged) {
         uint4 words = philox4((first & ~3UL) + 4 * i, seed, offset);
         uint four = (words.x > threshold) | (words.y > threshold) << 1 | (words.z > threshold) << 2 |
                     (words.w > threshold) << 3;
         bits |= (ulong)four << 4 * i;
     }
-    return bits >> (RAGGED_DRAWS ? first % 4 : 0) & ((1UL << count) - 1);
+    return bits >> first % 4 & ((1UL << count) - 1);
 }
 #define KEPT_RUN(query, key, count)                                                                  \
     kept_run(((ulong)(head * turns + turn) * table->queries + (query)) * table->keys + (key), count, \
-             seed, counter, threshold)
+             seed, counter, threshold, table->keys % 4)
 
 // Each lane draws for 32 of its warp's 16 x 64 scores, in runs along the keys.
 // It then collects the words that hold the bits of its own scores.
@@ -121,6 +120,7 @@ INLINE uint kept_run(ulong first, int count, ulong seed, ulong offset, uint thre
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void attention(BUFFERS, TABLE_ARGUMENT) {
+    MOVE_TO_BASES
     LOCAL_MEMORY(shared, ROW_TERMS_START + BY_KEY * 2 * STREAMED * 16)
     uint id = get_local_id(0), warp_group = own_warp_group();
     index_t own_count = BY_KEY ? table->keys : table->queries, streamed_count = BY_KEY ? table->queries : table->keys;

@@ -59,6 +59,7 @@
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void core_product(BUFFERS, TABLE_ARGUMENT) {
+    MOVE_TO_BASES
     LOCAL_MEMORY(shared, STAGES * STAGE_BYTES > SUM_BYTES ? STAGES * STAGE_BYTES : SUM_BYTES)
     uint id = get_local_id(0), first_band = own_warp_group() * BANDS;
     FIND_TILE(get_group_id(0))

@@ -20,6 +20,7 @@
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void depthwise(BUFFERS, TABLE_ARGUMENT) {
+    MOVE_TO_BASES
     index_t part = (index_t)get_global_id(0) / table->tiles, tile = (index_t)get_global_id(0) - part * table->tiles;
     if (part >= table->parts) return;
     index_t tile_at[OPERANDS];

@@ -10,6 +10,7 @@
     }
 
 #define MAP_TILES(group)                                                                           \
+    MOVE_TO_BASES                                                                                  \
     index_t first = (index_t)(group) * (GROUP * REPEATS) + (uint)get_local_id(0);                  \
     if (first + (REPEATS - 1) * GROUP < table->tiles) {                                            \
         UNROLLED for (int repeat = 0; repeat < REPEATS; repeat++) MAP_TILE(first + repeat * GROUP) \

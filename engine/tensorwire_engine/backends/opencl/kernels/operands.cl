@@ -1,7 +1,7 @@
 // How a work-item finds and moves its elements of each operand. Sizes and strides come from a table, never from source.
 //
 // A work-item handles a tile of LINES x LANES elements. Its lanes follow the innermost loop, its lines one other.
-// Offsets wrap around, so that strides may be negative.
+// Offsets wrap around and are read as signed, so that strides may be negative.
 // The host defines index_t, signed_index_t, OPERANDS, NUMBERS, SIZES, LOOPS, TABLE_BY_VALUE, LINES, LANES and
 // EACH_ELEMENT.
 
@@ -11,6 +11,7 @@ typedef struct {
 } Loop;
 
 typedef struct {
+    long bases[OPERANDS];      // from a buffer's start to the operand; every kernel begins with MOVE_TO_BASES
     index_t numbers[NUMBERS];  // the formula's parameters, 32 bits in each, and the axes of its gathers
     index_t starts[OPERANDS], line_strides[OPERANDS], lane_strides[OPERANDS], part_strides[OPERANDS];
     index_t SIZES;             // the skeleton's own
@@ -64,6 +65,7 @@ INLINE_LOOP void advance(index_t *at, IN_TABLE Loop *loops, int count, index_t i
     typedef WORD Word##o;                                                                        \
     typedef union { WORD words[words##o]; ITEM_TYPE items[lines##o * lanes##o]; } Tile##o;
 
+#define POINTER(o, offset) (buffer##o + (signed_index_t)(offset))
 #define OFFSET(o, line, lane) (at[o] + (line) * table->line_strides[o] + (lane) * table->lane_strides[o])
 #define ITEM_OFFSET(o, item) \
     (transposed##o ? OFFSET(o, item % lines##o, item / lines##o) : OFFSET(o, item / lanes##o, item % lanes##o))
@@ -74,14 +76,14 @@ INLINE_LOOP void advance(index_t *at, IN_TABLE Loop *loops, int count, index_t i
 #define ITEM(o) tile##o.items[SLOT(o)]
 #define BLANK(o) Tile##o tile##o;
 #define LOAD(o) \
-    BLANK(o) EACH_WORD(o) tile##o.words[item / run##o] = *(global const Word##o *)(buffer##o + ITEM_OFFSET(o, item));
-#define STORE(o) EACH_WORD(o) *(global Word##o *)(buffer##o + ITEM_OFFSET(o, item)) = tile##o.words[item / run##o];
+    BLANK(o) EACH_WORD(o) tile##o.words[item / run##o] = *(global const Word##o *)POINTER(o, ITEM_OFFSET(o, item));
+#define STORE(o) EACH_WORD(o) *(global Word##o *)POINTER(o, ITEM_OFFSET(o, item)) = tile##o.words[item / run##o];
 
 // A gather whose indices are the same all over the tile.
 #define GATHER(o, tile, is_inside, moves) \
     Tile##o tile = {0};                   \
     if (is_inside) EACH_WORD(o)           \
-        tile.words[item / run##o] = *(global const Word##o *)(buffer##o + (ITEM_OFFSET(o, item) + moves));
+        tile.words[item / run##o] = *(global const Word##o *)POINTER(o, ITEM_OFFSET(o, item) + moves);
 
 // An operand with no buffer: its offset is its value.
 #define POSITION(o) (signed_index_t)ITEM_OFFSET(o, SLOT(o))

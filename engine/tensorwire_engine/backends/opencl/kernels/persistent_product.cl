@@ -73,6 +73,7 @@ INLINE void sync_warp(void) { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void persistent_product(BUFFERS, global const uchar *LEFT_map, global const uchar *RIGHT_map, TABLE_ARGUMENT) {
+    MOVE_TO_BASES
     LOCAL_MEMORY(shared, BARRIERS_START + BARRIERS * 8)
     uint id = get_local_id(0) % WARP_GROUP, warp_group = own_warp_group(), steps = table->part_length / DEPTH;
     if (get_local_id(0) < BARRIERS) {

@@ -53,6 +53,7 @@
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void product(BUFFERS, TABLE_ARGUMENT) {
+    MOVE_TO_BASES
     local sum_t shared[2 * DEPTH * PITCH] __attribute__((aligned(16)));
 
     // A warp forms 4 rows of 8, so that it reads each operand from local memory in one transaction.

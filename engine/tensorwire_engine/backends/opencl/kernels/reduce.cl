@@ -118,6 +118,7 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void reduce(BUFFERS, TABLE_ARGUMENT) {
+    MOVE_TO_BASES
     local ulong shared[GROUP * ROW_LANES * STATE_BYTES / 8];
 
     uint id = get_local_id(0), team = TEAM, team_bits = 31 - clz(team), teams = GROUP >> team_bits;

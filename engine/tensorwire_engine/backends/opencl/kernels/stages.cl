@@ -16,7 +16,7 @@
 // Asks the L2 cache for the tile of each matrix that the epilogue will read. `count` work-items share the rows.
 #define PREFETCH(o)                                                                                     \
     _Pragma("unroll 1") for (uint column = 0; column < RIGHT_sides; column += 128 / sizeof(*buffer##o)) \
-        prefetch_line(buffer##o + (at[o] + column));
+        prefetch_line(POINTER(o, at[o] + column));
 #define PREFETCH_EPILOGUE(count)                                              \
     _Pragma("unroll 1") for (uint row = id; row < LEFT_sides; row += count) { \
         index_t at[OPERANDS];                                                 \
