@@ -47,11 +47,11 @@ def cache(engine: Engine) -> Iterator[tuple[str, str]]:
     yield "Cache hit, the descriptor spelled as never before", respelled
     assert engine.cache.statistics()["misses"] == 1
 
-    programs, batches = getattr(engine.device, "programs", None), itertools.count(3)
-    compiled = programs and programs.compilations
+    kernel_cache, batches = getattr(engine.device, "kernel_cache", None), itertools.count(3)
+    compiled = kernel_cache and kernel_cache.compilations
     yield "Cache miss for a new shape", microseconds(lambda: build(norm(next(batches))), 99)
-    if programs:
-        yield "Compilations for those 100 shapes", str(programs.compilations - compiled)
+    if kernel_cache:
+        yield "Compilations for those 100 shapes", str(kernel_cache.compilations - compiled)
 
 
 @contextmanager

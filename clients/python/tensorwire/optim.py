@@ -83,7 +83,7 @@ class Optimizer:
             path = min(given.keys() ^ self._paths)
             fault = f"gradients{path} has no parameter" if path in given else f"params{path} has no gradient"
             raise InvalidArguments(f"the gradients need the structure of the optimizer's params: {fault}")
-        self._session._scope.together(lambda: self._step(given, learning_rate))
+        self._session._scope.run_as_program(lambda: self._step(given, learning_rate))
 
     def _step(self, gradients: dict[str, Any], learning_rate: float | AnyTensor | None) -> None:
         scope = self._session._scope

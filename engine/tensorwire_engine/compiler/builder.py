@@ -33,7 +33,7 @@ from .expression import Expr, Type, largest, load, parameter, total
 from .in_place import Aliases, InPlace, find_in_place
 from .schedule import Schedule, partial_store
 from .scratch import SCRATCHPAD
-from .sort_scan import Pass
+from .sort_scan import SortScanJob
 from .stages import Location, Number, Placeholders, SharedTemplates, Template, Templates
 from .sweep import Store, Sweep
 from .view import View
@@ -227,13 +227,13 @@ class Plan:
         """Evaluates and stores. The formulas' reductions run `over` these axes."""
         self._schedule.add(replace(Sweep.of(stores, over, self.real), is_strict=self.is_strict))
 
-    def sweep_together(self, jobs: Iterable[Iterable[Store]]) -> None:
+    def sweep_independent(self, jobs: Iterable[Iterable[Store]]) -> None:
         """Sweeps without reductions that do not depend on each other. Those with one formula can share a launch."""
-        self._schedule.add_together(Sweep.of(stores, real=self.real) for stores in jobs)
+        self._schedule.add_independent(Sweep.of(stores, real=self.real) for stores in jobs)
 
-    def run(self, job: Pass) -> None:
+    def run(self, job: SortScanJob) -> None:
         """Sorts, scans or locates."""
-        self._schedule.add_pass(job)
+        self._schedule.add_sort_scan(job)
 
     @contextmanager
     def attending(self, job: FusedAttention) -> Iterator[None]:
@@ -304,7 +304,7 @@ class Plan:
             if len(moved) == 1:
                 schedule.add(*moved)
             else:
-                schedule.add_together(moved)
+                schedule.add_independent(moved)
             return implementation
 
         if sweeps[0].real is DType.F64:

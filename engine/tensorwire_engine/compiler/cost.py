@@ -19,7 +19,7 @@ from ..programs.model import Program
 from .attention import FusedAttention
 from .device import Cost, Device, Launch
 from .limits import Limits, check_limit, option
-from .sort_scan import Book, Pass
+from .sort_scan import Book, SortScanJob
 from .sweep import MatrixProduct, Sweep
 
 _STEP = 8  # the work of one formula node on one element
@@ -93,14 +93,14 @@ class Meter:
         self._count(_sweep_work(sweep), 1)
         return self._device.compile(sweep)
 
-    def compile_together(self, sweeps: Sequence[Sweep]) -> list[Launch]:
+    def compile_independent(self, sweeps: Sequence[Sweep]) -> list[Launch]:
         self._count(sum(map(_sweep_work, sweeps)), len(sweeps))
-        return self._device.compile_together(sweeps)
+        return self._device.compile_independent(sweeps)
 
-    def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
+    def compile_sort_scan(self, job: SortScanJob, book: Book) -> list[Launch]:
         elements = job[0].elements
         self._count(_STEP * elements * elements.bit_length(), 1)
-        return self._device.compile_pass(job, book)
+        return self._device.compile_sort_scan(job, book)
 
     def compile_attention(self, job: FusedAttention) -> list[Launch]:
         launches = self._device.compile_attention(job)

@@ -14,7 +14,7 @@ import numpy as np
 from ..core.dtypes import Array
 from ..core.errors import Cancelled, OutOfMemory, TensorwireError
 from .attention import FusedAttention
-from .sort_scan import Book, Pass
+from .sort_scan import Book, SortScanJob
 from .sweep import Sweep
 
 Memory = Any
@@ -254,7 +254,7 @@ class Device(ABC):
         """Launches that follow a sweep with reductions, to mend the rare results that its fast kernel gets wrong."""
         return []
 
-    def compile_together(self, sweeps: Sequence[Sweep]) -> list[Launch]:
+    def compile_independent(self, sweeps: Sequence[Sweep]) -> list[Launch]:
         """Compiles sweeps without reductions that may run in any order.
 
         A destination may be the memory of a source, where `in_place.Aliases` allows it.
@@ -262,7 +262,7 @@ class Device(ABC):
         return [self.compile(sweep) for sweep in sweeps]
 
     @abstractmethod
-    def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
+    def compile_sort_scan(self, job: SortScanJob, book: Book) -> list[Launch]:
         """Compiles a sort, a scan or a locate."""
 
     def compile_attention(self, job: FusedAttention) -> list[Launch]:

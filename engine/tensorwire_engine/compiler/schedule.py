@@ -19,7 +19,7 @@ from .in_place import Aliases
 from .levels import Levels
 from .loops import boxes, count_boxes
 from .scratch import Booking
-from .sort_scan import Pass
+from .sort_scan import SortScanJob
 from .sweep import Store, Sweep
 from .view import View
 
@@ -52,23 +52,23 @@ class Schedule:
                 else:
                     self.launches.append(self.device.compile(box))
 
-    def add_together(self, sweeps: Iterable[Sweep]) -> None:
+    def add_independent(self, sweeps: Iterable[Sweep]) -> None:
         """Adds independent sweeps that have no reductions, in as few launches as the device allows."""
-        together = []
+        boxed = []
         for sweep in sweeps:
             if sweep.rows and count_boxes(sweep) <= _MOST_BOXES:
-                together += boxes(sweep)
+                boxed += boxes(sweep)
             else:
                 self.add(sweep)
         first = len(self.launches)
-        self.launches += self.device.compile_together(together)
-        if (aliases := Aliases.of(together, range(first, len(self.launches)))).pairs:
+        self.launches += self.device.compile_independent(boxed)
+        if (aliases := Aliases.of(boxed, range(first, len(self.launches)))).pairs:
             self.aliases.append(aliases)
 
-    def add_pass(self, job: Pass) -> None:
+    def add_sort_scan(self, job: SortScanJob) -> None:
         if all(view.elements for view in job if view):
             with self.scratch.scope():
-                self.launches += self.device.compile_pass(job, self.scratch.book)
+                self.launches += self.device.compile_sort_scan(job, self.scratch.book)
 
     def add_partial(self, sweep: Sweep) -> list[View]:
         """Adds a sweep with one level of reductions, split into as many parts as suits the device.

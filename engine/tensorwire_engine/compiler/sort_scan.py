@@ -45,6 +45,6 @@ class Locate(NamedTuple):
     """s64 `[rows, slots]`, indexed by key. Keys out of range are skipped, and slots with no key are left unchanged."""
 
 
-Pass = Sort | Scan | Locate
+SortScanJob = Sort | Scan | Locate
 Book = Callable[[MemoryDesc], View]
 """Allocates a job's temporary tensor in the scratchpad."""

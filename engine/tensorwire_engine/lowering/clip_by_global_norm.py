@@ -37,7 +37,7 @@ def clip_by_global_norm(op: ClipByGlobalNorm, plan: Plan) -> None:
     pieces.sort(key=lambda piece: math.prod(piece.dims) % _ALIGNMENT > 0)
     *starts, length = itertools.accumulate((math.prod(piece.dims) for piece in pieces), initial=0)
     parts, factor = plan.scratch(MemoryDesc([length], plan.real)), plan.scratch(MemoryDesc([1], plan.real))
-    plan.sweep_together(
+    plan.sweep_independent(
         [Store(parts._replace(offset=parts.offset + start).reshaped(dims), value)]
         for start, (dims, value) in zip(starts, pieces, strict=True)
     )
@@ -45,7 +45,7 @@ def clip_by_global_norm(op: ClipByGlobalNorm, plan: Plan) -> None:
     norm = _norm(plan, op.p, [load(parts)], largest, total)
     shrink = minimum(plan.load("max_norm") / (norm + _EPSILON), 1)
     plan.sweep([plan.store("norm", norm), Store(factor, shrink)], over=[0])
-    plan.sweep_together(
+    plan.sweep_independent(
         [plan.store(f"dst{suffix}", plan.load(f"src{suffix}") * load(factor))] for suffix in op._suffixes
     )
 

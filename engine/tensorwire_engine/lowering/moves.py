@@ -80,7 +80,7 @@ def concat(op: Concat, plan: Plan) -> None:
     edges = itertools.accumulate((view.dims[axis] for view in sources), initial=0)
     boxes = [[*whole[:axis], Range.between(*ends), *whole[axis + 1 :]] for ends in itertools.pairwise(edges)]
     with writing(plan, dst, boxes) as target:
-        plan.sweep_together([moved(view, cut(target, box))] for view, box in zip(sources, boxes, strict=True))
+        plan.sweep_independent([moved(view, cut(target, box))] for view, box in zip(sources, boxes, strict=True))
 
 
 def slice_(op: Slice, plan: Plan) -> None:

@@ -15,7 +15,7 @@ from ..primitives.kinds.sgd import SGD
 
 
 def sgd(op: SGD, plan: Plan) -> None:
-    plan.sweep_together(_sgd_step(op, plan, suffix) for suffix in op._suffixes)
+    plan.sweep_independent(_sgd_step(op, plan, suffix) for suffix in op._suffixes)
 
 
 def _sgd_step(op: SGD, plan: Plan, suffix: str) -> list[Store]:
@@ -73,4 +73,4 @@ def adamw(op: AdamW, plan: Plan) -> None:
             change += rate * decay  # not as a factor 1 − rate · weight_decay, which f32 would round to 1
         return [plan.store(name + suffix, value) for name, value in {"weights": old["weights"] - change, **new}.items()]
 
-    plan.sweep_together(map(stores, op._suffixes))
+    plan.sweep_independent(map(stores, op._suffixes))

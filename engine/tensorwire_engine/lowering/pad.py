@@ -73,7 +73,7 @@ def _extend(plan: Plan, src: View, dst: View, mode: str, before: Sequence[int], 
     with writing(plan, dst, [*targets, *margins]) as dst:
         stores = [moved(cut(src, source), cut(dst, target)) for source, target in zip(sources, targets, strict=True)]
         stores += [filled(cut(dst, margin), value) for margin in margins]
-        plan.sweep_together([store] for store in stores)
+        plan.sweep_independent([store] for store in stores)
 
 
 def _around(box: Box, dims: Dims) -> Iterator[Box]:

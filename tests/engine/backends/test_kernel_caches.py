@@ -24,11 +24,11 @@ def test_binaries_are_kept_for_a_driver_that_keeps_none(tmp_path, monkeypatch):
 
     def compilations():
         writes.clear()
-        programs, queue, out = binaries.Programs(context), cl.CommandQueue(context), np.zeros(1, np.int32)
+        kernel_cache, queue, out = binaries.KernelCache(context), cl.CommandQueue(context), np.zeros(1, np.int32)
         buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
-        programs.kernel(SOURCE).result().compiled(queue, (1,), None, buffer)
+        kernel_cache.kernel(SOURCE).result().compiled(queue, (1,), None, buffer)
         cl.enqueue_copy(queue, out, buffer)
-        programs.close()
+        kernel_cache.close()
         assert out == 7
         return len(writes)
 
@@ -43,9 +43,9 @@ def test_binaries_are_kept_for_a_driver_that_keeps_none(tmp_path, monkeypatch):
 def test_pyopencl_keeps_nothing_on_disk_even_if_it_was_imported_first(tmp_path):
     script = f"""if True:
         import pyopencl as cl, pyopencl.characterize
-        from tensorwire_engine.backends.opencl.binaries import Programs, Source
+        from tensorwire_engine.backends.opencl.binaries import KernelCache, Source
         pyopencl.characterize.has_src_build_cache = lambda device: False
-        Programs(cl.create_some_context(interactive=False)).kernel({SOURCE}).result()
+        KernelCache(cl.create_some_context(interactive=False)).kernel({SOURCE}).result()
     """
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
     assert not {"pytools", "pyopencl"} & {path.name for path in tmp_path.iterdir()}

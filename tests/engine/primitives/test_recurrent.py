@@ -205,9 +205,9 @@ def test_launches_a_step_for_both_directions(kind, forward, backward):
 def test_more_steps_compile_nothing():
     engine = poisoned_engine("opencl")
     engine.primitive(resolve_json(described("lstm", 3)))
-    before = engine.device.programs.compilations
+    before = engine.device.kernel_cache.compilations
     engine.primitive(resolve_json(described("lstm", 40)))
-    assert engine.device.programs.compilations == before
+    assert engine.device.kernel_cache.compilations == before
 
 
 def test_only_relu_has_an_alpha():

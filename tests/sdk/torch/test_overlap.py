@@ -95,7 +95,7 @@ def test_a_long_loop_holds_a_bounded_number_of_steps(session, usage):
     for seed in range(60):
         loss, local = twins.step(seed)
         total, expected = total + loss, expected + local
-        assert len(session._queue.default_lane.unanswered()) <= 8 and len(total._value._unknown()) <= 16
+        assert len(session._queue.default_stream.unanswered()) <= 8 and len(total._value._unknown()) <= 16
     assert_close(total, expected)
     assert usage(session.id)["tensors"] < 10
 

@@ -20,7 +20,7 @@ from tensorwire_engine.wire.checksums import checksum_mismatch, crc32
 from tensorwire_engine.wire.safetensors import Header, is_safetensors
 
 from .._io.arrays import as_array
-from .._io.files import Draft, read_header
+from .._io.files import AtomicFile, read_header
 
 NPY, NPZ, SAFETENSORS = ".npy", ".npz", ".safetensors"
 
@@ -99,17 +99,17 @@ def check_destination(path: Path) -> None:
 def write_files(files: Mapping[Path, Mapping[str, Array]]) -> None:
     """Writes every file under a temporary name first, so that a failure replaces none of them."""
     with ExitStack() as cleanup:
-        drafts = []
+        outputs = []
         for path, arrays in files.items():
             try:
-                draft = cleanup.enter_context(Draft(path))
-                _write(draft.file, path.suffix.lower(), arrays)
-                draft.sync()
+                output = cleanup.enter_context(AtomicFile(path))
+                _write(output.file, path.suffix.lower(), arrays)
+                output.sync()
             except OSError as error:
                 raise InvalidArguments(f"{path}: {error.strerror or error}") from None
-            drafts.append(draft)
-        for draft in drafts:
-            draft.commit()
+            outputs.append(output)
+        for output in outputs:
+            output.commit()
 
 
 def _write(file: BinaryIO, suffix: str, arrays: Mapping[str, Array]) -> None:

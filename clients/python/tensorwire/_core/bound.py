@@ -134,7 +134,7 @@ class BoundProgram:
     def _uploaded(self, argument: str, array: Array) -> AnyTensor:
         queue, desc = self._queue, self.operation.inputs[argument]
         tensor = Tensor(self._session, queue.slot(desc))
-        queue.upload_copy(queue.default_lane, tensor._slot, desc, array)
+        queue.upload_copy(queue.default_stream, tensor._slot, desc, array)
         return tensor
 
 

@@ -52,7 +52,7 @@ def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Own, Any], Own]
 
 def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[Own, Any], Own]:
     def update(own: Own, other: Any) -> Own:
-        own._scope.together(lambda: own._scope.assign(own, function(own, other)))
+        own._scope.run_as_program(lambda: own._scope.assign(own, function(own, other)))
         return own
 
     return _with_operand(update)

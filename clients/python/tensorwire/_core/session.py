@@ -57,7 +57,7 @@ class Dispatcher(ABC, Generic[T]):
         """Overwrites the tensor `target`."""
 
     @abstractmethod
-    def together(self, body: Callable[[], Any]) -> Any:
+    def run_as_program(self, body: Callable[[], Any]) -> Any:
         """Calls `body`, and makes one program of its ops."""
 
 

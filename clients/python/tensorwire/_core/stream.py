@@ -39,7 +39,7 @@ class Stream(Handle[Mode]):
     def wait(self) -> Steps[None]:
         """Returns when all that is queued here has run, or raises its first failure."""
         yield from self._queue.wait([self._state])
-        if self._state is self._queue.default_lane:
+        if self._state is self._queue.default_stream:
             self._queue.sender.report_unseen()
 
     @io
@@ -57,7 +57,7 @@ class Stream(Handle[Mode]):
 def state_of(stream: Stream[Any] | None, session: SessionCore[Any]) -> StreamState:
     """Checks that `stream` belongs to the session. None stands for the default stream."""
     if stream is None:
-        return session._queue.default_lane
+        return session._queue.default_stream
     if not isinstance(stream, Stream) or stream._session is not session:
         hint = "; arguments go by keyword, as in src=x" if not isinstance(stream, Stream) else ""
         raise InvalidArguments(f"{brief(stream)} is no stream of this session{hint}")

@@ -48,7 +48,7 @@ def read_pieces(file: BinaryIO, count: int) -> Iterator[bytes]:
         yield piece
 
 
-class Draft:
+class AtomicFile:
     """A temporary file that replaces `path` atomically.
 
     Write to `file`, then call `sync` and `commit`. Leaving the `with` block before `commit` deletes the temporary file.

@@ -69,7 +69,7 @@ class Queue:
         self.path = path
         self.prefix = f"{UNNAMED}{secrets.token_urlsafe(6)}."
         self.streams: dict[str, StreamState] = {}
-        self.default_lane = self.stream(DEFAULT_STREAM)
+        self.default_stream = self.stream(DEFAULT_STREAM)
         self._lock = threading.Lock()
         self._named: WeakValueDictionary[str, Slot] = WeakValueDictionary()
         self._numbers = itertools.count()
@@ -164,7 +164,7 @@ class Queue:
         json_bytes += (len(uploads) + len(fetches)) * TEMPORARY_JSON_BYTES
         load = Load(json_bytes, sum([upload.desc.size_bytes for upload in uploads]), len(uploads), op.primitive)
         with self._lock:
-            batch = self._batch(self.default_lane, reads, updates + outputs, load, binding=op.binding)
+            batch = self._batch(self.default_stream, reads, updates + outputs, load, binding=op.binding)
             batch.ops.append(op)
             batch.handles.append(handles)
             batch.uploads += uploads
@@ -189,7 +189,7 @@ class Queue:
         for start in range(0, len(slots), names_a_batch):
             group = slots[start : start + names_a_batch]
             with self._lock:
-                stream = chosen or (group[0].writer.stream if group[0].writer else self.default_lane)
+                stream = chosen or (group[0].writer.stream if group[0].writer else self.default_stream)
                 batch = self._batch(stream, group, (), Load(sum(len(slot.name) + 3 for slot in group)))
                 batch.fetches, batch.is_sealed = list(group), True
                 fetched = batch.arrays
@@ -200,7 +200,7 @@ class Queue:
     def free(self, slot: Slot) -> Steps[None]:
         with self._lock:
             batch = self._batch(
-                slot.writer.stream if slot.writer else self.default_lane, (), [slot], Load(), alone=True
+                slot.writer.stream if slot.writer else self.default_stream, (), [slot], Load(), alone=True
             )
             batch.frees.append(slot)
             slot.outcome = Outcome(TensorNotFound(f"tensor {brief(slot.name)} was freed"))
@@ -220,7 +220,7 @@ class Queue:
                 yield from self.send_ahead(stream.last)
             else:
                 yield from self.flush([stream])
-        if self.default_lane in streams:
+        if self.default_stream in streams:
             self.sender.report_unseen()
 
     def wait(self, streams: Collection[StreamState]) -> Steps[None]:
@@ -262,7 +262,7 @@ class Queue:
     @property
     def is_idle(self) -> bool:
         """Whether all that was queued on the default stream has been answered."""
-        return (last := self.default_lane.last) is None or last.is_done
+        return (last := self.default_stream.last) is None or last.is_done
 
     @property
     def has_full_batches(self) -> bool:
@@ -291,7 +291,7 @@ class Queue:
 
     def finish_labelled(self) -> Steps[None]:
         """Waits for the batches that have a label, and raises any failure of theirs that no caller has seen."""
-        batch = self.default_lane.last
+        batch = self.default_stream.last
         while batch and not (batch.is_done or batch.label):
             batch = next((earlier for earlier in batch.after if earlier.stream is batch.stream), None)
         if batch and not batch.is_done:
@@ -322,7 +322,7 @@ class Queue:
     ) -> Batch:
         """Finds or starts the batch for work on these slots, and records the work's size and dependencies in it."""
         self.driver.check_open()
-        is_elsewhere = stream is not self.default_lane
+        is_elsewhere = stream is not self.default_stream
         disturbs_bindings = any(map(_IS_BOUND, writes)) or (is_elsewhere and any(map(_IS_BOUND, reads)))
         if binding and binding.checked_at != self._disturbances:
             binding.unsettled = list({slot.outcome for slot in binding.reads})

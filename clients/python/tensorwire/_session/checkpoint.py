@@ -15,7 +15,7 @@ from tensorwire_engine.wire.safetensors import Entry, Header
 from .._core.modes import Mode
 from .._core.session import SessionCore
 from .._core.tensor import Tensor
-from .._io.files import Draft, read_header, read_pieces, verify_values
+from .._io.files import AtomicFile, read_header, read_pieces, verify_values
 from .._requests.barrier import with_barrier
 from .._requests.batch import Slot
 from .._requests.queue import UNNAMED, Queue
@@ -58,11 +58,11 @@ def save(
         )
         yield Blocking(partial(_download, queue, call, file))
 
-    with Draft(path) as draft:
+    with AtomicFile(path) as output:
         yield from with_barrier(
-            queue, lambda: receive(draft.file, session._randomness.seed, session._randomness.offset)
+            queue, lambda: receive(output.file, session._randomness.seed, session._randomness.offset)
         )
-        yield Blocking(partial(_finish, draft, needs_tensors=tensors is None))
+        yield Blocking(partial(_finish, output, needs_tensors=tensors is None))
 
 
 def load(session: SessionCore[Mode], path: str | os.PathLike[str]) -> Steps[Checkpoint[Mode]]:
@@ -122,19 +122,19 @@ def _download(queue: Queue, call: Call, file: BinaryIO) -> None:
         driver.run(disconnect())
 
 
-def _finish(draft: Draft, needs_tensors: bool) -> None:
+def _finish(output: AtomicFile, needs_tensors: bool) -> None:
     """Replaces the old file only if the new one is intact: a proxy may have damaged it, or answered something else."""
-    draft.file.seek(0)
+    output.file.seek(0)
     try:
-        header = read_header(draft.file)
-        verify_values(draft.file, header)
+        header = read_header(output.file)
+        verify_values(output.file, header)
     except (InvalidArguments, MalformedRequest) as error:
         raise TensorwireError(f"the server's answer is no checkpoint: {error.detail}") from None
     if needs_tensors and not header.entries:
         remedy = 'upload them with name=, or choose them, as in save(path, {"w": w})'
         raise InvalidArguments(f"save takes the tensors that have a name, and there are none: {remedy}")
-    draft.sync()
-    draft.commit()
+    output.sync()
+    output.commit()
 
 
 def _randomness_in(metadata: Mapping[str, str]) -> list[int] | None:

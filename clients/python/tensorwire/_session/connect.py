@@ -143,7 +143,7 @@ def _open(driver: Driver, server: Server, options: Options) -> Steps[Session[Any
         path = f"/v1/sessions/{_as_segment(opened['id'])}"
         queue = Queue(driver, endpoint, path, limits, opened["engine"], options.get("deadline_seconds"))
         if rejoined is not None:
-            queue.default_lane.catch_up((yield from endpoint.ask("GET", queue.default_lane.path)))
+            queue.default_stream.catch_up((yield from endpoint.ask("GET", queue.default_stream.path)))
     except TensorwireError:
         yield from disconnect()
         raise

@@ -135,7 +135,7 @@ class OnnxModel(Handle[Mode]):
         queue = self._queue
         tensor = Tensor(self._session, queue.slot(desc := MemoryDesc(array.shape, array.dtype.name)))
         yield from queue.send_full_batches()
-        yield from queue.upload(queue.default_lane, tensor._slot, desc, array)
+        yield from queue.upload(queue.default_stream, tensor._slot, desc, array)
         return tensor
 
 

@@ -47,7 +47,7 @@ def allocate(session: SessionCore[Any], wanted: Sequence[Wanted], resume: bool |
     if resume and not all(own.name for own in wanted):
         raise InvalidArguments("resume needs params that have names, since their state is found by those")
 
-    queue.seal(queue.default_lane)
+    queue.seal(queue.default_stream)
     for name in names & record.holders.keys():
         _make_room(session, name)
     if resume:
@@ -58,7 +58,7 @@ def allocate(session: SessionCore[Any], wanted: Sequence[Wanted], resume: bool |
             Eager(session).execute(resolve(primitives.Fill(dst=own.desc)), {"dst": tensor._slot})
         record.loaded -= names
         record.written |= names
-    queue.seal(queue.default_lane)  # or a first step that fails would invalidate the state too
+    queue.seal(queue.default_stream)  # or a first step that fails would invalidate the state too
     for tensor, own in zip(state, wanted, strict=True):
         if own.name:
             record.holders.setdefault(own.name, []).insert(0, Holder(weakref.ref(tensor), is_as_found=resume))
@@ -142,9 +142,9 @@ def _move(session: SessionCore[Any], tensor: AnyTensor, name: str | None) -> Non
     if source.outcome.error:  # it was freed, or is invalid
         target.outcome = source.outcome
     else:
-        queue.seal(queue.default_lane)
+        queue.seal(queue.default_stream)
         Eager(session).execute(resolve(primitives.Reorder(src=source.desc)), {"src": source, "dst": target})
-        queue.seal(queue.default_lane)
+        queue.seal(queue.default_stream)
     _switch(tensor, target)
 
 

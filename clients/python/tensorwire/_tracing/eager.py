@@ -44,11 +44,11 @@ class Eager(Scope):
         if queue.has_full_batches and queue.driver.blocks:
             queue.driver.run(queue.send_full_batches())
         inline = _inline if isinstance(operation.descriptor, Program) else _remembered_inline
-        queue.execute(queue.default_lane, inline(operation), operation, slots)
+        queue.execute(queue.default_stream, inline(operation), operation, slots)
 
     def constant(self, values: Any, desc: MemoryDesc) -> AnyTensor:
         tensor = Tensor(self.session, self._queue.slot(desc))
-        self._queue.upload_copy(self._queue.default_lane, tensor._slot, desc, as_argument(values, desc))
+        self._queue.upload_copy(self._queue.default_stream, tensor._slot, desc, as_argument(values, desc))
         return tensor
 
     def fed(self, feed: Feed) -> AnyTensor:
@@ -59,9 +59,9 @@ class Eager(Scope):
         return {"dropout_probability": given} | {name: self.fed(feed) for name, feed in self.dropout_feeds().items()}
 
     def assign(self, target: Any, value: Any) -> None:
-        self.together(lambda: target._scope.assign(target, value))
+        self.run_as_program(lambda: target._scope.assign(target, value))
 
-    def together(self, body: Callable[[], Any]) -> Any:
+    def run_as_program(self, body: Callable[[], Any]) -> Any:
         return as_program(self, body)
 
 

@@ -30,7 +30,7 @@ def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any
     def with_gradient(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         scope = scope_of("value_and_grad", (params, args, kwargs))
         is_nested = isinstance(scope, Trace)
-        both: tuple[Any, Any] = scope.together(lambda: _differentiate(function, params, args, kwargs, is_nested))
+        both: tuple[Any, Any] = scope.run_as_program(lambda: _differentiate(function, params, args, kwargs, is_nested))
         return both
 
     return with_gradient

@@ -199,7 +199,7 @@ class Trace(Scope):
         if symbol := self._input_of.get(id(own)):
             self._builder.update(symbol, own._symbol)
 
-    def together(self, body: Callable[[], Any]) -> Any:
+    def run_as_program(self, body: Callable[[], Any]) -> Any:
         return body()
 
     def _fitted(self, value: Any, target: Traced) -> AnyTensor:

@@ -260,7 +260,7 @@ class Replica(Copy):
         dtype, queue = self._dtype or stored_as(self.mirror.layout.dtype), self.session._queue
         if hasattr(self, "remote") and (self.remote.shape, self.remote.dtype) == (array.shape, dtype):
             queue.driver.run(queue.send_full_batches())
-            queue.driver.run(queue.upload(queue.default_lane, self.remote._slot, self.remote.desc, array))
+            queue.driver.run(queue.upload(queue.default_stream, self.remote._slot, self.remote.desc, array))
         else:
             format = self._format if not hasattr(self, "remote") or self.remote.ndim == array.ndim else None
             self.remote = self.session.upload(array, dtype=dtype, format=format)
@@ -347,7 +347,7 @@ def upload(session: Session, replicas: Iterable[Replica]) -> None:
 def wait_for(session: Session) -> None:
     """`session.wait`, except that the failure of an earlier step stays for the trainer to raise."""
     queue = session._queue
-    queue.driver.run(queue.wait([queue.default_lane]))
+    queue.driver.run(queue.wait([queue.default_stream]))
 
 
 def download(mirrors: Iterable[Mirror]) -> None:

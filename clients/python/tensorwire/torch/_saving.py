@@ -58,7 +58,7 @@ def resume(path: str | os.PathLike[str], model: UploadedModel, optimizer: Optimi
         for state_key, replica in optimizer.state.items():
             replica.remote.assign(saved.get(state_key, 0))
 
-    session._scope.together(assign)
+    session._scope.run_as_program(assign)
     WriteSet([*weights.values(), *optimizer.state.values()]).mark()
     session.wait()
     optimizer.publish([key for key in saved if steps[key[0]]])

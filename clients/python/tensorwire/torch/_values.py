@@ -43,7 +43,7 @@ class Constants:
         key = desc, hashlib.sha256(array.tobytes()).digest()
         if (tensor := self._uploaded.get(key)) is None:
             tensor = self._uploaded[key] = Eager(self.session).constant(array, desc)
-            self.session._queue.seal(self.session._queue.default_lane)  # so that a refused call does not cancel it
+            self.session._queue.seal(self.session._queue.default_stream)  # so that a refused call does not cancel it
         return tensor
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...compiler.device import Device, Launch, PythonLaunch, Queue
-from ...compiler.sort_scan import Book, Pass
+from ...compiler.sort_scan import Book, SortScanJob
 from ...compiler.sweep import Sweep
 from ...core.dtypes import Array
 from ...core.machine import usable_memory
-from .sort_scan import compile_pass
+from .sort_scan import compile_sort_scan
 from .sweeps import Evaluator
 
 CACHE_LINE = 64
@@ -74,8 +74,8 @@ class NumpyDevice(Device):
     def compile(self, sweep: Sweep) -> Launch:
         return PythonLaunch("numpy", Evaluator(sweep).run, [view.buffer for view in sweep.views])
 
-    def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
-        return [compile_pass(job, book, self._run_tasks)]
+    def compile_sort_scan(self, job: SortScanJob, book: Book) -> list[Launch]:
+        return [compile_sort_scan(job, book, self._run_tasks)]
 
     def _run_tasks(self, task: Callable[[int], None], count: int) -> None:
         with np.errstate(all="ignore"):

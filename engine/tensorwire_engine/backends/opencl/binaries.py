@@ -62,7 +62,7 @@ class Kernel(NamedTuple):
     """Held from setting the arguments until the launch."""
 
 
-class Programs:
+class KernelCache:
     def __init__(self, context: cl.Context) -> None:
         self._context = context
         self._lock = threading.Lock()

@@ -12,12 +12,12 @@ import pyopencl as cl
 
 from ...compiler.attention import FusedAttention
 from ...compiler.device import Declined, Device, Launch, Queue, Replay
-from ...compiler.sort_scan import Book, Pass
+from ...compiler.sort_scan import Book, SortScanJob
 from ...compiler.sweep import MatrixProduct, Sweep
 from ...core.dtypes import Array, DType
 from ...core.errors import DeviceLost, OutOfMemory, TensorwireError, Unimplemented
 from .attention import attention_recipes
-from .binaries import Programs
+from .binaries import KernelCache
 from .depthwise import Depthwise
 from .launches import KernelLaunch
 from .map import MapSkeleton
@@ -48,8 +48,8 @@ class OpenClDevice(Device):
         self.driver_device = device
         self.memory_bytes = device.global_mem_size
         self.largest_allocation = device.max_mem_alloc_size
-        self.programs = Programs(self._context)
-        self._tensor_maps = TensorMaps(self._context, self.programs)
+        self.kernel_cache = KernelCache(self._context)
+        self._tensor_maps = TensorMaps(self._context, self.kernel_cache)
         self.tuning = tuning_for(device)
         self._tuning_lock = threading.Lock()
         self._queues: dict[bool, deque[OpenClQueue]] = defaultdict(lambda: deque(maxlen=_MOST_IDLE))
@@ -101,10 +101,10 @@ class OpenClDevice(Device):
     def compile(self, sweep: Sweep) -> Launch:
         return self._launch(self._skeleton(sweep).recipe())
 
-    def compile_together(self, sweeps: Sequence[Sweep]) -> list[Launch]:
+    def compile_independent(self, sweeps: Sequence[Sweep]) -> list[Launch]:
         return [self._launch(recipe) for recipe in combined(sweeps, self.tuning)]
 
-    def compile_pass(self, job: Pass, book: Book) -> list[Launch]:
+    def compile_sort_scan(self, job: SortScanJob, book: Book) -> list[Launch]:
         return [self._launch(recipe) for recipe in recipes(job, book)]
 
     def compile_attention(self, job: FusedAttention) -> list[Launch]:
@@ -116,7 +116,7 @@ class OpenClDevice(Device):
         def explain(error: cl.Error) -> Exception:
             return error if is_last_resort or not self._is_alive() else self._refuse(name, error)
 
-        return KernelLaunch.of(recipe, self._context, self.programs, self._tensor_maps, explain)
+        return KernelLaunch.of(recipe, self._context, self.kernel_cache, self._tensor_maps, explain)
 
     def _refuse(self, kernel: str, error: Exception) -> Declined:
         _log.warning("the driver cannot build %s, so slower kernels serve until the server restarts: %s", kernel, error)
@@ -125,7 +125,7 @@ class OpenClDevice(Device):
         return Declined(f"the driver cannot build {kernel}")
 
     def close(self) -> None:
-        self.programs.close()
+        self.kernel_cache.close()
         self._pinned.close()
 
     def diagnose(self, error: Exception) -> TensorwireError:

@@ -12,7 +12,7 @@ import pyopencl as cl
 from pyopencl import enqueue_nd_range_kernel
 
 from ...compiler.device import Buffers, Launch, Moves
-from .binaries import Kernel, Programs, Source, kernel_file
+from .binaries import Kernel, KernelCache, Source, kernel_file
 from .skeleton import Offset, Recipe
 from .tensor_maps import TensorMap, TensorMaps
 
@@ -49,14 +49,14 @@ class KernelLaunch(Launch):
         cls,
         recipe: Recipe,
         context: cl.Context,
-        programs: Programs,
+        kernel_cache: KernelCache,
         maps: TensorMaps,
         explain: Callable[[cl.Error], Exception],
     ) -> KernelLaunch:
         """Starts to compile the recipe's kernel."""
         table, by_value = recipe.table, recipe.is_table_by_value
         text = recipe.prelude + kernel_file(recipe.skeleton)
-        compiling = programs.kernel(Source(recipe.skeleton, text, recipe.resident, table.nbytes * by_value))
+        compiling = kernel_cache.kernel(Source(recipe.skeleton, text, recipe.resident, table.nbytes * by_value))
         sizes = (recipe.groups * recipe.group,), (recipe.group,)
         shared = _Shared(context, compiling, explain, maps, recipe.tensor_maps, *sizes, by_value)
         return cls(recipe.kernel, shared, table.tobytes(), recipe.buffers, recipe.offsets)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...compiler.sort_scan import Book, Locate, Pass, Scan, Sort
+from ...compiler.sort_scan import Book, Locate, Scan, Sort, SortScanJob
 from ...compiler.view import View
 from ...core.dtypes import DType
 from ...core.memory import MemoryDesc
@@ -20,7 +20,7 @@ _COLUMNS = 32
 _SUMMED = {DType.F32: "float", DType.F64: "double", DType.S64: "ulong"}
 
 
-def recipes(job: Pass, book: Book) -> list[Recipe]:
+def recipes(job: SortScanJob, book: Book) -> list[Recipe]:
     match job:
         case Sort():
             return list(_sort(job, book))

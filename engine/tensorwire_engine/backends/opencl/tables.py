@@ -46,9 +46,9 @@ def store(device_name: str, table: Table) -> Path:
     timings = {loop: {tile.name: timing for tile, timing in tiles.items()} for loop, tiles in table.items()}
     path = _path(device_name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    draft.write_text(_Stored.model_validate({"version": 1, "timings": timings}).model_dump_json(), "utf-8")
-    return draft.replace(path)
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}")
+    temporary.write_text(_Stored.model_validate({"version": 1, "timings": timings}).model_dump_json(), "utf-8")
+    return temporary.replace(path)
 
 
 def _path(device_name: str) -> Path:

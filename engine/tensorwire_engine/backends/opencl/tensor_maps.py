@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from ...core.lru import LRU
-from .binaries import Programs, Source, kernel_file
+from .binaries import KernelCache, Source, kernel_file
 
 _MAP_BYTES = 128
 _CAPACITY = 4096
@@ -26,8 +26,8 @@ class TensorMap(NamedTuple):
 
 
 class TensorMaps:
-    def __init__(self, context: cl.Context, programs: Programs) -> None:
-        self._context, self._programs = context, programs
+    def __init__(self, context: cl.Context, kernel_cache: KernelCache) -> None:
+        self._context, self._kernel_cache = context, kernel_cache
         self._buffers: LRU[TensorMap, cl.Buffer] = LRU(_CAPACITY)
 
     def buffer(self, map: TensorMap) -> cl.Buffer:
@@ -39,7 +39,7 @@ class TensorMaps:
         return cl.CommandQueue(self._context)
 
     def _written(self, map: TensorMap) -> cl.Buffer:
-        kernel, lock = self._programs.kernel(Source("tensor_map", kernel_file("tensor_map"), 1, 0)).result()
+        kernel, lock = self._kernel_cache.kernel(Source("tensor_map", kernel_file("tensor_map"), 1, 0)).result()
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         buffer = cl.Buffer(self._context, flags, hostbuf=np.zeros(_MAP_BYTES, np.uint8))
         with lock:

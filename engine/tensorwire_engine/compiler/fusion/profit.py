@@ -46,7 +46,7 @@ class Costs(NamedTuple):
         """Leaves out a product's own work, which no join changes."""
         steps = moved = 0
         is_cached = has_cached_rows(sweep)
-        for size, work, reduces in _passes(sweep):
+        for size, work, reduces in _traversals(sweep):
             steps += size * _steps(work) * (self.strided_step if reduces and not is_cached else self.step)
             moved += _bytes(view for node in work if (view := node.view))
         if is_cached:
@@ -70,7 +70,7 @@ class Costs(NamedTuple):
             return len(after) <= len(before) and bool(walks_rows or _rows_agree(host, joined))
         if joined.dims != host.dims or len(joined.reductions) > 1:
             return False
-        epilogue = _passes(joined)[-1].work
+        epilogue = _traversals(joined)[-1].work
         matrices = {view for node in epilogue if (view := node.view) and view.dims == joined.row_dims}
         length = _steps(epilogue) + _EPILOGUE_LOAD * len(matrices)
         is_short = length <= self.longest_epilogue and all(joined.is_per_row(own) for own, _ in joined.stores)
@@ -92,15 +92,15 @@ GPU = Costs(
 )
 
 
-class _Pass(NamedTuple):
+class _Traversal(NamedTuple):
     size: int
     work: list[Expr]
-    """The nodes that vary in it."""
+    """The nodes that are computed anew in each iteration."""
     reduces: bool
 
 
-def _passes(sweep: Sweep) -> list[_Pass]:
-    """Each walk along the rows, and last the work once a row."""
+def _traversals(sweep: Sweep) -> list[_Traversal]:
+    """Each loop that the kernel makes along a row, and then the work that it does once for each row."""
     size = math.prod(sweep.dims)
     per_row = [value for view, value in sweep.stores if sweep.is_per_row(view)]
     walks: dict[int, list[Expr]] = {}
@@ -113,8 +113,8 @@ def _passes(sweep: Sweep) -> list[_Pass]:
     along = {view for view in sweep.views if not sweep.is_per_row(view)}
     anywhere = {view for view in sweep.views if view.elements > 1}
     deepest = max(sweep.depth.values())
-    passes = [_Pass(size, _varying(roots, along, False), depth < deepest) for depth, roots in walks.items()]
-    return [*passes, _Pass(sweep.rows, _varying(per_row, anywhere, True), False)]
+    found = [_Traversal(size, _varying(roots, along, False), depth < deepest) for depth, roots in walks.items()]
+    return [*found, _Traversal(sweep.rows, _varying(per_row, anywhere, True), False)]
 
 
 def _varying(roots: list[Expr], views: set[View], with_reductions: bool) -> list[Expr]:

@@ -103,7 +103,7 @@ class _Recorder(Plan):
         early, per_row, later = Levels.of(sweep, self.scratch)
         return [replace(sweep, stores=(*early, *per_row)), later]
 
-    def sweep_together(self, jobs: Iterable[Iterable[Store]]) -> None:
+    def sweep_independent(self, jobs: Iterable[Iterable[Store]]) -> None:
         for stores in jobs:
             self.sweep(stores)
 

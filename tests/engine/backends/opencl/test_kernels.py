@@ -82,12 +82,12 @@ def test_new_shapes_layouts_and_parameters_compile_nothing():
         check(engine, {"kind": "matmul"}, src=normal(dims[:2]), weights=normal([dims[1], dims[-1]], seed=1))
 
     run_all([3, 5], "ab", 1.0)
-    compiled = engine.device.programs.compilations
+    compiled = engine.device.kernel_cache.compilations
     assert compiled == 4
     run_all([8, 16, 4, 4], "nhwc", 0.5)
     run_all([7, 8, 33], "aBc4b", 0.25)
     run_all([2, 3, 2, 5, 70], "edcba", 2.0)
-    assert engine.device.programs.compilations == compiled
+    assert engine.device.kernel_cache.compilations == compiled
 
 
 def test_a_tensor_of_more_than_2_to_the_31_elements_is_right_to_its_end():

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tensorwire_engine.backends.opencl import skeleton
-from tensorwire_engine.backends.opencl.binaries import Programs
+from tensorwire_engine.backends.opencl.binaries import KernelCache
 from tensorwire_engine.backends.opencl.tiles import DEFAULT_TABLE
 from tests.engine.descriptors import RELU
 from tests.engine.draws import Draw
@@ -212,12 +212,12 @@ def test_a_kernel_that_does_not_build_leaves_the_work_to_the_next(monkeypatch, c
 
 
 def test_so_does_one_whose_binary_is_refused(monkeypatch):
-    engine, compile = engine_with(monkeypatch, "portable", cores=("mma",)), Programs._compile
+    engine, compile = engine_with(monkeypatch, "portable", cores=("mma",)), KernelCache._compile
 
     def load_nonsense(self, source):
         if source.name == "core_product":
             cl.Program(self._context, self._context.devices, [b"not a binary"]).build()
         return compile(self, source)
 
-    monkeypatch.setattr(Programs, "_compile", load_nonsense)
+    monkeypatch.setattr(KernelCache, "_compile", load_nonsense)
     check_matmul(engine, "portable", (1, 70, 72, 100))

@@ -49,6 +49,7 @@ def exercise(engine):
 if __name__ == "__main__":
     sys.modules["triton"] = None  # PyTorch would import it, and its LLVM crashes beside Oclgrind's
     chosen = retuned_engine(sys.argv[1])
-    chosen.device.programs._compilers = Workers(1, "compiler")  # Oclgrind crashes if it compiles two kernels at once
+    # Oclgrind crashes if it compiles two kernels at once.
+    chosen.device.kernel_cache._compilers = Workers(1, "compiler")
     pkgutil.resolve_name(sys.argv[2])(chosen)
-    print(chosen.device.programs.compilations, "kernels ran")
+    print(chosen.device.kernel_cache.compilations, "kernels ran")
