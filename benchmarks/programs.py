@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import tensorwire as tw
-from tensorwire_engine.compiler.builder import Primitive
+from tensorwire_engine.compiler.primitive import Primitive
 from tensorwire_service.server import EmbeddedServer
 
 from .resnet import ResNet50, inference_program

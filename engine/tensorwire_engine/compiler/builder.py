@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..core.dtypes import DType
@@ -15,39 +14,14 @@ from ..primitives import Descriptor
 from ..primitives.contract.operation import Operation, resolve
 from ..primitives.contract.signature import IndexRule
 from .attention import FusedAttention
-from .device import (
-    NEVER,
-    Address,
-    Addresses,
-    Buffers,
-    Cost,
-    Declined,
-    Device,
-    Halt,
-    Launch,
-    PythonLaunch,
-    Queue,
-    Replay,
-)
+from .device import Address, Declined, Device, Launch, PythonLaunch
 from .expression import Expr, Type, largest, load, parameter, total
-from .in_place import Aliases, InPlace, find_in_place
+from .primitive import FLAG, STATUS, Outline, Primitive, Stage, previous
 from .schedule import Schedule, partial_store
-from .scratch import SCRATCHPAD
 from .sort_scan import SortScanJob
-from .stages import Location, Number, Placeholders, SharedTemplates, Template, Templates
+from .stages import Location, Number, Placeholders, SharedTemplates, Templates
 from .sweep import Store, Sweep
 from .view import View
-
-STATUS = "(status)"
-"""The buffer for checks that run on the device: an s32 for each index rule or `check` op, 0 if it held."""
-_FLAG = MemoryDesc([1], DType.S32)
-_FAR = 2**40
-"""A template that is lowered at this offset has 64-bit indices, and so can be relocated anywhere."""
-
-
-def previous(argument: str) -> str:
-    """The buffer that holds what an `inout` argument was before. The new value goes to a buffer of its own."""
-    return f"{argument} before"
 
 
 class Implementation(NamedTuple):
@@ -60,78 +34,12 @@ Implementations = Mapping[str, Sequence[Implementation]]
 """For each kind: fastest first, the general one last."""
 
 
-class Stage(NamedTuple):
-    """One op of a program, as it was planned."""
-
-    operation: Operation
-    implementation: str
-    origins: tuple[str, ...]
-    launches: range
-
-
-@dataclass(frozen=True)
-class Preparation:
-    """A primitive whose `dst` depends on constant arguments alone, and is read by the main one as `buffer`."""
-
-    buffer: str
-    primitive: Primitive
-    sources: dict[str, str]
-    """For each of its inputs, the main primitive's."""
-
-    @cached_property
-    def key(self) -> str:
-        return " ".join([self.primitive.operation.key, *self.sources.values()])
-
-
-@dataclass
-class Outline:
-    """The planned ops, prepared constants and live memory of a built program."""
-
-    stages: list[Stage] = field(default_factory=list)
-    preparations: list[Preparation] = field(default_factory=list)
-    live_bytes: int = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Primitive:
-    """Immutable, and free of tensor data: any number of streams may run it at once."""
-
-    operation: Operation
-    implementation: str
-    launches: tuple[Launch, ...]
-    scratchpad_bytes: int
-    index_rules: tuple[IndexRule, ...]
-    outline: Outline
-    segments: Mapping[str, int]
-    """The size of each of the scratchpad's buffers."""
-    aliases: tuple[Aliases, ...]
-    make_replay: Callable[[Sequence[Launch]], Replay]
-    work: int = 0
-    """Of one execution, its preparations included, as `cost.py` counts it."""
-
-    @cached_property
-    def replay(self) -> Replay:
-        """Made at the first run, so that a program which is built and never run does not pay for it."""
-        return self.make_replay(self.launches)
-
-    @cached_property
-    def in_place(self) -> InPlace:
-        updates = {name: previous(name) for name in self.operation.written if name in self.operation.inputs}
-        return find_in_place(self.launches, self.aliases, updates, STATUS)
-
-    def execute(
-        self, queue: Queue, buffers: Buffers, halt: Halt = NEVER, known: Addresses = (), launches: range | None = None
-    ) -> None:
-        """Queues its launches, or some of them. `known` is as for `Replay.run`."""
-        self.replay.run(queue, buffers, range(len(self.launches)) if launches is None else launches, halt, known)
-
-
 def build(
     operation: Operation, device: Device, implementations: Implementations, shared: SharedTemplates | None = None
 ) -> Primitive:
     """`shared` holds templates of earlier builds with this device and these implementations."""
     while True:
-        templates = Templates(SharedTemplates() if shared is None else shared, device.configuration)
+        templates = Templates(SharedTemplates() if shared is None else shared, device)
         primitive = _planned(operation, device, implementations, templates)
         with suppress(Declined):
             for part in (primitive, *(preparation.primitive for preparation in primitive.outline.preparations)):
@@ -262,7 +170,7 @@ class Plan:
         assert self._operation.index_rule
         rules = self._schedule.index_rules
         rules.append(self._operation.index_rule)
-        return Store(View.of(_FLAG, STATUS, (len(rules) - 1) * _FLAG.size_bytes), largest(broken.to(Type.REAL)))
+        return Store(View.of(FLAG, STATUS, (len(rules) - 1) * FLAG.size_bytes), largest(broken.to(Type.REAL)))
 
     def nest(self, descriptor: Descriptor, **places: View) -> None:
         """Runs another primitive, each argument starting where its view does. Its scratch is booked inside ours."""
@@ -275,12 +183,13 @@ class Plan:
         """Nests one op of a program. `rule` is its index rule, in the program's terms."""
         placeholders = Placeholders.of(operation, places)
 
-        def lower(schedule: Schedule, start: int) -> str:
-            locations = placeholders.locations(places, start)
+        def lower(schedule: Schedule) -> str:
+            locations = placeholders.locations(places)
             return Plan(operation, schedule, self.implementations, locations, self.is_strict)._dispatch()
 
-        key = operation.key, placeholders.pattern, self.is_strict
-        template, launches = self._relocate(key, lower, placeholders.moves)
+        assert self._templates
+        template = self._templates.get((operation.key, placeholders.pattern, self.is_strict), lower)
+        launches = template.add_to(self._schedule, placeholders.moves)
         self._schedule.index_rules += (
             rule if rule and own == operation.index_rule else own for own in template.index_rules
         )
@@ -299,64 +208,24 @@ class Plan:
         `addresses` says where each buffer of the sweeps starts. They must be aligned for any vector access.
         """
 
-        def lower(schedule: Schedule, start: int) -> str:
-            moved = [sweep.with_views(lambda view: view.shifted(start)) for sweep in sweeps] if start else sweeps
-            if len(moved) == 1:
-                schedule.add(*moved)
+        def lower(schedule: Schedule) -> str:
+            if len(sweeps) == 1:
+                schedule.add(*sweeps)
             else:
-                schedule.add_independent(moved)
+                schedule.add_independent(sweeps)
             return implementation
 
         if sweeps[0].real is DType.F64:
             self._schedule.device.require_f64()
+        assert self._templates
+        template = self._templates.get(tuple([sweep.key for sweep in sweeps]), lower)
+        launches = template.add_to(self._schedule, addresses)
         name = f"{self._schedule.device.kind}:{implementation}"
-        _, launches = self._relocate(tuple([sweep.key for sweep in sweeps]), lower, dict(addresses))
         self.outline.stages.append(Stage(operation, name, origins, launches))
 
     def build_apart(self, operation: Operation) -> Primitive:
         assert self._templates
         return _planned(operation, self._schedule.device, self.implementations, self._templates)
-
-    def _relocate(
-        self, key: Hashable, lower: Callable[[Schedule, int], str], moves: dict[str, Address]
-    ) -> tuple[Template, range]:
-        """Adds the launches of the template for `key`, moved to the stage's memory. Says where in the list they are.
-
-        If there is no template yet, `lower` writes one, using each placeholder buffer from the given offset on.
-        """
-        schedule, first = self._schedule, len(self._schedule.launches)
-        moves[STATUS] = Address(STATUS, len(schedule.index_rules) * _FLAG.size_bytes)
-        template = self._template(key, lower, 0)
-        moves[SCRATCHPAD] = schedule.scratch.reserve(template.scratchpad_bytes)
-        try:
-            launches = [launch.relocated(moves) for launch in template.launches]
-        except Declined:
-            template = self._template(key, lower, _FAR)
-            moves[SCRATCHPAD] = schedule.scratch.reserve(template.scratchpad_bytes)
-            back = {name: Address(buffer, offset - _FAR) for name, (buffer, offset) in moves.items()}
-            launches = [launch.relocated(back | {STATUS: moves[STATUS]}) for launch in template.launches]
-        schedule.device.charge(template.cost)
-        schedule.launches += launches
-        schedule.aliases += (own.relocated(moves, first) for own in template.aliases)
-        return template, range(first, first + len(launches))
-
-    def _template(self, key: Hashable, lower: Callable[[Schedule, int], str], start: int) -> Template:
-        """Leaves the device's count of the build's cost as it was."""
-        assert self._templates
-        if found := self._templates.find((key, start)):
-            return found
-        device, schedule = self._schedule.device, Schedule(self._schedule.device)
-        before = device.cost
-        with schedule.scratch.scope(skip=start):
-            name = f"{device.kind}:{lower(schedule, start)}"
-        cost = Cost(device.cost.work - before.work, device.cost.launches - before.launches)
-        device.charge(Cost(-cost.work, -cost.launches))
-        launches, rules, size = tuple(schedule.launches), tuple(schedule.index_rules), schedule.scratch.peak - start
-        template = Template(
-            name, launches, max(size, 0), rules, tuple(schedule.aliases), cost, self._templates.configuration
-        )
-        self._templates.add((key, start), template)
-        return template
 
     def _place(self, buffer: str, desc: MemoryDesc) -> View:
         if self._places is None:

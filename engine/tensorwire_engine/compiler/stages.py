@@ -6,14 +6,17 @@ shape. A *template* is one such operation lowered on placeholder buffers.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from ..core.lru import LRU
 from ..primitives.contract.operation import Operation
 from ..primitives.contract.signature import IndexRule
-from .device import Address, Cost, Launch
+from .device import Address, Cost, Device, Launch, Moves
 from .in_place import Aliases
+from .primitive import FLAG, STATUS
+from .schedule import Schedule
+from .scratch import SCRATCHPAD
 
 _ALIGNMENT = 16
 """The widest vector access, in bytes. A kernel depends on an operand's offset only modulo this."""
@@ -56,6 +59,16 @@ class Template(NamedTuple):
     configuration: object
     """The device's configuration when the template was made."""
 
+    def add_to(self, schedule: Schedule, moves: Moves) -> range:
+        """Adds its launches, with each placeholder moved to the stage's memory. Says where in the list they are."""
+        first = len(schedule.launches)
+        status = Address(STATUS, len(schedule.index_rules) * FLAG.size_bytes)
+        moves = {**moves, STATUS: status, SCRATCHPAD: schedule.scratch.reserve(self.scratchpad_bytes)}
+        schedule.device.charge(self.cost)
+        schedule.launches += [launch.relocated(moves) for launch in self.launches]
+        schedule.aliases += [own.relocated(moves, first) for own in self.aliases]
+        return range(first, len(schedule.launches))
+
 
 class Placeholders(NamedTuple):
     """A stage's locations, split into what its kernels depend on and what relocation fills in."""
@@ -67,27 +80,26 @@ class Placeholders(NamedTuple):
     @classmethod
     def of(cls, operation: Operation, locations: Mapping[str, Location]) -> Placeholders:
         """Arguments at one address share the placeholder of the first. A single element needs no alignment."""
-        firsts: dict[Address, tuple[str, int]] = {}
+        firsts: dict[tuple[Address, int], str] = {}
         pattern: list[Hashable] = []
         moves = {}
         for name, location in locations.items():
             if type(location) is not Address:
                 pattern.append(location and repr(location))  # as text, −0 differs from 0 and NaN equals itself
-            elif location in firsts:
-                pattern.append(firsts[location])
+                continue
+            if (rest := location.offset % _ALIGNMENT) and not _is_single_element(operation, name):
+                start = Address(location.buffer, location.offset - rest)
             else:
-                buffer, offset = location
-                if (rest := offset % _ALIGNMENT) and not _is_single_element(operation, name):
-                    moves[name] = Address(buffer, offset - rest)
-                else:
-                    moves[name], rest = location, 0
-                pattern.append(firsts.setdefault(location, (name, rest)))
+                start, rest = location, 0
+            first = firsts.setdefault((start, rest), name)
+            moves[first] = start
+            pattern.append(Address(first, rest))
         return cls((*locations, *pattern), moves)
 
-    def locations(self, real: Mapping[str, Location], start: int) -> dict[str, Location]:
-        """The locations to lower the template on. Each placeholder buffer is used from the offset `start`."""
+    def locations(self, real: Mapping[str, Location]) -> dict[str, Location]:
+        """The locations to lower the template on."""
         entries = zip(real.items(), self.pattern[len(real) :], strict=True)
-        return {name: Address(own[0], start + own[1]) if type(own) is tuple else at for (name, at), own in entries}
+        return {name: own if type(own) is Address else at for (name, at), own in entries}
 
 
 def _is_single_element(operation: Operation, name: str) -> bool:
@@ -105,21 +117,29 @@ class SharedTemplates(LRU[Hashable, Template]):
 class Templates:
     """The templates of one build. They are shared with other builds only after their kernels have compiled."""
 
-    def __init__(self, shared: SharedTemplates, configuration: object) -> None:
-        self.configuration = configuration
-        self._shared = shared
+    def __init__(self, shared: SharedTemplates, device: Device) -> None:
+        self._shared, self._device, self._configuration = shared, device, device.configuration
         self._own: dict[Hashable, Template] = {}
 
-    def find(self, key: Hashable) -> Template | None:
-        if found := self._own.get(key):
-            return found
-        found = self._shared.get(key)
-        return self._own.setdefault(key, found) if found and found.configuration is self.configuration else None
-
-    def add(self, key: Hashable, template: Template) -> None:
-        self._own[key] = template
+    def get(self, key: Hashable, lower: Callable[[Schedule], str]) -> Template:
+        """If there is none for `key` yet, `lower` writes one, and returns the name of its implementation."""
+        if not (found := self._own.get(key)):
+            found = self._shared.get(key)
+            if not found or found.configuration is not self._configuration:
+                found = self._lowered(lower)
+            self._own[key] = found
+        return found
 
     def share(self) -> None:
         for key, template in self._own.items():
             if len(template.launches) <= _MOST_SHARED_LAUNCHES:
                 self._shared[key] = template
+
+    def _lowered(self, lower: Callable[[Schedule], str]) -> Template:
+        """Leaves the device's count of the build's cost as it was: each use of the template is charged."""
+        device, schedule, before = self._device, Schedule(self._device), self._device.cost
+        name = f"{device.kind}:{lower(schedule)}"
+        cost = Cost(device.cost.work - before.work, device.cost.launches - before.launches)
+        device.charge(Cost(-cost.work, -cost.launches))
+        launches, rules, aliases = tuple(schedule.launches), tuple(schedule.index_rules), tuple(schedule.aliases)
+        return Template(name, launches, schedule.scratch.peak, rules, aliases, cost, self._configuration)

@@ -51,10 +51,6 @@ class View(NamedTuple):
         axes = tuple((Digit(dim, stride),) if dim > 1 and stride else () for dim, stride in zip(dims, strides))  # noqa: B905
         return self._replace(dims=tuple(digits[0].extent if digits else 1 for digits in axes), axes=axes, offset=offset)
 
-    def shifted(self, size: int) -> View:
-        """`size` bytes further on in its buffer. A view without a buffer stays as it is."""
-        return self._replace(offset=self.offset + size // self.dtype.itemsize) if self.buffer else self
-
     def expanded(self, axis: int) -> View:
         """With a new axis of size 1."""
         dims, axes = self.dims, self.axes

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from functools import cache
 
-from ..compiler.builder import Plan, Preparation, previous
+from ..compiler.builder import Plan
 from ..compiler.device import Address
 from ..compiler.fusion import CPU, GPU, Step, fused_steps, locations, unfused_steps
+from ..compiler.primitive import Preparation, previous
 from ..compiler.stages import Identity
 from ..core.errors import TensorwireError
 from ..core.shape_cache import ShapeCache

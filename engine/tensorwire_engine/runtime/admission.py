@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..compiler.builder import STATUS, Primitive, previous
+from ..compiler.primitive import STATUS, Primitive, previous
 from ..core.dtypes import DType
 from ..core.errors import InvalidArguments, TensorNotFound, TensorwireError, brief, invalid
 from ..core.memory import MemoryDesc, MemorySpec, complete

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 
-from ..compiler.builder import Primitive
+from ..compiler.primitive import Primitive
 from ..core.errors import brief, invalid
 from ..primitives.contract.operation import WORKSPACE
 from ..programs.binding import check_arguments

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from ..compiler.builder import Primitive
+from ..compiler.primitive import Primitive
 from ..core.errors import TensorwireError
 from ..core.lru import LRU
 from ..core.workers import FairWorkers

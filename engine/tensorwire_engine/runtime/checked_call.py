@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Mapping
 from operator import attrgetter, call
 
-from ..compiler.builder import Primitive, previous
 from ..compiler.device import Addresses, Buffers, Memory, Queue
+from ..compiler.primitive import Primitive, previous
 from .pool import Use
 from .state import State
 from .tensor import Tensor

@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from functools import partial
 
-from ..compiler.builder import Primitive
+from ..compiler.primitive import Primitive
 from ..core.lru import LRU
 from .pool import Pool, Use
 from .tensor import Tensor

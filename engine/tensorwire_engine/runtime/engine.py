@@ -10,10 +10,11 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from ..compiler.builder import Implementations, Primitive, build
+from ..compiler.builder import Implementations, build
 from ..compiler.cost import Meter, check_descriptor
 from ..compiler.device import Device, Halt
 from ..compiler.limits import Limits, check_limit, option
+from ..compiler.primitive import Primitive
 from ..compiler.stages import SharedTemplates
 from ..core.errors import (
     Busy,

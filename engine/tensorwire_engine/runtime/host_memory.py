@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..compiler.builder import Primitive
 from ..compiler.limits import option
+from ..compiler.primitive import Primitive
 from ..core.errors import Busy, OutOfMemory
 from .cache import CacheEntry
 from .pool import Budget

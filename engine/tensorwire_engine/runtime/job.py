@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compiler.builder import STATUS, previous
 from ..compiler.device import NEVER, Queue
+from ..compiler.primitive import STATUS, previous
 from ..core.dtypes import Array
 from ..core.errors import CheckFailed, DeadlineExceeded, TensorInvalid, TensorwireError, brief
 from .checked_call import BoundArguments, Frame

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ..compiler.builder import Primitive
 from ..compiler.cost import check_work
 from ..compiler.limits import check_limit, option
+from ..compiler.primitive import Primitive
 from ..core.errors import (
     Busy,
     InvalidArguments,

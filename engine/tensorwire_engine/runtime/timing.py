@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from ..compiler.builder import Primitive
 from ..compiler.device import Addresses, Buffers, Halt, Queue, Span
+from ..compiler.primitive import Primitive
 from ..primitives.contract.operation import Operation
 
 _verbose = logging.getLogger("tensorwire.verbose")

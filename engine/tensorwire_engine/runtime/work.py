@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..compiler.builder import Primitive
+from ..compiler.primitive import Primitive
 from ..core.memory import MemoryDesc
 from .checked_call import BoundArguments
 from .pool import Block, Use

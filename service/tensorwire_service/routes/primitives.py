@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Header
 
-from tensorwire_engine.compiler.builder import Primitive
+from tensorwire_engine.compiler.primitive import Primitive
 from tensorwire_engine.core.errors import PrimitiveNotFound, brief
 from tensorwire_engine.primitives.contract.operation import Operation
 from tensorwire_engine.programs.binding import resolve_json

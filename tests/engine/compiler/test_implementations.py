@@ -73,7 +73,7 @@ def test_nested_primitives_book_after_their_parent_and_share_what_they_book():
 
 
 def test_bookings_are_aligned_for_any_dtype():
-    booking = Booking()
+    booking = Booking(largest_allocation=2**20)
     booking.book(MemoryDesc([3], "u8"))
     assert booking.book(MemoryDesc([1], "s64")).offset * 8 == booking.peak - 8 >= 3
 

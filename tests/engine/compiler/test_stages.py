@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tensorwire_engine.compiler.device import Address
 from tensorwire_engine.compiler.schedule import Schedule
+from tensorwire_engine.compiler.stages import Placeholders
 from tensorwire_engine.core.errors import IndexOutOfRange
+from tensorwire_engine.programs.binding import resolve_json
 from tests.engine.programs.workbench import Workbench, op, program
 
 RANDOM = np.random.default_rng(0)
@@ -62,6 +65,18 @@ def test_each_relocated_check_has_its_own_flag_and_names_its_own_op():
         indices = {name: np.array([0, 9 if name == broken else 1]) for name in "abc"}
         with pytest.raises(IndexOutOfRange, match=rf"{broken}: ops\[{place}\]"):
             Workbench(table=np.ones((3, 2), np.float32), **indices).run(descriptor)
+
+
+def test_a_tensor_that_starts_at_a_single_element_keeps_its_misalignment():
+    """As in `x[1] * x[1:9]`. A kernel that took the slice for aligned would load it as vectors, and fault on a GPU."""
+    operation = resolve_json({"kind": "binary", "algorithm": "mul", "src": {"dims": [1]}, "src_1": {"dims": [8]}})
+    real = {"src": Address("x", 4), "src_1": Address("x", 4), "dst": Address("y")}
+    placeholders = Placeholders.of(operation, real)
+    lowered = placeholders.locations(real)
+    assert lowered["src_1"].offset == 4
+    for name, (placeholder, offset) in lowered.items():
+        buffer, start = placeholders.moves[placeholder]
+        assert (buffer, start + offset) == real[name]
 
 
 @pytest.mark.opencl

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorwire_engine.compiler.builder import Primitive
+from tensorwire_engine.compiler.primitive import Primitive
 from tests.engine.harness import Laid
 
 from .workbench import Workbench, op, program

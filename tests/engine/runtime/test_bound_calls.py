@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tensorwire_engine.compiler.builder import Primitive
 from tensorwire_engine.compiler.limits import Limits
+from tensorwire_engine.compiler.primitive import Primitive
 from tensorwire_engine.core.errors import (
     CallNotFound,
     Cancelled,

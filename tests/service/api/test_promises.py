@@ -216,7 +216,7 @@ class TestNoHalfResults:
         session.put("x", [1, 2])
         accumulate = {"kind": "reorder", "post_ops": [{"kind": "sum"}]}
         with monkeypatch.context() as patch:
-            patch.setattr("tensorwire_engine.compiler.builder.Primitive.execute", lambda *_: bytearray(2**62))
+            patch.setattr("tensorwire_engine.compiler.primitive.Primitive.execute", lambda *_: bytearray(2**62))
             ops = [{"primitive": accumulate, "args": {"src": "x", "dst": "x"}}, linear("x", "y")]
             assert refused(session.execute(ops=ops), 507, "out_of_memory")["accepted"]
         assert session.get("x").tolist() == [1, 2]

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorwire_engine.compiler.builder import Implementation, Primitive
+from tensorwire_engine.compiler.builder import Implementation
 from tensorwire_engine.compiler.device import Declined
+from tensorwire_engine.compiler.primitive import Primitive
 from tensorwire_engine.primitives import parse_descriptor
 from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.runtime import engine

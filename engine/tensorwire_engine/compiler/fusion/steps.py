@@ -9,8 +9,9 @@ from typing import NamedTuple
 from ...primitives.contract.operation import Operation
 from ...programs.passes.nodes import Node, Value
 from ...programs.planning import ProgramPlan
-from ..builder import Implementations, previous
+from ..builder import Implementations
 from ..device import Address
+from ..primitive import previous
 from ..stages import Location, Number
 from ..sweep import Sweep
 from .batching import batched
