@@ -19,7 +19,7 @@ from .in_place import Aliases
 from .levels import Levels
 from .loops import boxes, count_boxes
 from .scratch import Booking
-from .sort_scan import SortScanJob
+from .sort_scan import SortScanJob, views_of
 from .sweep import Store, Sweep
 from .view import View
 
@@ -66,7 +66,7 @@ class Schedule:
             self.aliases.append(aliases)
 
     def add_sort_scan(self, job: SortScanJob) -> None:
-        if all(view.elements for view in job if view):
+        if all(view.elements for view in views_of(job)):
             with self.scratch.scope():
                 self.launches += self.device.compile_sort_scan(job, self.scratch.book)
 

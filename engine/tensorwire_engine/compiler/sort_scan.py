@@ -8,10 +8,12 @@ handle no other layout, and only f32, f64 and s64.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..core.memory import MemoryDesc
 from .view import View
+
+Combine = Literal["add", "mul", "max", "min"]
 
 
 class Sort(NamedTuple):
@@ -35,6 +37,8 @@ class Scan(NamedTuple):
     """May be `values` itself."""
     keys: View | None = None
     """Sorted s64 `[rows, length]`, for a segmented sum. Only the last sum in each run of equal keys is defined."""
+    combine: Combine = "add"
+    """For a scan with `keys`: what takes the place of the sum. In `max` and `min`, NaN wins."""
 
 
 class Locate(NamedTuple):
@@ -48,3 +52,7 @@ class Locate(NamedTuple):
 SortScanJob = Sort | Scan | Locate
 Book = Callable[[MemoryDesc], View]
 """Allocates a job's temporary tensor in the scratchpad."""
+
+
+def views_of(job: SortScanJob) -> list[View]:
+    return [field for field in job if isinstance(field, View)]

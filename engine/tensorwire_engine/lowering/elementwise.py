@@ -24,7 +24,7 @@ def eltwise(op: Eltwise, plan: Plan) -> None:
 
 
 def binary(op: Binary, plan: Plan) -> None:
-    if op.algorithm != "div" and is_exact(op, plan, "src", "src_1", "dst"):
+    if op.algorithm not in ("div", "atan2") and is_exact(op, plan, "src", "src_1", "dst"):
         left, right = plan.load("src", Type.WHOLE), plan.load("src_1", Type.WHOLE)
     else:
         left, right = dequantized(op, plan, "src"), dequantized(op, plan, "src_1")

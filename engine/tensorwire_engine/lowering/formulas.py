@@ -40,6 +40,7 @@ from ..compiler.expression import (
 )
 from ..core.dtypes import INTEGERS, DType
 from ..primitives.contract.algorithms import USE_DST, eltwise_parameters
+from . import special_functions as special
 
 Formula = Callable[[Expr, Expr, Expr], Expr]
 """Of x (or y), α and β."""
@@ -113,6 +114,10 @@ def _normal_cdf(x: Expr) -> Expr:
     return 0.5 * erfc(x * -math.sqrt(0.5))
 
 
+def _erf_slope(x: Expr, *_: Expr) -> Expr:
+    return exp(-(x * x)) * (2 / math.sqrt(math.pi))
+
+
 def _gelu_tanh_argument(x: Expr) -> Expr:
     """Twice that of the tanh: (1 + tanh u) / 2 = σ(2u)."""
     return x * (2 * _GELU_C + 2 * _GELU_C * _GELU_K * (x * x))
@@ -183,7 +188,16 @@ _ELTWISE = {
     "floor": _Function(lambda x, *_: floor(x), lambda *_: constant(0)),
     "sin": _Function(lambda x, *_: sin(x), lambda x, *_: cos(x)),
     "cos": _Function(lambda x, *_: cos(x), lambda x, *_: -sin(x)),
-    "erf": _Function(lambda x, *_: erf(x), lambda x, *_: exp(-(x * x)) * (2 / math.sqrt(math.pi))),
+    "asin": _Function(lambda x, *_: special.atan2(x, special.other_leg(x)), lambda x, *_: 1 / special.other_leg(x)),
+    "acos": _Function(lambda x, *_: special.atan2(special.other_leg(x), x), lambda x, *_: -1 / special.other_leg(x)),
+    "atan": _Function(lambda x, *_: special.atan2(x, constant(1)), lambda x, *_: 1 / (1 + x * x)),
+    "asinh": _Function(lambda x, *_: special.asinh(x), lambda x, *_: 1 / special.hypotenuse(x)),
+    "acosh": _Function(lambda x, *_: special.acosh(x), lambda x, *_: 1 / sqrt(abs(x) - 1) / sqrt(abs(x) + 1)),
+    "atanh": _Function(lambda x, *_: special.atanh(x), lambda x, *_: 1 / ((1 - x) * (1 + x))),
+    "erf": _Function(lambda x, *_: erf(x), _erf_slope),
+    "erfc": _Function(lambda x, *_: erfc(x), lambda x, *_: -_erf_slope(x)),
+    "lgamma": _Function(lambda x, *_: special.lgamma(x), lambda x, *_: special.digamma(x)),
+    "digamma": _Function(lambda x, *_: special.digamma(x), lambda x, *_: special.trigamma(x)),
     "neg": _Function(lambda x, *_: -x, lambda *_: constant(-1)),
     "not": _Function(lambda x, *_: x.equals(0).to(x.type), None),
 }
@@ -196,6 +210,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "floor_div": partial(apply, "floor_div"),
     "remainder": partial(apply, "remainder"),
     "pow": power,
+    "atan2": special.atan2,
     "max": maximum,
     "min": minimum,
     "ge": operator.ge,
@@ -207,6 +222,9 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "and": lambda left, right: left.to(Type.TRUTH) & right.to(Type.TRUTH),
     "or": lambda left, right: left.to(Type.TRUTH) | right.to(Type.TRUTH),
     "xor": lambda left, right: ~left.equals(0).equals(right.equals(0)),
+    "bit_and": operator.and_,
+    "bit_or": lambda left, right: left + right - (left & right),
+    "bit_xor": lambda left, right: left + right - 2 * (left & right),
 }
 
 

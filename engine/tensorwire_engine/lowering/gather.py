@@ -1,9 +1,11 @@
 from __future__ import annotations
 
 from ..compiler.builder import Plan
-from ..compiler.expression import Type, load, select
+from ..compiler.expression import Expr, Type, apply, load, select
 from ..compiler.sweep import Store
 from ..compiler.view import View
+from ..core.layout import Dims
+from ..core.memory import MemoryDesc
 from ..primitives.kinds.gather import INDICES, Embedding, Gather, Scatter
 from .selection import Arrivals, Selection, moved
 
@@ -27,12 +29,12 @@ def embedding(op: Embedding, plan: Plan) -> None:
 def scatter(op: Scatter, plan: Plan) -> None:
     selection = _selection(op, plan)
     if not plan.forward:
-        _scatter_backward(op, plan, selection)
-    elif op.combine == "add":
+        of_src, of_updates = _BACKWARDS[op.combine](op, plan, selection)
+        plan.sweep([plan.store("diff_src", of_src)])
+        plan.sweep([plan.store("diff_updates", of_updates)])
+    elif op.combine != "overwrite":
         type = Type.REAL if plan.desc("src").dtype.is_floating else Type.WHOLE
-        arrivals, before = Arrivals(selection), plan.load("src", type)
-        after = before + arrivals.total(plan.view("updates"), type)
-        plan.sweep([plan.store("dst", select(arrivals.any, after, before))])  # −0 + 0 is not −0
+        plan.sweep([plan.store("dst", _combined(op, plan, Arrivals(selection), type))])
     else:
         type, (src, updates, dst) = moved(*map(plan.view, ("src", "updates", "dst")))
         arrivals = Arrivals(selection)
@@ -45,14 +47,59 @@ def sum_back(selection: Selection, target: str, ignored: int | None = None) -> N
     plan.sweep([plan.store(target, Arrivals(selection, ignored).total(plan.view("diff_dst")))])
 
 
-def _scatter_backward(op: Scatter, plan: Plan, selection: Selection) -> None:
+def _combined(op: Scatter, plan: Plan, arrivals: Arrivals, type: Type = Type.REAL) -> Expr:
+    assert op.combine != "overwrite"
+    before, arrived = plan.load("src", type), arrivals.total(plan.view("updates"), type, op.combine)
+    return select(arrivals.any, apply(op.combine, before, arrived) if op.include_src else arrived, before)
+
+
+def _stored(plan: Plan, dims: Dims, value: Expr) -> View:
+    view = plan.scratch(MemoryDesc(dims, plan.real))
+    plan.sweep([Store(view, value.to(Type.REAL))])
+    return view
+
+
+def _linear_backward(op: Scatter, plan: Plan, selection: Selection) -> tuple[Expr, Expr]:
+    """Like the other two, gives the gradients of `src` and of `updates`."""
     of_src, of_updates = plan.load("diff_dst"), selection.pick(plan.view("diff_dst"), Type.REAL)
-    if op.combine == "overwrite":
-        arrivals = Arrivals(selection)
-        of_src = select(arrivals.any, 0, of_src)
-        of_updates = of_updates if op.gradient_to_all else select(arrivals.is_last(), of_updates, 0)
-    plan.sweep([plan.store("diff_src", of_src)])
-    plan.sweep([plan.store("diff_updates", of_updates)])
+    if op.combine == "add" and op.include_src:
+        return of_src, of_updates
+    arrivals = Arrivals(selection)
+    if op.combine == "overwrite" and not op.gradient_to_all:
+        of_updates = select(arrivals.is_last(), of_updates, 0)
+    return select(arrivals.any, 0, of_src), of_updates
+
+
+def _extreme_backward(op: Scatter, plan: Plan, selection: Selection) -> tuple[Expr, Expr]:
+    arrivals, gradient = Arrivals(selection), plan.load("diff_dst")
+    results = _stored(plan, selection.source, _combined(op, plan, arrivals))
+    src_wins = plan.load("src").equals(load(results))
+    wins = _stored(plan, selection.picked, plan.load("updates").equals(selection.pick(results, Type.REAL)))
+    shares = _stored(plan, selection.source, gradient / (arrivals.total(wins) + src_wins.to(Type.REAL)))
+    of_src = select(src_wins, load(shares), 0) if op.include_src else 0
+    return select(arrivals.any, of_src, gradient), select(load(wins) > 0, selection.pick(shares, Type.REAL), 0)
+
+
+def _product_backward(op: Scatter, plan: Plan, selection: Selection) -> tuple[Expr, Expr]:
+    """Each factor gets the product of the others. Zeros are counted and replaced by 1, so nothing divides by 0."""
+    arrivals, gradient, update = Arrivals(selection), plan.load("diff_dst"), plan.load("updates")
+    is_zero, factor = update.equals(0).to(Type.REAL), select(update.equals(0), 1, update)
+    zeros = _stored(plan, selection.source, arrivals.total(_stored(plan, selection.picked, is_zero)))
+    scaled = gradient * arrivals.total(_stored(plan, selection.picked, factor), combine="mul")
+    of_src = select(load(zeros) > 0, 0, scaled) if op.include_src else 0
+    products = _stored(plan, selection.source, scaled * plan.load("src") if op.include_src else scaled)
+    no_other_zero = selection.pick(zeros, Type.REAL).equals(is_zero)
+    of_updates = select(no_other_zero, selection.pick(products, Type.REAL) / factor, 0)
+    return select(arrivals.any, of_src, gradient), of_updates
+
+
+_BACKWARDS = {
+    "overwrite": _linear_backward,
+    "add": _linear_backward,
+    "mul": _product_backward,
+    "max": _extreme_backward,
+    "min": _extreme_backward,
+}
 
 
 def _selection(op: Gather | Scatter, plan: Plan) -> Selection:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..compiler.builder import Plan
 from ..compiler.expression import Expr, Type, constant, gather, load, position, select
-from ..compiler.sort_scan import Locate, Scan, Sort
+from ..compiler.sort_scan import Combine, Locate, Scan, Sort
 from ..compiler.sweep import Store
 from ..compiler.view import View
 from ..core.dtypes import DType
@@ -137,8 +137,8 @@ class Arrivals:
         origin = gather(self._runs.origins, selection.in_picked(end), Type.WHOLE)
         return origin.equals(position((1,) * selection.axis + selection.span))
 
-    def total(self, picked: View, type: Type = Type.REAL) -> Expr:
-        """A formula over the source: the sum of its elements of `picked`."""
+    def total(self, picked: View, type: Type = Type.REAL, combine: Combine = "add") -> Expr:
+        """A formula over the source: the sum, product or extreme of its elements of `picked`, or 0 if it has none."""
         plan, axis, (keys, origins, _) = self._plan, self._selection.axis, self._runs
         dims = self._selection.flattened(picked.dims)
         others = [other for other in range(len(dims)) if other != axis]
@@ -149,7 +149,7 @@ class Arrivals:
             places = [load(origins, Type.WHOLE) if other == axis else other for other in range(len(dims))]
             plan.sweep([Store(sums, gather(self._with_flat_span(picked), places, type))])
         lines = sums.reshaped((*keys.dims, math.prod(dims[other] for other in columns)))
-        plan.run(Scan(lines, lines, keys))
+        plan.run(Scan(lines, lines, keys, combine))
         return gather(sums, self._selection.in_source(self._end), type)
 
     def _sorted(self, ignored: int | None) -> _Runs:

@@ -70,7 +70,7 @@ def _computed(op: Any, dims: Dims, operands: list[Array]) -> Any:
             return np.concatenate(operands, op.axis)
         case "gather", [x, indices] if op.algorithm == "slices":
             return np.take(x, indices, op.axis)
-        case "binary", _:
+        case "binary", _ if op.algorithm in _BINARY:
             return _BINARY[op.algorithm](*map(_widened, operands))
         case "eltwise", [x] if op.algorithm in _ELTWISE:
             return _ELTWISE[op.algorithm](_widened(x))

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from ...compiler.device import Buffers, Launch, PythonLaunch, Queue
-from ...compiler.sort_scan import Book, Locate, Scan, Sort, SortScanJob
+from ...compiler.sort_scan import Book, Locate, Scan, Sort, SortScanJob, views_of
 from ...compiler.view import View
 from ...core.dtypes import Array, DType
 from ...core.memory import MemoryDesc
@@ -21,6 +21,7 @@ from .tiling import TILE_ELEMENTS, Tiling, filled
 
 _SHORTEST_PIECE = 256  # NumPy has a fixed cost for each line that it accumulates
 _NARROWEST_TILE = 128  # and for each row that it indexes
+_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 RunTasks = Callable[[Callable[[int], None], int], None]
 """Calls a task for each index below a count, in any order."""
@@ -28,7 +29,7 @@ RunTasks = Callable[[Callable[[int], None], int], None]
 
 def compile_sort_scan(job: SortScanJob, book: Book, run_tasks: RunTasks) -> Launch:
     """Each tile holds whole lines along axis 1, so tiles are independent and may run in parallel."""
-    dims, views = job[0].dims, [view for view in job if view]
+    dims, views = job[0].dims, views_of(job)
     work: Callable[..., None]
     least = dims[1:]
     match job:
@@ -42,7 +43,8 @@ def compile_sort_scan(job: SortScanJob, book: Book, run_tasks: RunTasks) -> Laun
         case Locate():
             work = _locate
         case Scan():
-            work, least = _sum_runs if job.keys else _scan, (dims[1], min(dims[2], _NARROWEST_TILE))
+            work = partial(_reduce_runs, _UFUNCS[job.combine]) if job.keys else _scan
+            least = dims[1], min(dims[2], _NARROWEST_TILE)
     tiles = Tiling(dims, filled(dims, (1, *least), reversed(range(len(dims))), TILE_ELEMENTS))
 
     def run_tile(arrays: list[Array], index: int) -> None:
@@ -124,24 +126,25 @@ def _scan(values: Array, sums: Array) -> None:
         carried = running[:, -1]
 
 
-def _sum_runs(values: Array, sums: Array, keys: Array) -> None:
-    """Leaves the sum of each run of equal keys at its end. A run that spans pieces is carried across them in f64."""
+@np.errstate(all="ignore")
+def _reduce_runs(combine: np.ufunc, values: Array, sums: Array, keys: Array) -> None:
+    """Leaves the result of each run of equal keys at its end. A run that spans pieces is carried across them in f64."""
     rows = np.arange(len(keys))
     carried = np.zeros_like(values[:, 0], np.result_type(values, np.int64))
     for piece in _pieces(values):
         own, is_end = values[:, piece].copy(), _is_end(keys[:, piece])
-        _sum_runs_pairwise(own, is_end)
+        _reduce_runs_pairwise(combine, own, is_end)
         first_end, last = is_end.argmax(1), own[:, -1].astype(carried.dtype)
         if piece.start:
             continues = keys[:, piece.start] == keys[:, piece.start - 1]
-            total = carried + own[rows, first_end]
+            total = combine(carried, own[rows, first_end])
             own[rows[continues], first_end[continues]] = total[continues]
             last = np.where((continues & (first_end == is_end.shape[1] - 1))[:, None], total, last)
         sums[:, piece], carried = own, last
 
 
-def _sum_runs_pairwise(values: Array, is_end: Array) -> None:
-    """In place. In each round, every other partial sum of a run, counted from its end, adds the one before it."""
+def _reduce_runs_pairwise(combine: np.ufunc, values: Array, is_end: Array) -> None:
+    """In place. In each round, every other partial result of a run, counted from its end, takes in the one before."""
     lines = values.reshape(-1, values.shape[2])
     ends = np.flatnonzero(is_end)
     lengths = np.diff(ends, prepend=-1)
@@ -150,7 +153,7 @@ def _sum_runs_pairwise(values: Array, is_end: Array) -> None:
     before = np.repeat(lengths, lengths) - 1 - after
     gap = 1
     while len(places := places[(before[places] >= gap) & (after[places] & gap == 0)]):
-        lines[places] += lines[places - gap]
+        lines[places] = combine(lines[places], lines[places - gap])
         gap *= 2
 
 

@@ -18,6 +18,12 @@ _WAYS = 4
 _ITEMS = 8
 _COLUMNS = 32
 _SUMMED = {DType.F32: "float", DType.F64: "double", DType.S64: "ulong"}
+_COMBINED = {
+    "add": "((a) + (b))",
+    "mul": "((a) * (b))",
+    "max": "((a) > (b) || (a) != (a) ? (a) : (b))",
+    "min": "((a) < (b) || (a) != (a) ? (a) : (b))",
+}
 
 
 def recipes(job: SortScanJob, book: Book) -> list[Recipe]:
@@ -72,9 +78,11 @@ def _scan(job: Scan, book: Book, key_step: int = 1) -> Iterator[Recipe]:
     totals = book(MemoryDesc([rows, pieces, width], job.values.dtype)) if pieces > 1 else job.sums
     keys = job.keys or job.values  # a kernel's every pointer needs a buffer
     sizes = [rows, length, width, pieces, team, columns, keys.dims[1], key_step]
+    is_ordering = job.combine in ("max", "min")
     macros = {
         "ITEMS": _ITEMS,
-        "value_t": _SUMMED[job.values.dtype],
+        "value_t": "long" if job.values.dtype is DType.S64 and is_ordering else _SUMMED[job.values.dtype],
+        "COMBINE(a, b)": _COMBINED[job.combine],
         "HAS_KEYS": int(job.keys is not None),
     }
 
@@ -84,7 +92,7 @@ def _scan(job: Scan, book: Book, key_step: int = 1) -> Iterator[Recipe]:
 
     if pieces > 1:
         yield launch(stores_totals=True)
-        yield from _scan(Scan(totals, totals, job.keys), book, key_step * team * _ITEMS)
+        yield from _scan(job._replace(values=totals, sums=totals), book, key_step * team * _ITEMS)
     yield launch(stores_totals=False)
 
 

@@ -12,13 +12,15 @@ EltwiseAlgorithm = Literal[
     "relu", "elu", "tanh", "logistic", "square", "abs", "sqrt", "exp", "log", "linear", "pow", "soft_relu", "swish",
     "mish", "gelu_erf", "gelu_tanh", "hardsigmoid", "hardswish", "clip", "clip_v2", "round",
     "floor", "expm1", "log1p", "sin", "cos", "erf", "neg", "not",
+    "asin", "acos", "atan", "asinh", "acosh", "atanh", "erfc", "lgamma", "digamma",
     "relu_use_dst_for_bwd", "elu_use_dst_for_bwd", "tanh_use_dst_for_bwd", "sqrt_use_dst_for_bwd",
     "logistic_use_dst_for_bwd", "exp_use_dst_for_bwd", "clip_v2_use_dst_for_bwd",
 ]  # fmt: skip
 BinaryAlgorithm = Literal[
-    "add", "sub", "mul", "div", "floor_div", "remainder", "pow", "max", "min",
+    "add", "sub", "mul", "div", "floor_div", "remainder", "pow", "atan2", "max", "min",
     "ge", "gt", "le", "lt", "eq", "ne", "and", "or", "xor", "select",
 ]  # fmt: skip
+BitwiseAlgorithm = Literal["bit_and", "bit_or", "bit_xor"]
 
 USE_DST = "_use_dst_for_bwd"
 

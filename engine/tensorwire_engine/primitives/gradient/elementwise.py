@@ -48,7 +48,7 @@ def _of_operand(op: Binary, name: str, tape: Tape) -> Value:
                 gradient = tape.summed(gradient, like(own.desc, dtype=dst))
             terms = tape.compute(gradient, negate, dst=own.desc)
         case ("mul", _) | ("div", "src"):
-            terms = tape.compute(gradient, (op.algorithm, other), dst=dst)
+            terms = tape.compute(gradient, ("mul" if op.algorithm == "mul" else "div", other), dst=dst)
         case "div", _:
             terms = tape.compute(other, ("div", own), ("div", own), ("mul", gradient), negate, dst=dst)
         case "remainder", _:
@@ -67,6 +67,12 @@ def _of_operand(op: Binary, name: str, tape: Tape) -> Value:
             terms = tape.compute(
                 other, ("pow", own), ("mul", logarithm), ("select", 0, is_varying), ("mul", gradient), dst=dst
             )
+        case "atan2", _:
+            first, second = (tape.compute(operand, ("mul", operand)) for operand in (own, other))
+            radius = tape.compute(first, ("add", second))
+            is_away = tape.compute(radius, ("ne", 0), dst=DType.BOOL)  # the origin has no gradient, as in PyTorch
+            signed = [negate] * (name == "src_1")
+            terms = tape.compute(other, ("div", radius), ("select", 0, is_away), ("mul", gradient), *signed, dst=dst)
         case "max" | "min", _:
             loses: BinaryAlgorithm = "lt" if op.algorithm == "max" else "gt"
             counts = tape.compute(own, (loses, other), EltwisePostOp(algorithm="not"), dst=DType.BOOL)

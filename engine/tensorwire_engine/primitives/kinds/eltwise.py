@@ -38,7 +38,16 @@ class Eltwise(Descriptor):
     | `log1p` | ln(1 + x) | 1 / (1 + x) | the same |
     | `sin` | sin x | cos x | |
     | `cos` | cos x | −sin x | |
+    | `asin` | arcsin x | 1 / √(1 − x²) | |
+    | `acos` | arccos x | −1 / √(1 − x²) | |
+    | `atan` | arctan x | 1 / (1 + x²) | |
+    | `asinh` | arsinh x | 1 / √(x² + 1) | |
+    | `acosh` | arcosh x | 1 / √(x² − 1) | |
+    | `atanh` | artanh x | 1 / (1 − x²) | |
     | `erf` | erf x | 2e^(−x²) / √π | |
+    | `erfc` | 1 − erf x | −2e^(−x²) / √π | accurate for large x |
+    | `lgamma` | the logarithm of the magnitude of Γ(x) | ψ(x) | ∞ at 0, −1, −2, … |
+    | `digamma` | ψ(x) = Γ′(x) / Γ(x) | ψ′(x) | NaN at −1, −2, … |
     | `linear` | αx + β | α | α = 1 |
     | `pow` | αx^β | αβx^(β−1), and 0 when β = 0 | α = β = 1; 0⁰ = 1, and x < 0 is fine for whole β |
     | `soft_relu` | ln(1 + e^αx) / α | σ(αx) | α = 1, and not 0; −1 gives log-sigmoid |

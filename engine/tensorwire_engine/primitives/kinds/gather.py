@@ -133,13 +133,19 @@ class Scatter(_Indexed):
     and stays accurate for millions of updates to one position. It sums integers in s64, and saturates where `dst` is
     narrower.
 
+    `mul`, `max` and `min` are PyTorch's `scatter_reduce` and `index_reduce`, with its gradients. In `max` and `min` NaN
+    wins, and equal values share the gradient. An element of `src` counts among them even without `include_src`, though
+    it then gets no gradient itself.
+
     The indices are sorted, so the cost is about n log n for n of them, plus the sizes of `updates` and `dst`. An index
     out of range fails the request with `index_out_of_range`.
     """
 
     kind: Literal["scatter"] = "scatter"
-    combine: Literal["overwrite", "add"] = "overwrite"
-    """Whether an update replaces the element of `src`, or is added to it."""
+    combine: Literal["overwrite", "add", "mul", "max", "min"] = "overwrite"
+    """Whether an update replaces the element of `src`, or how it is combined with it."""
+    include_src: bool = True
+    """If false, an element of `src` that gets any update is left out, and only its updates are combined."""
     gradient_to_all: bool = False
     """With `overwrite`, an update that a later one replaces still gets the gradient, as in PyTorch."""
     updates: Memory = None
@@ -158,13 +164,14 @@ class Scatter(_Indexed):
     _widest: ClassVar[list[dict[str, Any]]] = [Gather._widest[0] | {"kind": "scatter"}]
 
     def _declare(self, signature: Signature) -> None:
-        dtypes = signature.dtypes(WHOLE_NUMBERS, () if self.combine == "add" else FLOAT8S)
+        dtypes = signature.dtypes(WHOLE_NUMBERS, FLOAT8S if self.combine == "overwrite" else ())
         src = signature.source("src", dtypes)
-        signature.reads(*["src"] * signature.forward)
+        reads_values = signature.forward or self.combine in ("mul", "max", "min")
+        signature.reads(*["src"] * reads_values)
         signature.companion("updates", MemoryDesc(self._declare_indices(signature, src), src.dtype), movable_to(src))
         signature.result("dst", like(src), movable_to(src))
+        signature.reads(*["updates"] * reads_values)
         if signature.forward:
-            signature.reads("updates")
             signature.writes("dst")
         else:
             signature.reads("diff_dst")

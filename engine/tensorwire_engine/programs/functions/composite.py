@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
+from ...core.dtypes import DType
+from ...core.errors import InvalidArguments
 from . import elementwise as each
-from .operand import Scalar, X, floating, result_type
-from .shapes import convert, detach, widened
+from .operand import Scalar, X, floating, full_like, operand_among, result_type
+from .shapes import convert, detach, widened, wrapped
 
 
 def _rounded_like(x: X, result: X) -> X:
@@ -73,3 +75,46 @@ def _is_inexact_and_negative(a: X, b: X | Scalar, rest: X) -> X:
     """Where rounding a / b down differs from rounding it towards 0."""
     signs_differ = each.logical_xor(each.less(a, 0), b < 0 if isinstance(b, Scalar) else each.less(b, 0))
     return each.logical_and(rest, signs_differ)
+
+
+def bitwise_not(x: X) -> X:
+    return each.logical_not(x) if x.desc.dtype is DType.BOOL else each.bitwise_xor(x, -1)
+
+
+def shift_left(a: X | Scalar, count: X | Scalar) -> X:
+    """Bits that leave the dtype are lost. A negative count gives 0, as in PyTorch."""
+    dtype = _shifted_dtype(a, count)
+    factor = (0 if not 0 <= count < 64 else _signed(1 << int(count))) if isinstance(count, Scalar) else _two_to(count)
+    return wrapped(each.multiply(_as_s64(a, count), factor), dtype)
+
+
+def shift_right(a: X | Scalar, count: X | Scalar) -> X:
+    """Copies of the sign bit come in from the left. A negative count shifts every bit out, as in PyTorch."""
+    dtype, wide = _shifted_dtype(a, count), _as_s64(a, count)
+    signs = each.where(each.less(wide, 0), -1, 0)
+    if isinstance(count, Scalar):
+        return wrapped(each.floor_divide(wide, 1 << int(count)) if 0 <= count < 63 else signs, dtype)
+    divisor = _two_to(count)  # not positive where every bit is shifted out
+    return wrapped(
+        each.where(each.greater(divisor, 0), each.floor_divide(wide, each.maximum(divisor, 1)), signs), dtype
+    )
+
+
+def _shifted_dtype(a: X | Scalar, count: X | Scalar) -> DType:
+    dtype = result_type(a, count)
+    if dtype.is_floating or dtype is DType.BOOL:
+        raise InvalidArguments(f"a shift needs integers, got {dtype}")
+    return dtype
+
+
+def _as_s64(a: X | Scalar, other: X | Scalar) -> X:
+    return full_like(operand_among(other), a, (), DType.S64) if isinstance(a, Scalar) else convert(a, DType.S64)
+
+
+def _two_to(count: X) -> X:
+    """In s64, where it wraps around to 0 from a count of 64 on. A negative count gives 0 too."""
+    return each.power(2, convert(count, DType.S64))
+
+
+def _signed(number: int) -> int:
+    return number - 2**64 if number >= 2**63 else number

@@ -8,13 +8,13 @@ from typing import Protocol
 from ...core.dtypes import FLOAT8S, INTEGERS, DType, accumulator
 from ...core.errors import InvalidArguments
 from ...primitives import Binary, Eltwise, PReLU, Reorder
-from ...primitives.contract.algorithms import BinaryAlgorithm, EltwiseAlgorithm
+from ...primitives.contract.algorithms import BinaryAlgorithm, BitwiseAlgorithm, EltwiseAlgorithm
 from .operand import Scalar, X, apply, floating, full_like, operand_among, rank_of, require, result_type
 from .shapes import broadcast_dims, convert, reshape, widened, with_rank, wrapped
 
 _COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
 _LOGICAL = ("and", "or", "xor")
-_OVERFLOWING = ("add", "sub", "mul", "floor_div", "pow")
+_OVERFLOWING = ("add", "sub", "mul", "floor_div", "pow", "bit_and", "bit_or", "bit_xor")
 _DIVISION_BY_ZERO = "integer division by zero"
 
 
@@ -26,9 +26,9 @@ class _OfTwo(Protocol):
     def __call__(self, a: X | Scalar, b: X | Scalar) -> X: ...
 
 
-def binary(algorithm: BinaryAlgorithm, a: X | Scalar, b: X | Scalar) -> X:
+def binary(algorithm: BinaryAlgorithm | BitwiseAlgorithm, a: X | Scalar, b: X | Scalar) -> X:
     """Any algorithm of the kind `binary` but `select`. Integers wrap around, and dividing one by 0 is an error."""
-    common = floating(result_type(a, b)) if algorithm == "div" else result_type(a, b)
+    common = floating(result_type(a, b)) if algorithm in ("div", "atan2") else result_type(a, b)
     # As in PyTorch, a number keeps its digits in arithmetic, and is rounded like the tensor in a comparison.
     number = DType.S64 if not common.is_floating else common if algorithm in _COMPARISONS else accumulator(common)
     src, src_1 = _aligned(number, a, b)
@@ -89,7 +89,7 @@ def _aligned(number: DType, *values: X | Scalar) -> list[X]:
     return [with_rank(convert(x, DType.F32) if x.desc.dtype in as_f32 else x, rank) for x in operands]
 
 
-def _of_two(name: str, algorithm: BinaryAlgorithm) -> _OfTwo:
+def _of_two(name: str, algorithm: BinaryAlgorithm | BitwiseAlgorithm) -> _OfTwo:
     def function(a: X | Scalar, b: X | Scalar) -> X:
         return binary(algorithm, a, b)
 
@@ -122,6 +122,10 @@ greater_equal = _of_two("greater_equal", "ge")
 logical_and = _of_two("logical_and", "and")
 logical_or = _of_two("logical_or", "or")
 logical_xor = _of_two("logical_xor", "xor")
+bitwise_and = _of_two("bitwise_and", "bit_and")
+bitwise_or = _of_two("bitwise_or", "bit_or")
+bitwise_xor = _of_two("bitwise_xor", "bit_xor")
+atan2 = _of_two("atan2", "atan2")
 
 exp = _of_one("exp", "exp")
 expm1 = _of_one("expm1", "expm1")
@@ -130,7 +134,16 @@ log1p = _of_one("log1p", "log1p")
 sqrt = _of_one("sqrt", "sqrt")
 sin = _of_one("sin", "sin")
 cos = _of_one("cos", "cos")
+asin = _of_one("asin", "asin")
+acos = _of_one("acos", "acos")
+atan = _of_one("atan", "atan")
+asinh = _of_one("asinh", "asinh")
+acosh = _of_one("acosh", "acosh")
+atanh = _of_one("atanh", "atanh")
 erf = _of_one("erf", "erf")
+erfc = _of_one("erfc", "erfc")
+lgamma = _of_one("lgamma", "lgamma")
+digamma = _of_one("digamma", "digamma")
 tanh = _of_one("tanh", "tanh")
 sigmoid = _of_one("sigmoid", "logistic")
 silu = _of_one("silu", "swish")

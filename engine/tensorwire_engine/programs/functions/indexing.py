@@ -9,8 +9,8 @@ from ...core.dtypes import INTEGERS, DType
 from ...core.errors import InvalidArguments, brief
 from ...primitives import Embedding, Gather, Iota, Scatter
 from ...primitives.kinds.gather import INDICES
-from .elementwise import equal, greater_equal, less_equal, where
-from .operand import X, apply, axis_of, rank_of
+from .elementwise import add, divide, equal, floor_divide, greater, greater_equal, less_equal, maximum, minimum, where
+from .operand import X, apply, axis_of, full_like, rank_of
 from .shapes import broadcast_to, convert, reshape, sliced, transpose, unsqueeze, wrapped
 
 
@@ -81,7 +81,7 @@ def take_along_axis(x: X, indices: X, axis: int = -1, *, wrap_negative: bool = T
 
 
 def scatter(x: X, indices: X, updates: X, axis: int = 0, *, combine: Any = "overwrite") -> X:
-    """A copy of `x` with `updates` where `gather` would pick. `combine` is `overwrite` or `add`."""
+    """A copy of `x` with `updates` where `gather` would pick. `combine` is as for the kind `scatter`."""
     dims, axis = x.desc.dims, axis_of(x, axis)
     updates = broadcast_to(convert(updates, x.desc.dtype), dims[:axis] + indices.desc.dims + dims[axis + 1 :])
     return scattered(Scatter(axis=axis, combine=combine), x, updates, indices=indices)
@@ -94,9 +94,43 @@ def put_along_axis(x: X, indices: X, updates: X, axis: int = -1, *, combine: Any
 
 
 def scattered(descriptor: Scatter, x: X, updates: X, **indices: X) -> X:
-    """Runs a `scatter` op. Sums of integers wrap around, where the op alone would saturate."""
-    dtype = DType.S64 if descriptor.combine == "add" and x.desc.dtype in INTEGERS else x.desc.dtype
+    """Runs a `scatter` op. Sums and products of integers wrap around, where the op alone would saturate."""
+    dtype = DType.S64 if descriptor.combine in ("add", "mul") and x.desc.dtype in INTEGERS else x.desc.dtype
     return wrapped(apply(descriptor, src=convert(x, dtype), updates=convert(updates, dtype), **indices), x.desc.dtype)
+
+
+def scatter_mean(descriptor: Scatter, x: X, updates: X, **indices: X) -> X:
+    """Like `scattered` with `add`, but divides each sum by the number of its terms. Integers round down."""
+    adding = descriptor.model_copy(update={"combine": "add"})
+    dims = [list(x.desc.dims), list(updates.desc.dims)]
+    if descriptor.algorithm == "slices":  # all the elements of a slice have one count
+        axis, after = axis_of(x, descriptor.axis), rank_of(x) - axis_of(x, descriptor.axis) - len(indices)
+        dims = [[1] * axis + own[axis : len(own) - after] + [1] * after for own in dims]
+    ones, more = (full_like(x, 1, own, DType.S64) for own in dims)
+    totals, counts = scattered(adding, x, updates, **indices), scattered(adding, ones, more, **indices)
+    return convert((divide if x.desc.dtype.is_floating else floor_divide)(totals, counts), x.desc.dtype)
+
+
+def searchsorted(bounds: X, values: X, *, right: bool = False) -> X:
+    """For each value, how many of the ascending `bounds` are smaller or, with `right`, no larger. NaN is largest.
+
+    `bounds` is one vector for all values, or has a row along its last axis for each row of `values`.
+    """
+    if not rank_of(bounds) or (rank_of(bounds) > 1 and bounds.desc.dims[:-1] != values.desc.dims[:-1]):
+        rule = "needs a vector of bounds, or a row of them for each row of values"
+        raise InvalidArguments(f"{rule}; got dims {list(bounds.desc.dims)} and {list(values.desc.dims)}")
+    size, pick = bounds.desc.dims[-1], gather if rank_of(bounds) == 1 else take_along_axis
+    low, high = (full_like(values, end, dtype=DType.S64) for end in (0, size))
+    for _ in range(size.bit_length()):
+        middle = minimum(floor_divide(add(low, high), 2), size - 1)
+        is_beyond = (greater if right else greater_equal)(pick(bounds, middle), values)
+        low, high = where(is_beyond, low, minimum(add(middle, 1), high)), where(is_beyond, maximum(middle, low), high)
+    return low
+
+
+def counting(beside: X, dims: list[int], start: int = 0, step: int = 1) -> X:
+    """An s64 tensor that counts along its first axis."""
+    return beside._run(Iota(start=start, step=step, dst={"dims": dims}), {})["dst"]
 
 
 def embedding(indices: X, weight: X, *, padding_index: int | None = None) -> X:
@@ -106,7 +140,7 @@ def embedding(indices: X, weight: X, *, padding_index: int | None = None) -> X:
 
 def one_hot(indices: X, classes: int) -> X:
     """As `bool`, along a new last axis. An index that is no class gives a row of zeros."""
-    return equal(unsqueeze(indices, -1), _counting(indices, [classes], 0))
+    return equal(unsqueeze(indices, -1), counting(indices, [classes]))
 
 
 def tril(x: X, diagonal: int = 0) -> X:
@@ -120,8 +154,4 @@ def triu(x: X, diagonal: int = 0) -> X:
 
 def _columns_and_rows(x: X, diagonal: int) -> tuple[X, X]:
     rows, columns = x.desc.dims[axis_of(x, -2) :]
-    return _counting(x, [columns], 0), _counting(x, [rows, 1], diagonal)
-
-
-def _counting(beside: X, dims: list[int], start: int) -> X:
-    return beside._run(Iota(start=start, dst={"dims": dims}), {})["dst"]
+    return counting(x, [columns]), counting(x, [rows, 1], diagonal)

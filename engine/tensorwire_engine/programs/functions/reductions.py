@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from ...core.dtypes import DType
 from ...core.errors import InvalidArguments
@@ -10,8 +11,8 @@ from ...core.memory import MemoryDesc
 from ...primitives import Argmax, Cumsum, Reduction, Softmax, TopK
 from ...primitives.kinds.reduction import ReductionAlgorithm
 from . import elementwise as each
-from .operand import Axes, X, apply, axes_of, floating, full_like, rank_of, run
-from .shapes import convert, detach, flatten, reshape, squeeze, widened, with_rank
+from .operand import Axes, X, apply, axes_of, axis_of, floating, full_like, rank_of, run
+from .shapes import concat, convert, detach, flatten, reshape, slice_axis, squeeze, widened, with_rank
 
 _OF_AN_EMPTY_AXIS = {"sum": 0, "mul": 1, "mean": math.nan, "any": 0, "all": 1, "norm_lp_sum": 0}
 
@@ -108,6 +109,23 @@ def top_k(x: X, k: int, axis: int = -1, *, largest: bool = True) -> tuple[X, X]:
 
 def cumsum(x: X, axis: int = -1, *, reverse: bool = False, exclusive: bool = False) -> X:
     return _along(Cumsum(axis=axis, reverse=reverse, exclusive=exclusive), x)
+
+
+def cumprod(x: X, axis: int = -1) -> X:
+    """Whole numbers and `bool` give s64. Nothing divides, so the gradient is also right where an element is 0."""
+    wide = with_rank(widened(x) if x.desc.dtype.is_floating else convert(x, DType.S64), 1)
+    (products,) = running(lambda earlier, later: [each.multiply(*earlier, *later)], [wide], axis)
+    return reshape(convert(products, x.desc.dtype) if x.desc.dtype.is_floating else products, x.desc.dims)
+
+
+def running(combine: Callable[[list[X], list[X]], list[X]], xs: list[X], axis: int) -> list[X]:
+    """A scan of several tensors at once by any associative `combine(earlier, later)`, in log₂(length) rounds."""
+    length, gap = xs[0].desc.dims[axis_of(xs[0], axis)], 1
+    while gap < length:
+        combined = combine(*([slice_axis(x, axis, *ends) for x in xs] for ends in ((0, -gap), (gap, None))))
+        xs = [concat([slice_axis(x, axis, 0, gap), own], axis) for x, own in zip(xs, combined, strict=True)]
+        gap *= 2
+    return xs
 
 
 def softmax(x: X, axis: int = -1) -> X:

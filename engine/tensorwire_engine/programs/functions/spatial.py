@@ -13,9 +13,11 @@ from ...core.dtypes import DType
 from ...core.errors import InvalidArguments
 from ...primitives import Convolution, Deconvolution, Pooling, Resampling, Shuffle
 from ...primitives.contract.windows import Window, per_axis, windows
+from . import elementwise as each
 from .elementwise import as_floating
-from .operand import Axes, X, apply, axis_of, rank_of
-from .reductions import mean
+from .indexing import counting, gather, take_along_axis
+from .operand import Axes, X, apply, axis_of, full_like, rank_of
+from .reductions import argmax, mean
 from .shapes import concat, convert, flatten, pad, reshape, sides, slice_axis, swapaxes
 
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -94,6 +96,42 @@ def max_pool(
 ) -> X:
     """`stride` is the kernel unless given."""
     return _pool("max", x, _geometry(x, kernel, stride, dilation, padding), ceil_mode)
+
+
+def max_pool_indices(
+    x: X, kernel: Axes, stride: Axes | None = None, padding: Padding = 0, *, dilation: Axes = 1, ceil_mode: bool = False
+) -> X:
+    """Where each result of `max_pool` lies in its channel, as a row-major index. The first of equal elements wins."""
+    places = []
+    for size, window in zip(x.desc.dims[2:], _geometry(x, kernel, stride, dilation, padding), strict=True):
+        count = window.count(size + (_overhang(size, window) if ceil_mode else 0))
+        starts, step = counting(x, [count, 1], -window.before, window.stride), window.dilation
+        first = each.remainder(starts, step)
+        last = each.subtract(size - 1, each.remainder(each.subtract(size - 1, starts), step))
+        taps = each.clip(each.add(starts, counting(x, [window.taps], 0, step)), first, last)
+        places.append(each.clip(taps, 0, size - 1))  # a tap in the padding repeats the nearest one inside
+    return _largest_among(x, places)
+
+
+def adaptive_max_pool_indices(x: X, size: Axes) -> X:
+    """Like `max_pool_indices`, for the windows of `adaptive_avg_pool`."""
+    places = []
+    for old, new in zip(x.desc.dims[2:], per_axis("size", size, _spatial_rank(x)), strict=True):
+        starts, lasts = (each.floor_divide(counting(x, [new, 1], first, old), max(new, 1)) for first in (0, old - 1))
+        places.append(each.minimum(each.add(starts, counting(x, [-(-old // max(new, 1)) + 1])), lasts))
+    return _largest_among(x, places)
+
+
+def _largest_among(x: X, places: Sequence[X]) -> X:
+    """`places` has the `[windows, taps]` of each spatial axis. The axes are searched one by one, from the last."""
+    indices, step = full_like(x, 0, dtype=DType.S64), 1
+    for axis, taps in reversed(list(enumerate(places, start=2))):
+        winners = argmax(gather(x, taps, axis), axis + 1)
+        windows_first = counting(x, [taps.desc.dims[0]] + [1] * (rank_of(x) - axis - 1), 0, taps.desc.dims[1])
+        chosen, size = gather(flatten(taps), each.add(windows_first, winners)), x.desc.dims[axis]
+        indices = each.add(take_along_axis(indices, chosen, axis), each.multiply(chosen, step))
+        x, step = take_along_axis(x, chosen, axis), step * size
+    return indices
 
 
 def avg_pool(

@@ -27,7 +27,7 @@ _KEEP_NARROW = frozenset(
     | {"broadcast", "concat", "gather", "pad", "reorder", "reshape", "shuffle", "slice", "transpose"}
 )
 """The kinds whose result is narrow if their operands are."""
-_WIDE_FUNCTIONS = frozenset({"exp", "log", "pow", "square", "sqrt"})
+_WIDE_FUNCTIONS = frozenset({"exp", "log", "pow", "square", "sqrt", "asin", "acos", "lgamma", "digamma"})
 _PERIODIC_FUNCTIONS = frozenset({"sin", "cos"})
 _OPERAND = re.compile(r"(post_op_\d+_)?src(_\d+)?")
 

@@ -2,7 +2,8 @@
 // member ITEMS values of it. A line of several pieces takes two launches: one stores each piece's total, and, when
 // those have been scanned in their turn, another adds them in. The order of every sum follows from the table alone.
 //
-// The host defines ITEMS, value_t and HAS_KEYS. Keys are sorted, so two places are in one run if their keys are equal.
+// The host defines ITEMS, value_t, HAS_KEYS and COMBINE, which adds unless the scan takes a product or an extreme. Keys
+// are sorted, so two places are in one run if their keys are equal.
 
 typedef struct {
     ulong values, sums, totals, keys;  // where each starts in its buffer
@@ -35,7 +36,8 @@ void scan(global const value_t *values, global value_t *sums, global value_t *to
     long own_keys[ITEMS], key = KEY(first);
     EACH_ITEM {
         own_keys[i] = KEY(first + i);
-        own[i] = sum = (own_keys[i] == key ? sum : 0) + (first + i < end ? values[table->values + at + i * width] : 0);
+        value_t value = first + i < end ? values[table->values + at + i * width] : 0;  // no result reads past the end
+        own[i] = sum = i && own_keys[i] == key ? COMBINE(sum, value) : value;
         key = own_keys[i];
     }
 
@@ -44,7 +46,8 @@ void scan(global const value_t *values, global value_t *sums, global value_t *to
     barrier(CLK_LOCAL_MEM_FENCE);
     for (uint gap = 1; gap < team; gap *= 2) {
         uint other = member >= gap ? id - gap * columns : id;
-        sum += other != id && team_keys[other] == key ? team_sums[other] : 0;
+        value_t earlier = team_sums[other];
+        if (other != id && team_keys[other] == key) sum = COMBINE(sum, earlier);
         barrier(CLK_LOCAL_MEM_FENCE);
         team_sums[id] = sum;
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -57,8 +60,9 @@ void scan(global const value_t *values, global value_t *sums, global value_t *to
         value_t of_pieces = piece ? totals[table->totals + job - width] : 0;
         long members_key = member ? team_keys[id - columns] : 0, pieces_key = piece ? KEY(piece_start - 1) : 0;
         EACH_ITEM if (first + i < end) {
-            value_t in_piece = own[i] + (own_keys[i] == members_key ? of_members : 0);
-            sums[table->sums + at + i * width] = in_piece + (own_keys[i] == pieces_key ? of_pieces : 0);
+            value_t in_piece = member && own_keys[i] == members_key ? COMBINE(own[i], of_members) : own[i];
+            bool continues = piece && own_keys[i] == pieces_key;
+            sums[table->sums + at + i * width] = continues ? COMBINE(in_piece, of_pieces) : in_piece;
         }
     }
 }
