@@ -226,7 +226,7 @@ class Guards:
         self._unused_tensors = {
             key for key, tensor in self._tensors.items() if self._references[key] == 1 and tensor._slot not in used
         }
-        kinds = dict.fromkeys(map(type, self._guards))
+        kinds = dict.fromkeys(type(guard) for guard in self._guards)
         self._quick_checks = [kind.in_bulk([guard for guard in self._guards if type(guard) is kind]) for kind in kinds]
 
     def failure(self) -> str | None:

@@ -122,7 +122,7 @@ class ReadTracker:
             for name, chain in names.globals:
                 self._follow(binding := self._variable(function.__globals__, name, name), chain)
                 if binding.value is ABSENT:
-                    self._follow(self._variable(function.__builtins__, name, name), chain)  # type: ignore[attr-defined]
+                    self._follow(self._variable(function.__builtins__, name, name), chain)
             cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
             for name, chain in names.cells:
                 if name in cells:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives import Descriptor, Reorder
@@ -65,7 +66,7 @@ class Returned(NamedTuple):
     names: dict[int, str]
     """The name of the program's output for each leaf that is a tensor, by the leaf's index."""
 
-    def filled(self, outputs: Mapping[str, AnyTensor]) -> Any:
+    def filled(self, outputs: Mapping[str, AnyTensor | Array]) -> Any:
         leaves = list(self.leaves)
         for place, name in self.names.items():
             leaves[place] = outputs[name]

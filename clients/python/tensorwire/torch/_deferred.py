@@ -91,7 +91,7 @@ class DeferredLoss(torch.Tensor):
     _dtype: torch.dtype
 
     def __new__(cls, value: Value, dtype: torch.dtype) -> DeferredLoss:
-        loss = torch.Tensor._make_wrapper_subclass(cls, (), dtype=dtype, device="cpu")
+        loss = torch.Tensor._make_wrapper_subclass(cls, (), dtype=dtype, device=torch.device("cpu"))
         loss._value, loss._dtype = value, dtype
         return loss
 
