@@ -21,7 +21,7 @@ _BOUNDS = [*map(floatToGoString, SECONDS), "+Inf"]
 class Metrics(Collector):
     """Not thread-safe: only the event loop uses it."""
 
-    def __init__(self, engines: Callable[[], list[Engine]], leases: Leases) -> None:
+    def __init__(self, engines: Callable[[], list[Engine]], leases: Leases, *others: Collector) -> None:
         self._engines = engines
         self._leases = leases
         self._received_bytes = self._sent_bytes = 0
@@ -34,7 +34,8 @@ class Metrics(Collector):
             registry=registry,
             buckets=SECONDS,
         )
-        registry.register(self)
+        for collector in (self, *others):
+            registry.register(collector)
 
     def record(self, route: str, status: int, seconds: float, received_bytes: int, sent_bytes: int) -> None:
         self._requests.labels(route, status).inc()
@@ -74,8 +75,7 @@ class Metrics(Collector):
     def _durations(self, name: str, help: str, of: Callable[[Engine], Durations]) -> Metric:
         metric = HistogramMetricFamily(f"tensorwire_{name}_seconds", help, labels=["engine"])
         for engine in self._engines():
-            counts, total = of(engine).read()
-            metric.add_metric([engine.id], list(zip(_BOUNDS, counts, strict=True)), total)
+            add_durations(metric, [engine.id], of(engine))
         return metric
 
     def _device_seconds(self) -> Metric:
@@ -91,6 +91,11 @@ class Metrics(Collector):
     def _scratchpad_bytes(self, engine: Engine) -> int:
         streams = (stream for session in self._sessions_on(engine) for stream in session.streams().values())
         return sum(stream.scratchpad_bytes for stream in streams)
+
+
+def add_durations(metric: HistogramMetricFamily, labels: list[str], durations: Durations) -> None:
+    counts, total = durations.read()
+    metric.add_metric(labels, list(zip(_BOUNDS, counts, strict=True)), total)
 
 
 def _cache(statistic: str) -> Callable[[Engine], int]:

@@ -149,7 +149,12 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        chores = (self._check_paces, self._service.tend_sessions, self._service.access.reload)
+        chores = (
+            self._check_paces,
+            self._service.tend_sessions,
+            self._service.access.reload,
+            self._service.models.poll,
+        )
         self._chores = [asyncio.create_task(_repeat(chore)) for chore in chores]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -13,6 +13,7 @@ from tensorwire_engine.engines import Engines
 from tensorwire_engine.runtime.engine import Engine
 
 from .auth.access import Access
+from .kserve.metrics import ModelMetrics
 from .kserve.repository import Repository
 from .metrics import Metrics
 from .sessions.leases import Lease, Leases
@@ -36,8 +37,8 @@ class Service:
         self.engines = Engines(engine_limits(settings), settings.cpu_threads)
         self.leases = Leases(settings.max_sessions)
         self.parking = Parking(state, settings, self.leases, self.engine) if state else None
-        self.metrics = Metrics(self.engines_in_use, self.leases)
         self.models = Repository(settings, self.engines)
+        self.metrics = Metrics(self.engines_in_use, self.leases, ModelMetrics(self.models))
         self.is_draining = False
         self.lost_sessions = 0
         """How many sessions the stop failed to save."""
@@ -55,6 +56,13 @@ class Service:
         for engine in self.engines_in_use():
             if engine.lost:
                 raise Unavailable(f"{engine.id} is lost, and only a restart brings it back")
+
+    def check_ready(self) -> None:
+        """One model that fails to load does not take the others out of service."""
+        self.check_alive()
+        self.check_serving()
+        if (states := list(self.models.states())) and not any(states):
+            raise Unavailable("none of the server's models loaded; its log says why")
 
     def check_serving(self) -> None:
         if self.is_draining:

@@ -111,6 +111,9 @@ class Settings(BaseSettings):
     models: UserPath | None = Field(
         default=None, description="A folder of ONNX models to serve by the KServe protocol."
     )
+    model_poll_seconds: SecondsOrZero = Field(
+        default=2, description="How often that folder is checked for changes; 0 is never."
+    )
     state_dir: UserPath | None = Field(
         default=None, description="Where sessions are saved. Default: a folder in the user's state directory."
     )

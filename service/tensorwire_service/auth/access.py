@@ -9,10 +9,10 @@ import tomllib
 from collections.abc import Hashable, Mapping
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, ValidationError
+from pydantic import AfterValidator, BeforeValidator, StrictBool, ValidationError
 
 from tensorwire_engine.compiler.limits import option
-from tensorwire_engine.core.errors import Busy, InvalidArguments, Unauthorized, brief
+from tensorwire_engine.core.errors import Busy, Forbidden, InvalidArguments, Unauthorized, brief
 from tensorwire_engine.core.memory import Model
 from tensorwire_engine.runtime.engine import Engine
 from tensorwire_engine.runtime.pool import Budget
@@ -48,6 +48,7 @@ class Grant(Model):
     max_sessions: Count | None = None
     max_requests: Count | None = None
     max_parked_bytes: Bytes | None = None
+    manage_models: StrictBool = False
 
 
 class Tenant:
@@ -76,6 +77,10 @@ class Tenant:
         if engine.id not in self._budgets:
             self._budgets[engine.id] = Budget(self.grant.memory_limit, IN_THE_TOKEN_FILE.format("memory_limit"))
         return self._budgets[engine.id]
+
+    def check_manages_models(self) -> None:
+        if self.name != _UNNAMED and not self.grant.manage_models:
+            raise Forbidden(f"to load and unload models, set {IN_THE_TOKEN_FILE.format('manage_models')} to true")
 
     def regrant(self, grant: Grant) -> None:
         self.grant = grant

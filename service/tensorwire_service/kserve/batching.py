@@ -17,9 +17,10 @@ from tensorwire_engine.runtime.job import too_late
 from tensorwire_engine.runtime.transfers import SMALL_BYTES
 
 from ..threads import offload
-from .config import Config
+from .config import Batching, Config
 from .runner import Arrays, Runner
 from .shaping import BatchShape, Part, Shaper
+from .statistics import Phases, Statistics
 
 _TIMER_STEP = 0.0005
 _QUICK_BYTES = 4 * SMALL_BYTES
@@ -43,16 +44,16 @@ class _Entry:
 class Batcher:
     """Runs at most `concurrency` batches at once. Each holds a slot while it runs."""
 
-    def __init__(self, runner: Runner, shaper: Shaper, config: Config) -> None:
+    def __init__(self, runner: Runner, shaper: Shaper, config: Config, statistics: Statistics) -> None:
         self._runner = runner
         self._shaper = shaper
-        self._delay = config.batching.max_delay_seconds if config.batching else 0
+        self._statistics = statistics
+        self._policy = config.batching or Batching(max_batch_size=1)
         self._slots = self._free_slots = config.concurrency
         self._waiting: list[_Entry] = []
         self._unanswered = 0
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self.inferences = self.executions = 0
 
     async def infer(self, arrays: Arrays, wanted: Collection[str], deadline: float) -> dict[str, Array]:
         """Runs one request, perhaps in a batch. It fails unless it starts by `deadline`, on the monotonic clock."""
@@ -60,6 +61,10 @@ class Batcher:
             raise Busy(
                 f"this model has {limit:,} requests queued; {option('max_queued_requests')} raises that", limit=limit
             )
+        if (limit := self._policy.max_queue_size or 0) and len(self._waiting) >= limit:
+            raise Busy(f"this model has {limit:,} requests waiting, which is its max_queue_size", limit=limit)
+        if self._policy.timeout_seconds:
+            deadline = min(deadline, time.monotonic() + self._policy.timeout_seconds)
         entry = _Entry(self._shaper.part(arrays), wanted, deadline)
         self._waiting.append(entry)
         self._unanswered += 1
@@ -68,9 +73,13 @@ class Batcher:
             if deadline < math.inf:
                 await asyncio.wait([entry.outcome], timeout=min(deadline - time.monotonic(), 2**20))
                 if entry in self._waiting:
-                    self._waiting.remove(entry)
                     raise too_late()
             outcome = await entry.outcome
+        except BaseException:  # it is late, or its client has cancelled it
+            entry.outcome.cancel()
+            if entry in self._waiting:
+                self._waiting.remove(entry)
+            raise
         finally:
             self._unanswered -= 1
         if isinstance(outcome, TensorwireError):
@@ -89,11 +98,12 @@ class Batcher:
                     batch.append(entry)
                     if not (room := room - entry.part.rows):
                         break
-            if room and self._free_slots < self._slots:  # the device is busy, so let this batch grow
-                return
-            if room and (seconds := oldest.arrived_at + self._delay - time.monotonic()) > _TIMER_STEP:
-                self._timer = loop.call_later(seconds, self._dispatch, context=Context())
-                return
+            if room and self._shaper.most_rows - room not in self._policy.preferred_batch_sizes:
+                if self._free_slots < self._slots:  # the device is busy, so let this batch grow
+                    return
+                if (seconds := oldest.arrived_at + self._policy.max_delay_seconds - time.monotonic()) > _TIMER_STEP:
+                    self._timer = loop.call_later(seconds, self._dispatch, context=Context())
+                    return
             for entry in batch:
                 self._waiting.remove(entry)
             self._free_slots -= 1
@@ -127,7 +137,7 @@ class Batcher:
             batch[0].settle(error)
 
     async def _run(self, batch: Sequence[_Entry], size: BatchShape) -> None:
-        parts = [entry.part for entry in batch]
+        parts, began = [entry.part for entry in batch], time.monotonic()
         # Padding to the longest request may make the batch much larger than its parts.
         self._runner.check_room(joined_bytes := self._shaper.joined_bytes(parts[0], size))
         arrays = await offload(partial(self._shaper.joined, parts, size), unless=joined_bytes <= _QUICK_BYTES)
@@ -141,12 +151,15 @@ class Batcher:
             if time.monotonic() > entry.deadline:
                 entry.settle(too_late())
         if wanted := {name for entry in batch if not entry.outcome.done() for name in entry.wanted}:
+            started = time.monotonic()
             outputs = await self._runner.run(program, arrays, wanted)
+            ended = time.monotonic()
             cuts = await offload(
                 partial(self._shaper.cut, outputs, parts, size), unless=_bytes(outputs) <= _QUICK_BYTES
             )
-            self.executions += 1
-            self.inferences += sum(part.rows for part in parts)
+            phases = Phases(started - began, ended - started, time.monotonic() - ended)
+            waits = [began - entry.arrived_at for entry in batch]
+            self._statistics.count_batch(sum(part.rows for part in parts), waits, phases)
             for entry, cut in zip(batch, cuts, strict=True):
                 entry.settle(cut)
 

@@ -12,12 +12,15 @@ from pydantic import AfterValidator, Field, ValidationError
 from tensorwire_engine.core.errors import InvalidArguments, from_validation
 from tensorwire_engine.core.memory import Model
 
-from ..settings import Count, SecondsOrZero
+from ..settings import Count, Seconds, SecondsOrZero
 
 
 class Batching(Model):
     max_batch_size: Count
     max_delay_seconds: Annotated[SecondsOrZero, Field(le=60)] = 0.002
+    preferred_batch_sizes: list[Count] = Field(default_factory=list)
+    max_queue_size: Count | None = None
+    timeout_seconds: Seconds | None = None
 
 
 class Padding(Model):

@@ -58,6 +58,9 @@ class InferenceOutput(Model):
 class InferenceRequest(Model):
     id: str | None = None
     """Repeated in the response."""
+    model_name: str | None = None
+    """Ignored, as `model_version` is: the path names the model. KServe's own client sends both."""
+    model_version: str | None = None
     inputs: list[InferenceInput]
     outputs: list[InferenceOutput] | None = None
     """The outputs to return. By default, all."""
@@ -104,9 +107,7 @@ def interpret(signature: Signature, engine: Engine, fields: object) -> Inference
             else:
                 inference.json_inputs[given.name] = values
     for output in outputs:
-        if output.name not in signature.outputs:
-            there = brief(list(signature.outputs))
-            raise InvalidArguments(f"the model has no output {brief(output.name)}; it gives {there}")
+        signature.check_output(output.name)
         own = output.parameters.binary_data if output.parameters else None
         inference.is_binary[output.name] = common.binary_data_output if own is None else own
     return inference

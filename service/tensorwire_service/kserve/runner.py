@@ -92,6 +92,11 @@ class Runner:
             self._session.close()
             raise
 
+    def close(self) -> None:
+        """Frees the weights and the programs, as soon as the batches that are running let go of them."""
+        self._programs.clear()
+        self._session.close()
+
     def check_room(self, size: int) -> None:
         self._session.check_room(size)
 

@@ -83,6 +83,11 @@ class Shaper:
         for size in itertools.product(self._row_counts(), self._lengths()):
             yield self._declared(BatchShape(*size), "warm_up")
 
+    def dims_alone(self, dims: Mapping[str, Dims]) -> dict[str, Dims]:
+        """The dims with which a request of these dims runs, if no other joins it."""
+        size = self.size([self.part({name: np.broadcast_to(0, own) for name, own in dims.items()})])
+        return {name: self._dims(name, own, size) for name, own in dims.items()}
+
     def joined_bytes(self, part: Part, size: BatchShape) -> int:
         return sum(math.prod(self._dims(name, own.shape, size)) * own.itemsize for name, own in part.arrays.items())
 

@@ -7,13 +7,13 @@ batch size, and give clients another shape than the model's (`reshape`).
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented, brief
 from tensorwire_engine.core.layout import Dims
-from tensorwire_engine.onnx import Model, Port
+from tensorwire_engine.onnx import Port, blaming
 
 DATATYPES = {
     "f64": "FP64", "f32": "FP32", "f16": "FP16", "bf16": "BF16", "s64": "INT64", "s32": "INT32", "s8": "INT8",
@@ -36,24 +36,52 @@ class Declaration(NamedTuple):
 
 class Signature:
     def __init__(
-        self, model: Model, inputs: Mapping[str, Declaration], outputs: Mapping[str, Declaration], max_batch_size: int
+        self,
+        model_inputs: Mapping[str, Port],
+        model_outputs: Mapping[str, Port],
+        inputs: Mapping[str, Declaration],
+        outputs: Mapping[str, Declaration],
+        max_batch_size: int,
     ) -> None:
         """A `max_batch_size` of 0 means that there is no batch axis."""
         self.max_batch_size = max_batch_size
-        self.check_names = model.check_names
-        for name in inputs.keys() - model.inputs.keys():
+        for name in inputs.keys() - model_inputs.keys():
             raise InvalidArguments(
-                f"config.pbtxt lists the input {brief(name)}; the model takes {brief(list(model.inputs))}"
+                f"config.pbtxt lists the input {brief(name)}; the model takes {brief(list(model_inputs))}"
             )
         self._input_reshapes: dict[str, tuple[Dims, Dims]] = {}
         self._output_reshapes: dict[str, tuple[Dims, Dims]] = {}
-        self.inputs = self._ports("input", model.inputs, inputs, self._input_reshapes)
-        self.outputs = self._ports("output", model.outputs, outputs, self._output_reshapes)
+        self.inputs = self._ports("input", model_inputs, inputs, self._input_reshapes)
+        self.outputs = self._ports("output", model_outputs, outputs, self._output_reshapes)
+
+    def check_names(self, names: Collection[str]) -> None:
+        if unknown := [name for name in names if name not in self.inputs]:
+            raise InvalidArguments(f"the model has no input {brief(unknown[0])}; it takes {brief(list(self.inputs))}")
+        if missing := [name for name in self.inputs if name not in names]:
+            raise InvalidArguments(f"the model also needs {', '.join(map(brief, missing))}")
+
+    def check_output(self, name: str) -> None:
+        if name not in self.outputs:
+            raise InvalidArguments(f"the model has no output {brief(name)}; it gives {brief(list(self.outputs))}")
 
     def check_input(self, name: str, dims: Dims) -> None:
         self.inputs[name]._check(dims)
         if self.max_batch_size and dims and dims[0] > self.max_batch_size:
             raise InvalidArguments(f"its batch size is {dims[0]:,}, but max_batch_size is {self.max_batch_size:,}")
+
+    def model_dims(self, shapes: Mapping[str, Dims]) -> dict[str, Dims]:
+        """Checks the shapes of a request's inputs, and returns those that the model sees."""
+        self.check_names(shapes)
+        for name, dims in shapes.items():
+            with blaming(name):
+                self.check_input(name, dims)
+        return {**shapes, **{name: _reshaped(shapes[name], *pair) for name, pair in self._input_reshapes.items()}}
+
+    def model_ports(self, ports: Mapping[str, Port]) -> dict[str, Port]:
+        """Takes `inputs` or `outputs`, and returns them as the model sees them."""
+        reshapes = self._input_reshapes if ports is self.inputs else self._output_reshapes
+        sizes = {name: tuple("?" if own == VARIABLE else own for own in pair[1]) for name, pair in reshapes.items()}
+        return {name: Port(port.dtype, sizes.get(name, port.dims)) for name, port in ports.items()}
 
     def to_model(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         reshaped = {name: _reshape(inputs[name], *shapes) for name, shapes in self._input_reshapes.items()}
@@ -111,6 +139,11 @@ def shape_of(port: Port) -> list[int]:
     return [size if isinstance(size, int) else VARIABLE for size in (["?"] if port.dims is None else port.dims)]
 
 
+def may_agree(first: Port, second: Port) -> bool:
+    """Whether some tensor has the dims of both."""
+    return first.dims is None or second.dims is None or _agree(shape_of(first), shape_of(second))
+
+
 def _agree(first: Sequence[int], second: Sequence[int]) -> bool:
     return len(first) == len(second) and all(a == b or VARIABLE in (a, b) for a, b in zip(first, second, strict=True))
 
@@ -121,6 +154,10 @@ def _element_count(shape: Dims) -> tuple[int, int]:
 
 
 def _reshape(array: Array, source: Dims, target: Dims) -> Array:
-    """Reshapes an array. The variable sizes of `source` fill those of `target`, in order."""
-    sizes = (size for size, declared in zip(array.shape, source, strict=True) if declared == VARIABLE)
-    return array.reshape([next(sizes) if declared == VARIABLE else declared for declared in target])
+    return array.reshape(_reshaped(array.shape, source, target))
+
+
+def _reshaped(dims: Dims, source: Dims, target: Dims) -> Dims:
+    """The sizes that `dims` has where `source` is variable fill the variable sizes of `target`, in order."""
+    sizes = (size for size, declared in zip(dims, source, strict=True) if declared == VARIABLE)
+    return tuple(next(sizes) if declared == VARIABLE else declared for declared in target)

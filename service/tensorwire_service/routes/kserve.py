@@ -1,20 +1,19 @@
-"""The routes of the KServe v2 REST protocol, with Triton's extensions for configuration and statistics."""
+"""The routes of the KServe v2 REST protocol, with Triton's extensions."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ValidationError
 
-from tensorwire_engine import __version__
-from tensorwire_engine.onnx import Port
+from tensorwire_engine.core.errors import from_validation
 
-from ..api.call import ThisCall
+from ..api.call import Call, ThisCall
 from ..api.openapi import BYTES, DEADLINE, JSON_LENGTH, named, takes
 from ..http import media
-from ..kserve.repository import Broken
-from ..kserve.signature import DATATYPES, shape_of
+from ..kserve import descriptions
 from . import kserve_messages as messages
 from . import make_router
 from .execute import DirectRoute
@@ -22,9 +21,6 @@ from .execute import DirectRoute
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 router = make_router("kserve", "/v2", DirectRoute)
-
-_PLATFORM = "onnx_onnxv1"
-
 
 _EXAMPLE = {"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [1, 2]}]}
 _INFERENCE = {media.JSON: named("InferenceRequest") | {"example": _EXAMPLE}, media.RAW: BYTES}
@@ -50,50 +46,35 @@ def _model_route(method: str, suffix: str, **options: Any) -> Callable[[Endpoint
 )
 async def infer(call: ThisCall, name: str, version: str | None = None) -> Response:
     """Runs the model. Without a version, the highest one that is served answers."""
-    served, deadline = call.service.models.find(name, version), call.deadline()
+    served, deadline = call.until_answered.enter_context(call.service.models.find(name, version)), call.deadline()
     inference, arrays = await messages.receive(call, served)
     deadline = min(deadline, time.monotonic() + inference.timeout_seconds)
-    outputs = await served.batcher.infer(served.signature.to_model(arrays), inference.is_binary.keys(), deadline)
-    return await messages.answer(call, served, inference, served.signature.from_model(outputs))
+    return await messages.answer(call, served, inference, await served.infer(arrays, inference.is_binary, deadline))
+
+
+@router.get("/models/stats")
+async def all_model_statistics(call: ThisCall) -> Response:
+    """The statistics of every model that is ready."""
+    return JSONResponse(descriptions.model_statistics(call.service.models, None, None))
+
+
+@router.get("/models")
+async def list_kserve_models(call: ThisCall) -> Response:
+    """The names of the models that are ready."""
+    ready = descriptions.repository_index(call.service.models, only_ready=True)
+    return JSONResponse({"models": sorted({model["name"] for model in ready})})
 
 
 @_model_route("GET", "")
 async def model_metadata(call: ThisCall, name: str, version: str | None = None) -> Response:
     """The model's versions, inputs and outputs. A size that varies is -1."""
-    served = call.service.models.find(name, version)
-    versions = [version] if version else [own.version for own in call.service.models.ready_versions(name)]
-
-    def listed(ports: Mapping[str, Port]) -> list[dict[str, Any]]:
-        return [
-            {"name": own, "datatype": DATATYPES[port.dtype], "shape": shape_of(port)} for own, port in ports.items()
-        ]
-
-    ports = {"inputs": listed(served.signature.inputs), "outputs": listed(served.signature.outputs)}
-    return JSONResponse({"name": name, "versions": versions, "platform": _PLATFORM, **ports})
+    return JSONResponse(descriptions.model_metadata(call.service.models, name, version))
 
 
 @_model_route("GET", "/config")
 async def model_config(call: ThisCall, name: str, version: str | None = None) -> Response:
     """The configuration in Triton's terms, in which dims leave out the batch axis if `max_batch_size` is set."""
-    served = call.service.models.find(name, version)
-    batching = served.config.batching
-    max_batch_size = (batching or served.signature).max_batch_size
-
-    def listed(ports: Mapping[str, Port]) -> list[dict[str, Any]]:
-        return [
-            {"name": own, "data_type": f"TYPE_{DATATYPES[port.dtype]}", "dims": shape_of(port)[bool(max_batch_size) :]}
-            for own, port in ports.items()
-        ]
-
-    fields: dict[str, Any] = {
-        "name": name,
-        "platform": _PLATFORM,
-        "backend": "tensorwire",
-        "max_batch_size": max_batch_size,
-    }
-    if batching:
-        fields["dynamic_batching"] = {"max_queue_delay_microseconds": round(batching.max_delay_seconds * 1e6)}
-    return JSONResponse(fields | {"input": listed(served.signature.inputs), "output": listed(served.signature.outputs)})
+    return JSONResponse(descriptions.model_config(call.service.models.find(name, version)))
 
 
 @_model_route("HEAD", "/ready", include_in_schema=False)
@@ -106,35 +87,37 @@ async def model_readiness(call: ThisCall, name: str, version: str | None = None)
 
 @_model_route("GET", "/stats")
 async def model_statistics(call: ThisCall, name: str, version: str | None = None) -> Response:
-    """For each version, the rows (`inference_count`) and the batches (`execution_count`) that have run."""
-    chosen = call.service.models.find(name, version)
-    statistics = [
-        {"name": name, "version": served.version}
-        | {"inference_count": served.batcher.inferences, "execution_count": served.batcher.executions}
-        for served in ([chosen] if version else call.service.models.ready_versions(name))
-    ]
-    return JSONResponse({"model_stats": statistics})
+    """For each version, the counts and times of its requests and batches, as Triton gives them."""
+    return JSONResponse(descriptions.model_statistics(call.service.models, name, version))
 
 
 @router.post("/repository/index")
 async def model_index(call: ThisCall) -> Response:
     """The state of each version of each model. The body `{"ready": true}` leaves out those that did not load."""
-    only_ready = not await call.body.is_empty() and await call.json(_asks_for_ready)
-    return JSONResponse(
-        [
-            {"name": model.name, "version": model.version}
-            | ({"state": "UNAVAILABLE", "reason": model.reason} if isinstance(model, Broken) else {"state": "READY"})
-            for model in call.service.models
-            if not (only_ready and isinstance(model, Broken))
-        ]
-    )
+    only_ready = (await _options(call)).ready
+    return JSONResponse(descriptions.repository_index(call.service.models, only_ready))
+
+
+@router.post("/repository/models/{name}/load")
+async def load_model(call: ThisCall, name: str) -> Response:
+    """Loads the model from the folder. The old version serves until the new one is ready, and if that fails."""
+    call.tenant.check_manages_models()
+    await call.service.models.load(name, (await _options(call)).parameters)
+    return JSONResponse({"name": name, "load": True})
+
+
+@router.post("/repository/models/{name}/unload")
+async def unload_model(call: ThisCall, name: str) -> Response:
+    """Frees the model once its requests in flight are answered. It stays unloaded until it is loaded by request."""
+    call.tenant.check_manages_models()
+    await call.service.models.unload(name, (await _options(call)).parameters)
+    return JSONResponse({"name": name, "unload": True})
 
 
 @router.get("")
 async def server_metadata(call: ThisCall) -> Response:
     """The server's name, version and protocol extensions."""
-    extensions = ["binary_tensor_data", "model_configuration"]
-    return JSONResponse({"name": "tensorwire", "version": __version__, "extensions": extensions})
+    return JSONResponse(descriptions.server_metadata())
 
 
 @router.head("/health/live", include_in_schema=False)
@@ -148,10 +131,20 @@ async def server_liveness(call: ThisCall) -> Response:
 @router.head("/health/ready", include_in_schema=False)
 @router.get("/health/ready")
 async def server_readiness(call: ThisCall) -> Response:
-    """The same as liveness. A model that did not load does not count, so it cannot take the others out of service."""
-    call.service.check_alive()
+    """Like liveness, but also fails if the server has models and all of them failed to load."""
+    call.service.check_ready()
     return JSONResponse({"ready": True})
 
 
-def _asks_for_ready(fields: object) -> bool:
-    return isinstance(fields, dict) and fields.get("ready") is True
+class _Options(BaseModel):
+    """The body of a request about the repository."""
+
+    ready: bool = False
+    parameters: dict[str, Any] = {}
+
+
+async def _options(call: Call) -> _Options:
+    try:
+        return _Options() if await call.body.is_empty() else await call.json(_Options.model_validate)
+    except ValidationError as error:
+        raise from_validation(error) from None

@@ -20,7 +20,7 @@ from ..api.call import Call
 from ..http import media
 from ..http.body import parse_json
 from ..kserve.inference import Inference, interpret
-from ..kserve.repository import Served
+from ..kserve.served import Served
 from ..kserve.signature import DATATYPES
 from ..threads import QUICK_BYTES, in_turn
 

@@ -42,7 +42,9 @@ async def get_limits(call: ThisCall) -> dict[str, int | float | str | None]:
         for name, value in call.service.settings
         if name.startswith(("max_", "min_")) or name.endswith(("_limit", "_capacity", "_seconds"))
     }
-    return limits | {f"token_{name}": quota for name, quota in call.tenant.grant if name != "token"}
+    return limits | {
+        f"token_{name}": quota for name, quota in call.tenant.grant if name not in ("token", "manage_models")
+    }
 
 
 @router.get("/v1/cache", response_model=CacheInfo)
@@ -66,10 +68,8 @@ async def health(request: Request) -> Health:
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz")
 async def readiness(request: Request) -> Health:
-    """Fails once a device has died, and while the server is stopping."""
-    service = request.scope[SCOPE_KEY].service
-    service.check_alive()
-    service.check_serving()
+    """Fails once a device has died, while the server is stopping, and if it has models but all failed to load."""
+    request.scope[SCOPE_KEY].service.check_ready()
     return {"status": "ok"}
 
 

@@ -29,3 +29,16 @@ def asking(ids, **fields):
 def refused(response, status, words):
     assert (response.status_code, response.headers["Content-Type"]) == (status, "application/json"), response.text
     assert words in response.json()["error"], response.text
+
+
+def scaling(path, factor):
+    return saved(path, "(float[n, m] x) => (float[n, m] y) { y = Mul(x, factor) }", factor=np.float32([factor]))
+
+
+def answer_of(served, model):
+    """The version of a `scaling` model that answers, and its factor. For an error, its status and its words."""
+    request = {"inputs": [{"name": "x", "shape": [1, 1], "datatype": "FP32", "data": [1]}]}
+    response = served.http.post(f"/v2/models/{model}/infer", json=request)
+    if response.is_error:
+        return response.status_code, response.json()["error"]
+    return response.json()["model_version"], response.json()["outputs"][0]["data"][0]

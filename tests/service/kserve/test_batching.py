@@ -116,7 +116,8 @@ def test_tritons_config_turns_batching_on(serve, tmp_path):
         dynamic_batching { preferred_batch_size: [ 4, 8 ] max_queue_delay_microseconds: 100 }
     """)
     config = serve().triton.get_model_config("m")
-    assert (config["max_batch_size"], config["dynamic_batching"]) == (8, {"max_queue_delay_microseconds": 100})
+    assert config["max_batch_size"] == 8
+    assert config["dynamic_batching"] == {"max_queue_delay_microseconds": 100, "preferred_batch_size": [4, 8]}
 
 
 def test_settings_that_cannot_work_are_refused_at_load(serve, tmp_path):

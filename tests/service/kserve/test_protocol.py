@@ -140,7 +140,7 @@ def test_a_bad_request_is_explained(served, request_, words):
 
 
 def test_errors_of_routing_and_framing_have_the_protocols_form(served):
-    refused(served.http.post("/v2/repository/models/flat/unload"), 404, "no such route")
+    refused(served.http.post("/v2/systemsharedmemory/unregister"), 404, "no such route")
     refused(served.http.get(INFER), 405, "takes POST")
     refused(served.http.post(INFER, content=b"\xff\x00"), 400, "JSON cannot be read")
     refused(served.http.post(INFER, content=b"{}", headers={"Content-Encoding": "br"}), 415, "'br'")
@@ -153,3 +153,24 @@ def test_errors_of_routing_and_framing_have_the_protocols_form(served):
         refused(served.http.post(INFER, content=content, headers={"Content-Encoding": "gzip"}), 400, words)
     pieces = (packed[place : place + 1] for place in range(len(packed)))
     assert served.http.post(INFER, content=pieces, headers={"Content-Encoding": "gzip"}).status_code == 200
+
+
+def test_what_kserves_own_client_sends(served):
+    request = asking([[1, 2]]) | {"id": "7", "model_name": "flat"}
+    assert served.http.post(INFER, json=request).json()["outputs"][1]["data"] == [3]
+
+
+def test_statistics_and_metrics(serve, tmp_path):
+    lookup(tmp_path / "m.onnx", "[batching]\nmax_batch_size = 4")
+    served = serve()
+    for ids in ([[1], [2], [3]], [[4]], [[10]]):
+        served.http.post("/v2/models/m/infer", json=asking(ids))
+    (counts,) = served.triton.get_inference_statistics()["model_stats"]
+    assert (counts["inference_count"], counts["execution_count"]) == (4, 2)
+    assert [(own["batch_size"], own["compute_infer"]["count"]) for own in counts["batch_stats"]] == [(1, 1), (3, 1)]
+    times = counts["inference_stats"]
+    assert [times[name]["count"] for name in ("success", "fail", "queue", "compute_infer")] == [2, 1, 2, 2]
+    assert times["success"]["ns"] > times["queue"]["ns"] + times["compute_infer"]["ns"] > 0
+    lines = served.http.get("/metrics").text.splitlines()
+    assert 'tensorwire_model_inferences_total{model="m",version="1"} 4.0' in lines
+    assert 'tensorwire_model_requests_total{model="m",outcome="failure",version="1"} 1.0' in lines

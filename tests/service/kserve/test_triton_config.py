@@ -1,14 +1,17 @@
 """Triton repositories: each key of `config.pbtxt` is honoured, changes no answer, or stops its model by name."""
 
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tritonclient
 
+from tensorwire_service.kserve.triton_config import TritonConfig
 from tensorwire_service.kserve.triton_schema import model_config_class
 from tests.engine.onnx.models import saved
+from tests.service.helpers import eventually
 
 from .conftest import serving
 from .helpers import refused
@@ -42,6 +45,9 @@ STOPPED = {
     'platform: "tensorrt_plan"': "platform is 'tensorrt_plan'",
     "sequence_batching {}": "sequence_batching",
     'ensemble_scheduling { step [{ model_name: "a" input_map { key: "x" value: "y" } }] }': "ensemble_scheduling",
+    "instance_group [{ passive: true }]": "instance_group.passive",
+    "instance_group [{ gpus: [99] }]": "asks for GPU 99",
+    'model_warmup [{ name: "w" inputs { key: "x" value { dims: [1, 3] } } }]': "model_warmup 'w'",
     'cc_model_filenames [{ key: "9.0" value: "other.onnx" }]': "cc_model_filenames",
     'batch_input [{ kind: BATCH_ELEMENT_COUNT target_name: "n" }]': "batch_input",
     'model_repository_agents { agents [{ name: "checksum" }] }': "model_repository_agents",
@@ -126,3 +132,40 @@ def test_the_schema_is_tritons():
     # Importing it as part of its package would need gRPC.
     tritons = runpy.run_path(Path(tritonclient.__file__).parent / "grpc/model_config_pb2.py")["ModelConfig"]
     assert outline(model_config_class().DESCRIPTOR) == outline(tritons.DESCRIPTOR)
+
+
+def test_instance_groups_choose_the_engine_and_the_concurrency(served):
+    (group,) = served.triton.get_model_config("tuned")["instance_group"]
+    assert (group["kind"], group["count"]) == ("KIND_CPU", 2)  # config.toml's engine takes precedence
+
+    def settings(groups):
+        return TritonConfig(f"instance_group [{groups}]").settings(lambda: ["opencl:1", "opencl:2"])
+
+    assert settings("{ kind: KIND_CPU count: 3 }, { kind: KIND_CPU }") == {"engine": "cpu", "concurrency": 4}
+    assert settings("{ kind: KIND_GPU }, { kind: KIND_CPU count: 3 }") == {"concurrency": 1}
+    assert settings("{ gpus: [1] count: 3 }") == {"engine": "opencl:2", "concurrency": 3}
+
+
+def test_warm_up_samples_are_compiled_at_load(serve, tmp_path):
+    sample = 'name: "two" batch_size: 2 inputs { key: "x" value { data_type: TYPE_FP32 dims: [1, 2] zero_data: true } }'
+    write_model(tmp_path / "m", f"{SHAPED} model_warmup [{{ {sample} }}]")
+    served = serve()
+    (engine,) = served.server._service.engines_in_use()
+    assert engine.cache.statistics()["misses"] == 1
+    assert infer(served, "m", [[[1, 2]], [[3, 4]]]).status_code == 200 and engine.cache.statistics()["misses"] == 1
+
+
+def test_preferred_batch_sizes_and_the_queue_policy(serve, tmp_path):
+    write_model(
+        tmp_path / "m",
+        """max_batch_size: 4 dynamic_batching { preferred_batch_size: [2] max_queue_delay_microseconds: 60000000
+        default_queue_policy { max_queue_size: 1 default_timeout_microseconds: 500000 } }""",
+    )
+    served = serve()
+    (model,) = served.server._service.models
+    eventually(lambda: infer(served, "m", [[1, 2]] * 2).status_code == 200)  # the first may time out while it compiles
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(infer, served, "m")
+        eventually(lambda: model.statistics.pending or first.done())
+        refused(infer(served, "m"), 429, "max_queue_size")
+    refused(first.result(), 409, "deadline")
