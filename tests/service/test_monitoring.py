@@ -15,6 +15,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from .helpers import RAW, Client, eventually, linear, ok, refused, served, tensor
+from .kserve.helpers import lookup
 
 MANUAL = Path(__file__).parents[2] / "docs/monitoring.md"
 SQUARE = {"primitive": {"kind": "matmul"}, "args": {"src": "x", "weights": "x", "dst": "h"}}
@@ -32,7 +33,9 @@ def device_seconds(client):
     return {sample.labels["kind"]: sample.value for sample in samples}
 
 
-def test_the_manual_lists_each_metric_with_its_labels(client):
+def test_the_manual_lists_each_metric_with_its_labels(client_of, tmp_path):
+    lookup(tmp_path / "m.onnx")
+    client = client_of(models=tmp_path)
     ok(client.compute(inputs=[X], ops=[SQUARE]))
     rows = re.findall(r"^\| (`tensorwire_.*?)\|(.*?)\|", MANUAL.read_text(), re.MULTILINE)
     listed = {name: set(re.findall(r"\w+", labels)) for names, labels in rows for name in re.findall(r"\w+", names)}
