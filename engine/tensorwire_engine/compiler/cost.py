@@ -19,7 +19,7 @@ from ..programs.model import Program
 from .attention import FusedAttention
 from .device import Cost, Device, Launch
 from .limits import Limits, check_limit, option
-from .sort_scan import Book, SortScanJob
+from .sort_scan import Book, SortScanJob, Suppress
 from .sweep import MatrixProduct, Sweep
 
 _STEP = 8  # the work of one formula node on one element
@@ -99,7 +99,8 @@ class Meter:
 
     def compile_sort_scan(self, job: SortScanJob, book: Book) -> list[Launch]:
         elements = job[0].elements
-        self._count(_STEP * elements * elements.bit_length(), 1)
+        steps = job.kept.dims[1] if isinstance(job, Suppress) else elements.bit_length()
+        self._count(_STEP * elements * steps, 1)
         return self._device.compile_sort_scan(job, book)
 
     def compile_attention(self, job: FusedAttention) -> list[Launch]:

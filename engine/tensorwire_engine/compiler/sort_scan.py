@@ -49,7 +49,20 @@ class Locate(NamedTuple):
     """s64 `[rows, slots]`, indexed by key. Keys out of range are skipped, and slots with no key are left unchanged."""
 
 
-SortScanJob = Sort | Scan | Locate
+class Suppress(NamedTuple):
+    """Visits each row's boxes in order, and keeps those that overlap no kept one by more than the row's threshold."""
+
+    candidates: View
+    """s64 `[rows, length]`: each box's index, or −1 for one to skip. The job may overwrite it."""
+    corners: View
+    """`[rows, length, 4]`: each box's two lower coordinates, then its two upper ones."""
+    thresholds: View
+    """`[rows, 1]`, for the intersection over union. It has the dtype of `corners`."""
+    kept: View
+    """s64 `[rows, most]`: the indices of the first boxes that are kept, and then −1."""
+
+
+SortScanJob = Sort | Scan | Locate | Suppress
 Book = Callable[[MemoryDesc], View]
 """Allocates a job's temporary tensor in the scratchpad."""
 

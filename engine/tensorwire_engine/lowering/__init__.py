@@ -62,6 +62,7 @@ IMPLEMENTATIONS: Implementations = {
     "lrn": [Implementation("window", lrn.lrn)],
     "matmul": [Implementation("product", matmul.matmul)],
     "mse": [Implementation("sweep", mse.mse)],
+    "non_max_suppression": [Implementation("sort", ranking.non_max_suppression)],
     "pad": [Implementation("sweep", pad.pad)],
     "pooling": [Implementation("window", pooling.pooling)],
     "prelu": [Implementation("sweep", prelu.prelu)],

@@ -3,11 +3,12 @@ from __future__ import annotations
 import numpy as np
 
 from ..compiler.builder import Plan
-from ..compiler.expression import Expr, Type, apply, gather, largest, load, minimum, select, smallest
-from ..compiler.sort_scan import Sort
+from ..compiler.expression import Expr, Type, apply, gather, largest, load, minimum, parameter, select, smallest
+from ..compiler.sort_scan import Sort, Suppress
 from ..compiler.sweep import Store
 from ..core.dtypes import DType
-from ..core.memory import unblocked
+from ..core.memory import MemoryDesc, unblocked
+from ..primitives.kinds.non_max_suppression import NonMaxSuppression
 from ..primitives.kinds.ranking import Argmax, TopK
 from .gather import sum_back
 from .selection import Selection, lined_up, moved
@@ -43,6 +44,27 @@ def top_k(op: TopK, plan: Plan) -> None:
     index = load(origins, Type.WHOLE)
     value = gather(plan.unblocked(src), [index if other == axis else other for other in range(len(dims))], type)
     plan.sweep([Store(dst, value), plan.store("indices", index)])
+
+
+def non_max_suppression(op: NonMaxSuppression, plan: Plan) -> None:
+    (images, classes, count), most = plan.desc("src").dims, plan.desc("dst").dims[2]
+    rows = images * classes
+    if not rows * most:
+        return
+    keys, sorted_keys, order = (plan.scratch(MemoryDesc([images, classes, count], DType.S64)) for _ in range(3))
+    plan.sweep([Store(keys, -1 - _ascending_key(plan))])
+    plan.run(Sort(*(view.reshaped((rows, count)) for view in (keys, sorted_keys, order))))
+    index, candidates = load(order, Type.WHOLE), order
+    if op.score_threshold is not None:
+        score, candidates = gather(plan.unblocked(plan.view("src")), [0, 1, index]), keys
+        plan.sweep([Store(candidates, select(score > parameter(float(op.score_threshold)), index, -1))])
+    corners = plan.scratch(MemoryDesc([images, classes, count, 4], plan.real))
+    ranked = gather(plan.unblocked(plan.view("boxes")), [0, load(order.expanded(3), Type.WHOLE), 3])
+    thresholds, kept = plan.scratch(MemoryDesc([rows, 1], plan.real)), plan.scratch(MemoryDesc([rows, most], DType.S64))
+    plan.sweep([Store(corners, ranked)])
+    plan.sweep([Store(thresholds, parameter(op.iou_threshold))])
+    plan.run(Suppress(candidates.reshaped((rows, count)), corners.reshaped((rows, count, 4)), thresholds, kept))
+    plan.sweep([plan.store("dst", load(kept.reshaped((images, classes, most)), Type.WHOLE))])
 
 
 def _ascending_key(plan: Plan) -> Expr:

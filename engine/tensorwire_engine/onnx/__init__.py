@@ -8,10 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..core.errors import Unimplemented
-from .model import ComputeDType, Lowered, Model, blaming
+from .model import Model, blaming
+from .stages import ComputeDType, Lowered, Stage
 from .structure import Port
 
-__all__ = ["ComputeDType", "Lowered", "Model", "Port", "blaming", "load"]
+__all__ = ["ComputeDType", "Lowered", "Model", "Port", "Stage", "blaming", "load"]
 
 
 def load(path: str | os.PathLike[str], outputs: Sequence[str] | None = None) -> Model:

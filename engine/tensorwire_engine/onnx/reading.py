@@ -17,7 +17,8 @@ from ..core.errors import InvalidArguments, TensorwireError, brief
 from .expansion import expanded, graphs, opsets, schema_of
 from .folding import MOST_FOLDED
 from .model import Model
-from .operators import operator_for
+from .operators import COUNTERS, operator_for
+from .rewriting import rewritten
 from .structure import ELEMENT_TYPES, Graph, Node, Port
 from .support import check_support
 from .values import Value, known
@@ -33,8 +34,8 @@ _MALFORMED = (
 _POINTER = b"version https://git-lfs"
 _LITERALS = {"value_float": np.float32, "value_int": np.int64}
 _DTYPES = {dtype.numpy for dtype in DType}
-_COUNTING_OUTPUTS = ("Split", "BatchNormalization")
-"""Even their unused outputs matter: they give the number of parts, or mean training mode."""
+_COUNTING_OUTPUTS = ("Split", "BatchNormalization", "Loop", "Scan")
+"""Even their unused outputs matter: they give the number of parts or of carried values, or mean training mode."""
 
 
 def read(path: Path, outputs: Sequence[str] | None) -> Model:
@@ -69,8 +70,9 @@ class _Reader:
         constant = {*self._initializers, *(tensor.name for tensor in proto.initializer)}
         inputs = {info.name: self._port(info) for info in proto.input if info.name not in constant}
         graph = self._graph(proto, list(outputs), self._initializers)
-        _check_order(graph, inputs)
-        model = Model(graph, inputs, outputs, self._weights, check_support(graph, inputs, self._foreign))
+        _check_order(graph)
+        check_support(graph, self._foreign)
+        model = Model(graph, inputs, outputs, self._weights)
         model.try_out()
         return model
 
@@ -86,12 +88,11 @@ class _Reader:
         return arrays
 
     def _port(self, info: onnx.ValueInfoProto) -> Port:
-        tensor = info.type.tensor_type
-        if tensor.elem_type not in ELEMENT_TYPES:
-            kind = info.type.WhichOneof("value") or "untyped"
-            self._foreign[info.name] = _type_name(tensor.elem_type) if kind == "tensor_type" else f"of {kind}"
-        dims = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-        return Port(ELEMENT_TYPES.get(tensor.elem_type, DType.F32), dims)
+        port, type = _declared(info.type)
+        if type.tensor_type.elem_type not in ELEMENT_TYPES:
+            kind = type.WhichOneof("value") or "untyped"
+            self._foreign[info.name] = _type_name(type.tensor_type.elem_type) if kind == "tensor_type" else f"of {kind}"
+        return port
 
     def _graph(self, proto: onnx.GraphProto, outputs: Sequence[str], taken: Mapping[str, Array]) -> Graph:
         """Converts a graph, and drops the nodes and constants that `outputs` do not need."""
@@ -103,12 +104,15 @@ class _Reader:
                 computing.append(node)
             else:
                 arrays[node.output[0]] = array
-        needed, nodes = set(outputs), []
+        needed, nodes = set(outputs), list[Node]()
         for node in reversed(computing):
             if not needed.isdisjoint(node.output):
-                nodes.append(self._node(node, needed))
-                needed.update(nodes[-1].reads())
-        return Graph(nodes[::-1], {name: self._value(name, arrays[name]) for name in arrays if name in needed}, outputs)
+                own = self._node(node, needed)
+                needed.update(own.reads)
+                nodes += reversed(rewritten(own))
+        constants = {name: self._value(name, arrays[name]) for name in arrays if name in needed}
+        inputs = [info.name for info in proto.input if info.name not in arrays]
+        return Graph(nodes[::-1], constants, inputs, outputs, [_declared(info.type)[0] for info in proto.output])
 
     def _constant(self, node: onnx.NodeProto, arrays: Mapping[str, Array]) -> Array | None:
         if node.op_type == "Constant":
@@ -137,12 +141,12 @@ class _Reader:
         op_type = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
         schema = schema_of(proto, self._opsets)
         version = schema.since_version if schema else 0
-        operator = operator_for(op_type, version)
+        operators = [own for own in (operator_for(op_type, version), COUNTERS.get(op_type)) if own]
         attributes = {attribute.name: self._attribute(proto, attribute) for attribute in proto.attribute}
         for name, declared in schema.attributes.items() if schema else ():
-            if operator and declared.default_value.type:
+            if operators and declared.default_value.type:
                 default = self._attribute(proto, declared.default_value)
-                if name in operator.parameters:
+                if any(name in own.parameters for own in operators):
                     attributes.setdefault(name, default)
                 elif attributes.get(name) == default:
                     del attributes[name]
@@ -215,6 +219,17 @@ def _refuse_pointer(data: bytes, what: str) -> None:
         raise InvalidArguments(f"{what} is a Git LFS pointer, and not the file itself: run `git lfs pull`")
 
 
+def _declared(type: onnx.TypeProto) -> tuple[Port, onnx.TypeProto]:
+    """The port, and the type inside its optional and its sequence."""
+    if is_optional := type.HasField("optional_type"):
+        type = type.optional_type.elem_type
+    if is_sequence := type.HasField("sequence_type"):
+        type = type.sequence_type.elem_type
+    tensor = type.tensor_type
+    dims = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Port(ELEMENT_TYPES.get(tensor.elem_type, DType.F32), dims, is_sequence, is_optional), type
+
+
 def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str:
     return int(dim.dim_value) if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or "?"
 
@@ -223,10 +238,12 @@ def _type_name(number: int) -> str:
     return str(TensorProto.DataType.Name(number)).lower()
 
 
-def _check_order(graph: Graph, inputs: Iterable[str]) -> None:
-    made = {"", *inputs, *graph.constants}
+def _check_order(graph: Graph, around: Iterable[str] = ()) -> None:
+    made = {"", *around, *graph.inputs, *graph.constants}
     for node in (*graph.nodes, None):
         for name in node.inputs if node else graph.outputs:
             if name not in made:
                 raise InvalidArguments(f"the model is malformed: {brief(name)} is read before any node writes it")
+        for subgraph in node.subgraphs if node else ():
+            _check_order(subgraph, made.intersection(subgraph.captured))
         made.update(node.outputs if node else ())

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..core.dtypes import DType
-from ..core.errors import InvalidArguments
+from ..core.errors import InvalidArguments, brief
 from .values import Value
 
 ELEMENT_TYPES = {
@@ -23,6 +24,10 @@ class Port(NamedTuple):
     dtype: DType
     dims: tuple[int | str, ...] | None
     """A size that varies is its name, or "?" if it has none. None if even the rank is open."""
+    is_sequence: bool = False
+    """Whether it is a list of such tensors."""
+    is_optional: bool = False
+    """Whether it may be None."""
 
     def _check(self, dims: Sequence[int]) -> None:
         if self.dims is not None and (
@@ -32,7 +37,7 @@ class Port(NamedTuple):
             raise InvalidArguments(f"the model takes dims {list(self.dims)}, got {list(dims)}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Node:
     op_type: str
     """With its domain in front, unless that is ONNX's own."""
@@ -45,28 +50,38 @@ class Node:
     version: int
     """The opset in which its operator last changed, or 0 if ONNX knows none."""
 
-    @property
-    def branches(self) -> list[Graph]:
+    @cached_property
+    def subgraphs(self) -> list[Graph]:
         return [graph for graph in self.attributes.values() if isinstance(graph, Graph)]
 
-    def reads(self) -> Iterator[str]:
-        """Its inputs, and what its branches may take from around them."""
-        yield from filter(None, self.inputs)
-        for branch in self.branches:
-            yield from branch.outputs
-            for node in branch.nodes:
-                yield from node.reads()
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        """Its inputs, and what its subgraphs take from around them."""
+        return (*filter(None, self.inputs), *(name for graph in self.subgraphs for name in graph.captured))
+
+    def __str__(self) -> str:
+        return f"{self.op_type} {brief(self.name or self.outputs[-1])}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     nodes: Sequence[Node]
     constants: Mapping[str, Value]
+    inputs: Sequence[str]
     outputs: Sequence[str]
+    output_ports: Sequence[Port] = ()
+    """As a subgraph declares them."""
+
+    @cached_property
+    def captured(self) -> list[str]:
+        """The values that it takes from the graphs around it."""
+        own = {*self.inputs, *self.constants, *(name for node in self.nodes for name in node.outputs)}
+        read = dict.fromkeys([*(name for node in self.nodes for name in node.reads), *self.outputs])
+        return [name for name in read if name not in own]
 
     def all_nodes(self) -> Iterator[Node]:
-        """In order, with those of a node's branches before it."""
+        """In order, with those of a node's subgraphs before it."""
         for node in self.nodes:
-            for branch in node.branches:
-                yield from branch.all_nodes()
+            for graph in node.subgraphs:
+                yield from graph.all_nodes()
             yield node

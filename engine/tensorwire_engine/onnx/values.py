@@ -9,10 +9,11 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,17 +49,35 @@ class _Call:
     serial: int = field(default_factory=itertools.count().__next__)
 
 
-_CHECKS: ContextVar[list[_Call]] = ContextVar("checks")
+Draw = Callable[[np.random.Generator], Array]
+"""Gives a random operator's result. The host draws it at each call, and passes it to the program as an input."""
+
+
+class Effects(NamedTuple):
+    """What operators add to a program besides their results."""
+
+    checks: list[_Call]
+    """The `check` ops, which have no result by which `Writer` could find them."""
+    draws: dict[str, Draw]
+    """By the name of the program's input."""
+
+
+_EFFECTS: ContextVar[Effects] = ContextVar("effects")
 
 
 @contextmanager
-def collecting_checks() -> Iterator[list[_Call]]:
-    """Collects the `check` ops, which have no result by which `Writer` could find them."""
-    token = _CHECKS.set([])
+def collecting_effects() -> Iterator[Effects]:
+    token = _EFFECTS.set(Effects([], {}))
     try:
-        yield _CHECKS.get()
+        yield _EFFECTS.get()
     finally:
-        _CHECKS.reset(token)
+        _EFFECTS.reset(token)
+
+
+def drawn(desc: MemoryDesc, draw: Draw) -> Value:
+    draws = _EFFECTS.get().draws
+    draws[name := f"r{len(draws)}"] = draw
+    return Value(desc, name=name)
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -97,7 +116,7 @@ class Value:
         operation = resolve_json(descriptor.to_json(), {argument: value.desc for argument, value in args.items()})
         if isinstance(descriptor, Check):
             if args["src"].known is None:
-                _CHECKS.get().append(_Call(operation, args))
+                _EFFECTS.get().checks.append(_Call(operation, args))
             elif not args["src"].known.all():
                 raise InvalidArguments(descriptor.message)
             return {}
@@ -113,7 +132,7 @@ class Value:
         return {name: Value(operation.arguments[name].desc, call=call, result=name) for name in operation.outputs}
 
     def _dropout_arguments(self, probability: Any) -> Mapping[str, Any]:
-        raise AssertionError("an imported model draws nothing")
+        raise AssertionError("an imported model has no dropout")
 
     def _before_reshape(self) -> Value | None:
         return self.call.args["src"] if self.call and self.call.operation.descriptor.kind == "reshape" else None
@@ -127,7 +146,17 @@ class Value:
 
 def known(values: ArrayLike, dtype: DType | None = None) -> Value:
     array = np.asarray(values) if dtype is None else convert(np.asarray(values), dtype)
-    return Value(MemoryDesc(array.shape, DType(array.dtype.name)), array)
+    return Value(desc_of(array), array)
+
+
+def desc_of(tensor: Any) -> MemoryDesc:
+    """Of an array, or of anything that has a `desc`."""
+    return _row_major(tensor.shape, tensor.dtype) if isinstance(tensor, np.ndarray) else tensor.desc
+
+
+@lru_cache(4096)
+def _row_major(dims: Dims, dtype: np.dtype[Any]) -> MemoryDesc:
+    return MemoryDesc(dims, dtype.name)
 
 
 def _as_rows(args: Mapping[str, Value], dims: Dims) -> dict[str, Value] | None:

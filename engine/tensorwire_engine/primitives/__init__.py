@@ -23,6 +23,7 @@ from .kinds.gather import Embedding, Gather, Scatter
 from .kinds.lrn import LRN
 from .kinds.matmul import Matmul
 from .kinds.mse import MSE
+from .kinds.non_max_suppression import NonMaxSuppression
 from .kinds.normalization import GroupNormalization, LayerNormalization
 from .kinds.pad import Pad
 from .kinds.pooling import Pooling
@@ -70,6 +71,7 @@ __all__ = [
     "Iota",
     "LayerNormalization",
     "Matmul",
+    "NonMaxSuppression",
     "PReLU",
     "Pad",
     "Pooling",

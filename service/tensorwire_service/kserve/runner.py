@@ -146,7 +146,7 @@ class Runner:
 
     async def _run(self, prepared: Prepared, arrays: Arrays, wanted: Collection[str]) -> dict[str, Array]:
         program, build = prepared
-        session, (_, inputs, _, outputs, _) = self._session, program.lowered
+        session, inputs, outputs = self._session, program.lowered.inputs, program.lowered.outputs
         request = Request.model_construct(
             inputs=tuple(Input.model_construct(name=argument) for argument in inputs),
             ops=(program.op,),

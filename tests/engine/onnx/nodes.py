@@ -8,6 +8,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import tensorwire as tw
+from tensorwire_engine.onnx.operators.random import is_random
 
 
 def cases():
@@ -15,8 +16,24 @@ def cases():
         return load_model_tests(kind="node")
 
 
-def _arrays(values):
-    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
+def _arrays(value):
+    """A list stands for several values, or for a sequence."""
+    if isinstance(value, list | tuple):
+        return list(map(_arrays, value))
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
+
+
+def _assert_similar(expected, got, case):
+    if isinstance(expected, list):
+        assert isinstance(got, list) and len(got) == len(expected)
+        for pair in zip(expected, got, strict=True):
+            _assert_similar(*pair, case)
+    elif any(map(is_random, case.model.graph.node)):  # no runtime draws the same numbers
+        assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    else:
+        Runner.assert_similar_outputs([expected], [got], case.rtol, case.atol)
 
 
 def run(session, chosen, folder):
@@ -27,8 +44,7 @@ def run(session, chosen, folder):
         try:
             model = session.load_onnx(folder / "model.onnx")
             for inputs, expected in case.data_sets:
-                outputs = session.fetch(*model(*_arrays(inputs)).values())
-                Runner.assert_similar_outputs(_arrays(expected), outputs, case.rtol, case.atol)
+                _assert_similar(_arrays(expected), _arrays(list(model(*_arrays(inputs)).values())), case)
             passed.append(case.name)
         except tw.Unimplemented:
             refused.append(case.name)

@@ -45,7 +45,7 @@ def with_external_data(path, location):
 
 def test_inputs_go_in_order_by_name_or_as_tensors(session, path):
     model = session.load_onnx(saved(path, LINEAR, **WEIGHTS))
-    assert dict(model.inputs) == {"x": ("f32", ("batch", 100))} and model.outputs["y"].dims == ("batch", 50)
+    assert model.inputs["x"][:2] == ("f32", ("batch", 100)) and model.outputs["y"].dims == ("batch", 50)
     fortran = np.asfortranarray(X).astype(">f8")
     for outputs in (model(X), model(x=X.tolist()), model({"x": fortran}), model(session.upload(X))):
         assert_close(outputs["y"], Y)
@@ -115,25 +115,24 @@ def test_an_input_may_decide_dims_and_branches(session, path):
 
 
 def test_all_that_is_unsupported_is_listed_at_once(session, path):
-    text = """(float[n, 4] x, int16[n] short, int64[n, 4] mask) => (float[] y, float[] z, int16[] d, int64[] r) {
-        y = Relu(x)  a = Acos(x)  b = Acos(a)  c = acme.Magic(b)  z = ScatterElements <reduction = "mul"> (c, mask, x)
-        d = Neg(short)  total = ReduceSum <keepdims = 0> (mask)  r = Range(total, total, total)  unused = Asin(x)
+    text = """(float[n, 4] x, int16[n] short) => (float[] y, float[] z, int16[] d) {
+        y = Relu(x)  a = acme.Spell(x)  b = acme.Spell(a)  c = acme.Magic(b)  z = LRN <size = 2> (c)
+        d = Neg(short)  unused = acme.Trick(x)
     }"""
     with pytest.raises(tw.Unimplemented) as refusal:
         session.load_onnx(saved(path, text))
     assert refusal.value.detail.partition("supported: ")[2].split("; ") == [
         "'d', which is int16",
         "'short', which is int16",
-        "Acos (2 nodes)",
+        "LRN with size = 2",
         "Neg on int16",
-        "Range whose result's dims depend on the elements of 'mask'",
-        "ScatterElements with reduction = 'mul'",
         "acme.Magic",
+        "acme.Spell (2 nodes)",
     ]
 
 
 def test_outputs_that_are_left_out_need_no_support(session, path):
-    saved(path, "(float[n] x) => (float[n] y, float[n] z) { y = Relu(x) z = Acos(y) }")
+    saved(path, "(float[n] x) => (float[n] y, float[n] z) { y = Relu(x) z = acme.Magic(y) }")
     assert session.load_onnx(path, outputs=["y"])([-1, 2])["y"].numpy().tolist() == [0, 2]
     with pytest.raises(tw.InvalidArguments, match=r"some of \['y', 'z'\]"):
         session.load_onnx(path, outputs=["w"])

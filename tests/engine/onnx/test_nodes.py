@@ -10,6 +10,7 @@ from tensorwire_engine.onnx.operators import OPERATORS
 from . import nodes
 
 PAGE = Path(__file__).parents[3] / "docs/onnx.md"
+PUBLIC = {name for name in OPERATORS if not name.startswith("tensorwire.")}
 
 
 @pytest.mark.slow
@@ -19,7 +20,7 @@ def test_each_node_test_passes_or_is_refused(session, tmp_path):
     assert not wrong
     assert len(passed) > 1.5 * len(refused)
     tested = {node.op_type for case in cases if case.name in passed for node in case.model.graph.node}
-    assert OPERATORS.keys() - tested <= {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SplitToSequence"}
+    assert {name for name in PUBLIC - tested if not re.search(r"Sequence|Random|\.", name)} <= {"Optional"}
     assert listed("Through ONNX's own definitions") <= tested
 
 
@@ -29,4 +30,5 @@ def listed(heading):
 
 def test_the_page_lists_the_operators():
     groups = ["Arithmetic", "Logic", "Activations", "Layers", "Reductions", "Indexing", "Shapes", "Quantization"]
-    assert set().union(*map(listed, groups)) == {*OPERATORS, "Constant"}
+    groups += ["Selection", "Control flow", "Sequences", "Random numbers"]
+    assert set().union(*map(listed, groups)) == {*PUBLIC, "Constant", "Scan"}

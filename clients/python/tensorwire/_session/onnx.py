@@ -9,13 +9,15 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorwire_engine import onnx
-from tensorwire_engine.core.dtypes import Array, convert
+from tensorwire_engine.core.dtypes import Array, DType, convert
 from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.onnx import ComputeDType, Model, Port
-from tensorwire_engine.primitives.contract.operation import resolve
+from tensorwire_engine.onnx import ComputeDType, Lowered, Model, Port, Stage
+from tensorwire_engine.primitives.contract.operation import Operation, resolve
 from tensorwire_engine.programs.model import Program
 
 from .._core.bound import BoundProgram
@@ -24,15 +26,21 @@ from .._core.session import SessionCore
 from .._core.tensor import Tensor
 from .._io.arrays import as_argument, as_array
 from .._io.chunks import PIECE_BYTES
+from .._requests.batch import Reference
 from .._transport.effects import Blocking, Steps
 
 _PROGRAMS_KEPT = 256
 
 
 class _Built(NamedTuple):
-    program: BoundProgram
-    inputs: Mapping[str, str]
-    outputs: Mapping[str, str]
+    """A stage's program on the server. A stage that computes nothing has no `operation` and no `reference`."""
+
+    lowered: Lowered
+    operation: Operation | None
+    reference: Reference | None
+    constants: Mapping[str, Tensor[Any]]
+    programs: dict[tuple[str, ...], BoundProgram]
+    """By the arguments that a call gives as small arrays."""
 
 
 def load(
@@ -66,28 +74,20 @@ class OnnxModel(Handle[Mode]):
 
     @io
     def __call__(self, /, *ordered: Any, **named: Any) -> Steps[dict[str, Tensor[Mode]]]:
-        """Queues one run on arrays or tensors, and gives the outputs by name. New dims first build their program."""
+        """Queues one run on arrays or tensors, and gives the outputs by name. New dims first build their program.
+
+        If the model's dims or branches depend on what it computes, the call waits for those values.
+        """
         given = self._by_name(ordered, named)
         for name in self._model.deciding:
             if isinstance(given[name], Tensor):
                 (given[name],) = yield from self._queue.fetch([self._session._own(given[name])._slot])
-        given = {name: self._checked(name, value) for name, value in given.items()}
-        dims = {name: tuple(value.shape) for name, value in given.items()}
-        small = frozenset(name for name, value in given.items() if _is_small_array(value))
-        key = self._model.key(dims, given), small
-        if (built := self._built.get(key)) is None:
-            built = self._built[key] = yield from self._build(dims, given, small)
-        if self._queue.has_full_batches:
-            yield from self._queue.send_full_batches()
-        tensors, arrays = {}, {}
-        for argument, name in built.inputs.items():
-            if name in small:
-                arrays[argument] = given[name]
-            else:
-                is_remote = isinstance(given[name], Tensor)
-                tensors[argument] = given[name] if is_remote else (yield from self._upload(given[name]))
-        results = built.program.queue(tensors, arrays).tensors
-        return {name: results[argument] for argument, name in built.outputs.items()}
+        call = self._model.call({name: self._checked(name, value) for name, value in given.items()})
+        for stage in call:
+            if (built := self._built.get(stage.key)) is None:
+                built = self._built[stage.key] = yield from self._build(stage)
+            stage.finish(built.lowered, (yield from self._run(stage, built)) if built.reference else {})
+        return call.outputs
 
     def __repr__(self) -> str:
         return f"<OnnxModel from {', '.join(self.inputs)} to {', '.join(self.outputs)}>"
@@ -104,25 +104,56 @@ class OnnxModel(Handle[Mode]):
         return given | named
 
     def _checked(self, name: str, value: Any) -> Any:
-        dtype = self.inputs[name].dtype
+        port = self.inputs[name]
         with onnx.blaming(name):
-            if not isinstance(value, Tensor):
-                array = as_array(value, dtype)
-                return convert(as_argument(array, MemoryDesc(array.shape, dtype)), dtype)
-            if self._session._own(value).desc != MemoryDesc(value.shape, dtype):
-                raise InvalidArguments(f"the model takes a row-major tensor of {dtype}, got {value.desc}")
+            if value is None and port.is_optional:
+                return None
+            if not port.is_sequence:
+                return self._as_input(value, port.dtype)
+            if not isinstance(value, list | tuple):
+                raise InvalidArguments(f"the model takes a list of tensors, got {brief(value)}")
+            return [self._as_input(own, port.dtype) for own in value]
+
+    def _as_input(self, value: Any, dtype: DType) -> Array | Tensor[Mode]:
+        if not isinstance(value, Tensor):
+            array = as_array(value, dtype)
+            return convert(as_argument(array, MemoryDesc(array.shape, dtype)), dtype)
+        if self._session._own(value).desc != MemoryDesc(value.shape, dtype):
+            raise InvalidArguments(f"the model takes a row-major tensor of {dtype}, got {value.desc}")
         return value
 
-    def _build(
-        self, dims: Mapping[str, tuple[int, ...]], given: Mapping[str, Array], small: frozenset[str]
-    ) -> Steps[_Built]:
-        lowered = yield Blocking(partial(self._model.lower, dims, given, self._compute_dtype))
+    def _build(self, stage: Stage) -> Steps[_Built]:
+        lowered = yield Blocking(partial(stage.lower, self._compute_dtype))
+        if lowered.is_empty:
+            return _Built(lowered, None, None, {}, {})
         constants = yield from self._uploaded_once(lowered.constants)
         operation = resolve(lowered.program)
         built = yield from self._session._built_for(operation)
-        arrays = [argument for argument, name in lowered.inputs.items() if name in small]
-        program = BoundProgram(self._session, operation, built.reference, constants, {}, arrays)
-        return _Built(program, lowered.inputs, lowered.outputs)
+        return _Built(lowered, operation, built.reference, constants, {})
+
+    def _run(self, stage: Stage, built: _Built) -> Steps[dict[str, Array | Tensor[Mode]]]:
+        """Queues a stage's program. Waits for it only if the next stage depends on its results' elements."""
+        given = stage.arguments(built.lowered, self._generator)
+        arrays = {argument: value for argument, value in given.items() if _is_small_array(value)}
+        if (program := built.programs.get(small := tuple(arrays))) is None:
+            assert built.operation and built.reference
+            program = BoundProgram(self._session, built.operation, built.reference, built.constants, {}, list(small))
+            built.programs[small] = program
+        if self._queue.has_full_batches:
+            yield from self._queue.send_full_batches()
+        tensors = {}
+        for argument, value in given.items():
+            if argument not in arrays:
+                tensors[argument] = value if isinstance(value, Tensor) else (yield from self._upload(value))
+        results = program.queue(tensors, arrays).tensors
+        if not (fetched := built.lowered.fetched):
+            return {**results}
+        values = yield from self._queue.fetch([results[argument]._slot for argument in fetched])
+        return {**results, **dict(zip(fetched, values, strict=True))}
+
+    def _generator(self) -> np.random.Generator:
+        randomness = self._session._randomness
+        return np.random.default_rng([randomness.seed, randomness.take()])
 
     def _uploaded_once(self, arrays: Mapping[str, Array]) -> Steps[dict[str, Tensor[Mode]]]:
         tensors = {}

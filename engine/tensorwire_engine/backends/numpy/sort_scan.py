@@ -13,10 +13,11 @@ from functools import partial
 import numpy as np
 
 from ...compiler.device import Buffers, Launch, PythonLaunch, Queue
-from ...compiler.sort_scan import Book, Locate, Scan, Sort, SortScanJob, views_of
+from ...compiler.sort_scan import Book, Locate, Scan, Sort, SortScanJob, Suppress, views_of
 from ...compiler.view import View
 from ...core.dtypes import Array, DType
 from ...core.memory import MemoryDesc
+from .suppression import suppress
 from .tiling import TILE_ELEMENTS, Tiling, filled
 
 _SHORTEST_PIECE = 256  # NumPy has a fixed cost for each line that it accumulates
@@ -42,6 +43,8 @@ def compile_sort_scan(job: SortScanJob, book: Book, run_tasks: RunTasks) -> Laun
             views += [book(MemoryDesc(dims, DType.S64)) for _ in range(2)]
         case Locate():
             work = _locate
+        case Suppress():
+            work = suppress
         case Scan():
             work = partial(_reduce_runs, _UFUNCS[job.combine]) if job.keys else _scan
             least = dims[1], min(dims[2], _NARROWEST_TILE)

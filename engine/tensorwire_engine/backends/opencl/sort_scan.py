@@ -1,4 +1,4 @@
-"""Fits sorts, scans and locates to kernels/merge.cl, scan.cl and locate.cl."""
+"""Fits the jobs of `compiler/sort_scan.py` to kernels/merge.cl, scan.cl, locate.cl and suppress.cl."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...compiler.sort_scan import Book, Locate, Scan, Sort, SortScanJob
+from ...compiler.sort_scan import Book, Locate, Scan, Sort, SortScanJob, Suppress
 from ...compiler.view import View
 from ...core.dtypes import DType
 from ...core.memory import MemoryDesc
@@ -34,6 +34,9 @@ def recipes(job: SortScanJob, book: Book) -> list[Recipe]:
             return list(_scan(job, book))
         case Locate():
             return [_recipe("locate", job, [*job.keys.dims, job.ends.dims[1]], job.keys.elements)]
+        case Suppress():
+            (rows, length), macros = job.candidates.dims, {"value_t": _SUMMED[job.corners.dtype]}
+            return [_recipe("suppress", job, [length, job.kept.dims[1]], rows * GROUP, macros)]
 
 
 class _Round(NamedTuple):

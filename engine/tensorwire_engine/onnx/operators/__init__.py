@@ -1,6 +1,21 @@
 """ONNX's operators, written with `programs.functions`."""
 
-from . import elementwise, indexing, layers, old_opsets, quantization, recurrent, reductions, resize, shapes, windows  # noqa: F401
-from .registry import OPERATORS, operator_for
+from . import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    layers,
+    old_opsets,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    selection,
+    sequences,
+    shapes,
+    windows,
+)
+from .registry import COUNTERS, COUNTING, OPERATORS, deciding_names, operator_for
 
-__all__ = ["OPERATORS", "operator_for"]
+__all__ = ["COUNTERS", "COUNTING", "OPERATORS", "deciding_names", "operator_for"]

@@ -1,7 +1,8 @@
 """Each ONNX operator is a Python function, whose signature says what the importer supports.
 
-- Positional parameters are the inputs. One that is not annotated as a `Value` must be known at import, and arrives as a
-  number, a list or an array. It also takes the attribute of its name, as older opsets have it.
+- Positional parameters are the inputs. One that is not annotated as a `Value` *decides* dims or a branch, and arrives
+  as a number, a list or an array. If the device computes it, the model is cut there: see `stages.py`. Such a parameter
+  also takes the attribute of its name, as older opsets have it.
 - Keyword parameters are the attributes, with ONNX's defaults. A `Literal` lists the supported values.
 - `version` is the opset in which the operator last changed, and `outputs` the number of the node's outputs.
 """
@@ -15,13 +16,15 @@ from types import UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ...core.dtypes import Array
-from ...core.errors import Unimplemented, brief
+from ...core.errors import brief
 from ..structure import Node
 from ..values import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ANY_NUMBER = 2**31
+COUNTING = " (its count)"
+"""Ends the `op_type` of a node that runs a `counter`."""
 
 
 class Operator:
@@ -33,7 +36,7 @@ class Operator:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
-    def obstacles(self, node: Node) -> Iterator[str]:
+    def unsupported_features(self, node: Node) -> Iterator[str]:
         """Describes each attribute and output of the node that is not supported."""
         for name, value in node.attributes.items():
             hint = self._hints.get(name)
@@ -42,14 +45,10 @@ class Operator:
         if len(node.outputs) > self._results:
             yield f"with {len(node.outputs)} outputs"
 
-    def deciding_inputs(self, node: Node) -> list[str]:
-        """The names of the inputs whose elements must be known at import."""
-        return [name for place, name in enumerate(node.inputs) if name and place in self._by_value]
-
     def __call__(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         args = [
-            _elements(name, value, self._by_value[place]) if place in self._by_value and value else value
-            for place, (name, value) in enumerate(zip(node.inputs, inputs, strict=True))
+            _elements(value, self._by_value[place]) if place in self._by_value and value else value
+            for place, value in enumerate(inputs)
         ]
         facts = {"version": node.version, "outputs": len(node.outputs)}
         results = self.function(*args, **node.attributes, **{k: v for k, v in facts.items() if k in self.parameters})
@@ -65,10 +64,11 @@ class Operator:
     @cached_property
     def _by_value(self) -> dict[int, Any]:
         hints = (self._hints.get(name, Value) for name, own in self.parameters.items() if own.kind < own.VAR_POSITIONAL)
-        return {place: hint for place, hint in enumerate(hints) if hint not in (Value, list[Value])}
+        return {place: hint for place, hint in enumerate(hints) if hint not in (Value, list[Value], Any)}
 
 
 OPERATORS: dict[str, Operator] = {}
+COUNTERS: dict[str, Operator] = {}
 _SUPERSEDED: dict[str, tuple[int, Operator]] = {}
 
 
@@ -88,14 +88,36 @@ def operator(*names: str, results: int = 1, before: int | None = None) -> Callab
     return register
 
 
+def counter(name: str) -> Callable[[Function], Function]:
+    """Registers the first half of an operator whose results have a size that depends on its inputs' elements.
+
+    The function takes the node's inputs and attributes. It returns that size, as a `Value`, and a list of the values
+    that the second half needs. The second half is the `operator` of the same name. It takes the size as an `int`, that
+    list, and the attributes that it names.
+    """
+
+    def register(function: Function) -> Function:
+        COUNTERS[name] = Operator(function, 2)
+        return function
+
+    return register
+
+
 def operator_for(op_type: str, version: int) -> Operator | None:
+    if op_type.endswith(COUNTING):
+        return COUNTERS[op_type.removesuffix(COUNTING)]
     before, older = _SUPERSEDED.get(op_type, (0, None))
     return older if version < before else OPERATORS.get(op_type)
 
 
-def _elements(name: str, value: Value, hint: Any) -> Any:
-    if value.known is None:
-        raise Unimplemented(f"{brief(name)} decides dims, but cannot be computed at import")
+def deciding_names(node: Node) -> list[str]:
+    """The node's inputs whose elements must be known before it is lowered."""
+    operator = operator_for(node.op_type, node.version)
+    return [name for place, name in enumerate(node.inputs) if name and operator and place in operator._by_value]
+
+
+def _elements(value: Value, hint: Any) -> Any:
+    assert value.known is not None
     if hint == Array:
         return value.known
     if get_origin(hint) is list:

@@ -1,21 +1,22 @@
-"""Operators that make or move elements, and the sequences that exporters split tensors into."""
+"""Operators that make or move elements."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from ...core.dtypes import Array, DType
-from ...core.errors import InvalidArguments, LimitExceeded
+from ...core.errors import InvalidArguments
+from ...core.layout import Dims
 from ...primitives import Iota
 from ...programs import functions as F
-from ..structure import ELEMENT_TYPES, Graph
+from ..structure import ELEMENT_TYPES
 from ..values import Value, known
 from .registry import ANY_NUMBER, operator
 
-_MOST_PARTS = 4096  # each is an op, and a request's dims may choose their number
 _PADDING = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
@@ -106,17 +107,23 @@ def _split(x: Value, split: list[int] | None = None, *, axis: int, outputs: int,
 def _slice(
     x: Value, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Value:
-    slices = [slice(None)] * len(x.dims)
+    return F.sliced(x, slices_of(x.dims, starts, ends, axes, steps))
+
+
+def slices_of(
+    dims: Dims, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None, steps: Sequence[int] | None
+) -> list[slice]:
+    slices = [slice(None)] * len(dims)
     for axis, start, end, step in zip(
         axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
     ):
-        size = x.dims[axis]
+        size = dims[axis]
         if step < 0 and end in (2**31 - 1, 2**63 - 1):  # ONNX Runtime reads these as "to the end", in either direction
             end = -size - 1
         taken = range(size)[max(start, -size) : end : step]  # Python would give nothing backwards from before the axis
         stop = None if taken.stop < 0 else taken.stop
         slices[axis] = slice(taken.start, stop, max(-size, min(step, size))) if taken else slice(0, 0)
-    return F.sliced(x, slices)
+    return slices
 
 
 @operator("Pad")
@@ -158,35 +165,3 @@ def _space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "
     blocks = F.reshape(x, [batch, channels, height // blocksize, blocksize, width // blocksize, blocksize])
     moved = F.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
     return F.reshape(moved, [batch, channels * blocksize**2, height // blocksize, width // blocksize])
-
-
-@operator("SequenceConstruct")
-def _sequence_construct(*xs: Value) -> list[Value]:
-    return list(xs)
-
-
-@operator("SplitToSequence")
-def _split_to_sequence(x: Value, split: Array | None = None, *, axis: int, keepdims: int) -> list[Value]:
-    if split is not None and split.ndim:
-        return F.split(x, split.tolist(), axis)
-    starts = range(0, x.dims[axis], 1 if split is None else int(split))
-    if len(starts) > _MOST_PARTS:
-        raise LimitExceeded(f"it makes at most {_MOST_PARTS:,} parts, got {len(starts):,}", limit=_MOST_PARTS)
-    parts = [F.slice_axis(x, axis, start, start + starts.step) for start in starts]
-    return parts if keepdims or split is not None else [F.squeeze(part, axis) for part in parts]
-
-
-@operator("SequenceAt")
-def _sequence_at(sequence: list[Value], position: int) -> Value:
-    return sequence[position]
-
-
-@operator("ConcatFromSequence")
-def _concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: int) -> Value:
-    return F.stack(sequence, axis) if new_axis else F.concat(sequence, axis)
-
-
-@operator("If", results=ANY_NUMBER)
-def _if(condition: bool, *, then_branch: Graph, else_branch: Graph) -> list[Graph]:
-    """Returns the chosen branch, which the importer evaluates in place of the node."""
-    return [then_branch if condition else else_branch]

@@ -4,6 +4,7 @@ A function that would change nothing may return its operand.
 """
 
 from .composite import bitwise_not, cosh, fmod, logarithm, rsqrt, shift_left, shift_right, sinh, tan, trunc_divide
+from .detection import nms, roi_align, roi_samples
 from .elementwise import (
     abs,
     acos,
@@ -137,6 +138,7 @@ from .reductions import (
     top_k,
     var,
 )
+from .selection import count_nonzero, flat_nonzero, nonzero, unique
 from .shapes import (
     broadcast_dims,
     broadcast_to,
@@ -178,17 +180,18 @@ __all__ = [
     "any", "apply", "argmax", "argmin", "as_floating", "asin", "asinh", "atan", "atan2", "atanh", "attention",
     "avg_pool", "axes_of", "axis_of", "batch_norm", "binary", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor",
     "broadcast_dims", "broadcast_to", "cast", "cast_wrapping", "ceil", "channel_shuffle", "clip", "concat", "conv",
-    "conv_integer", "conv_transpose", "convert", "cos", "cosh", "counting", "cross_entropy", "cumprod", "cumsum",
-    "detach", "digamma", "divide", "dropout", "eltwise", "elu", "embedding", "equal", "erf", "erfc", "exp", "expm1",
-    "flatten", "flip", "floating", "floor", "floor_divide", "fmod", "full_like", "gather", "gelu", "greater",
-    "greater_equal", "group_norm", "hardsigmoid", "hardswish", "index", "layer_norm", "leaky_relu", "less",
-    "less_equal", "lgamma", "linear", "local_response_norm", "log", "log1p", "log_softmax", "logarithm", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "max", "max_pool", "max_pool_indices", "maximum",
-    "mean", "min", "minimum", "mish", "mse_loss", "multiply", "negative", "norm", "not_equal", "one_hot", "pad",
-    "power", "prelu", "prod", "promoted", "put_along_axis", "rank_of", "reduction", "relu", "remainder", "require",
-    "reshape", "resize", "result_type", "rms_norm", "round", "rsqrt", "run", "running", "scatter", "scatter_mean",
-    "scattered", "searchsorted", "shift_left", "shift_right", "sigmoid", "sign", "silu", "sin", "sinh", "slice_axis",
-    "sliced", "softmax", "softplus", "split", "sqrt", "square", "squeeze", "stack", "subtract", "sum", "swapaxes",
-    "take_along_axis", "tan", "tanh", "tile", "top_k", "transpose", "tril", "triu", "trunc", "trunc_divide",
-    "unsqueeze", "var", "where", "widened", "with_rank", "wrapped",
+    "conv_integer", "conv_transpose", "convert", "cos", "cosh", "count_nonzero", "counting", "cross_entropy", "cumprod",
+    "cumsum", "detach", "digamma", "divide", "dropout", "eltwise", "elu", "embedding", "equal", "erf", "erfc", "exp",
+    "expm1", "flat_nonzero", "flatten", "flip", "floating", "floor", "floor_divide", "fmod", "full_like", "gather",
+    "gelu", "greater", "greater_equal", "group_norm", "hardsigmoid", "hardswish", "index", "layer_norm", "leaky_relu",
+    "less", "less_equal", "lgamma", "linear", "local_response_norm", "log", "log1p", "log_softmax", "logarithm",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "max", "max_pool",
+    "max_pool_indices", "maximum", "mean", "min", "minimum", "mish", "mse_loss", "multiply", "negative", "nms",
+    "nonzero", "norm", "not_equal", "one_hot", "pad", "power", "prelu", "prod", "promoted", "put_along_axis", "rank_of",
+    "reduction", "relu", "remainder", "require", "reshape", "resize", "result_type", "rms_norm", "roi_align",
+    "roi_samples", "round", "rsqrt", "run", "running", "scatter", "scatter_mean", "scattered", "searchsorted",
+    "shift_left", "shift_right", "sigmoid", "sign", "silu", "sin", "sinh", "slice_axis", "sliced", "softmax",
+    "softplus", "split", "sqrt", "square", "squeeze", "stack", "subtract", "sum", "swapaxes", "take_along_axis", "tan",
+    "tanh", "tile", "top_k", "transpose", "tril", "triu", "trunc", "trunc_divide", "unique", "unsqueeze", "var",
+    "where", "widened", "with_rank", "wrapped",
 ]  # fmt: skip
