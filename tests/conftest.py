@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from collections import Counter
 
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(items):
             if cases[item.function] not in sample.args:
                 item.add_marker(pytest.mark.exhaustive)
             cases[item.function] += 1
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking PyTorch's million objects again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

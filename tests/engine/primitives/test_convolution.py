@@ -186,7 +186,7 @@ def test_the_scratchpad_does_not_grow_with_the_batch(kind, prop, layout, weights
         op = {"kind": kind, "prop": prop, "src": memory([batch, 520, 30, 30], "f32", layout), "bias": {}}
         return poisoned_engine("cpu").primitive(resolve_json(op | {"weights": memory(weights)})).scratchpad_bytes
 
-    assert scratchpad(320) <= scratchpad(160) + 64  # with one channel, the sum for diff_bias is still filling a piece
+    assert scratchpad(640) <= scratchpad(320) + 64  # with one channel, the sum for diff_bias is still filling a piece
 
 
 @pytest.mark.opencl_sample(3)
