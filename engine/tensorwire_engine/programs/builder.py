@@ -41,6 +41,8 @@ class Builder:
 
     def __init__(self) -> None:
         self.inputs: dict[str, Symbol] = {}
+        self.region = 0
+        """The `recompute` number of the ops that are added next."""
         self._constants: list[str] = []
         self._updates: dict[str, str] = {}
         self._ops: list[ProgramOp] = []
@@ -75,7 +77,7 @@ class Builder:
                 if args[argument].name in self.inputs:
                     self._updates.setdefault(args[argument].name, args[argument].name)
         names |= {argument: symbol.name for argument, symbol in results.items()}
-        self._ops.append(ProgramOp.of(operation, names, detach))
+        self._ops.append(ProgramOp.of(operation, names, detach, self.region))
         return results
 
     def apply(self, primitive: Descriptor | Operation, /, **args: Symbol) -> Symbol:

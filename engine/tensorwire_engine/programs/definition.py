@@ -74,11 +74,14 @@ class ProgramOp(Model):
     """The value for each argument. After the op, the name of an `inout` argument stands for its new value."""
     detach: bool = False
     """No gradient passes through this op."""
+    recompute: Annotated[int, Field(ge=0, lt=2**31, strict=True)] = 0
+    """Gradient checkpointing. The ops with the same number above 0 form a region. Backward computes the values inside a
+    region again, so forward keeps only those that enter or leave it."""
 
     @classmethod
-    def of(cls, operation: Operation, args: dict[str, str], detach: bool) -> ProgramOp:
+    def of(cls, operation: Operation, args: dict[str, str], detach: bool, recompute: int) -> ProgramOp:
         """For names that are known to be valid."""
-        return cls._unchecked({"primitive": operation, "args": args, "detach": detach})
+        return cls._unchecked({"primitive": operation, "args": args, "detach": detach, "recompute": recompute})
 
 
 class Listing(tuple[ProgramOp, ...], Shared):
@@ -196,7 +199,11 @@ def _is_backward_of(backward: Descriptor, forward: Descriptor) -> bool:
 
 def _op_to_json(op: ProgramOp, primitive: object) -> dict[str, Any]:
     fields = {"primitive": primitive, "args": op.args}
-    return fields | {"detach": True} if op.detach else fields
+    if op.detach:
+        fields["detach"] = True
+    if op.recompute:
+        fields["recompute"] = op.recompute
+    return fields
 
 
 def _primitive_to_json(primitive: Operation | Descriptor | dict[str, Any] | int) -> object:

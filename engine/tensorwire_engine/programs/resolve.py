@@ -138,7 +138,9 @@ class _Resolver:
                 operation = self._add(op)
             except TensorwireError as error:
                 raise _in_program(error._in_op(index)) from None
-            self._ops.append(op if operation is op.primitive else ProgramOp.of(operation, op.args, op.detach))
+            self._ops.append(
+                op if operation is op.primitive else ProgramOp.of(operation, op.args, op.detach, op.recompute)
+            )
         return Listing(self._ops)
 
     def _add(self, op: ProgramOp) -> Operation:

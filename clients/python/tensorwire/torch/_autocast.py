@@ -86,12 +86,12 @@ def autocast(dtype: torch.dtype) -> Iterator[Casts]:
     ]
     with ExitStack() as stack:
         for owner, name, replacement in replacements:
-            stack.enter_context(patch.object(owner, name, _in_this_thread(replacement, getattr(owner, name))))
+            stack.enter_context(patch.object(owner, name, in_this_thread(replacement, getattr(owner, name))))
         with Casts(regions) as casts:
             yield casts
 
 
-def _in_this_thread(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def in_this_thread(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     thread = threading.get_ident()
     return lambda *args, **kwargs: (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
 

@@ -22,6 +22,7 @@ from .._core.scope import AnyTensor
 from ._aliases import refuse_shared_memory
 from ._autocast import Casts, autocast
 from ._calls import TreeSpec, take_apart
+from ._checkpointing import marking_regions
 from ._lowering import Lowering
 from ._patterns import rewrite
 from ._rules import DECOMPOSITIONS, RULES
@@ -191,6 +192,7 @@ class Export:
             export_settings(list(root.modules()), variant.modes),
             torch.set_grad_enabled(variant.trainable is not None),
             torch.autocast("cpu", enabled=False),
+            marking_regions(),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", r".*(_flat_weights|LeafSpec)")  # PyTorch warns about its own code

@@ -16,6 +16,7 @@ from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from tensorwire_engine.programs import functions
 
 from .._tracing.trace import Trace
+from ._checkpointing import region_of
 from ._dtypes import stored_as
 from ._repeats import Repeats
 from ._rules import ON_NUMBERS, RULES, is_assertion
@@ -67,6 +68,7 @@ class Lowering:
         self._results: list[Any] = graph.output_node().args[0]  # type: ignore[assignment]
         self.needed = _ancestors(graph, {graph.output_node(), *filter(is_assertion, graph.nodes)})
         self._nodes = [node for node in graph.nodes if node in self.needed and node.op == "call_function"]
+        self._regions = list(map(region_of, self._nodes))
         self._folded = set(known)
         for node in self._nodes:
             if node.target in _OF_DIMS or (_can_fold(node) and self._folded.issuperset(node.all_input_nodes)):
@@ -112,8 +114,10 @@ class Lowering:
         def apply_rule() -> Any:
             return _applied(node, map_arg(self._ruled[node].arguments, operand))
 
-        repeats = Repeats(cast(Trace, constants.session._scope))
-        for node in self._nodes:
+        trace = cast(Trace, constants.session._scope)
+        repeats = Repeats(trace)
+        for node, region in zip(self._nodes, self._regions, strict=True):
+            trace._builder.region = region
             try:
                 if ruled := self._ruled.get(node):
                     values[node] = repeats.apply(ruled.key, list(map(operand, ruled.operands)), apply_rule)
@@ -127,6 +131,7 @@ class Lowering:
                     values[node] = _conformed(RULES[_DRAWS[node.target]](like, None), node.meta["val"])
             except (Unimplemented, InvalidArguments) as error:
                 raise type(error)(f"{_named(node)}{_place(node)}: {error.detail}") from None
+        trace._builder.region = 0
         return list(map_arg([*self._results, *extra], operand))
 
 

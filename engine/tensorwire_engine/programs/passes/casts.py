@@ -30,7 +30,7 @@ def share_views_and_casts(graph: Graph) -> Graph:
         if is_view(node.op) or node.is_plain("reorder"):
             source, target = node.reads["src"], node.writes["dst"]
             is_copy = node.op.kind == "reorder" and source.desc == target.desc and not node.is_detached
-            key = (source, node.operation.key, node.rounds, node.is_detached)
+            key = (source, node.operation.key, node.rounds, node.is_detached, node.region)
             if (first := source if is_copy else known.setdefault(key, target)) is not target:
                 same[target] = first
                 continue

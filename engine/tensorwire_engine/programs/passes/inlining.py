@@ -70,6 +70,7 @@ class _Inliner:
         program, writer = self._program, self._writer
         for index, op in enumerate(program._ops):
             writer.origins, writer.is_detached = (f"ops[{index}]",), op.detach
+            writer.region = f"{op.recompute}" if op.recompute else ""
             operation: Operation = op.primitive
             roles = {argument: operation.arguments[argument].role for argument in op.args}
             given = {argument: self._values.get(name) for argument, name in op.args.items()}
@@ -164,7 +165,8 @@ class _Inliner:
         for node in nodes:
             origins = tuple(origin.replace("ops[", f"{place}.ops[", 1) for origin in node.origins)
             is_detached = node.is_detached or writer.is_detached
-            writer.nodes.append(substituted(node, values, origins=origins, is_detached=is_detached))
+            region = f"{place}.{node.region}" if node.region else writer.region
+            writer.nodes.append(substituted(node, values, origins=origins, is_detached=is_detached, region=region))
 
     def _results(self, op: ProgramOp, results: Mapping[str, Value]) -> dict[str, Value]:
         """Casts a nested program's results to their declared dtypes. If the op is detached, a copy stops gradients."""

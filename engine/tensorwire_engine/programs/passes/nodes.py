@@ -55,6 +55,8 @@ class Node:
     is_detached: bool = False
     rounds: bool = False
     """An explicit cast: its result must be rounded, so no later op may fuse with it and read the unrounded value."""
+    region: str = ""
+    """The region that backward recomputes it with, if any. Equal ops of different regions are never merged."""
 
     @property
     def op(self) -> Any:
@@ -107,11 +109,12 @@ class Writer:
         self.nodes: list[Node] = []
         self.origins: tuple[str, ...] = ()
         self.is_detached = False
-        self._conversions: dict[tuple[Value, MemoryDesc, bool], Value] = {}
+        self.region = ""
+        self._conversions: dict[tuple[Value, MemoryDesc, bool, str], Value] = {}
 
     def attribute_to(self, node: Node) -> None:
-        """The nodes that are added next take over this node's origins, and whether it is detached."""
-        self.origins, self.is_detached = node.origins, node.is_detached
+        """The nodes that are added next take over this node's origins and region, and whether it is detached."""
+        self.origins, self.is_detached, self.region = node.origins, node.is_detached, node.region
 
     def add(
         self, operation: Operation, reads: Mapping[str, Value], writes: Mapping[str, Value] = {}, rounds: bool = False
@@ -123,7 +126,7 @@ class Writer:
                 sources[name] = self.converted(reads[name], desc)
             if role != "input":
                 targets[name] = writes[name] if name in writes and writes[name].desc == desc else Value(desc)
-        self.nodes.append(Node(operation, sources, targets, self.origins, self.is_detached, rounds))
+        self.nodes.append(Node(operation, sources, targets, self.origins, self.is_detached, rounds, self.region))
         for name, value in writes.items():
             if value is not targets[name]:
                 self.copy(targets[name], value)
@@ -145,7 +148,7 @@ class Writer:
     def converted(self, value: Value, desc: MemoryDesc) -> Value:
         if value.desc == desc:
             return value
-        key = (value, desc, self.is_detached)
+        key = (value, desc, self.is_detached, self.region)
         if key not in self._conversions:
             self._conversions[key] = self.copy(value, Value(desc))
         return self._conversions[key]

@@ -27,7 +27,8 @@ def simplify(nodes: Sequence[Node]) -> list[Node]:
                 continue
             if target.desc.dtype is DType.F32 and source.desc.dtype in _EXACT_IN_F32:
                 narrow[target] = source
-        equal = node if is_result else known.setdefault((node.operation.key, node.rounds, *reads.values()), node)
+        key = node.operation.key, node.rounds, node.region, *reads.values()
+        equal = node if is_result else known.setdefault(key, node)
         if equal is node:
             writer.rebind(node, reads, node.writes)
         else:

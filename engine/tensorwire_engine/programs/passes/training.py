@@ -19,6 +19,7 @@ from .batch_norm import absorb_relus
 from .expansion import expand, has_expandable_attributes
 from .inlining import build_graph
 from .nodes import ArgumentSlot, Graph, Node, Training, Value, Writer, aligned, live_nodes, producers, revised, uses
+from .recomputation import recompute_regions
 from .views import is_view
 
 _gradient_of = lru_cache(1024)(differentiate)
@@ -41,7 +42,7 @@ def training_of(program: ProgramDefinition) -> Training:
 def _training_of(keyed: _Keyed) -> Training:
     program = keyed.program
     forward = _differentiable(build_graph(program, training_of), program)
-    backward = _backward(forward, program)
+    backward = recompute_regions(forward, _backward(forward, program))
     made = {value for node in backward.nodes for value in node.writes.values()} | set(backward.inputs.values())
     read = [value for value in (*uses(backward.nodes), *backward.results.values()) if value not in made]
 
