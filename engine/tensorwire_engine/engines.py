@@ -55,7 +55,8 @@ class Engines:
             if id not in self._by_name:
                 device = self._find(id).open()
                 implementations = for_host(IMPLEMENTATIONS) if id == "cpu" else IMPLEMENTATIONS
-                self._by_name[id] = Engine(id, device, implementations, self.limits)
+                host_pools = (own.pool for own in self._by_name.values() if own.device.is_host and device.is_host)
+                self._by_name[id] = Engine(id, device, implementations, self.limits, next(host_pools, None))
             self._by_name[name] = self._by_name[id]
             return self._by_name[id]
 

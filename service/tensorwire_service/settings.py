@@ -129,7 +129,7 @@ class Settings(BaseSettings):
     verbose: bool = Field(default=False, description="Log the implementation and the time of each primitive that runs.")
     cpu_threads: Count | None = Field(default=None, description="Threads of the cpu engine. Default: the usable cores.")
     memory_limit: DeviceMemory | None = Field(
-        default=None, description="The memory that each engine may use: 8GiB, or 80% of its device. Default: 90%."
+        default=None, description="The memory to use on each device: 8GiB, or 80% of the device's. Default: 90%."
     )
     session_memory_limit: MemoryBytes | None = Field(default=None, description="The memory that one session may use.")
     max_parked_bytes: Bytes = Field(default=128 * 2**30, description="The disk that one token's sessions may fill.")

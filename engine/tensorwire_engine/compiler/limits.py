@@ -25,7 +25,7 @@ class Limits:
 
     max_tensor_bytes: int = 16 * 2**30
     memory_limit: int | Percentage | None = None
-    """The limit for each engine. None means 90% of the device's memory."""
+    """The limit for each device. None means 90% of the device's memory."""
     session_memory_limit: int | None = None
     max_tensors: int = 2**18
     """Per session."""

@@ -43,11 +43,14 @@ _STREAM_THREADS = 2**16
 
 
 class Engine:
-    def __init__(self, id: str, device: Device, implementations: Implementations, limits: Limits) -> None:
+    def __init__(
+        self, id: str, device: Device, implementations: Implementations, limits: Limits, pool: Pool | None = None
+    ) -> None:
+        """`pool` is that of another engine whose device allocates from the same memory."""
         self.id = id
         self.device = device
         self.limits = limits
-        self.pool = Pool(device, limits.memory_limit_on(device.memory_bytes), self._diagnose)
+        self.pool = pool or Pool(device, limits.memory_limit_on(device.memory_bytes), self._diagnose)
         self._builders = FairWorkers(limits.max_builds, f"{id} build")
         self.cache = PrimitiveCache(limits.cache_capacity, self._builders)
         self.launch_budget = LaunchBudget(limits.max_built_launches, self.cache.evict)

@@ -42,7 +42,14 @@ LOSSES = {
         lambda output, labels: F.kl_div(output.log_softmax(1), targets(labels), reduction="batchmean")
     ),
     "mean, then sum": lambda _: lambda output, _: output.square().mean(0).sum(),
+    "sum, then mean": lambda _: lambda output, _: output.square().sum(0).mean(),
     "masked mean": lambda _: masked_mean,
+    "guarded against no labels": lambda _: lambda output, labels: F.cross_entropy(output, labels).nan_to_num(),
+    "times a reciprocal count": lambda _: (
+        lambda output, labels: (
+            F.cross_entropy(output, labels, reduction="sum") * (1 / torch.maximum((labels >= 0).sum(), torch.tensor(1)))
+        )
+    ),
     "composite": composite,
     "trained factor": lambda model: lambda output, _: model.bias[0].exp() * (output.square().mean() + 2),
 }
@@ -72,6 +79,32 @@ def test_losses(session, name):
     check(
         session, nn.Linear(4, 3), LOSSES[name], list(zip(x.split(sizes), labels.split(sizes), strict=True)), (x, labels)
     )
+
+
+def dice(output, labels):
+    predicted, wanted = output.sigmoid(), targets(labels)
+    return (1 - 2 * (predicted * wanted).sum(0) / (predicted + wanted).sum(0)).sum()
+
+
+MIXING = {
+    "Dice for each class": dice,
+    "Dice at a fixed batch size": lambda output, labels: dice(output[: len(output)], labels),
+    "root of a mean": lambda output, labels: F.mse_loss(output, targets(labels)).sqrt(),
+    "largest of each column": lambda output, _: output.max(0).values.sum(),
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_loss_that_mixes_samples_is_averaged_by_batch_size(session, name):
+    """That is the gradient of PyTorch's usual accumulation loop."""
+    model, loss, x, labels = nn.Linear(4, 3), MIXING[name], torch.randn(7, 4), torch.arange(7) % 3
+    parts = list(zip(x.split([5, 2]), labels.split([5, 2]), strict=True))
+    (expected,) = torch.autograd.grad(sum(loss(model(a), b) * len(a) / 7 for a, b in parts), model.weight)
+    before = model.weight.detach().clone()
+    trainer = trainer_for(session, model, loss, torch.optim.SGD(model.parameters(), 1), parts[0])
+    trainer.accumulate(*parts[0])
+    trainer.step(*parts[1])
+    assert_close(before - model.weight, expected, 1e-4)
 
 
 @pytest.mark.parametrize("is_counted", [False, True])

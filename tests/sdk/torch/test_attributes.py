@@ -1,6 +1,8 @@
 """Changes to the Python state that a model reads reach the server, and other changes cost no export."""
 
+import os
 import random
+import sys
 from argparse import Namespace
 from types import SimpleNamespace
 
@@ -15,7 +17,7 @@ from tests.sdk.torch.comparing import assert_close
 
 pytestmark = pytest.mark.slow
 
-OFFSET = 0.0
+OFFSET = BIAS = 0.0
 X = torch.tensor([[1.0, -2.0], [0.5, 3.0]])
 
 
@@ -55,6 +57,57 @@ def test_what_the_model_reads_is_followed(session, monkeypatch):
         assert_close(remote(X), model(X))
 
 
+class Settings:
+    gain = shift = 1.0
+    epoch = 0
+
+
+class Table:
+    def __getitem__(self, index):
+        return Settings.shift
+
+
+class Parent(nn.Module):
+    def forward(self, x):
+        return x + OFFSET
+
+
+class Child(Parent):
+    scale = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.settings, self.table, self.source = Settings, Table(), sys.modules[__name__]
+
+    @classmethod
+    def scaled(cls, x):
+        return x * cls.scale
+
+    def forward(self, x):
+        x = self.scaled(super().forward(x)) * self.settings.gain + self.table[0] + self.source.BIAS
+        return x + len(os.environ.get("TENSORWIRE_TEST_PADDING", ""))
+
+
+def test_members_of_classes_and_python_modules_are_followed(session, monkeypatch, exports):
+    model = Child()
+    remote = twt.load(session, model, X)
+    monkeypatch.setattr(Settings, "epoch", 1)
+    assert_close(remote(X), model(X))
+    assert len(exports) == 1
+    module = sys.modules[__name__]
+    for owner, name in (
+        (Settings, "gain"),
+        (Settings, "shift"),
+        (Child, "scale"),
+        (module, "OFFSET"),
+        (module, "BIAS"),
+    ):
+        monkeypatch.setattr(owner, name, 3.0)
+        assert_close(remote(X), model(X))
+    monkeypatch.setenv("TENSORWIRE_TEST_PADDING", "abc")
+    assert_close(remote(X), model(X))
+
+
 def test_other_changes_and_earlier_values_cost_no_export(session, exports):
     model = Scaled()
     remote = twt.load(session, model, X)
@@ -86,6 +139,7 @@ class Stateful(nn.Module):
     def __init__(self, body):
         super().__init__()
         self.body, self.count, self.total, self.generator = body, 0, torch.zeros(2), np.random.default_rng(0)
+        self.schedule = iter(range(100))
 
     def forward(self, x):
         return self.body(self, x)
@@ -100,6 +154,7 @@ def counting(self, x):
     ("body", "message"),
     [
         (counting, "changes count"),
+        (lambda self, x: x * next(self.schedule), "reads the iterator schedule"),
         (lambda self, x: x * random.random(), "draws from random"),
         (lambda self, x: x * np.random.rand(), "draws from numpy.random"),  # noqa: NPY002
         (lambda self, x: x * self.generator.random(), "draws from a Generator"),

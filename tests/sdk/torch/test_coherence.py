@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.checkpoint import checkpoint
 
 import tensorwire as tw
 import tensorwire.torch as twt
-from tensorwire.torch._mirrors import _CAN_GUARD
+from tensorwire.torch import _stale
 from tests.sdk.torch.comparing import assert_close, local_step, sgd, trainer_for
 from tests.sdk.torch.models import mlp, points
 
@@ -89,13 +90,21 @@ def test_every_kind_of_read_sees_the_trained_values(session):
         assert_close(*(read(*pair) for pair in twins.pairs), 1e-4)
 
 
-@pytest.mark.skipif(not _CAN_GUARD, reason="this PyTorch cannot guard a storage")
-def test_a_read_that_pytorch_does_not_announce_is_refused(session):
-    twins = Twins(session)
-    twins.step()
-    with pytest.raises(RuntimeError, match="newest values are on a tensorwire server"):
-        torch.as_tensor(twins.model[1].bias, dtype=torch.float64)
-    twins.check()
+@pytest.mark.parametrize("case", ["own storage", "shared storage", "as in PyTorch 2.11"])
+def test_a_read_that_pytorch_does_not_announce_is_refused(session, monkeypatch, case):
+    model = normed()
+    if case == "shared storage":
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
+    elif case != "own storage":
+        monkeypatch.setattr(_stale, "_CAN_UNBLOCK_STORAGE", False)
+    twins, view = Twins(session, model), model[1].bias.detach()[1:]
+    for _ in range(2):
+        twins.step()
+        for stale in (model[1].bias, view):
+            with pytest.raises(RuntimeError, match="newest values are on a tensorwire server"):
+                torch.as_tensor(stale, dtype=torch.float64)
+        twins.check()
+        assert_close(torch.as_tensor(view, dtype=torch.float64).float(), twins.twin[1].bias[1:], 1e-4)
 
 
 def clamp(model, _):
@@ -338,7 +347,16 @@ def test_a_result_refuses_a_gradient_and_otherwise_is_a_plain_tensor(session):
         (buffer := torch.zeros(3, 4))[:] = result
         return buffer
 
+    def added_to_a_view(result):
+        (buffer := torch.zeros(4, 4))[1:].add_(result)
+        return buffer
+
     for loss in (
+        lambda: checkpoint(torch.tanh, remote(x), use_reentrant=True) + x,  # a custom autograd.Function
+        lambda: torch.as_tensor(remote(x), dtype=torch.float64) + x,
+        lambda: torch.autograd.functional.jacobian(remote, X),
+        lambda: head(added_to_a_view(remote(X))),
+        lambda: head(torch.fft.fft(remote(X)).abs()),
         lambda: remote(x) + x,
         lambda: head(remote(X).T.T.tanh()),
         lambda: stored(remote(x)) * x,

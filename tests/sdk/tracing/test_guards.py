@@ -264,12 +264,40 @@ edit("itertools.count", lambda: itertools.count(2).__next__, lambda count: count
 edit("a queue that it pops", lambda: [3, 2], list.pop, id)
 edit("a log that it also reads", lambda: [0], lambda held: held.append(0) or len(held), id)
 edit("an enum's value", lambda: enum.Enum("E", {"A": [2]}), lambda e: e["A"].value[0], lambda e: e.A.value.insert(0, 3))
+edit("an attribute that NumPy reads", lambda: Plain(size=2), np.size, lambda held: setattr(held, "size", 3))
+edit(
+    "a special name in vars",
+    lambda: Plain(__gain__=2),
+    lambda p: max(vars(p).values()),
+    lambda p: vars(p).update(__gain__=3),
+)
 edit(
     "a cached object",
     lambda: functools.cache(Options),
     lambda held: held().gain,
     lambda held: set_gain(held()),
 )
+
+
+@change
+def hooks_of_an_enum(_):
+    held = Options()
+
+    class Level(enum.Enum):
+        LOW, HIGH = 2, 3
+
+        @classmethod
+        def _missing_(cls, value):
+            return cls(held.gain)
+
+    return lambda: Level("default").value, lambda: set_gain(held)
+
+
+@change
+def an_array_interface(_):
+    values = np.full(1, 2)
+    held = Plain(__array_interface__=values.__array_interface__)
+    return lambda: np.asarray(held)[0], lambda: values.fill(3)
 
 
 @change

@@ -81,7 +81,7 @@ INTROSPECTIVE_ATTRIBUTES = frozenset(
     | {"ag_frame", "cr_frame", "gi_frame", "tb_frame"}
 )
 """Code that uses one of these may read anything at all."""
-IMPLICIT_ATTRIBUTES = ("__wrapped__", "_make", "_member_map_", "_value_", "keys")
+IMPLICIT_ATTRIBUTES = ("__wrapped__", "_make", "_member_map_", "_missing_", "_value_", "fget", "keys")
 """Trusted code reads these from the objects that it is given."""
 
 _SDK = ("tensorwire.", "tensorwire_engine.")
@@ -122,6 +122,12 @@ def is_pure(value: object) -> bool:
     `print`.
     """
     return id(value) in _PURE
+
+
+def attributes_read_by(function: object) -> tuple[str, ...]:
+    """What a pure function may read from an argument: `np.size(x)` and `np.sum(x)` first try `x.size` and `x.sum`."""
+    is_numpy = isinstance(function, np.ufunc | type(np.sum))
+    return (function.__name__, "dtype", "shape") if is_numpy else ()  # type: ignore[attr-defined]
 
 
 def is_constant(value: object) -> bool:

@@ -213,7 +213,8 @@ class ReadTracker:
         if any(value is function for function in purity.REFLECTIVE_FUNCTIONS):
             self._use_every_attribute()
         elif purity.is_pure(value) or purity.is_constant(value):
-            pass
+            for name in purity.attributes_read_by(value):
+                self._use_attribute(name, ())
         elif kind in (BuiltinFunctionType, MethodWrapperType):
             self._visit_c_function(value, path)
         elif kind in _C_MEMBERS:
@@ -288,7 +289,9 @@ class ReadTracker:
 
         if kind is FunctionType and not purity.is_trusted(value):
             self._not_yet_run[id(value.__code__)].append(value)
-            self._add_c_attributes(value, path, ("__name__", "__qualname__", "__module__", "__doc__"))
+            self._add_c_attributes(
+                value, path, ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
+            )
         elif issubclass(kind, np.ndarray):
             if kind is not np.ndarray or value.dtype.hasobject:
                 self._distrust(path)
@@ -324,7 +327,10 @@ class ReadTracker:
             if name in _BOOKKEEPING or (is_sdk and name.startswith("_") and not is_special(name)):
                 continue
             binding = Binding(f"{path}.{name}", partial(attributes.get, name, ABSENT), partial(write, name))
-            self._add_attribute(name, binding, is_reflected=not (hides_from_reflection or is_special(name)))
+            is_machinery = is_special(name) and type(value) not in purity.SCALARS
+            self._add_attribute(name, binding, is_reflected=not (hides_from_reflection or is_machinery))
+            if name == "__array_interface__":  # NumPy reads memory through the address in it
+                self._distrust(path)
             if is_bag or (is_special(name) and (callable(value) or hasattr(type(value), "__get__"))):
                 self._follow(binding, ())  # syntax calls special methods without naming them
 

@@ -1,25 +1,27 @@
 """Guards an export against changes to the Python state that the model read while it was traced.
 
 That state is the attributes that were read from modules and from the objects that they lead to, and the closures,
-defaults and globals of the user's functions. Hooks are attributes of their modules.
+defaults and globals of the user's functions. Hooks are attributes of their modules. Reads from the user's classes and
+Python modules cannot be recorded, so every member of theirs that the user's code names is guarded.
 """
 
 from __future__ import annotations
 
-import dis
 import gc
+import io
 import os
 import random
+import sys
 import sysconfig
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from enum import Enum
-from functools import lru_cache, partial
-from itertools import pairwise, repeat
+from functools import cache, cached_property, partial
+from itertools import repeat
 from operator import is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -31,6 +33,8 @@ from torch.utils import _pytree as pytree
 
 from tensorwire_engine.core.errors import Unimplemented
 
+from .._tracing.bytecode import STORED, names_in
+from .._tracing.guards import is_special
 from ._export import Function
 from ._results import unmark
 from ._snapshot import HOOKS, REGISTRIES, Snapshot
@@ -47,6 +51,14 @@ _LIBRARIES = (
     "<frozen",
 )
 _IN_PLACE = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv")}
+_WRAPPERS = {
+    property: "fget",
+    cached_property: "func",
+    classmethod: "__func__",
+    staticmethod: "__func__",
+    type(cache(len)): "__wrapped__",
+}
+"""For each kind of decorated function, the attribute that holds the function."""
 _IMMUTABLE_TYPE = 1 << 8
 _MISSING = object()
 
@@ -215,6 +227,10 @@ class _Walk:
         self.seen: dict[int, tuple[int, object]] = {}
         self._on_object = on_object
         self._class_attributes: set[tuple[type, str]] = set()
+        self._namespaces: dict[int, dict[str, Any]] = {}
+        """The members of the user's classes and Python modules that were met."""
+        self._member_names = {"forward"}
+        """The attribute names in the user's functions that were met."""
         self._counters: list[tuple[str, Callable[[], object], object]] = []
         self._note_counter("draws from random", random.getstate)
         self._note_counter("draws from numpy.random", lambda: _generator_state(np.random))
@@ -225,11 +241,16 @@ class _Walk:
         return next((what for what, value, before in now if type(value) is type(before) and value != before), None)
 
     def attribute(self, owner: object, name: str) -> object:
+        return self.describe(type(owner)), self._attribute(owner, name)
+
+    def _attribute(self, owner: object, name: str) -> object:
         cls, own = type(owner), vars(owner)
         is_module = isinstance(owner, torch.nn.Module)
         if name == "__dict__":
             return None if is_module else self.describe(own)  # a module reads it to find its parameters
         if name in own:
+            if issubclass(type(own[name]), Iterator) and not issubclass(type(own[name]), io.IOBase):
+                self._note_counter(f"reads the iterator {name}", object)  # its position is hidden, so assume it moves
             return self.entry(own, name)
         if is_module and any(name in own[registry] for registry in REGISTRIES):
             return None
@@ -271,6 +292,14 @@ class _Walk:
             return self.describe(value.__func__), self.describe(value.__self__)
         if issubclass(cls, partial):
             return tuple(map(self.describe, (value.func, value.args, value.keywords)))
+        if cls in _WRAPPERS:
+            return cls, self.describe(getattr(value, _WRAPPERS[cls]))
+        if issubclass(cls, type):
+            own_classes = (own for own in value.__mro__ if _is_users_module(sys.modules.get(own.__module__)))
+            # `vars` gives a read-only proxy of a class's dict, and a snapshot needs the dict.
+            return id(value), *(self._members(gc.get_referents(vars(own))[0]) for own in own_classes)
+        if issubclass(cls, ModuleType) and _is_users_module(value):
+            return id(value), self._members(vars(value))
         if cls is SimpleNamespace:
             return cls, self.describe(vars(value))
         if issubclass(cls, random.Random | np.random.RandomState | np.random.Generator):
@@ -282,8 +311,7 @@ class _Walk:
                 self.containers.append(value)
                 return cls, *map(self.describe, gc.get_referents(value))
             self._on_object(value)
-            if isinstance(call := getattr(cls, "__call__", None), FunctionType) and not _is_library(call):  # noqa: B004
-                return cls, id(value), self.describe(call)
+            return id(value), self.describe(cls)
         return cls, id(value)
 
     def _captured_by(self, function: FunctionType) -> Iterator[object]:
@@ -295,11 +323,27 @@ class _Walk:
         if _is_library(function):
             return
         yield self.describe(function.__defaults__), self.describe(function.__kwdefaults__)
-        for name, attribute in _globals_read_by(function.__code__):
-            yield self.entry(function.__globals__, name)
-            holder = function.__globals__.get(name)
-            if attribute and isinstance(holder, ModuleType) and _is_users_module(holder):  # as in `config.ALPHA`
-                yield self.entry(vars(holder), attribute)
+        names = names_in(function.__code__)
+        variables, attributes = (
+            {name for name, chain in uses if chain is not STORED} for uses in (names.globals, names.attributes)
+        )
+        new, self._member_names = attributes - self._member_names, self._member_names | attributes
+        yield [self._entries_among(namespace, new) for namespace in list(self._namespaces.values())]
+        yield [self.entry(function.__globals__, name) for name in sorted(variables)]
+        yield [self.describe(sys.modules.get(name)) for name in sorted(names.imports)]
+        if not {"environ", "getenv"}.isdisjoint(variables | attributes):
+            yield self.describe(vars(os.environ)["_data"])
+
+    def _members(self, namespace: dict[str, Any]) -> object:
+        """Describes the members that the user's code names, and the special methods, which syntax calls unnamed."""
+        if id(namespace) in self._namespaces:
+            return None
+        self._namespaces[id(namespace)] = namespace
+        special = {name for name, own in namespace.items() if is_special(name) and type(own) is FunctionType}
+        return self._entries_among(namespace, self._member_names | special - {"__init__"})
+
+    def _entries_among(self, namespace: dict[str, Any], names: Iterable[str]) -> object:
+        return [(name, self.entry(namespace, name)) for name in sorted(namespace.keys() & names)]
 
     def _note_counter(self, what: str, read: Callable[[], object]) -> None:
         self._counters.append((what, read, read()))
@@ -321,19 +365,7 @@ def _is_library(function: FunctionType) -> bool:
     return function.__code__.co_filename.startswith(_LIBRARIES)
 
 
-def _is_users_module(module: ModuleType) -> bool:
-    return not (vars(module).get("__file__") or _LIBRARIES[0]).startswith(_LIBRARIES)
-
-
-@lru_cache(1024)
-def _globals_read_by(code: CodeType) -> tuple[tuple[str, str | None], ...]:
-    """Each name, with the attribute that is taken of it at once, if any."""
-    found = [
-        (load.argval, following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None)
-        for load, following in pairwise(dis.get_instructions(code))
-        if load.opname == "LOAD_GLOBAL"
-    ]
-    nested = (
-        own for constant in code.co_consts if isinstance(constant, CodeType) for own in _globals_read_by(constant)
-    )
-    return tuple(dict.fromkeys([*found, *nested]))
+def _is_users_module(module: ModuleType | None) -> bool:
+    """A notebook's `__main__` has no file, and neither have Python's built-in modules."""
+    members = vars(module) if module else {}
+    return members.get("__name__") == "__main__" or not (members.get("__file__") or "<frozen").startswith(_LIBRARIES)

@@ -11,12 +11,12 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from operator import mul
+from operator import getitem, mul
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_symbols, is_concrete_int
 
 from tensorwire_engine.programs import functions as F
 
@@ -33,6 +33,7 @@ _MEAN, _SUM = 1, 2
 """PyTorch's codes for `reduction`."""
 _SAME_VALUES = {"_to_copy", "alias", "clone", "expand", "squeeze", "unsqueeze", "view"}
 _REARRANGES = _SAME_VALUES | {"permute", "select", "slice"}
+_REDUCTIONS = {"amax", "amin", "linalg_vector_norm", "logsumexp", "max", "mean", "min", "prod", "std", "sum", "var"}
 _EPSILON = 1e-3
 """A smaller constant that is added to a count is taken as a guard against division by 0."""
 _ADDED, _PENALTY = "added", "penalty"
@@ -94,6 +95,8 @@ class LossTerms:
         name, args = _name(node), node.args
         if name in _SAME_VALUES and _is_scalar(args[0]):
             return self._split(args[0])
+        if name == "where" and _tests_for_non_finite(args[0]) and args[1] not in self._of_weights:
+            return self._split(args[2])  # as in `nan_to_num`, for a micro-batch with no label
         if name == "neg":
             return self._scaled(self._split(args[0]), -1)
         if name in ("add", "sub"):
@@ -103,6 +106,8 @@ class LossTerms:
             for term, factor in (args, args[::-1]):
                 if self._is_coefficient(factor):
                     return self._product(node, term, factor)
+                if (divisor := _inverted(factor)) is not None:
+                    return self._quotient(node, term, divisor)
         elif name == "div" and not node.kwargs.get("rounding_mode"):
             return self._quotient(node, *args)
         elif name in ("mean", "sum"):
@@ -123,7 +128,7 @@ class LossTerms:
             return self._divided(terms, divisor)
         if self._is_coefficient(divisor):
             return self._with_coefficient(node, dividend, divisor, F.divide)
-        count = _without_floor(divisor)
+        count = self._without_floor(divisor)
         if count not in self._of_weights and self._is_count(count) and _are_sums(terms := self._split(dividend)):
             return self._divided(terms, count)
         return [self._by_batch_size(node)]
@@ -133,6 +138,8 @@ class LossTerms:
         is_mean = _name(node) == "mean"
         if _name(operand) == "cat" and all(map(_is_scalar, parts := operand.args[0])):  # `torch.stack(losses)`
             return self._scaled([term for own in parts for term in self._split(own)], 1 / len(parts) if is_mean else 1)
+        if self._is_sum_over_batch(operand):
+            return [_Term(self._scalar(node), None, _ADDED)]
         if self._is_pooled(operand):
             return self._split(operand) if _is_scalar(operand) else [self._by_batch_size(node)]
         return [self._by_size(node, operand) if is_mean else _Term(self._scalar(node), None, _ADDED)]
@@ -218,6 +225,16 @@ class LossTerms:
         is_linear = _name(value) in {*_SAME_VALUES, "mul"} and len(batch_operands) == 1
         return is_linear and self._is_count(batch_operands[0])
 
+    def _without_floor(self, count: Any) -> Any:
+        """The count in `count.clamp(min=1)`, `torch.maximum(count, one)` or `count + 1e-8`."""
+        name, operands = _name(count), _operands(count)
+        is_clamped = name in ("clamp", "clamp_min") and operands.get("max") is None
+        is_clamped |= name == "maximum" and operands["other"] not in self._of_batch
+        is_shifted = name == "add" and isinstance(operands["other"], float) and 0 < operands["other"] < _EPSILON
+        if is_clamped or is_shifted or name in _SAME_VALUES:
+            return self._without_floor(count.args[0])
+        return count
+
     def _is_fixed_count(self, number: float) -> bool:
         """Whether a number may have come from the batch size, which `len(x)` or a batch of one fixes in an export."""
         if self._batch is None or not is_concrete_int(size := _shape(self._batch)[0]):
@@ -229,23 +246,40 @@ class LossTerms:
         fixed = ([int(own) for own in _shape(node) if is_concrete_int(own)] for node in self._inputs)
         return any(round(number) in accumulate(sizes, mul) for sizes in fixed)
 
+    def _is_sum_over_batch(self, node: Node) -> bool:
+        """Whether the node is like `losses.sum(0)`, whose elements each add up over micro-batches."""
+        return _name(node) == "sum" and self._reduces_batch(node) and not self._is_pooled(node.all_input_nodes[0])
+
+    def _reduces_batch(self, node: Node) -> bool:
+        """Where the export has fixed the batch size, the batch is taken to be axis 0."""
+        if _name(node) not in _REDUCTIONS or _is_pointwise(node):
+            return False
+        shape, axes = _shape(node.args[0]), _operands(node).get("dim")
+        if not shape or axes in (None, []):
+            return True
+        axes = [axis % len(shape) for axis in ([axes] if isinstance(axes, int) else axes)]
+        size = _shape(self._batch)[0] if self._batch else 1
+        if is_concrete_int(size):
+            return 0 in axes and is_concrete_int(shape[0]) and int(shape[0]) == int(size)
+        return not free_symbols(size).isdisjoint(free_symbols([shape[axis] for axis in axes]))
+
     def _is_pooled(self, node: Node) -> bool:
-        """Whether the elementwise operators that lead to this node have already averaged over the batch."""
+        """Whether the node's elements already mix the samples of the batch, as a Dice score for each class does."""
+        if self._batch and has_free_symbols(_shape(self._batch)[0]) and not has_free_symbols(_shape(node)):
+            return True
         pending, seen = [node], set()
         while pending:
             if (own := pending.pop()) in seen or own not in self._of_batch:
                 continue
             seen.add(own)
             name, operands = _name(own), _operands(own)
-            if _shape_of(own) is None or operands.get("reduction") in (_MEAN, _SUM):
+            if not isinstance(_value(own), torch.Tensor | tuple | list) or operands.get("reduction") in (_MEAN, _SUM):
                 return True
-            if name in ("mean", "sum"):
-                axes = [axis % max(len(_shape(own.args[0])), 1) for axis in operands.get("dim") or ()]
-                if not axes or (name == "mean" and 0 in axes):
-                    return True
-            elif name == "div" and isinstance(divisor := own.args[1], int | float) and self._is_fixed_count(divisor):
+            if self._reduces_batch(own):
                 return True
-            if name in ("mean", "sum") or name in _REARRANGES:
+            if name == "div" and isinstance(divisor := own.args[1], int | float) and self._is_fixed_count(divisor):
+                return True
+            if name in _REDUCTIONS or name in _REARRANGES or own.target is getitem:
                 pending.append(own.all_input_nodes[0])
             elif _is_pointwise(own):
                 pending += own.all_input_nodes
@@ -256,14 +290,17 @@ def _are_sums(terms: Sequence[_Term]) -> bool:
     return bool(terms) and all(term.key == _ADDED for term in terms)
 
 
-def _without_floor(count: Any) -> Any:
-    """The count in `count.clamp(min=1)` or `count + 1e-8`."""
-    name, operands = _name(count), _operands(count)
-    is_clamped = name in ("clamp", "clamp_min") and operands.get("max") is None
-    is_shifted = name == "add" and isinstance(operands["other"], float) and 0 < operands["other"] < _EPSILON
-    if is_clamped or is_shifted or name in _SAME_VALUES:
-        return _without_floor(count.args[0])
-    return count
+def _tests_for_non_finite(node: Any) -> bool:
+    return _name(node) in ("isnan", "isinf") or (_name(node) == "eq" and node.args[1] in (math.inf, -math.inf))
+
+
+def _inverted(node: Any) -> Any:
+    """The `x` in `1 / x`, or None."""
+    if not isinstance(node, Node):
+        return None
+    if _name(node) == "mul" and node.args[1] == 1:
+        return _inverted(node.args[0])
+    return node.args[0] if _name(node) == "reciprocal" else None
 
 
 def _source(node: Any) -> Any:

@@ -33,6 +33,7 @@ from .._session.session import Session
 from ._aliases import Span, Storage, find_aliases
 from ._dtypes import stored_as, to_torch
 from ._progress import progress
+from ._stale import block_reads
 from ._watching import access, observers_of, paused, unwatch, watch
 
 LOCK = threading.RLock()
@@ -41,11 +42,6 @@ LOCK = threading.RLock()
 _FETCHED_AT_ONCE = 64
 _QUIET_BYTES = 2**22
 """A smaller transfer shows no progress, whose display would take longer than the transfer."""
-_STALE = (
-    "this tensor's newest values are on a tensorwire server, and PyTorch does not announce this kind of read: "
-    "read weight.detach() in place of weight"
-)
-_CAN_GUARD = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")  # PyTorch 2.11 cannot lift a guard
 _UNREACHABLE = (
     "This tensor's newest values are on the server, and downloading them failed. If they are lost, the model's "
     "load_state_dict can still overwrite them."
@@ -93,6 +89,7 @@ class Mirror:
         self._digest: bytes | None = None
         """Of the local values at this revision, if it has been computed."""
         self._watched: list[weakref.ref[torch.Tensor]] = []
+        self._unblock: Callable[[], None] | None = None
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Mirror:
@@ -181,14 +178,14 @@ class Mirror:
         Clock.now += 1
 
     def _guard(self, is_stale: bool) -> None:
-        """Makes the few reads that skip `__torch_function__`, such as `torch.tensor(weight)`, raise on stale values."""
-        untyped = self.layout.storage.untyped
-        if not _CAN_GUARD or self.layout.span != (0, untyped.nbytes()):  # it would stop the storage's other users
-            return
-        if is_stale:
-            torch._C._set_storage_data_ptr_access_error_msg(untyped._cdata, _STALE)
-        else:
-            torch._C._clear_storage_data_ptr_access_error_msg(untyped._cdata)
+        """Blocks or unblocks the reads that no watch sees."""
+        if is_stale and not self._unblock:
+            with _plain_torch():
+                self._unblock = block_reads(self.layout.storage.untyped, self.layout.span, self._watched_tensors())
+        elif self._unblock and not is_stale:
+            with _plain_torch():
+                self._unblock()
+            self._unblock = None
 
     @contextmanager
     def _unguarded(self) -> Iterator[None]:

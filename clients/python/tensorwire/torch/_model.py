@@ -17,7 +17,7 @@ from ._calls import Call, example_call
 from ._export import Export, Function
 from ._mirrors import LOCK
 from ._queued import Queued
-from ._results import needs_gradient, without_gradient
+from ._results import refusing_gradients
 from ._uploaded import UploadedModel, copied_state
 
 Outputs = str | Sequence[str] | Callable[[Any], Any] | None
@@ -60,9 +60,8 @@ class RemoteModel:
                 export, queue = self._prepare(call)
                 queued = queue()
         results = queued.results(call)
-        is_trainable = model.is_trainable and not self._evaluates
-        if torch.is_grad_enabled() and (is_trainable or any(map(needs_gradient, call.originals))):
-            results = list(map(without_gradient, results))
+        if torch.is_grad_enabled():
+            results = refusing_gradients(results, call.originals, model.is_trainable and not self._evaluates)
         return export.structure.filled(iter(results))
 
     def state_dict(self) -> OrderedDict[str, Any]:

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 from tensorwire_engine.backends.numpy import sweeps
+from tensorwire_engine.compiler.limits import Limits
 from tensorwire_engine.compiler.scratch import SCRATCHPAD
+from tensorwire_engine.core.errors import OutOfMemory
 from tensorwire_engine.engines import Engines
 from tensorwire_engine.primitives import KINDS
 from tensorwire_engine.programs.binding import resolve_json
+from tensorwire_engine.runtime.pool import Account
 from tests.engine.draws import Draw, dropout_inputs
 from tests.engine.every_kind import compare_engines
 from tests.engine.harness import memory, poisoned_engine, run
@@ -25,6 +28,15 @@ def test_it_is_listed_but_never_chosen():
     engines = Engines()
     assert engines.describe()[-1]["id"] == "numpy"
     assert engines.get("auto").id != "numpy"
+
+
+def test_it_shares_the_hosts_memory_limit_with_cpu():
+    engines = Engines(Limits(memory_limit=2**20))
+    held = engines.get("cpu").pool.take(2**20, Account())
+    with pytest.raises(OutOfMemory):
+        engines.get("numpy").pool.take(512, Account())
+    del held
+    assert engines.get("numpy").pool.take(512, Account()).size == 512
 
 
 def test_it_needs_no_compiler():
