@@ -14,22 +14,29 @@ import ssl
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from importlib.util import find_spec
 from types import FrameType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import uvicorn
 
-from tensorwire_engine.core.errors import InvalidArguments, Unavailable, for_the_log
+from tensorwire_engine.core.errors import InvalidArguments, Unavailable, Unimplemented, for_the_log
 from tensorwire_engine.engines import HOW_TO_GET_OPENCL
 
 from . import logs
 from .app import create_app
 from .http.protocol import Protocol
+from .network import authority, listen
 from .service import Service
 from .sessions.default_state import DefaultStateDirectory
 from .sessions.state import StateDirectory
 from .settings import Settings
 from .threads import offload, threads_to_offload_to
+
+if TYPE_CHECKING:
+    from .rpc.server import GrpcServer
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
@@ -55,7 +62,8 @@ _log = logging.getLogger("tensorwire")
 def serve(settings: Settings) -> None:
     """Serves until SIGTERM, SIGINT or SIGHUP, and then saves the sessions. Raises `Unavailable` if it loses one."""
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
-        listener = stack.enter_context(_listen(settings.host, settings.port))
+        listener = stack.enter_context(listen(settings.host, settings.port))
+        _check_grpc(settings.host, settings.grpc_port)
         logs.log_everything(settings.log_format)
         state = _given_state(settings)
         if not (state or settings.no_state_dir):
@@ -63,13 +71,12 @@ def serve(settings: Settings) -> None:
             stack.enter_context(state.in_use())
         service = Service(settings, state)
         server = _Server(service, settings.drain_seconds, owns_process=True)
-        lines = _greeting(service, _url(listener, settings), state)
+        server.on_start = partial(_greet, service, _url(listener, settings), state)
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.set_threshold(_GC_THRESHOLD)
         _allow_many_connections()
         # A supervisor may send a signal as soon as it has read the greeting.
         with server.capture_signals(), _stopping_on_hangup(server):
-            print(*(map(logs.as_json, lines) if settings.log_format == "json" else lines), sep="\n", flush=True)
             _run(server, listener)
         if service.lost_sessions:
             raise Unavailable(f"{service.lost_sessions} of the sessions could not be saved; the log says why")
@@ -79,6 +86,7 @@ class EmbeddedServer:
     """A server on a thread of this process, on a free loopback port. It takes requests as soon as it is made.
 
     Its token is random, unless `settings` has one or says `no_auth`. It saves sessions only if given a `state_dir`.
+    With any `grpc_port` it also serves gRPC, on another free port, at `grpc_address`.
     With `has_leases=False` no session expires, which suits a server whose only client is its own process.
     """
 
@@ -86,6 +94,7 @@ class EmbeddedServer:
         settings = settings or Settings(
             host=_LOOPBACK,
             port=0,
+            grpc_port=None,
             token=None,
             token_file=None,
             no_auth=False,
@@ -98,12 +107,24 @@ class EmbeddedServer:
             logs.log_verbose_lines(settings.log_format)
         self.token = settings.token or (None if settings.no_auth else secrets.token_urlsafe(32))
         state = _given_state(settings)
-        self._service = Service(settings.model_copy(update={"token": self.token}), state, has_leases=has_leases)
+        has_grpc = settings.grpc_port is not None
+        own = {"token": self.token, "grpc_port": 0 if has_grpc else None}
+        _check_grpc(_LOOPBACK, 0 if has_grpc else None)
+        self._service = Service(settings.model_copy(update=own), state, has_leases=has_leases)
         self._server = _Server(self._service, settings.drain_seconds if state else 0, owns_process=False)
-        listener = _listen(_LOOPBACK, 0)
-        self.url = _url(listener, settings)
-        self._thread = threading.Thread(target=_run, args=(self._server, listener), name="tensorwire", daemon=True)
+        listener, started = listen(_LOOPBACK, 0), Future[str | None]()
+        self.url, self._server.on_start = _url(listener, settings), started.set_result
+
+        def run() -> None:
+            try:
+                _run(self._server, listener)
+            finally:
+                if not started.done():
+                    started.set_exception(Unavailable("the embedded server failed to start"))
+
+        self._thread = threading.Thread(target=run, name="tensorwire", daemon=True)
         self._thread.start()
+        self.grpc_address = started.result() if has_grpc else None
 
     def close(self) -> None:
         """Stops listening and frees every session. Only with a `state_dir` does it finish their work, and save them."""
@@ -141,6 +162,9 @@ class _Server(uvicorn.Server):
         self._service = service
         self._drain_seconds = drain_seconds
         self._owns_process = owns_process
+        self._grpc: GrpcServer | None = None
+        self.on_start: Callable[[str | None], None] = lambda _: None
+        """Is given the gRPC address, once both ports take requests."""
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the drain. An orderly stop is no failure, so the signal is not raised again."""
@@ -148,6 +172,12 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        grpc_address = None
+        if sockets and (port := self._service.settings.grpc_port) is not None:
+            from .rpc.server import GrpcServer
+
+            self._grpc = GrpcServer(self._service)
+            grpc_address = await self._grpc.start(sockets[0].getsockname()[0], port)
         await super().startup(sockets)
         chores = (
             self._check_paces,
@@ -156,10 +186,15 @@ class _Server(uvicorn.Server):
             self._service.models.poll,
         )
         self._chores = [asyncio.create_task(_repeat(chore)) for chore in chores]
+        self.on_start(grpc_address)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Keeps the port until the sessions are saved, so that probes are answered and no successor starts early."""
+        if self._grpc:
+            self._grpc.drain()
         await self._service.drain(self._drain_seconds, lambda: self.force_exit)
+        if self._grpc:
+            await self._grpc.stop(_EXIT_SECONDS)
         for chore in self._chores:
             chore.cancel()
         for connection in self._connections():
@@ -202,15 +237,27 @@ def _given_state(settings: Settings) -> StateDirectory | None:
     return state
 
 
-def _greeting(service: Service, url: str, state: StateDirectory | None) -> list[str]:
+def _check_grpc(host: str, port: int | None) -> None:
+    """Fails now, and not after the models have loaded, if gRPC could not start."""
+    if port is None:
+        return
+    if not (find_spec("grpc") and find_spec("onnx")):
+        raise Unimplemented('grpc_port needs the extra `onnx`: run pip install ".[onnx]" in your clone of tensorwire')
+    listen(host, port).close()
+
+
+def _greet(service: Service, url: str, state: StateDirectory | None, grpc_address: str | None) -> None:
     engines = service.engines.describe()
     guard = "with" if service.access.needs_token else "without"
     lines = [f"tensorwire is listening on {url} ({guard} a token); see {url}/docs"]
+    lines += [f"gRPC is listening on {grpc_address}"] if grpc_address else []
     lines += [f"  {engine['id']:<10}{engine['name']}, {engine['memory_bytes'] / 2**30:.1f} GiB" for engine in engines]
     if all(engine["kind"] != "opencl" for engine in engines):
         lines.append(f"There is no OpenCL device, so everything runs on the cpu engine. {HOW_TO_GET_OPENCL}")
     lines.append(f"The state_dir, for saved sessions, is {state.path}" if state else "No session is saved.")
-    return lines
+    is_json = service.settings.log_format == "json"
+    # In one write, since a supervisor may close the pipe as soon as it has the first line.
+    print("".join(f"{logs.as_json(line) if is_json else line}\n" for line in lines), end="", flush=True)
 
 
 @contextlib.contextmanager
@@ -256,16 +303,5 @@ def _run(server: uvicorn.Server, listener: socket.socket) -> None:
         runner.run(server.serve([listener]))
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise Unavailable(f"cannot listen on {host}, port {port}: {error.strerror}") from None
-    # Connections inherit it. Without it an answer's body waits 40 ms for the acknowledgement of its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
 def _url(listener: socket.socket, settings: Settings) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{'https' if settings.tls_cert else 'http'}://{authority(*listener.getsockname()[:2])}"

@@ -64,6 +64,10 @@ def _host_name(name: str) -> str:
     return name.lower()
 
 
+def _without_brackets(host: str) -> str:
+    return host[1:-1] if host.startswith("[") and host.endswith("]") else host
+
+
 def _lowercase(word: object) -> object:
     return word.lower() if isinstance(word, str) else word
 
@@ -94,8 +98,13 @@ class Settings(BaseSettings):
         env_prefix="TENSORWIRE_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
     )
 
-    host: str = Field(default="127.0.0.1", description="The address to listen on. Beyond loopback it needs a token.")
+    host: Annotated[str, AfterValidator(_without_brackets)] = Field(
+        default="127.0.0.1", description="The address to listen on; :: is all. Beyond loopback it needs a token."
+    )
     port: int = Field(default=8470, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+    grpc_port: int | None = Field(
+        default=None, ge=0, le=65535, description="A port on which to serve the models by gRPC too; 0 takes a free one."
+    )
     token: Annotated[str | None, AfterValidator(clean_token)] = Field(
         default=None, repr=False, description="The bearer token that clients must send."
     )
@@ -136,6 +145,7 @@ class Settings(BaseSettings):
     max_tensor_bytes: Bytes = _limit("max_tensor_bytes", "The largest tensor, padding included.")
     max_body_bytes: Bytes = Field(default=64 * 2**30, description="The largest request body.")
     max_json_bytes: Bytes = Field(default=32 * 2**20, description="The largest JSON in a request or an answer.")
+    max_grpc_bytes: Annotated[Bytes, Field(le=2**31)] = Field(default=2**28, description="The largest gRPC message.")
     max_json_depth: Count = Field(default=64, le=256, description="The deepest nesting of a request's JSON.")
     max_inputs: Count = Field(default=10_000, description="The most inputs in one request.")
     max_ops: Count = Field(default=10_000, description="The most ops in one request.")
@@ -169,6 +179,11 @@ class Settings(BaseSettings):
     def logs_requests(self) -> bool:
         return self.log_format == "json" if self.access_log is None else self.access_log
 
+    @property
+    def largest_grpc_message(self) -> int:
+        """Of those that the server receives. gRPC counts in 31 bits."""
+        return min(self.max_grpc_bytes, self.max_body_bytes, 2**31 - 1)
+
     @field_validator("*", mode="before")
     @classmethod
     def _strip(cls, value: object, info: ValidationInfo) -> object:
@@ -186,6 +201,8 @@ class Settings(BaseSettings):
                 f"anyone who can reach {self.host!r} could use this server: set TENSORWIRE_TOKEN, or pass "
                 "--token-file or --no-auth"
             )
+        if self.grpc_port and self.grpc_port == self.port:
+            raise ValueError(f"grpc_port needs a port of its own, but port is {self.port} too")
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key needs tls_cert")
         return self

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import time
-import traceback
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-from tensorwire_engine.core.errors import MalformedRequest, OutOfMemory, TensorwireError, for_the_log
 
 from ..auth.browsers import BrowserGuard
 from ..http.compression import body_of
@@ -19,8 +15,7 @@ from ..http.protocol import CONNECTION
 from ..logs import REQUEST_ID_HEADER, begin_request
 from ..service import Service
 from .call import SCOPE_KEY, Call
-
-_log = logging.getLogger("tensorwire")
+from .outcomes import Outcome, client_error, record
 
 DRAIN_SECONDS = 30
 _TOKEN_PATHS = ("/v1", KSERVE)
@@ -34,7 +29,6 @@ class Gate:
         self._app = app
         self._service = service
         self._browsers = BrowserGuard(service.settings)
-        self._logs_requests = service.settings.logs_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -50,18 +44,16 @@ class Gate:
                 self._admit(call, scope)
                 await self._app(scope, receive, response.send)
         except Exception as exception:
-            error = _as_client_error(exception)
+            error = client_error(exception)
             response.code = error.code
-            _release_frames(exception)
             if not response.status:  # once a response has begun, uvicorn can only cut the connection
                 await problem(error, path=scope["path"])(scope, receive, response.send)
         finally:
             del scope[SCOPE_KEY]
         route = getattr(scope.get("endpoint"), "__name__", "none")
-        seconds = time.perf_counter() - start
-        self._service.metrics.record(route, response.status, seconds, call.body.received_bytes, response.sent_bytes)
-        if self._logs_requests and scope["path"].startswith(_TOKEN_PATHS):
-            _log_request(call, response, route, seconds)
+        user = call.tenant.name if hasattr(call, "tenant") else None
+        outcome = Outcome(route, response.status, response.code, call.body.received_bytes, response.sent_bytes, user)
+        record(self._service, outcome, time.perf_counter() - start, is_logged=scope["path"].startswith(_TOKEN_PATHS))
 
     def _admit(self, call: Call, scope: Scope) -> None:
         access, path = self._service.access, scope["path"]
@@ -105,37 +97,3 @@ class _ResponseSender:
                     await self._body.discard()
             message = {"type": "http.response.body"}
         await self._send(message)
-
-
-def _log_request(call: Call, response: _ResponseSender, route: str, seconds: float) -> None:
-    """Leaves out the path, which contains a session id, and an error's detail, which quotes the client's text."""
-    fields = {
-        "route": route,
-        "status": response.status,
-        "code": response.code,
-        "seconds": round(seconds, 6),
-        "received_bytes": call.body.received_bytes,
-        "sent_bytes": response.sent_bytes,
-        "user": call.tenant.name if hasattr(call, "tenant") else None,
-    }
-    stated = {name: value for name, value in fields.items() if value not in (None, "")}
-    _log.info(" ".join(f"{name}=%a" for name in stated), *stated.values(), extra={"fields": stated})
-
-
-def _as_client_error(exception: Exception) -> TensorwireError:
-    match exception:
-        case TensorwireError():
-            return exception._copy()
-        case RecursionError():
-            return MalformedRequest("the JSON is nested too deeply")
-        case MemoryError():
-            return OutOfMemory("the server's host ran out of memory")
-    _log.error("a request failed\n%s", for_the_log(exception))
-    return TensorwireError(f"the server failed with {type(exception).__name__}; its log has more")
-
-
-def _release_frames(exception: BaseException | None) -> None:
-    """Frees the tensors that the frames of a failed request hold, without waiting for the garbage collector."""
-    while exception:
-        traceback.clear_frames(exception.__traceback__)
-        exception = exception.__context__

@@ -7,6 +7,7 @@ import logging
 import re
 import tomllib
 from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, StrictBool, ValidationError
@@ -77,6 +78,10 @@ class Tenant:
         if engine.id not in self._budgets:
             self._budgets[engine.id] = Budget(self.grant.memory_limit, IN_THE_TOKEN_FILE.format("memory_limit"))
         return self._budgets[engine.id]
+
+    def holding(self, engine: Engine, size: int) -> AbstractContextManager[None]:
+        """Counts tensors in host memory against the limits of the engine and of the token."""
+        return engine.pool.reserved(size, self.budget(engine))
 
     def check_manages_models(self) -> None:
         if self.name != _UNNAMED and not self.grant.manage_models:

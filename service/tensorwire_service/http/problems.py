@@ -38,11 +38,16 @@ _STATUS: dict[type, int] = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
+def status_of(error: TensorwireError, is_kserve: bool) -> int:
+    status = next(_STATUS[base] for base in type(error).__mro__ if base in _STATUS)
+    return 400 if is_kserve and status == 422 else status  # KServe's clients know no 422
+
+
 def problem(error: TensorwireError, status: int | None = None, path: str = "") -> Response:
-    status = status or next(_STATUS[base] for base in type(error).__mro__ if base in _STATUS)
-    if path.startswith(KSERVE):  # whose clients know no 422
+    status = status or status_of(error, path.startswith(KSERVE))
+    if path.startswith(KSERVE):
         body = json.dumps({"error": error.detail, "code": error.code})
-        return Response(body, 400 if status == 422 else status, _HEADERS.get(status), media.JSON)
+        return Response(body, status, _HEADERS.get(status), media.JSON)
     fields = {
         "status": status,
         "code": error.code,

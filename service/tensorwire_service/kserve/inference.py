@@ -1,13 +1,14 @@
-"""The JSON of a KServe inference request: its schema, and its validation against a model."""
+"""A KServe inference request: the schema of its JSON, and its validation against a model."""
 
 from __future__ import annotations
 
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeInt, StrictBool, ValidationError
 
-from tensorwire_engine.core.dtypes import Array
+from tensorwire_engine.core.dtypes import Array, DType
 from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest, brief, from_validation
 from tensorwire_engine.core.memory import MemoryDesc, Model, Sizes
 from tensorwire_engine.onnx import blaming
@@ -79,7 +80,8 @@ class Inference(NamedTuple):
     timeout_seconds: float
 
 
-def interpret(signature: Signature, engine: Engine, fields: object) -> Inference:
+def interpret(signature: Signature, engine: Engine, fields: object, has_values: bool = True) -> Inference:
+    """Without `has_values`, the protocol carries the values elsewhere, and every input counts as binary."""
     try:
         request = InferenceRequest.model_validate(fields)
     except ValidationError as error:
@@ -102,7 +104,7 @@ def interpret(signature: Signature, engine: Engine, fields: object) -> Inference
     for given in request.inputs:
         with blaming(given.name):
             engine.check_size(desc := _memory_desc(signature, given))
-            if (values := _values(given, desc)) is None:
+            if not has_values or (values := _values(given, desc)) is None:
                 inference.binary_inputs[given.name] = desc
             else:
                 inference.json_inputs[given.name] = values
@@ -111,6 +113,11 @@ def interpret(signature: Signature, engine: Engine, fields: object) -> Inference
         own = output.parameters.binary_data if output.parameters else None
         inference.is_binary[output.name] = common.binary_data_output if own is None else own
     return inference
+
+
+def from_bytes(data: bytes, desc: MemoryDesc) -> Array:
+    raw = np.frombuffer(data, np.uint8)
+    return (raw != 0 if desc.dtype is DType.BOOL else raw.view(desc.dtype.numpy)).reshape(desc.dims)
 
 
 def _memory_desc(signature: Signature, given: InferenceInput) -> MemoryDesc:

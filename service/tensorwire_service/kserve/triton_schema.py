@@ -1,7 +1,7 @@
-"""The schema of Triton's `config.pbtxt`, for protobuf's text parser.
+"""The schema of Triton's model configuration, for the text of `config.pbtxt` and for gRPC.
 
-Triton's own generated module comes only with its gRPC client, which is too much to depend on. The text format needs
-the names and types of the fields, but not their numbers. A test compares this table with that module.
+Triton's own generated module comes only with its client, which is too much to depend on. A test compares this table
+with that module.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from tensorwire_engine.core.errors import Unimplemented
+
+from .protobuf_tables import message_classes
 
 ENUMS = {
     "DataType": "TYPE_INVALID TYPE_BOOL TYPE_UINT8 TYPE_UINT16 TYPE_UINT32 TYPE_UINT64 TYPE_INT8 TYPE_INT16 TYPE_INT32"
@@ -26,22 +28,21 @@ ENUMS = {
     "SecondaryDeviceKind": "KIND_NVDLA",
 }
 
-# A field is `name:type`. `type[]` is repeated, and `type[key]` is a map.
 MESSAGES = {
-    "ModelConfig": """name:string platform:string backend:string runtime:string version_policy:VersionPolicy
-        max_batch_size:int32 input:Input[] output:Output[] batch_input:BatchInput[] batch_output:BatchOutput[]
-        optimization:Optimization dynamic_batching:DynamicBatching sequence_batching:SequenceBatching
-        ensemble_scheduling:Ensemble instance_group:InstanceGroup[] default_model_filename:string
-        cc_model_filenames:string[string] metric_tags:string[string] parameters:Parameter[string]
-        model_warmup:Warmup[] model_operations:Operations model_transaction_policy:TransactionPolicy
-        model_repository_agents:Agents response_cache:Switch model_metrics:Metrics""",
+    "ModelConfig": """name:string platform:string version_policy:VersionPolicy max_batch_size:int32 input:Input[]
+        output:Output[] instance_group:InstanceGroup[] default_model_filename:string cc_model_filenames:string[string]
+        metric_tags:string[string] dynamic_batching:DynamicBatching optimization:Optimization
+        sequence_batching:SequenceBatching parameters:Parameter[string] ensemble_scheduling:Ensemble
+        model_warmup:Warmup[] backend:string model_operations:Operations model_transaction_policy:TransactionPolicy
+        batch_input:BatchInput[] batch_output:BatchOutput[] model_repository_agents:Agents=23 response_cache:Switch
+        runtime:string model_metrics:Metrics""",
     "VersionPolicy": "latest:Latest all:All specific:Specific",
     "Latest": "num_versions:uint32",
     "All": "",
     "Specific": "versions:int64[]",
     "Input": """name:string data_type:DataType format:Format dims:int64[] reshape:Reshape is_shape_tensor:bool
         allow_ragged_batch:bool optional:bool is_non_linear_format_io:bool""",
-    "Output": """name:string data_type:DataType dims:int64[] reshape:Reshape label_filename:string is_shape_tensor:bool
+    "Output": """name:string data_type:DataType dims:int64[] label_filename:string reshape:Reshape is_shape_tensor:bool
         is_non_linear_format_io:bool""",
     "Reshape": "shape:int64[]",
     "BatchInput": "kind:BatchInputKind target_name:string[] data_type:DataType source_input:string[]",
@@ -62,22 +63,22 @@ MESSAGES = {
         priority_queue_policy:QueuePolicy[uint64]""",
     "QueuePolicy": """timeout_action:TimeoutAction default_timeout_microseconds:uint64 allow_timeout_override:bool
         max_queue_size:uint32""",
-    "SequenceBatching": """direct:Direct oldest:Oldest max_sequence_idle_microseconds:uint64
-        control_input:ControlInput[] state:State[] iterative_sequence:bool""",
+    "SequenceBatching": """max_sequence_idle_microseconds:uint64 control_input:ControlInput[] direct:Direct
+        oldest:Oldest state:State[] iterative_sequence:bool""",
     "Direct": "max_queue_delay_microseconds:uint64 minimum_slot_utilization:float",
     "Oldest": """max_candidate_sequences:int32 preferred_batch_size:int32[] max_queue_delay_microseconds:uint64
         preserve_ordering:bool""",
     "ControlInput": "name:string control:Control[]",
-    "Control": """kind:ControlKind int32_false_true:int32[] fp32_false_true:float[] bool_false_true:bool[]
-        data_type:DataType""",
+    "Control": """kind:ControlKind int32_false_true:int32[] fp32_false_true:float[] data_type:DataType
+        bool_false_true:bool[]""",
     "State": """input_name:string output_name:string data_type:DataType dims:int64[] initial_state:InitialState[]
         use_same_buffer_for_input_output:bool use_growable_memory:bool""",
     "InitialState": "data_type:DataType dims:int64[] zero_data:bool data_file:string name:string",
     "Ensemble": "step:Step[] max_inflight_requests:uint32",
     "Step": """model_name:string model_version:int64 input_map:string[string] output_map:string[string]
         model_namespace:string""",
-    "InstanceGroup": """name:string kind:InstanceKind count:int32 rate_limiter:RateLimiter gpus:int32[]
-        secondary_devices:SecondaryDevice[] profile:string[] passive:bool host_policy:string""",
+    "InstanceGroup": """name:string count:int32 gpus:int32[] kind:InstanceKind profile:string[] rate_limiter:RateLimiter
+        passive:bool secondary_devices:SecondaryDevice[] host_policy:string""",
     "RateLimiter": "resources:Resource[] priority:uint32",
     "Resource": "name:string global:bool count:uint32",
     "SecondaryDevice": "kind:SecondaryDeviceKind device_id:int64",
@@ -110,25 +111,4 @@ def parse(text: str) -> Any:
 
 @cache
 def model_config_class() -> Any:
-    from google.protobuf import descriptor_pb2, message_factory
-
-    file = descriptor_pb2.FileDescriptorProto(name="triton.proto", syntax="proto3")
-    for name, values in ENUMS.items():
-        file.enum_type.add(name=name, value=[{"name": own, "number": n} for n, own in enumerate(values.split())])
-    for name, fields in MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for field in fields.split():
-            _add_field(message, *field.split(":"))
-    return message_factory.GetMessages([file])["ModelConfig"]
-
-
-def _add_field(message: Any, name: str, spelling: str) -> None:
-    element, bracket, key = spelling.removesuffix("]").partition("[")
-    if key:  # protobuf declares a map as a repeated message with a key and a value
-        entry = message.nested_type.add(name=f"{name.title().replace('_', '')}Entry", options={"map_entry": True})
-        _add_field(entry, "key", key)
-        _add_field(entry, "value", element)
-        element = entry.name
-    kind = {"type": f"TYPE_{element.upper()}"} if element.islower() else {"type_name": element}
-    label = "LABEL_REPEATED" if bracket else "LABEL_OPTIONAL"
-    message.field.add(name=name, number=len(message.field) + 1, label=label, **kind)
+    return message_classes(MESSAGES, ENUMS)["ModelConfig"]

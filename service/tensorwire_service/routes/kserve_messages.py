@@ -19,7 +19,7 @@ from ..api.answers import bytes_answer
 from ..api.call import Call
 from ..http import media
 from ..http.body import parse_json
-from ..kserve.inference import Inference, interpret
+from ..kserve.inference import Inference, from_bytes, interpret
 from ..kserve.served import Served
 from ..kserve.signature import DATATYPES
 from ..threads import QUICK_BYTES, in_turn
@@ -35,8 +35,7 @@ async def receive(call: Call, served: Served) -> tuple[Inference, dict[str, Arra
     call.body.expect(size, "the inputs with a binary_data_size")
     _charge(call, served, size + sum(array.nbytes for array in arrays.values()))
     for name, desc in inference.binary_inputs.items():
-        raw = np.frombuffer(await call.body.read(desc.size_bytes, "the inputs"), np.uint8)
-        arrays[name] = (raw != 0 if desc.dtype is DType.BOOL else raw.view(desc.dtype.numpy)).reshape(desc.dims)
+        arrays[name] = from_bytes(await call.body.read(desc.size_bytes, "the inputs"), desc)
     await call.body.end("the inputs")
     return inference, arrays
 
@@ -74,8 +73,7 @@ async def answer(call: Call, served: Served, inference: Inference, outputs: Mapp
 
 
 def _charge(call: Call, served: Served, size: int) -> None:
-    """Counts tensors in host memory against the engine's and the token's limits, until the response is sent."""
-    call.until_answered.enter_context(served.engine.pool.reserved(size, call.tenant.budget(served.engine)))
+    call.until_answered.enter_context(call.tenant.holding(served.engine, size))
 
 
 def _output(name: str, array: Array, is_binary: bool) -> dict[str, Any]:

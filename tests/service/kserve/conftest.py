@@ -3,6 +3,7 @@ import functools
 
 import httpx
 import pytest
+import tritonclient.grpc
 from tritonclient.http import InferenceServerClient
 
 from tensorwire_service.server import EmbeddedServer
@@ -12,7 +13,7 @@ from tensorwire_service.settings import Settings
 class Served:
     def __init__(self, server, stack):
         self.server = server
-        self.headers = {"Authorization": f"Bearer {server.token}"} if server.token else {}
+        self.headers = {"authorization": f"Bearer {server.token}"} if server.token else {}
         self.http = stack.enter_context(
             httpx.Client(base_url=server.url, headers=self.headers, timeout=120, trust_env=False)
         )
@@ -22,6 +23,10 @@ class Served:
     def triton(self):
         address = self.server.url.removeprefix("http://")
         return self._stack.enter_context(InferenceServerClient(address, concurrency=8, network_timeout=240))
+
+    @functools.cached_property
+    def grpc(self):
+        return self._stack.enter_context(tritonclient.grpc.InferenceServerClient(self.server.grpc_address))
 
     def counts(self, model):
         (counts,) = self.http.get(f"/v2/models/{model}/stats").json()["model_stats"]

@@ -1,12 +1,10 @@
 """Triton repositories: each key of `config.pbtxt` is honoured, changes no answer, or stops its model by name."""
 
-import runpy
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-import tritonclient
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tensorwire_service.kserve.triton_config import TritonConfig
 from tensorwire_service.kserve.triton_schema import model_config_class
@@ -121,6 +119,7 @@ def test_the_schema_is_tritons():
     def outline(message):
         return {
             field.name: (
+                field.number,
                 field.type,
                 field.is_repeated,
                 field.enum_type and {value.name: value.number for value in field.enum_type.values},
@@ -129,9 +128,7 @@ def test_the_schema_is_tritons():
             for field in message.fields
         }
 
-    # Importing it as part of its package would need gRPC.
-    tritons = runpy.run_path(Path(tritonclient.__file__).parent / "grpc/model_config_pb2.py")["ModelConfig"]
-    assert outline(model_config_class().DESCRIPTOR) == outline(tritons.DESCRIPTOR)
+    assert outline(model_config_class().DESCRIPTOR) == outline(ModelConfig.DESCRIPTOR)
 
 
 def test_instance_groups_choose_the_engine_and_the_concurrency(served):

@@ -1,0 +1,83 @@
+"""Reads the tensors of an `InferRequest`, and writes those of an `InferResponse`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorwire_engine.core.conversion import cannot_hold, misfits
+from tensorwire_engine.core.dtypes import Array, DType
+from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.onnx import blaming
+
+from ..kserve.inference import Inference, from_bytes, interpret
+from ..kserve.served import Served
+from ..kserve.signature import DATATYPES
+from .schema import CLASSES
+
+# The field of `contents` that carries each dtype. The protocol has none for the 16-bit floats.
+_FIELDS = {
+    "bool": "bool_contents", "s8": "int_contents", "s32": "int_contents", "s64": "int64_contents",
+    "u8": "uint_contents", "f32": "fp32_contents", "f64": "fp64_contents",
+}  # fmt: skip
+
+
+def inference_of(request: Any, served: Served) -> Inference:
+    """Validates all but the values, by the rules of a REST request whose tensors are binary."""
+    inputs = [
+        {"name": own.name, "shape": list(own.shape), "datatype": own.datatype, "parameters": parameters_of(own)}
+        for own in request.inputs
+    ]
+    outputs = [{"name": own.name, "parameters": parameters_of(own)} for own in request.outputs]
+    fields = {"inputs": inputs, "outputs": outputs, "parameters": parameters_of(request)}
+    return interpret(served.signature, served.engine, fields, has_values=False)
+
+
+def parameters_of(message: Any) -> dict[str, Any]:
+    """A parameter whose value is 0, false or empty has no field that is set, and becomes False."""
+    return {name: next((value for _, value in own.ListFields()), False) for name, own in message.parameters.items()}
+
+
+def inputs_of(request: Any, descs: Mapping[str, MemoryDesc]) -> dict[str, Array]:
+    raw = request.raw_input_contents
+    if raw and (len(raw) != len(descs) or any(own.contents.ListFields() for own in request.inputs)):
+        raise MalformedRequest(
+            f"raw_input_contents needs an entry for each of the {len(descs)} inputs, and no contents"
+        )
+    arrays = {}
+    for place, (name, desc) in enumerate(descs.items()):
+        with blaming(name):
+            arrays[name] = _raw(raw[place], desc) if raw else _typed(request.inputs[place].contents, desc)
+    return arrays
+
+
+def response_of(request: Any, served: Served, outputs: Mapping[str, Array]) -> Any:
+    response = CLASSES["InferResponse"](model_name=served.name, model_version=served.version, id=request.id)
+    for name, array in outputs.items():
+        response.outputs.add(name=name, datatype=DATATYPES[DType(array.dtype.name)], shape=array.shape)
+        response.raw_output_contents.append(array.tobytes())
+    return response
+
+
+def _raw(data: bytes, desc: MemoryDesc) -> Array:
+    if len(data) != desc.size_bytes:
+        raise MalformedRequest(f"its shape needs {desc.size_bytes:,} bytes of raw_input_contents, got {len(data):,}")
+    return from_bytes(data, desc)
+
+
+def _typed(contents: Any, desc: MemoryDesc) -> Array:
+    datatype, count = DATATYPES[desc.dtype], math.prod(desc.dims)
+    if not (field := _FIELDS.get(desc.dtype)):
+        raise InvalidArguments(f"{datatype} can be sent only in raw_input_contents")
+    if len(given := getattr(contents, field)) != count:
+        raise InvalidArguments(f"its shape needs {count:,} values in {field}, got {len(given):,}")
+    if desc.dtype not in (DType.S8, DType.U8):
+        return np.fromiter(given, desc.dtype.numpy, count).reshape(desc.dims)
+    values = np.fromiter(given, np.int64, count)
+    if (wrong := values[misfits(values, desc.dtype)]).size:
+        raise InvalidArguments(cannot_hold(desc.dtype, int(wrong[0])).replace(desc.dtype, datatype, 1))
+    return values.astype(desc.dtype.numpy).reshape(desc.dims)
