@@ -26,11 +26,12 @@ COPY docker/healthcheck.py /opt/tensorwire/
 ENV PATH=/opt/tensorwire/bin:$PATH \
     HOME=/var/lib/tensorwire \
     TENSORWIRE_STATE_DIR=/var/lib/tensorwire/sessions \
-    TENSORWIRE_HOST=0.0.0.0
+    TENSORWIRE_HOST=::
 USER 10001:10001
 WORKDIR /var/lib/tensorwire
 VOLUME /var/lib/tensorwire
-EXPOSE 8470
+# The second port is for gRPC, which TENSORWIRE_GRPC_PORT=8471 turns on.
+EXPOSE 8470 8471
 HEALTHCHECK --interval=10s --timeout=10s --start-period=10m CMD ["python", "-I", "/opt/tensorwire/healthcheck.py"]
 ENTRYPOINT ["tensorwire"]
 CMD ["serve"]

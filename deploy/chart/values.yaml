@@ -51,6 +51,8 @@ persistence:
 models:
   # A volume of ONNX models that every replica mounts read-only, such as {persistentVolumeClaim: {claimName: models}}.
   volume: {}
+  # With a volume, the models are also served by gRPC, on this port.
+  grpcPort: 8471
 
 resources:
   requests: {cpu: "2", memory: 4Gi}
@@ -98,6 +100,11 @@ ingress:
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+  # A second host name, for the models' gRPC. It needs tlsSecret, whose certificate must have this name too.
+  grpcHost: ""
+  # Added to the annotations above.
+  grpcAnnotations:
+    nginx.ingress.kubernetes.io/backend-protocol: GRPC
 
 monitoring:
   # A ServiceMonitor and a PrometheusRule, for the Prometheus Operator, and a ConfigMap for Grafana's sidecar.

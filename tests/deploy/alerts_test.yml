@@ -17,6 +17,7 @@ tests:
       - {series: 'tensorwire_device_seconds_total{instance="well", engine="cpu", kind="matmul"}', values: 0+50x30}
       - {series: 'tensorwire_cache_evictions_total{instance="well", engine="cpu"}', values: 0+5x30}
       - {series: 'tensorwire_build_seconds_sum{instance="well", engine="cpu"}', values: 0+1x30}
+      - {series: 'tensorwire_model_load_failed{instance="well", model="copied"}', values: 0x27 1 1 1}
 
       - {series: 'up{job="tensorwire", instance="down"}', values: 1x10 0x20}
       - {series: 'tensorwire_requests_total{instance="failing", route="execute", status="200"}', values: 0+9x30}
@@ -32,6 +33,7 @@ tests:
       - {series: 'tensorwire_device_seconds_total{instance="stalled", engine="cpu", kind="matmul"}', values: 50x30}
       - {series: 'tensorwire_cache_evictions_total{instance="thrashing", engine="cpu"}', values: 0+5x30}
       - {series: 'tensorwire_build_seconds_sum{instance="thrashing", engine="cpu"}', values: 0+30x30}
+      - {series: 'tensorwire_model_load_failed{instance="stale", model="broken"}', values: 1x30}
     promql_expr_test:
       - expr: group by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -43,6 +45,7 @@ tests:
           - {labels: '{alertname="TensorwireLongQueues", instance="slow"}', value: 1}
           - {labels: '{alertname="TensorwireStalled", instance="stalled"}', value: 1}
           - {labels: '{alertname="TensorwireCacheThrashing", instance="thrashing"}', value: 1}
+          - {labels: '{alertname="TensorwireModelNotLoaded", instance="stale"}', value: 1}
 
   - interval: 1m
     input_series:

@@ -24,6 +24,13 @@ def test_each_vendor_gets_its_image_and_devices(vendor):
     assert ("devices" in server) == (vendor in ("amd", "intel"))
 
 
+def test_models_come_with_grpc(tmp_path):
+    server = services("compose.models.yaml", TENSORWIRE_TOKEN="t", MODELS=str(tmp_path))["tensorwire"]
+    mounts = {volume["target"]: volume["source"] for volume in server["volumes"]}
+    assert mounts[server["environment"]["TENSORWIRE_MODELS"]] == str(tmp_path)
+    assert [port["target"] for port in server["ports"]] == [8470, int(server["environment"]["TENSORWIRE_GRPC_PORT"])]
+
+
 def test_monitoring_is_a_profile():
     profiles = {name: service.get("profiles") for name, service in services(TENSORWIRE_TOKEN="t").items()}
     assert profiles == {"tensorwire": None, "prometheus": ["monitoring"], "grafana": ["monitoring"]}

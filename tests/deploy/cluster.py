@@ -2,16 +2,18 @@
 
 import os
 import random
-import socket
 import socketserver
 import struct
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from functools import partial
+from ipaddress import ip_address
 
 import httpx
 
+from tensorwire_service.network import authority
 from tests.deploy.tools import PATH, eventually, free_port, render, running, tool
 
 NAME = "tw-tensorwire"
@@ -25,6 +27,7 @@ class Cluster(ExitStack):
     def __init__(self, folder, **values):
         super().__init__()
         self.folder, self.port = folder, free_port()
+        self.grpc_address = f"127.0.0.1:{free_port()}"
         self.objects = render(port=self.port, **values)
         self.addresses, self.ready, self.processes = {}, set(), {}
         self.url = f"http://127.0.0.1:{free_port()}"
@@ -38,6 +41,9 @@ class Cluster(ExitStack):
         workspace.mkdir()
         for name, text in self.objects["ConfigMap", f"{NAME}-proxy"]["data"].items():
             text = text.replace("listen 8080;", f"listen {self.url.removeprefix('http://')};")
+            text = text.replace("listen 8081;", f"listen {self.grpc_address};")
+            text = text.replace("[::]:8080;", f"[::1]:{self.url.rpartition(':')[2]};")
+            text = text.replace("[::]:8081;", f"[::1]:{self.grpc_address.rpartition(':')[2]};")
             if os.geteuid() == 0:  # it would change to a group that Debian lacks
                 text = text.replace("daemon off;", "daemon off; user root;")
             (config / name).write_text(text)
@@ -51,17 +57,19 @@ class Cluster(ExitStack):
         eventually(lambda: self.proxy.poll() is not None or answers(f"{self.url}/healthz"))
         assert self.proxy.poll() is None
 
-    def start(self, *numbers):
+    def start(self, *numbers, **overrides):
         """Each has the chart's settings, and a new address, as a new pod does."""
         (container,) = self.objects["StatefulSet", NAME]["spec"]["template"]["spec"]["containers"]
         settings = {variable["name"]: variable.get("value", TOKEN) for variable in container["env"]}
         for number in numbers:
             own = {"HOST": self.new_address(number), "STATE_DIR": str(self.folder / f"{number}"), "CPU_THREADS": "1"}
+            own |= overrides
+            self.addresses[number] = own["HOST"]
             environment = os.environ | settings | {f"TENSORWIRE_{name}": value for name, value in own.items()}
             command = (sys.executable, "-c", _SERVE, "serve", f"{NAME}-{number}")
             self.processes[number] = self.enter_context(running(*command, env=environment, stdout=subprocess.DEVNULL))
         for number in numbers:
-            eventually(lambda number=number: answers(f"http://{self.addresses[number]}:{self.port}/readyz"))
+            eventually(partial(answers, f"http://{authority(self.addresses[number], self.port)}/readyz"))
             self.ready.add(number)
 
     def new_address(self, number):
@@ -100,9 +108,11 @@ class NameServer(socketserver.UDPServer):
             labels.append(query[end + 1 : end + 1 + length].decode())
             end += 1 + length
         addresses = self.look_up(".".join(labels))
+        kind = int.from_bytes(query[end + 1 : end + 3])  # 1 asks for IPv4 addresses, and 28 for IPv6 ones
+        packed = [ip_address(own).packed for own in addresses if (":" in own) == (kind == 28)]
         found, no_such_name = 0x8580, 0x8583
-        header = query[:2] + struct.pack("!5H", found if addresses else no_such_name, 1, len(addresses), 0, 0)
-        records = [struct.pack("!3HIH", 0xC00C, 1, 1, 5, 4) + socket.inet_aton(address) for address in addresses]
+        header = query[:2] + struct.pack("!5H", found if addresses else no_such_name, 1, len(packed), 0, 0)
+        records = [struct.pack("!3HIH", 0xC00C, kind, 1, 5, len(own)) + own for own in packed]
         connection.sendto(b"".join([header, query[12 : end + 5], *records]), client)
 
 

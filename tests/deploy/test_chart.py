@@ -74,6 +74,25 @@ def test_selectors_find_their_pods():
     ]
 
 
+def test_grpc_is_open_from_the_ingress_to_the_replicas():
+    objects = render(**EVERY_OPTION)
+
+    def port_named(name, ports):
+        return next(port for port in ports if port["name"] == name)
+
+    ingress = objects["Ingress", f"{NAME}-grpc"]
+    assert "GRPC" in ingress["metadata"]["annotations"].values()
+    assert "GRPC" not in objects["Ingress", NAME]["metadata"]["annotations"].values()
+    backend = ingress["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]
+    target = port_named(backend["port"]["name"], objects["Service", backend["name"]]["spec"]["ports"])["targetPort"]
+    (nginx,) = objects["Deployment", f"{NAME}-proxy"]["spec"]["template"]["spec"]["containers"]
+    proxy, server = (objects["NetworkPolicy", f"{NAME}-{component}"]["spec"] for component in ("proxy", "server"))
+    assert {"port": port_named(target, nginx["ports"])["containerPort"]} in proxy["ingress"][0]["ports"]
+    port = {"port": int(port_named("TENSORWIRE_GRPC_PORT", pod(objects)["containers"][0]["env"])["value"])}
+    assert port in proxy["egress"][1]["ports"] and port in server["ingress"][0]["ports"]
+    assert "grpc" not in manifest(auth={"token": "t"}).lower()
+
+
 def test_the_options_are_off_by_default():
     added = {kind for kind, _ in render(**EVERY_OPTION)} - {kind for kind, _ in render()}
     assert added == {"Ingress", "ServiceMonitor", "PrometheusRule", "HorizontalPodAutoscaler"}
@@ -102,7 +121,7 @@ def test_settings_reach_the_server(monkeypatch):
     assert (settings.drain_seconds, settings.token) == (0, "from the Secret")
 
 
-@pytest.mark.parametrize("source", ["the chart", "Dockerfile", "compose.yaml", "healthcheck.py"])
+@pytest.mark.parametrize("source", ["the chart", "Dockerfile", "compose.yaml", "compose.models.yaml", "healthcheck.py"])
 def test_every_variable_is_a_setting(source):
     text = manifest(**EVERY_OPTION) if source == "the chart" else (CHECKOUT / "docker" / source).read_text()
     names = {name.lower() for name in re.findall(r"TENSORWIRE_([A-Z_]+)", text)}
@@ -117,6 +136,7 @@ def test_every_variable_is_a_setting(source):
         ({"settings": {"token": "in-plain-sight"}}, "set auth.token instead"),
         ({"auth": {"tokenFileKey": "tokens"}}, "needs auth.existingSecret"),
         ({"ingress": {"enabled": True}}, "needs ingress.host"),
+        ({"ingress": {"enabled": True, "host": "a", "grpcHost": "b"}}, "grpcHost needs models.volume"),
     ],
 )
 def test_wrong_values_are_named(values, message):
@@ -129,8 +149,9 @@ def test_any_release_gives_names_that_can_begin_a_session_id(release):
     assert all(re.fullmatch(r"[a-z0-9-]{1,63}", name) for _, name in render(release, **EVERY_OPTION))
 
 
-def test_nginx_takes_the_default_configuration(tmp_path):
-    with Cluster(tmp_path) as cluster:
+@pytest.mark.parametrize("values", [{}, {"models": EVERY_OPTION["models"]}], ids=["default", "grpc"])
+def test_nginx_takes_the_configuration(tmp_path, values):
+    with Cluster(tmp_path, **values) as cluster:
         cluster.start_proxy()
         assert cluster.http.get(f"/v1/sessions/{NAME}-31.00").status_code == 503
 
@@ -138,7 +159,7 @@ def test_nginx_takes_the_default_configuration(tmp_path):
 def test_versions_agree():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
     for file in CHECKOUT.glob("docker/compose*.yaml"):
-        assert f"image: tensorwire:{__version__}-" in file.read_text()
+        assert f"image: tensorwire:{__version__}-" in file.read_text() or file.name == "compose.models.yaml"
 
 
 def test_the_images_pin_every_dependency():

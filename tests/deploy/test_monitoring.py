@@ -11,8 +11,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tensorwire as tw
 from tensorwire_service.server import EmbeddedServer
+from tensorwire_service.settings import Settings
 from tests.deploy.cluster import NAME, answers
 from tests.deploy.tools import CHART, CHECKOUT, EVERY_OPTION, eventually, free_port, render, run, running, tool
+from tests.service.helpers import Client, ok
+from tests.service.kserve.helpers import asking, lookup
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 ALERTS = yaml.safe_load((CHART / "files/alerts.yml").read_text())
@@ -21,8 +24,9 @@ ALERT_QUERIES = [rule["expr"] for group in ALERTS["groups"] for rule in group["r
 
 
 @pytest.fixture(scope="module")
-def server():
-    with EmbeddedServer() as server:
+def server(tmp_path_factory):
+    lookup((folder := tmp_path_factory.mktemp("models")) / "m.onnx")
+    with EmbeddedServer(Settings(models=folder)) as server:
         work(server)
         yield server
 
@@ -31,6 +35,8 @@ def work(server):
     with tw.connect(server.url, token=server.token, engine="cpu") as session:
         x = session.upload(np.ones((4, 4)))
         session.primitive(tw.Matmul(src=x.desc, weights=x.desc))(src=x, weights=x).dst.numpy()
+    with Client(server.url, server.token) as client:
+        ok(client.post("/v2/models/m/infer", json=asking([[1]])))
 
 
 def samples(server):

@@ -8,10 +8,13 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
 
 import tensorwire as tw
 from tests.deploy.cluster import NAME, TOKEN, Cluster
-from tests.deploy.tools import eventually
+from tests.deploy.tools import eventually, free_port
+from tests.service.kserve.helpers import scaling
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="pods need all of 127.0.0.0/8")]
 
@@ -161,6 +164,36 @@ def test_routes_without_a_session(cluster):
     log = cluster.folder / "proxy.log"
     eventually(lambda: '"replica":"0"' in log.read_text())
     assert "5ec2e7" not in log.read_text()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="no IPv6")
+def test_grpc_and_ipv6_pass_through(tmp_path):
+    """Replica 0 has only an IPv6 address, and replica 1 only an IPv4 one."""
+    scaling(tmp_path / "models/m.onnx", 2)
+    (tmp_path / "models/m.toml").write_text('engine = "numpy"')
+    x = np.arange(2**18, dtype=np.float32)[None]  # more than nginx buffers
+    inputs, headers = (
+        [triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)],
+        {"authorization": f"Bearer {TOKEN}"},
+    )
+    with Cluster(tmp_path, models={"volume": {"emptyDir": {}}, "grpcPort": free_port()}) as cluster:
+        cluster.start_proxy()
+        client = cluster.enter_context(triton.InferenceServerClient(cluster.grpc_address.replace("127.0.0.1", "[::1]")))
+        with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+            client.is_server_live(headers)
+        cluster.start(0, HOST="::1", MODELS=str(tmp_path / "models"))
+        cluster.start(1, MODELS=str(tmp_path / "models"))
+        wait_for_rotation(cluster, {0, 1})
+
+        def both_have_inferred():
+            assert np.array_equal(client.infer("m", inputs, headers=headers).as_numpy("y"), 2 * x)
+            metrics = (f"{cluster.url.replace('127.0.0.1', '[::1]')}/replicas/{number}/metrics" for number in (0, 1))
+            return all('route="grpc_infer"' in cluster.http.get(url).text for url in metrics)
+
+        eventually(both_have_inferred)
+        with pytest.raises(InferenceServerException, match="needs a token"):
+            client.infer("m", inputs)
 
 
 @pytest.fixture

@@ -26,7 +26,13 @@ EVERY_OPTION = {
     "models": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}},
     "tolerations": [{"key": "reserved", "operator": "Exists"}],
     "networkPolicy": {"clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
-    "ingress": {"enabled": True, "className": "nginx", "host": "tw.example.com", "tlsSecret": "certificate"},
+    "ingress": {
+        "enabled": True,
+        "className": "nginx",
+        "host": "tw.example.com",
+        "grpcHost": "grpc.example.com",
+        "tlsSecret": "certificate",
+    },
     "monitoring": {"enabled": True, "labels": {"release": "prometheus"}},
     "autoscaling": {"enabled": True},
 }

@@ -56,6 +56,13 @@ groups:
         annotations:
           summary: "{{ $labels.engine }} on {{ $labels.instance }} has queued requests and finishes none. Its driver may hang."
 
+      - alert: TensorwireModelNotLoaded
+        expr: tensorwire_model_load_failed > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The files of {{ $labels.model }} do not load on {{ $labels.instance }}. Its repository index says why."
+
       - alert: TensorwireCacheThrashing
         expr: |
           rate(tensorwire_cache_evictions_total[10m]) > 0

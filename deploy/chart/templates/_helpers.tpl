@@ -29,6 +29,11 @@ app.kubernetes.io/component: proxy
 {{ .Values.gpu.resource | default (get $plugins .Values.vendor) }}
 {{- end }}
 
+{{/* Empty without models. */}}
+{{- define "tensorwire.grpcPort" -}}
+{{ if .Values.models.volume }}{{ .Values.models.grpcPort | default 8471 }}{{ end }}
+{{- end }}
+
 {{- define "tensorwire.restricted" -}}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
@@ -61,11 +66,13 @@ volumeMounts:
 {{- define "tensorwire.settings" -}}
 {{- $own := dict "port" .Values.port "drain_seconds" .Values.shutdown.drainSeconds -}}
 {{- range $name, $value := dict "port" "port" "drain_seconds" "shutdown.drainSeconds" "token" "auth.token"
-      "token_file" "auth.tokenFileKey" "tls_cert" "ingress.tlsSecret" "tls_key" "ingress.tlsSecret" -}}
+      "token_file" "auth.tokenFileKey" "tls_cert" "ingress.tlsSecret" "tls_key" "ingress.tlsSecret"
+      "grpc_port" "models.grpcPort" -}}
   {{- if hasKey $.Values.settings $name }}{{ fail (printf "settings.%s: set %s instead" $name $value) }}{{ end -}}
 {{- end -}}
 {{- with .Values.auth.tokenFileKey }}{{ $_ := set $own "token_file" (print "/etc/tensorwire/" .) }}{{ end -}}
 {{- if .Values.models.volume }}{{ $_ := set $own "models" "/models" }}{{ end -}}
+{{- with include "tensorwire.grpcPort" . }}{{ $_ := set $own "grpc_port" . }}{{ end -}}
 {{- range $name, $value := merge (deepCopy (.Values.settings | default dict)) $own }}
 {{- if not (kindIs "invalid" $value) }}
 - name: TENSORWIRE_{{ upper $name }}

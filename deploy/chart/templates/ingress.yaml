@@ -1,16 +1,27 @@
 {{- if .Values.ingress.enabled }}
-{{- $host := required "an Ingress needs ingress.host" .Values.ingress.host }}
+{{- $name := include "tensorwire.name" . }}
+{{- $ingress := .Values.ingress }}
+{{- $hosts := dict "http" (required "an Ingress needs ingress.host" $ingress.host) }}
+{{- with $ingress.grpcHost }}
+{{- if not (and $.Values.models.volume $ingress.tlsSecret) }}
+{{- fail "ingress.grpcHost needs models.volume and ingress.tlsSecret" }}
+{{- end }}
+{{- $_ := set $hosts "grpc" . }}
+{{- end }}
+{{- range $port, $host := $hosts }}
+{{- $isGrpc := eq $port "grpc" }}
+---
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
-  name: {{ include "tensorwire.name" . }}
-  labels: {{- include "tensorwire.labels" . | nindent 4 }}
-  annotations: {{ toJson .Values.ingress.annotations }}
+  name: {{ $name }}{{ if $isGrpc }}-grpc{{ end }}
+  labels: {{- include "tensorwire.labels" $ | nindent 4 }}
+  annotations: {{ merge (dict) (and $isGrpc $ingress.grpcAnnotations | default dict) ($ingress.annotations | default dict) | toJson }}
 spec:
-  {{- with .Values.ingress.className }}
+  {{- with $ingress.className }}
   ingressClassName: {{ . }}
   {{- end }}
-  {{- with .Values.ingress.tlsSecret }}
+  {{- with $ingress.tlsSecret }}
   tls:
     - {hosts: [{{ quote $host }}], secretName: {{ . }}}
   {{- end }}
@@ -21,5 +32,6 @@ spec:
           - path: /
             pathType: Prefix
             backend:
-              service: {name: {{ include "tensorwire.name" . }}, port: {name: http}}
+              service: {name: {{ $name }}, port: {name: {{ $port }}}}
+{{- end }}
 {{- end }}

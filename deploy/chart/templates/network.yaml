@@ -1,5 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $name := include "tensorwire.name" . }}
+{{- $grpc := include "tensorwire.grpcPort" . }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -10,7 +11,7 @@ spec:
     matchLabels: {{- include "tensorwire.serverLabels" . | nindent 6 }}
   policyTypes: [Ingress, Egress]  # a replica opens no connection
   ingress:
-    - ports: [{port: {{ .Values.port }}}]
+    - ports: [{port: {{ .Values.port }}}{{ with $grpc }}, {port: {{ . }}}{{ end }}]
       from:
         - podSelector:
             matchLabels: {{- include "tensorwire.proxyLabels" . | nindent 14 }}
@@ -28,13 +29,13 @@ spec:
     matchLabels: {{- include "tensorwire.proxyLabels" . | nindent 6 }}
   policyTypes: [Ingress, Egress]
   ingress:
-    - ports: [{port: 8080}]
+    - ports: [{port: 8080}{{ if $grpc }}, {port: 8081}{{ end }}]
       {{- with .Values.networkPolicy.clients }}
       from: {{ toJson . }}
       {{- end }}
   egress:
     - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
-    - ports: [{port: {{ .Values.port }}}]
+    - ports: [{port: {{ .Values.port }}}{{ with $grpc }}, {port: {{ . }}}{{ end }}]
       to:
         - podSelector:
             matchLabels: {{- include "tensorwire.serverLabels" . | nindent 14 }}

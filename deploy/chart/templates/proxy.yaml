@@ -44,6 +44,9 @@ spec:
           securityContext: {{- include "tensorwire.restricted" . | nindent 12 }}
           ports:
             - {name: http, containerPort: 8080}
+            {{- with include "tensorwire.grpcPort" . }}
+            - {name: grpc, containerPort: 8081}
+            {{- end }}
           readinessProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2
@@ -70,3 +73,6 @@ spec:
   selector: {{- include "tensorwire.proxyLabels" . | nindent 4 }}
   ports:
     - {name: http, port: {{ .Values.port }}, targetPort: http}
+    {{- with include "tensorwire.grpcPort" . }}
+    - {name: grpc, port: {{ . }}, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    {{- end }}

@@ -63,6 +63,9 @@ spec:
             {{- include "tensorwire.settings" . | trim | nindent 12 }}
           ports:
             - {name: http, containerPort: {{ .Values.port }}}
+            {{- with include "tensorwire.grpcPort" . }}
+            - {name: grpc, containerPort: {{ . }}}
+            {{- end }}
           startupProbe:  # ten minutes, to load models
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2
