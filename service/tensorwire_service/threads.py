@@ -6,7 +6,7 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -31,6 +31,17 @@ def threads_to_offload_to() -> Iterator[None]:
     with Workers(_MOST_THREADS, "tensorwire service") as _of_server.workers:
         yield
     _of_server.interpreters.shutdown()
+
+
+def run_on_own_loop(work: Coroutine[Any, Any, T]) -> T:
+    """For blocking code, which may run before the server's event loop does, or on the thread of somebody else's."""
+
+    def run() -> T:
+        with threads_to_offload_to():
+            return asyncio.run(work)
+
+    with Workers(1, "tensorwire loader") as thread:
+        return thread.submit(run).result()
 
 
 async def offload(work: Callable[[], T], *, unless: bool = False) -> T:

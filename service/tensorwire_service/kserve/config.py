@@ -30,6 +30,10 @@ class Padding(Model):
     values: dict[str, int | float] = Field(default_factory=dict)
 
 
+class MaskedPadding(Padding):
+    """Padding that the server chose. It is applied only to texts that fit its `lengths` and mask nothing themselves."""
+
+
 class Config(Model):
     engine: str = "auto"
     compute_dtype: Literal["bf16", "f16"] | None = None

@@ -13,12 +13,14 @@ from tensorwire_engine.core.errors import InvalidArguments, TensorwireError, bri
 from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.runtime.engine import Engine
 
+from ..threads import run_on_own_loop
 from .batching import Batcher
-from .config import Config
+from .config import Config, MaskedPadding
 from .runner import Arrays, Runner
 from .served import Served
 from .shaping import Shaper
 from .signature import Signature
+from .text_padding import with_text_padding
 from .triton_config import TritonConfig
 
 _log = logging.getLogger("tensorwire")
@@ -39,12 +41,24 @@ class OnnxModel(Served):
             _log.warning("the model %a quantizes dynamically, so each request runs alone and unpadded", name)
             config = config.model_copy(update={"batching": None, "padding": None, "warm_up": False})
         self._config, self._shaper = config, Shaper(model, config)
-        shapes = [*(self._shaper.all_dims() if config.warm_up else ()), *self._warm_up_dims(triton)]
-        if shapes and model.deciding:
-            _log.warning("the model %a is not warmed up, since the values of %a decide dims", name, model.deciding[0])
-            shapes = []
         self._runner = Runner(model, engine, config.compute_dtype)
-        self._runner.load(shapes)
+        try:
+            self._runner.load()
+            if config.batching and not config.padding:
+                self._config = config = run_on_own_loop(with_text_padding(model, config, self._runner))
+            if isinstance(config.padding, MaskedPadding):
+                self._shaper = Shaper(model, config)
+                _log.info("the model %a ignores masked positions, so texts of different lengths share batches", name)
+            shapes = [*(self._shaper.all_dims() if config.warm_up else ()), *self._warm_up_dims(triton)]
+            if shapes and model.deciding:
+                _log.warning(
+                    "the model %a is not warmed up, since the values of %a decide dims", name, model.deciding[0]
+                )
+            else:
+                self._runner.warm_up(shapes)
+        except BaseException:
+            self._runner.close()
+            raise
         self.batcher = Batcher(self._runner, self._shaper, config, self.statistics)
 
     @property

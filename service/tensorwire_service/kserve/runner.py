@@ -78,19 +78,18 @@ class Runner:
         self._alive: weakref.WeakSet[_Program] = weakref.WeakSet()  # includes evicted ones that are still running
         self._importing = asyncio.Lock()
 
-    def load(self, shapes: Iterable[Mapping[str, Dims]]) -> None:
-        """Uploads the weights, and builds the programs for these dims. Blocks."""
-        try:
-            self._upload(self._model.weights)
-            programs = {self._model.key(dims, {}): self._prepare(dims, {}) for dims in shapes}
-            for key, program in programs.items():
-                while isinstance((build := self._build(program)).result(), Busy):
-                    time.sleep(_RETRY_SECONDS)
-                built(build)
-                self._programs[key] = program
-        except TensorwireError:
-            self._session.close()
-            raise
+    def load(self) -> None:
+        """Uploads the weights. Blocks."""
+        self._upload(self._model.weights)
+
+    def warm_up(self, shapes: Iterable[Mapping[str, Dims]]) -> None:
+        """Builds the programs for these dims. Blocks."""
+        programs = {self._model.key(dims, {}): self._prepare(dims, {}) for dims in shapes}
+        for key, program in programs.items():
+            while isinstance((build := self._build(program)).result(), Busy):
+                time.sleep(_RETRY_SECONDS)
+            built(build)
+            self._programs[key] = program
 
     def close(self) -> None:
         """Frees the weights and the programs, as soon as the batches that are running let go of them."""

@@ -15,7 +15,7 @@ from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.onnx import Model
 
-from .config import Config
+from .config import Config, MaskedPadding
 from .runner import Arrays
 
 _SHORTEST_LENGTH = 16
@@ -30,6 +30,7 @@ class Part(NamedTuple):
     length: int
     batch_key: Hashable
     """Requests can share a batch if this is equal: their dims apart from the batch and the padded axis."""
+    may_be_padded: bool
 
 
 class BatchShape(NamedTuple):
@@ -65,15 +66,23 @@ class Shaper:
         lengths = {arrays[name].shape[axis] for name, axes in self._padded_axes.items() for axis in axes} or {0}
         if self._padding and len(lengths) > 1:
             raise InvalidArguments(f"the inputs need one {brief(self._padding.axis)}, got {sorted(lengths)}")
-        if self._padding and self._padding.lengths and min(lengths) > (longest := self._padding.lengths[-1]):
-            raise InvalidArguments(f"{brief(self._padding.axis)} may be at most {longest:,}, got {min(lengths):,}")
-        batch_key = tuple(self._dims(name, arrays[name].shape, BatchShape(0, 0)) for name in self._model.inputs)
-        return Part(arrays, rows.pop(), lengths.pop(), batch_key)
+        length, may_be_padded = lengths.pop(), True
+        if self._padding and self._padding.lengths:
+            may_be_padded = length <= (longest := self._padding.lengths[-1])
+            if isinstance(
+                self._padding, MaskedPadding
+            ):  # padding can change the outputs at a text's own masked positions
+                may_be_padded = may_be_padded and length > 0 and bool((arrays["attention_mask"] == 1).all())
+            elif not may_be_padded:
+                raise InvalidArguments(f"{brief(self._padding.axis)} may be at most {longest:,}, got {length:,}")
+        common = BatchShape(0, -1 if may_be_padded else length)
+        batch_key = tuple(self._dims(name, arrays[name].shape, common) for name in self._model.inputs)
+        return Part(arrays, rows.pop(), length, batch_key, may_be_padded)
 
     def size(self, parts: Sequence[Part]) -> BatchShape:
         """The shape of a batch of these parts, rounded up because each shape needs its own program."""
         rows, length = sum(part.rows for part in parts), max(part.length for part in parts)
-        padded = next(size for size in self._lengths() if size >= length)
+        padded = next(size for size in self._lengths() if size >= length) if parts[0].may_be_padded else length
         return BatchShape(next(size for size in self._row_counts() if size >= rows), padded)
 
     def all_dims(self) -> Iterator[dict[str, Dims]]:
@@ -85,7 +94,7 @@ class Shaper:
 
     def dims_alone(self, dims: Mapping[str, Dims]) -> dict[str, Dims]:
         """The dims with which a request of these dims runs, if no other joins it."""
-        size = self.size([self.part({name: np.broadcast_to(0, own) for name, own in dims.items()})])
+        size = self.size([self.part({name: np.broadcast_to(1, own) for name, own in dims.items()})])
         return {name: self._dims(name, own, size) for name, own in dims.items()}
 
     def joined_bytes(self, part: Part, size: BatchShape) -> int:

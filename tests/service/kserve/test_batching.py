@@ -33,7 +33,7 @@ def assert_looked_up(response, ids):
 def test_ragged_texts_get_what_each_would_alone(serve, tmp_path, engine_name):
     encoder = Encoder(layers=2, width=32, heads=2, words=200, positions=40)
     (tmp_path / "m.onnx").write_bytes(encoder.model().SerializeToString())
-    (tmp_path / "m.toml").write_text(f'engine = "{engine_name}"\n{WHEN_FULL}[padding]\naxis = "sequence"')
+    (tmp_path / "m.toml").write_text(f'engine = "{engine_name}"\n{WHEN_FULL}')
     served, random = serve(), np.random.default_rng(0)
     texts = [random.integers(200, size=dims) for dims in [(1, 3), (2, 17), (1, 9)]]
     inputs = [triton_inputs(input_ids=ids, attention_mask=np.ones_like(ids)) for ids in texts]
@@ -41,6 +41,40 @@ def test_ragged_texts_get_what_each_would_alone(serve, tmp_path, engine_name):
         hidden = pending.get_result().as_numpy("hidden")
         assert_close(hidden.astype(np.float64), np.stack([encoder.reference(row) for row in ids]))
     assert served.counts("m") == (4, 1)
+
+
+TEXT_MODEL = """(int64[batch, length] input_ids, int64[batch, length] attention_mask) => (%s y) {
+    rows = Gather(table, input_ids)  kept = Cast <to = 1> (attention_mask)  weights = Unsqueeze(kept, last)
+    masked = Mul(rows, weights)  %s
+}"""
+
+
+@pytest.mark.parametrize(
+    ("output", "tail", "batches"),
+    [
+        ("float[batch, 3]", "y = ReduceSum <keepdims = 0> (masked, axis)", 1),
+        ("float[batch, 3]", "y = ReduceMean <keepdims = 0> (masked, axis)", 2),  # divides by the padded length
+        ("float[batch, 3]", "y = ReduceSum <keepdims = 0> (rows, axis)", 2),  # ignores the mask
+        ("int64[batch, 3]", "y = ArgMax <axis = 1, keepdims = 0> (masked)", 2),
+    ],
+)
+def test_texts_are_padded_unasked_only_if_that_changes_nothing(serve, tmp_path, output, tail, batches):
+    constants = {"table": normal(30, 3), "axis": np.int64([1]), "last": np.int64([2])}
+    path = saved(tmp_path / "m.onnx", TEXT_MODEL % (output, tail), **constants)
+    (tmp_path / "m.toml").write_text(f'engine = "numpy"\n{WHEN_FULL}')
+    served = serve()
+
+    def batches_for(*masks):
+        """Two requests fill a batch."""
+        before = served.counts("m")[1]
+        texts = [{"input_ids": np.cumsum([mask] * 2, 1) % 30, "attention_mask": np.int64([mask] * 2)} for mask in masks]
+        for text, answer in [(text, served.triton.async_infer("m", triton_inputs(**text))) for text in texts]:
+            assert_close(answer.get_result().as_numpy("y"), reference(path, text)["y"])
+        return served.counts("m")[1] - before
+
+    short, long = [1] * 3, [1] * 9
+    assert batches_for(*[short, long] * batches) == batches
+    assert batches_for(*[[1, 1, 0], [0] * 5, [1] * 513] * 2) == 3
 
 
 def test_a_bad_request_fails_alone(serve, tmp_path):
