@@ -4,7 +4,7 @@ BIN := .venv/bin
 # A worker for each core, so the references (PyTorch, NumPy's BLAS) get one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all quick lint bench fuzz opinfo soak image pins check-images check-cluster drivers deploy-tools
+.PHONY: demo test test-all quick lint bench fuzz opinfo soak image pins check-images check-cluster check-kserve drivers deploy-tools
 
 demo: .venv/.product
 	$(BIN)/tensorwire demo
@@ -63,6 +63,12 @@ check-images: .venv/.dev
 check-cluster: .venv/.dev
 	sh tests/get-deploy-tools.sh cluster
 	$(BIN)/pytest tests/deploy/check_cluster.py tests/deploy/check_compose.py --verbose
+
+# KServe's own clients, whose pins conflict with ours.
+check-kserve: .venv/.dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/kserve
+	$(BIN)/uv pip install --quiet --system-certs --python .venv/kserve/bin/python kserve
+	$(BIN)/pytest tests/service/kserve/check_kserve_clients.py
 
 # Without them the tests still run, and list those that they skipped.
 drivers:
