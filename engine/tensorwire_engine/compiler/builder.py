@@ -140,7 +140,7 @@ class Plan:
         self._schedule.add_independent(Sweep.of(stores, real=self.real) for stores in jobs)
 
     def run(self, job: SortScanJob) -> None:
-        """Sorts, scans or locates."""
+        """Sorts, scans, locates or appends."""
         self._schedule.add_sort_scan(job)
 
     @contextmanager

@@ -263,7 +263,7 @@ class Device(ABC):
 
     @abstractmethod
     def compile_sort_scan(self, job: SortScanJob, book: Book) -> list[Launch]:
-        """Compiles a sort, a scan or a locate."""
+        """Compiles a sort, a scan, a locate or an append."""
 
     def compile_attention(self, job: FusedAttention) -> list[Launch]:
         raise Declined("the device has no fused attention")

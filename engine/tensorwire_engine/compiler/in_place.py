@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from .device import Launch, Moves
 from .expression import Expr, nodes
+from .sort_scan import Append
 from .sweep import Sweep
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "max"})
@@ -32,6 +33,12 @@ class Aliases(NamedTuple):
         users = Counter(buffer for sweep in sweeps for buffer in {view.buffer for view in sweep.views} if buffer)
         pairs = (pair for sweep in sweeps for pair in _aliases_within(sweep) if users[pair[0]] == users[pair[1]] == 1)
         return cls(launches, frozenset(pairs), frozenset(users))
+
+    @classmethod
+    def of_append(cls, job: Append, launches: range) -> Aliases:
+        users, pair = Counter(view.buffer for view in job), (job.before.buffer, job.after.buffer)
+        is_alike = job.before.offset == job.after.offset and users[pair[0]] == users[pair[1]] == 1
+        return cls(launches, frozenset([pair] * is_alike), frozenset(users))
 
     def relocated(self, moves: Moves, first: int) -> Aliases:
         """A pair is lost if its buffers move by different offsets, or if another buffer moves into one of them."""

@@ -77,9 +77,13 @@ def _box(sweep: Sweep, runs: tuple[_Run, ...]) -> Sweep:
 
 
 def _leader(sweep: Sweep) -> View:
-    """The view whose memory order the loops follow: one that spans the sweep if there is any, else the result."""
+    """The view whose memory order the loops follow: one that spans the sweep if there is any, else the result.
+
+    Rows that are looked up and then summed, such as the keys in a paged cache, also count as spanning it.
+    """
     spanning = (view for view in sweep.views if view.buffer and view.dims == sweep.dims)
-    return next(spanning, sweep.views[0])
+    summed = (view for view in sweep.looked_up if any(view.strides[axis] == 1 for axis in sweep.reduced))
+    return next(itertools.chain(spanning, summed), sweep.views[0])
 
 
 def _merged(loops: list[_Loop]) -> list[_Loop]:

@@ -19,7 +19,7 @@ from .in_place import Aliases
 from .levels import Levels
 from .loops import boxes, count_boxes
 from .scratch import Booking
-from .sort_scan import SortScanJob, views_of
+from .sort_scan import Append, SortScanJob, views_of
 from .sweep import Store, Sweep
 from .view import View
 
@@ -67,8 +67,11 @@ class Schedule:
 
     def add_sort_scan(self, job: SortScanJob) -> None:
         if all(view.elements for view in views_of(job)):
+            first = len(self.launches)
             with self.scratch.scope():
                 self.launches += self.device.compile_sort_scan(job, self.scratch.book)
+            if isinstance(job, Append):
+                self.aliases.append(Aliases.of_append(job, range(first, len(self.launches))))
 
     def add_partial(self, sweep: Sweep) -> list[View]:
         """Adds a sweep with one level of reductions, split into as many parts as suits the device.

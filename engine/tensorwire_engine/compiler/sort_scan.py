@@ -1,8 +1,7 @@
-"""The sort, scan and locate jobs, which no sweep can express: a result depends on its neighbours, or its address on
-data.
+"""The jobs that no sweep can express, because a result depends on its neighbours, or its address on data.
 
-Their tensors are dense, row-major and never empty. Sweeps convert their inputs and outputs, so these jobs need to
-handle no other layout, and only f32, f64 and s64.
+Their tensors are never empty and, unless a job says otherwise, are dense, row-major, and f32, f64 or s64. Sweeps
+convert their inputs and outputs, so these jobs need to handle nothing else.
 """
 
 from __future__ import annotations
@@ -62,7 +61,20 @@ class Suppress(NamedTuple):
     """s64 `[rows, most]`: the indices of the first boxes that are kept, and then −1."""
 
 
-SortScanJob = Sort | Scan | Locate | Suppress
+class Append(NamedTuple):
+    """Writes tokens into a paged cache, as the kind `cache_append` defines it. It moves bits, of any one dtype."""
+
+    key: View
+    """`[T, H, E]`, like `value`. The tokens may be any stride apart."""
+    value: View
+    slots: View
+    """s32 `[T]`."""
+    before: View
+    after: View
+    """`[pages, 2, H, B, E]`. It first becomes a copy of `before`, unless the two turn out to be the same memory."""
+
+
+SortScanJob = Sort | Scan | Locate | Suppress | Append
 Book = Callable[[MemoryDesc], View]
 """Allocates a job's temporary tensor in the scratchpad."""
 

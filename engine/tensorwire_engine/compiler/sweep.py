@@ -78,6 +78,12 @@ class Sweep:
         return [view for node in self.nodes if (view := node.view)]
 
     @cached_property
+    def looked_up(self) -> list[View]:
+        """The views from which a reduction gathers by indices that come from memory."""
+        gathers = (node for node in nodes(self.reductions) if node.op == "gather")
+        return [node.data for node in gathers if any(own.op == "load" for own in nodes(node.args))]
+
+    @cached_property
     def reductions(self) -> list[Expr]:
         return [node for node in self.nodes if node.op in REDUCTIONS]
 

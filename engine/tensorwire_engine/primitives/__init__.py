@@ -26,14 +26,17 @@ from .kinds.mse import MSE
 from .kinds.non_max_suppression import NonMaxSuppression
 from .kinds.normalization import GroupNormalization, LayerNormalization
 from .kinds.pad import Pad
+from .kinds.paged_cache import CacheAppend, PagedAttention
 from .kinds.pooling import Pooling
 from .kinds.prelu import PReLU
+from .kinds.quantized_matmul import QuantizedMatmul
 from .kinds.ranking import Argmax, TopK
 from .kinds.recurrent import GRU, LBRGRU, LSTM, VanillaRNN
 from .kinds.reduction import Reduction
 from .kinds.reorder import Reorder
 from .kinds.resampling import Resampling
 from .kinds.reshape import Reshape
+from .kinds.sample import Sample
 from .kinds.sgd import SGD
 from .kinds.shuffle import Shuffle
 from .kinds.slice import Slice
@@ -54,6 +57,7 @@ __all__ = [
     "BatchNormalization",
     "Binary",
     "Broadcast",
+    "CacheAppend",
     "Check",
     "ClipByGlobalNorm",
     "Concat",
@@ -74,11 +78,14 @@ __all__ = [
     "NonMaxSuppression",
     "PReLU",
     "Pad",
+    "PagedAttention",
     "Pooling",
+    "QuantizedMatmul",
     "Reduction",
     "Reorder",
     "Resampling",
     "Reshape",
+    "Sample",
     "Scatter",
     "Shuffle",
     "Slice",

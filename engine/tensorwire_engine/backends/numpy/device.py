@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...compiler.device import Device, Launch, PythonLaunch, Queue
-from ...compiler.sort_scan import Book, SortScanJob
+from ...compiler.sort_scan import Append, Book, SortScanJob
 from ...compiler.sweep import Sweep
 from ...core.dtypes import Array
 from ...core.machine import usable_memory
+from .append import compile_append
 from .sort_scan import compile_sort_scan
 from .sweeps import Evaluator
 
@@ -75,7 +76,7 @@ class NumpyDevice(Device):
         return PythonLaunch("numpy", Evaluator(sweep).run, [view.buffer for view in sweep.views])
 
     def compile_sort_scan(self, job: SortScanJob, book: Book) -> list[Launch]:
-        return [compile_sort_scan(job, book, self._run_tasks)]
+        return [compile_append(job) if isinstance(job, Append) else compile_sort_scan(job, book, self._run_tasks)]
 
     def _run_tasks(self, task: Callable[[int], None], count: int) -> None:
         with np.errstate(all="ignore"):

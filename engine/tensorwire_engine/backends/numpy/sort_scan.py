@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from ...compiler.device import Buffers, Launch, PythonLaunch, Queue
-from ...compiler.sort_scan import Book, Locate, Scan, Sort, SortScanJob, Suppress, views_of
+from ...compiler.sort_scan import Book, Locate, Scan, Sort, Suppress, views_of
 from ...compiler.view import View
 from ...core.dtypes import Array, DType
 from ...core.memory import MemoryDesc
@@ -28,7 +28,7 @@ RunTasks = Callable[[Callable[[int], None], int], None]
 """Calls a task for each index below a count, in any order."""
 
 
-def compile_sort_scan(job: SortScanJob, book: Book, run_tasks: RunTasks) -> Launch:
+def compile_sort_scan(job: Sort | Scan | Locate | Suppress, book: Book, run_tasks: RunTasks) -> Launch:
     """Each tile holds whole lines along axis 1, so tiles are independent and may run in parallel."""
     dims, views = job[0].dims, views_of(job)
     work: Callable[..., None]

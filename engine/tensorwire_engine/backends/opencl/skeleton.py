@@ -118,9 +118,10 @@ class Skeleton(ABC):
         return Side(axis, math.gcd(self.sweep.dims[axis], min(self.tuning.word_bytes // itemsize, 8)))
 
     def streamed(self) -> list[View]:
-        """The operands whose traffic counts: those as large as the sweep or, under a window, the first result."""
+        """The operands whose traffic counts: those looked up, or as large as the sweep, or else the first result."""
         views = self.sweep.views
-        return [view for view in views if view.buffer and view.dims == self.sweep.dims] or views[:1]
+        spanning = [view for view in views if view.buffer and view.dims == self.sweep.dims]
+        return self.sweep.looked_up or spanning or views[:1]
 
     def loop(self, axis: int) -> Loop:
         """The loop that covers the whole axis, a tile at a time."""

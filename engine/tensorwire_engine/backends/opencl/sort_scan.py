@@ -1,22 +1,24 @@
-"""Fits the jobs of `compiler/sort_scan.py` to kernels/merge.cl, scan.cl, locate.cl and suppress.cl."""
+"""Fits the jobs of `compiler/sort_scan.py` to kernels/merge.cl, scan.cl, locate.cl, suppress.cl and append.cl."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...compiler.sort_scan import Book, Locate, Scan, Sort, SortScanJob, Suppress
+from ...compiler.sort_scan import Append, Book, Locate, Scan, Sort, SortScanJob, Suppress
 from ...compiler.view import View
 from ...core.dtypes import DType
 from ...core.memory import MemoryDesc
-from .skeleton import GROUP, Offset, Recipe, define, power_of_two_above
+from .skeleton import GROUP, WORDS, Offset, Recipe, define, power_of_two_above
 
 _FIRST_WAYS = 16  # runs of one key take no searching
 _WAYS = 4
 _ITEMS = 8
 _COLUMNS = 32
+_OWNERS = 128  # of the slots of a cache
 _SUMMED = {DType.F32: "float", DType.F64: "double", DType.S64: "ulong"}
 _COMBINED = {
     "add": "((a) + (b))",
@@ -37,6 +39,26 @@ def recipes(job: SortScanJob, book: Book) -> list[Recipe]:
         case Suppress():
             (rows, length), macros = job.candidates.dims, {"value_t": _SUMMED[job.corners.dtype]}
             return [_recipe("suppress", job, [length, job.kept.dims[1]], rows * GROUP, macros)]
+        case Append():
+            return [_append(job)]
+
+
+def _append(job: Append) -> Recipe:
+    """Moves the widest words that are aligned in every tensor."""
+    pages, _, heads, page_size, width = job.after.dims
+    size, pitches = job.after.dtype.itemsize, [job.key.strides[0], job.value.strides[0]]
+    word = math.gcd(16 // size, width, *pitches, *(view.offset for view in (job.key, job.value, job.before, job.after)))
+    in_bytes = [view._replace(dtype=DType.U8, offset=view.offset * view.dtype.itemsize) for view in job]
+    sizes = [
+        job.slots.elements,
+        *(pitch // word for pitch in pitches),
+        pages * page_size,
+        page_size,
+        heads,
+        width // word,
+    ]
+    macros = {"word_t": WORDS[word * size], "OWNERS": _OWNERS}
+    return _recipe("append", in_bytes, sizes, _OWNERS * 2 * heads * width // word, macros)
 
 
 class _Round(NamedTuple):

@@ -1,0 +1,153 @@
+"""The kinds for text generation, against float64 NumPy and PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.primitives import CacheAppend
+from tensorwire_engine.programs.binding import resolve_json
+from tensorwire_engine.runtime.session import Session
+from tensorwire_engine.wire.request import parse_request
+from tests.engine.harness import NUMPY, Laid, poisoned_engine, run
+
+ENGINES = ["numpy", "cpu", pytest.param("opencl", marks=[pytest.mark.opencl, pytest.mark.slow])]
+pytestmark = pytest.mark.parametrize("engine", ENGINES)
+
+
+def normal(seed, *dims, dtype="f32"):
+    return np.random.default_rng(seed).normal(size=dims).astype(NUMPY[dtype])
+
+
+def appended(cache, key, value, slots):
+    cache, (pages, _, _, size, _) = cache.copy(), cache.shape
+    for token, slot in enumerate(slots):
+        if 0 <= slot < pages * size:
+            cache[slot // size, :, :, slot % size] = key[token], value[token]
+    return cache
+
+
+@pytest.mark.opencl_sample(0)
+@pytest.mark.parametrize(("dtype", "width", "layout"), [("bf16", 16, None), ("f32", 3, None), ("f16", 6, "acbed")])
+def test_append_skips_padding_and_lets_the_later_token_win(engine, dtype, width, layout):
+    cache, slots = normal(0, 70, 2, 3, 4, width, dtype=dtype), np.int32([5, -1, 279, 280, 5, 133, 0])
+    key, value = normal(1, 7, 3, width, dtype=dtype), normal(2, 7, 3, width, dtype=dtype)
+    found = run(engine, {"kind": "cache_append"}, cache=Laid(cache, layout), key=key, value=value, slots=slots)
+    np.testing.assert_array_equal(found["cache"], appended(cache, key, value, slots))
+
+
+def test_a_bound_call_appends_without_a_second_cache(engine):
+    arrays = {"cache": normal(0, 64, 2, 2, 16, 8), "key": normal(1, 2, 2, 8), "value": normal(2, 2, 2, 8)}
+    descs = {name: MemoryDesc(array.shape) for name, array in arrays.items()} | {"slots": MemoryDesc([2], "s32")}
+    session, operation = Session(poisoned_engine(engine)), resolve_json(CacheAppend(**descs).to_json())
+    session.engine.primitive(operation)
+
+    def request(given, **fields):
+        uploads = [session.upload(descs[name]) for name in given]
+        for upload, array in zip(uploads, given.values(), strict=True):
+            upload.fill(array.reshape(-1).view(np.uint8))
+        return session.run(parse_request({"inputs": [{"name": name} for name in given], **fields}), uploads)
+
+    request(arrays)
+    op = {"primitive": operation.id_on(session.engine.id), "call": "step", "args": {"slots": "slots"}}
+    wanted, peak = arrays["cache"], session.engine.pool.allocations
+    for step in range(3):
+        slots, bind = np.int32([step, 1000 - step]), {} if step else {"bind": {name: name for name in arrays}}
+        request({"slots": slots}, ops=[op | bind])
+        wanted = appended(wanted, arrays["key"], arrays["value"], slots)
+        assert session.used_bytes < 1.5 * wanted.nbytes
+    assert session.engine.pool.allocations - peak <= 2  # for the slots
+    (cache,) = request({}, fetch=["cache"]).outputs
+    np.testing.assert_array_equal(cache.read().view(np.float32).reshape(wanted.shape), wanted)
+
+
+@pytest.mark.opencl_sample(0, 1)
+@pytest.mark.parametrize(
+    ("queries", "heads", "group", "width", "dtype", "window"),
+    [
+        (1, 2, 4, 64, "bf16", None),
+        (5, 2, 3, 8, "f32", 40),
+        (1, 1, 12, 6, "f32", 7),
+        (1, 3, 1, 8, "f32", None),
+        (64, 2, 2, 64, "bf16", None),
+    ],
+)
+def test_paged_attention_ignores_what_lies_beyond_each_sequence(engine, queries, heads, group, width, dtype, window):
+    lengths, size = [300, 77, 0, 64], 16
+    table = np.random.default_rng(0).permutation(80).astype(np.int32).reshape(4, 20)
+    cache = np.full((80, 2, heads, size, width), np.nan, NUMPY[dtype])
+    query = normal(1, 4, queries, heads * group, width, dtype=dtype)
+    positions = np.int32(lengths)[:, None] + np.arange(-queries, 0, dtype=np.int32)
+    wanted = np.zeros(query.shape)
+    for row, length in enumerate(lengths):
+        key, value = normal(2 + row, 2, length, heads, width, dtype=dtype)
+        keys = np.arange(length)
+        cache = appended(cache, key, value, table[row, keys // size] * size + keys % size)
+        if length:
+            distance = torch.tensor(positions[row, :, None] - keys)
+            operands = (torch.tensor(own.astype(float)).transpose(0, 1) for own in (query[row], key, value))
+            mask = (distance >= 0) & (distance < (window or length))
+            result = torch.nn.functional.scaled_dot_product_attention(*operands, mask, enable_gqa=True)
+            wanted[row] = result.transpose(0, 1)
+    table[1, 6:] = -1
+    descriptor = {"kind": "paged_attention", "window": window}
+    found = run(engine, descriptor, query=query, cache=cache, page_table=table, positions=positions)["dst"]
+    np.testing.assert_allclose(found.astype(float), wanted, atol=2e-6 if dtype == "f32" else 2**-6)
+
+
+def sampled(engine, logits, rows, seed=None, position=None, **settings):
+    arrays = {name: np.full(rows, own, np.int32 if name == "top_k" else np.float32) for name, own in settings.items()}
+    arrays["seed"] = np.full(rows, 7) if seed is None else seed
+    arrays["position"] = np.arange(rows) if position is None else position
+    return run(engine, {"kind": "sample"}, src=np.tile(np.float32(logits), (rows, 1)), **arrays)["dst"]
+
+
+@pytest.mark.opencl_sample(3)
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({"temperature": 1}, [1, 8, 0, 4, 2, 5]),
+        ({"temperature": 0.5, "top_k": 3}, [0, 64, 0, 16, 0, 25]),
+        ({"temperature": 1, "top_p": 0.7}, [0, 8, 0, 4, 0, 5]),
+        ({"temperature": 1, "top_k": 3, "top_p": 0.7}, [0, 8, 0, 0, 0, 5]),
+        ({"temperature": 1, "top_k": 99, "top_p": 1}, [1, 8, 0, 4, 2, 5]),
+        ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0, 0, 0]),
+        ({"temperature": 0, "top_k": 0, "top_p": 0.5}, [0, 1, 0, 0, 0, 0]),
+        ({"temperature": 1e-30}, [0, 1, 0, 0, 0, 0]),
+    ],
+)
+def test_samples_follow_the_filtered_distribution(engine, settings, weights):
+    rows, wanted = 8000, np.array(weights) / sum(weights)
+    logits = torch.tensor([1, 8, 0, 4, 2, 5]).log() + 30
+    shares = np.bincount(sampled(engine, logits, rows, **settings), minlength=6) / rows
+    assert (abs(shares - wanted) <= 4 * np.sqrt(wanted * (1 - wanted) / rows)).all(), shares
+
+
+@pytest.mark.opencl_sample()
+def test_a_sample_depends_only_on_its_own_row(engine):
+    logits, seeds, positions = normal(0, 5000), np.int64([3, -9, 2**62, 3, 3]), np.int64([0, 0, 0, 1, 0])
+    together = sampled(engine, logits, 5, seeds, positions, temperature=1.5, top_p=1)
+    alone = [sampled("numpy", logits, 1, seeds[[row]], positions[[row]], temperature=1.5)[0] for row in range(5)]
+    assert together.tolist() == alone
+    assert len(set(alone)) == 4
+
+
+@pytest.mark.opencl_sample(0, 3)
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "f32"), (3, "bf16"), (20, "f32"), (20, "bf16")])
+@pytest.mark.parametrize(("bits", "stored", "group"), [(4, "u8", 32), (8, "s8", 192), (8, "u8", 2)])
+def test_quantized_products_match_float64(engine, bits, stored, group, rows, dtype):
+    numbers, outputs, inputs = np.random.default_rng(0), 700, 192
+    whole = numbers.integers(0, 2**bits, (outputs, inputs // group, group)) - 128 * (stored == "s8")
+    arrays = {"src": normal(1, rows, inputs, dtype=dtype), "weight_scales": normal(2, *whole.shape[:2], dtype="bf16")}
+    packed, zero, bias = whole, 128 * (stored == "u8"), 0
+    if bits == 4:
+        packed = whole[..., : group // 2] + 16 * whole[..., group // 2 :]
+        arrays |= {"weight_zero_points": numbers.integers(0, 16, whole.shape[:2], np.uint8), "bias": normal(3, outputs)}
+        zero, bias = arrays["weight_zero_points"][..., None], arrays["bias"]
+    weights = (arrays["weight_scales"].astype(float)[..., None] * (whole - zero)).reshape(outputs, inputs)
+    if dtype == "bf16" and rows > 8:
+        weights = weights.astype(NUMPY[dtype]).astype(float)
+    descriptor = {"kind": "quantized_matmul", "bits": bits, "dst": {"dtype": "f32"}}
+    found = run(engine, descriptor, weights=packed.astype(NUMPY[stored]).reshape(outputs, -1), **arrays)["dst"]
+    wanted = arrays["src"].astype(float) @ weights.T + bias
+    np.testing.assert_allclose(found, wanted, atol=2e-6 * abs(wanted).max())
