@@ -184,6 +184,7 @@ class _Server(uvicorn.Server):
             self._service.tend_sessions,
             self._service.access.reload,
             self._service.models.poll,
+            self._service.catalog.poll,
         )
         self._chores = [asyncio.create_task(_repeat(chore)) for chore in chores]
         self.on_start(grpc_address)

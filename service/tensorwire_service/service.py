@@ -13,6 +13,8 @@ from tensorwire_engine.engines import Engines
 from tensorwire_engine.runtime.engine import Engine
 
 from .auth.access import Access
+from .generation.catalog import Catalog
+from .generation.metrics import GenerationMetrics
 from .kserve.metrics import ModelMetrics
 from .kserve.repository import Repository
 from .metrics import Metrics
@@ -38,7 +40,9 @@ class Service:
         self.leases = Leases(settings.max_sessions)
         self.parking = Parking(state, settings, self.leases, self.engine) if state else None
         self.models = Repository(settings, self.engines)
-        self.metrics = Metrics(self.engines_in_use, self.leases, ModelMetrics(self.models))
+        self.catalog = Catalog(settings, self.engines)
+        collectors = ModelMetrics(self.models), GenerationMetrics(self.catalog)
+        self.metrics = Metrics(self.engines_in_use, self.leases, *collectors)
         self.is_draining = False
         self.lost_sessions = 0
         """How many sessions the stop failed to save."""
@@ -61,7 +65,7 @@ class Service:
         """One model that fails to load does not take the others out of service."""
         self.check_alive()
         self.check_serving()
-        if (states := list(self.models.states())) and not any(states):
+        if (states := [*self.models.states(), *self.catalog.states().values()]) and not any(states):
             raise Unavailable("none of the server's models loaded; its log says why")
 
     def check_serving(self) -> None:

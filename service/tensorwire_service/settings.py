@@ -118,7 +118,7 @@ class Settings(BaseSettings):
     tls_cert: UserPath | None = Field(default=None, description="A PEM certificate chain, with which to serve HTTPS.")
     tls_key: UserPath | None = Field(default=None, description="Its PEM private key, unless that is in the same file.")
     models: UserPath | None = Field(
-        default=None, description="A folder of ONNX models to serve by the KServe protocol."
+        default=None, description="A folder of models: ONNX for KServe, and Hugging Face for the OpenAI API."
     )
     model_poll_seconds: SecondsOrZero = Field(
         default=2, description="How often that folder is checked for changes; 0 is never."

@@ -15,8 +15,9 @@ from tensorwire_engine.wire.request import Input, Request
 
 from ..http import media
 from ..http.inputs import source_of
-from ..http.problems import KSERVE
+from ..http.problems import KSERVE, OPENAI
 from ..kserve.inference import InferenceRequest
+from ..openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest
 from .call import DEADLINE_HEADER
 from .schemas import Problem
 
@@ -27,6 +28,7 @@ BYTES: Json = {"schema": {"type": "string", "format": "binary"}}
 _KSERVE_ERROR: Json = {
     "schema": {"type": "object", "properties": {"error": {"type": "string"}, "code": {"type": "string"}}}
 }
+_OPENAI_ERROR: Json = {"schema": {"type": "object", "properties": {"error": {"type": "object"}}}}
 
 
 def named(schema: str) -> Json:
@@ -59,6 +61,7 @@ DESCRIPTOR = {media.JSON: named("Descriptor")}
 def document(app: FastAPI) -> Json:
     spec = app.openapi()
     taken: list[type[BaseModel]] = [Request, InferenceRequest, *KINDS.values()]
+    taken += [ChatRequest, CompletionRequest, EmbeddingRequest]
     _, models = models_json_schema([(model, "validation") for model in taken], ref_template=_SCHEMAS + "{model}")
     schemas = spec["components"]["schemas"]
     schemas |= models["$defs"] | {"Problem": TypeAdapter(Problem).json_schema()}
@@ -88,6 +91,8 @@ def document(app: FastAPI) -> Json:
                 error = {media.JSON: _KSERVE_ERROR}
                 # One function serves a model's routes with and without a version, so FastAPI sees a query parameter.
                 operation["parameters"] = [own for own in operation.get("parameters", ()) if own["in"] != "query"]
+            elif path.startswith(OPENAI):
+                error = {media.JSON: _OPENAI_ERROR}
             operation["responses"]["default"] = {"description": "An error", "content": error}
             if path.startswith(("/v1", KSERVE)):
                 operation["security"] = [{"token": []}, {}]

@@ -1,4 +1,4 @@
-"""Errors as `application/problem+json`, or in the form that KServe's protocol has for them."""
+"""Errors as `application/problem+json`, or in the forms that KServe's protocol and the OpenAI API have for them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tensorwire_engine.core.errors import TensorwireError
 from . import media
 
 KSERVE = "/v2"
+OPENAI = ("/v1/models", "/v1/completions", "/v1/chat/", "/v1/embeddings")
 
 _STATUS: dict[type, int] = {
     errors.MalformedRequest: 400,
@@ -38,13 +39,16 @@ _STATUS: dict[type, int] = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-def status_of(error: TensorwireError, is_kserve: bool) -> int:
+def status_of(error: TensorwireError, *, has_422: bool = False) -> int:
+    """The clients of KServe and of OpenAI expect 400 for any invalid request."""
     status = next(_STATUS[base] for base in type(error).__mro__ if base in _STATUS)
-    return 400 if is_kserve and status == 422 else status  # KServe's clients know no 422
+    return 400 if status == 422 and not has_422 else status
 
 
 def problem(error: TensorwireError, status: int | None = None, path: str = "") -> Response:
-    status = status or status_of(error, path.startswith(KSERVE))
+    status = status or status_of(error, has_422=not path.startswith((KSERVE, *OPENAI)))
+    if path.startswith(OPENAI):
+        return Response(json.dumps(openai_error(error)), status, _HEADERS.get(status), media.JSON)
     if path.startswith(KSERVE):
         body = json.dumps({"error": error.detail, "code": error.code})
         return Response(body, status, _HEADERS.get(status), media.JSON)
@@ -59,3 +63,8 @@ def problem(error: TensorwireError, status: int | None = None, path: str = "") -
     }
     text = json.dumps({name: value for name, value in fields.items() if value is not None}, ensure_ascii=False)
     return Response(text.encode(errors="replace"), status, _HEADERS.get(status), media.PROBLEM)
+
+
+def openai_error(error: TensorwireError) -> dict[str, object]:
+    type = "server_error" if status_of(error) >= 500 else "invalid_request_error"
+    return {"error": {"message": error.detail, "type": type, "param": error.argument, "code": error.code}}

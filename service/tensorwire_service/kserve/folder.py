@@ -48,7 +48,7 @@ def scan(folder: Path) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     for path in entries:
         if os.path.isdir(path):
-            name, stamps = path.name, frozenset(_stamps(path, ()))
+            name, stamps = path.name, stamps_of(path)
             if _is_for_transformers(stamps):
                 continue
         elif path.suffix.lower() == ".onnx":  # its settings and external weights have its name, with another ending
@@ -59,6 +59,10 @@ def scan(folder: Path) -> dict[str, Source]:
             continue
         sources[name] = Source((*sources[name].paths, path) if name in sources else (path,), stamps)
     return sources
+
+
+def stamps_of(folder: Path) -> frozenset[FileStamp]:
+    return frozenset(_stamps(folder, ()) if os.path.isdir(folder) else ())
 
 
 def model_files(path: Path, triton: TritonConfig) -> dict[str, Path]:

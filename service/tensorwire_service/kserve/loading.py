@@ -49,7 +49,7 @@ def load_versions(
         toml = path / "config.toml" if path.is_dir() else path.with_suffix(".toml")
         config, files = read_config(toml, triton.settings(gpus)), model_files(path, triton)
     except Exception as error:
-        return {"1": Unready(name, "1", _reason(error, name, path))}
+        return {"1": Unready(name, "1", reason_for(error, name, path))}
     if ignored := ", ".join(triton.ignored_keys):
         _log.info("the model %a ignores %s in config.pbtxt: they change no answer", name, ignored)
     versions: Versions = {}
@@ -64,11 +64,11 @@ def load_versions(
                 engine.is_verbose = settings.verbose
                 versions[version] = OnnxModel(name, version, file, config, triton, engine)
         except Exception as error:
-            versions[version] = Unready(name, version, _reason(error, name, path))
+            versions[version] = Unready(name, version, reason_for(error, name, path))
     return versions
 
 
-def _reason(error: Exception, name: str, path: Path) -> str:
+def reason_for(error: Exception, name: str, path: Path) -> str:
     """Why a model failed to load, in words for its clients, who do not see the server's paths."""
     if isinstance(error, TensorwireError):
         reason = error.detail

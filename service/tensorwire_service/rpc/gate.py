@@ -177,7 +177,7 @@ class Gate:
 
 
 def _note(error: TensorwireError, outcome: Outcome) -> None:
-    outcome.status, outcome.code = status_of(error, is_kserve=True), error.code
+    outcome.status, outcome.code = status_of(error), error.code
 
 
 def _parsed(name: str, data: bytes) -> Any:

@@ -41,7 +41,7 @@ def test_every_reference_resolves(document):
 
 
 def test_the_manual_has_every_route(document):
-    manual = MANUAL.read_text() + MANUAL.with_name("serving.md").read_text()
+    manual = "".join(MANUAL.with_name(page).read_text() for page in (MANUAL.name, "serving.md", "generation.md"))
     for path in (path.replace("/versions/{version}", "") for path in document["paths"]):
         assert re.search(re.sub(r"\{\w+\}", r"\\{\\w+\\}", path) + "[`?]", manual), path
 

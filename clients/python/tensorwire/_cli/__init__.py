@@ -12,6 +12,7 @@ from tensorwire_engine import __version__
 from tensorwire_engine.core.errors import TensorwireError, from_validation
 
 from .bench import bench
+from .chat import chat
 from .demo import demo
 from .doctor import doctor
 from .engines import engines
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # usage errors echo what the user typed
     pretty_exceptions_enable=False,
 )
-for command in (serve, engines, doctor, status, run, demo, bench, tune):
+for command in (serve, engines, doctor, status, run, chat, demo, bench, tune):
     app.command()(command)
 
 

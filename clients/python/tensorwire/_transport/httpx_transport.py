@@ -55,6 +55,12 @@ class HttpxTransport(Transport):
             self._sender = self._address.client or _new_pool(httpx.HTTPTransport, self._address)
             raise
 
+    def lines(self, call: Call) -> Iterator[str]:
+        """The lines of the response's body as they arrive, whatever its status."""
+        request = _request(self._address, call, call.body)
+        with _translating_errors(self._address), closing(self._send(request)) as response:
+            yield from response.iter_lines()
+
     def close(self) -> None:
         if isinstance(self._sender, httpx.HTTPTransport):
             self._sender.close()

@@ -1,0 +1,151 @@
+"""A decoder on an engine: its weights, its adapters and its key-value cache. It runs the batches that it is given.
+
+A step is two programs. The first runs the layers, and depends on the step's shape. The second turns hidden states into
+tokens, and depends on how they are sampled. Keeping them apart keeps the large programs few.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tensorwire_engine.core.dtypes import Array, DType
+from tensorwire_engine.core.errors import InvalidArguments
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.huggingface.checkpoint import Checkpoint
+from tensorwire_engine.huggingface.family import Decoder
+from tensorwire_engine.huggingface.lora import Adapter
+from tensorwire_engine.huggingface.network import Network, Weight
+from tensorwire_engine.huggingface.step import Step, StepShape, cache_name
+from tensorwire_engine.programs import functions as F
+from tensorwire_engine.programs.builder import Symbol
+from tensorwire_engine.runtime.job import Answer
+
+from .options import OPTIONS_FILE, Options
+from .pages import PAGE_TOKENS, pages_for
+from .runner import Program, Runner
+from .sampler import Features, sampler_inputs, write_sampler
+from .scheduler import Batch
+from .sequence import LoadedAdapter
+
+_DEFAULT_SHARE = 4  # the cache takes a quarter of the free memory, and leaves the rest to other models and sessions
+_DEFAULT_HOST_BYTES = 2**30
+_adapters = itertools.count()
+
+
+class LoadedDecoder:
+    def __init__(self, folder: Path, family: Decoder, options: Options, runner: Runner) -> None:
+        """Blocks until the weights are on the device."""
+        self.family, self.runner = family, runner
+        self._precision = options.precision(family, runner.engine)
+        self._checkpoint = Checkpoint(folder, "model", family.tensor_name)
+        self.context_length = options.context_length or family.context_length
+        self.page_count = 1
+        weights = self._weights(None)
+        self._checkpoint.check_all_used(family.spare_tensors)
+        runner.load(weights)
+        self._allocate_cache(options)
+
+    def load_adapter(self, folder: Path) -> LoadedAdapter:
+        adapter, prefix = Adapter(folder, self.family.tensor_name), f"adapter{next(_adapters)}."
+        weights = {name: weight for name, weight in self._weights(adapter).items() if weight.is_adapter}
+        adapter.checkpoint.check_all_used()
+        try:
+            self.runner.load(weights, prefix)
+        except Exception:
+            self.runner.free(prefix)
+            raise
+        return LoadedAdapter(adapter, prefix)
+
+    def start(self, batch: Batch) -> Future[Answer]:
+        """The answer has the sampler's outputs, with a row for each of the batch's picks."""
+        shape, adapter = batch.shape, batch.chunks[0].sequence.adapter
+        layers = self._program(adapter, partial(self._write_layers, shape), shape)
+        inputs = _step_inputs(batch)
+        if batch.is_chained:
+            layers = layers._replace(op=layers.op.model_copy(update={"args": layers.op.args | {"tokens": "chosen"}}))
+
+        features = Features.of(own.sampling for own in batch.sequences)
+        arrays = sampler_inputs(features, batch.picks, shape.tokens if batch.is_scored else shape.sequences)
+        if shape.tokens > 1 and not batch.is_scored:
+            lasts = [row * shape.tokens + stop - start - 1 for row, (_, start, stop) in enumerate(batch.chunks)]
+            arrays["lasts"] = np.array(lasts, np.int32)
+        rows, dims = shape.sequences * shape.tokens, tuple((name, own.shape) for name, own in arrays.items())
+        sampler = self._program(adapter, partial(self._write_sampler, rows, features, arrays), rows, features, dims)
+        return self.runner.start([layers, sampler], inputs | arrays, sampler.op.args.keys() - {"hidden", *arrays})
+
+    def _program(
+        self, adapter: LoadedAdapter | None, write: Callable[[Network], dict[str, Symbol]], *key: object
+    ) -> Program:
+        own, prefix = adapter or (None, "")
+
+        def program() -> Program:
+            net = Network(self._checkpoint, self._precision, own)
+            return Program.of(net, write(net), self.runner.engine, prefix)
+
+        return self.runner.program((prefix, *key), program)
+
+    def _write_layers(self, shape: StepShape, net: Network) -> dict[str, Symbol]:
+        return {"hidden": self.family.forward(net, Step(net.builder, shape, self._cache(self.page_count)))}
+
+    def _write_sampler(
+        self, rows: int, features: Features, arrays: dict[str, Array], net: Network
+    ) -> dict[str, Symbol]:
+        hidden = net.builder.input("hidden", MemoryDesc([rows, self._hidden_size]))
+        if (lasts := arrays.get("lasts")) is not None:
+            hidden = F.embedding(net.builder.input("lasts", MemoryDesc(lasts.shape, DType.S32)), hidden)
+        arrays = {name: own for name, own in arrays.items() if own is not lasts}
+        return write_sampler(self.family.logits(net, hidden), features, arrays)
+
+    def _weights(self, adapter: Adapter | None) -> dict[str, Weight]:
+        """Writes the whole model once, which checks the config against the checkpoint, and finds the weights."""
+        layers, head = (Network(self._checkpoint, self._precision, adapter) for _ in range(2))
+        hidden = self._write_layers(StepShape(1, 1, 1), layers)["hidden"].desc
+        self._hidden_size = hidden.dims[1]
+        self.family.logits(head, head.builder.input("hidden", hidden))
+        return layers.weights | head.weights
+
+    def _cache(self, pages: int) -> MemoryDesc:
+        _, heads, width = self.family.cache_shape
+        return MemoryDesc([pages, 2, heads, PAGE_TOKENS, width], self._precision.dtype)
+
+    def _allocate_cache(self, options: Options) -> None:
+        """The context ends where one sequence would fill the cache."""
+        engine, layers = self.runner.engine, self.family.cache_shape.layers
+        page_bytes = layers * self._cache(1).size_bytes
+        size = min(
+            (engine.pool.limit - engine.pool.used_bytes) // _DEFAULT_SHARE,
+            _DEFAULT_HOST_BYTES if engine.device.is_host else math.inf,
+            options.max_batch_size * pages_for(self.context_length) * page_bytes,
+        )
+        needed = pages_for(options.context_length or 1)
+        self.page_count = int(options.cache_size or max(size, needed * page_bytes)) // page_bytes
+        if self.page_count < needed:
+            rule = f"needs at least {needed * page_bytes:,} bytes, for {needed * PAGE_TOKENS:,} tokens"
+            raise InvalidArguments(f"{OPTIONS_FILE}: cache_size {rule}")
+        self.context_length = min(self.context_length, self.page_count * PAGE_TOKENS)
+        for layer in range(layers):
+            self.runner.allocate(cache_name(layer), self._cache(self.page_count))
+
+
+def _step_inputs(batch: Batch) -> dict[str, Array]:
+    """As `Step` describes them."""
+    sequences, length, width = batch.shape
+    tokens, places = np.zeros((sequences, length), np.int32), np.full((sequences, 2 * length + width), -1, np.int32)
+    for row, (sequence, start, stop) in enumerate(batch.chunks):
+        count, pages = stop - start, sequence.pages
+        if not batch.is_chained:
+            tokens[row, :count] = sequence.tokens[start:stop]
+        places[row, :count] = range(start, stop)
+        slots = [
+            pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS for position in range(start, stop)
+        ]
+        places[row, length : length + count] = slots
+        places[row, 2 * length :][: len(pages)] = pages[:width]
+    return {"places": places} if batch.is_chained else {"places": places, "tokens": tokens}

@@ -1,0 +1,63 @@
+"""A sentence-transformers model on an engine. It turns texts into vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tensorwire_engine.core.dtypes import Array, DType
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.huggingface.checkpoint import Checkpoint
+from tensorwire_engine.huggingface.family import Encoder
+from tensorwire_engine.huggingface.network import Network
+from tensorwire_engine.huggingface.pooling import Pooling
+from tensorwire_engine.programs import functions as F
+from tensorwire_engine.programs.builder import Symbol
+
+from .buckets import half_octave, power_of_two
+from .options import Options
+from .runner import Program, Runner, outputs_of
+
+_FEWEST_TOKENS = 16
+
+
+class LoadedEncoder:
+    def __init__(self, folder: Path, family: Encoder, options: Options, runner: Runner, max_length: int | None) -> None:
+        """Blocks until the weights are on the device. `max_length` is the tokenizer's."""
+        self.family, self.runner, self.pooling = family, runner, Pooling.read(folder)
+        length = options.context_length or self.pooling.max_length or max_length or family.context_length
+        self.context_length = min(length, family.context_length)
+        self._step_tokens = options.step_tokens(runner.engine)
+        self._precision = options.precision(family, runner.engine)
+        self._checkpoint = Checkpoint(folder, "model", family.tensor_name)
+        net, outputs = self._write(1, 1)
+        self.size = outputs["vectors"].desc.dims[1]
+        self._checkpoint.check_all_used(family.spare_tensors)
+        runner.load(net.weights)
+
+    def batches(self, texts: list[list[int]]) -> Iterator[list[int]]:
+        """The texts' indices, in groups of similar length."""
+        order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
+        while order:
+            fitting = max(self._step_tokens // half_octave(len(texts[order[0]]), _FEWEST_TOKENS), 1)
+            count = 1 << fitting.bit_length() - 1
+            yield order[:count]
+            del order[:count]
+
+    def embed(self, texts: list[list[int]]) -> Array:
+        """Runs one batch. Blocks."""
+        dims = power_of_two(len(texts)), half_octave(max(map(len, texts)), _FEWEST_TOKENS)
+        tokens = np.full(dims, -1, np.int32)
+        tokens[:, 0] = 0
+        for row, text in enumerate(texts):
+            tokens[row, : len(text)] = text
+        program = self.runner.program(dims, lambda: Program.of(*self._write(*dims), self.runner.engine))
+        return outputs_of(self.runner.start([program], {"tokens": tokens}, ["vectors"]))["vectors"][: len(texts)]
+
+    def _write(self, sequences: int, length: int) -> tuple[Network, dict[str, Symbol]]:
+        net = Network(self._checkpoint, self._precision)
+        tokens = net.builder.input("tokens", MemoryDesc([sequences, length], DType.S32))
+        is_token = F.greater_equal(tokens, 0)
+        return net, {"vectors": self.pooling(self.family.forward(net, F.maximum(tokens, 0), is_token), is_token)}

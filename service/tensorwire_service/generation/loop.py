@@ -1,0 +1,147 @@
+"""The generation loop: schedules a step, starts it, and hands out the tokens of the step before it."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+
+from tensorwire_engine.core.dtypes import Array
+from tensorwire_engine.core.errors import TensorwireError
+from tensorwire_engine.runtime.activity import Durations
+from tensorwire_engine.runtime.job import Answer
+from tensorwire_engine.runtime.stream import answered
+
+from .decoder import LoadedDecoder
+from .options import Options
+from .pages import Pages
+from .runner import outputs_of
+from .scheduler import Batch, BatchLimits, Scheduler
+from .sequence import Event, FinishReason, Sequence, Token
+
+Post = Callable[[Callable[[], None]], object]
+"""Calls a function on the listeners' thread."""
+
+_Events = list[tuple[Sequence, Event]]
+_NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow the dtype that it is served in"
+
+
+@dataclass
+class Statistics:
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    generated_tokens: int = 0
+    steps: int = 0
+    first_tokens: Durations = field(default_factory=Durations)
+
+
+class Loop:
+    """Holds one of the engine's threads while it has work. A step is queued while the one before it still runs."""
+
+    def __init__(self, decoder: LoadedDecoder, options: Options) -> None:
+        self._decoder, self._engine = decoder, decoder.runner.engine
+        # On a GPU, 16 rows take about as long as two, since both wait for the weights.
+        repeatable_rows = min(4 if self._engine.device.is_host else 16, options.max_batch_size)
+        limits = BatchLimits(options.max_batch_size, options.step_tokens(self._engine), repeatable_rows)
+        self.scheduler = Scheduler(Pages(decoder.page_count), limits)
+        self.statistics = Statistics()
+        self._lock = threading.Lock()
+        self._arrivals: list[Sequence] = []
+        self._is_running = False
+
+    def submit(self, sequences: Iterable[Sequence], post: Post) -> None:
+        """Each sequence's listener gets its tokens, up to one with a finish reason, or else an error."""
+        with self._lock:
+            self._arrivals += sequences
+            self._post = post
+            if not self._is_running:
+                self._engine.workers.submit(self._run)
+                self._is_running = True
+
+    def _run(self) -> None:
+        under_way: tuple[Batch, Future[Answer]] | None = None
+        while self._take_arrivals(is_busy=under_way is not None):
+            batch = self.scheduler.next_batch(under_way[0] if under_way else None)
+            finishing, under_way = under_way, (batch, self._start(batch)) if batch else None
+            if finishing and (events := self._finish(*finishing)):
+                self._post(partial(_deliver, events))
+
+    def _take_arrivals(self, is_busy: bool) -> bool:
+        """False if the loop has no work, and has stopped."""
+        with self._lock:
+            for sequence in self._arrivals:
+                self.scheduler.add(sequence)
+            self._arrivals.clear()
+            self._is_running = is_busy or bool(self.scheduler.running or self.scheduler.waiting_count)
+            return self._is_running
+
+    def _start(self, batch: Batch) -> Future[Answer]:
+        try:
+            return self._decoder.start(batch)
+        except Exception as error:
+            return answered(Answer(error=self._engine.explain(error)))
+
+    def _finish(self, batch: Batch, answer: Future[Answer]) -> _Events:
+        try:
+            outputs = outputs_of(answer)
+        except Exception as error:
+            failure = self._engine.explain(error)
+            return [_ended(sequence, failure) for sequence in batch.sequences if not sequence.is_over]
+        self.statistics.steps += 1
+        events: _Events = []
+        for row, (sequence, position) in enumerate(batch.picks):
+            if sequence.is_over:
+                continue
+            if not math.isfinite(outputs["largest"][row]):
+                events.append(_ended(sequence, TensorwireError(_NOT_FINITE)))
+            elif position == len(sequence.tokens):
+                events.append((sequence, self._append(sequence, _token(sequence, outputs, row))))
+            elif position == sequence.prompt_length - sequence.unscored < sequence.prompt_length:
+                sequence.unscored -= 1
+                token = _token(sequence, outputs, row)._replace(id=sequence.tokens[position], is_prompt=True)
+                events.append((sequence, token))
+        for chunk in batch.chunks:
+            if chunk.sequence.pages:
+                self.scheduler.publish(chunk)
+        return events
+
+    def _append(self, sequence: Sequence, token: Token) -> Token:
+        statistics = self.statistics
+        if not sequence.generated:
+            statistics.first_tokens.add(time.monotonic() - sequence.arrived_at)
+            statistics.prompt_tokens += sequence.prompt_length
+            statistics.reused_tokens += sequence.reused_tokens
+        statistics.generated_tokens += 1
+        sequence.tokens.append(token.id)
+        sequence.generated[token.id] += 1
+        sequence.awaited -= 1
+        reason: FinishReason | None = None
+        if token.id in sequence.sampling.stop_tokens:
+            reason = "stop"
+        elif sequence.is_at_limit and not sequence.awaited:
+            reason = "length"
+        if reason:
+            sequence.cancel()
+        return token._replace(finish_reason=reason)
+
+
+def _token(sequence: Sequence, outputs: dict[str, Array], row: int) -> Token:
+    chosen, count = int(outputs["chosen"][row, 0]), sequence.sampling.logprobs
+    if count is None:
+        return Token(chosen)
+    columns = [outputs[name][row, :count].tolist() for name in ("top_tokens", "top_logprobs") if count]
+    return Token(chosen, float(outputs["logprob"][row, 0]), tuple(zip(*columns, strict=True)))
+
+
+def _ended(sequence: Sequence, error: TensorwireError) -> tuple[Sequence, Event]:
+    sequence.cancel()
+    return sequence, error
+
+
+def _deliver(events: _Events) -> None:
+    for sequence, event in events:
+        sequence.listener(event)

@@ -1,0 +1,56 @@
+"""Turns a stream of tokens into a stream of text. A character or a stop string that spans tokens is never split."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .tokenizer import Tokenizer
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_CHARACTER = 4  # in tokens
+
+
+class Detokenizer:
+    """How a token decodes depends on the tokens before it, so each is decoded together with the latest few."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
+        """`before` has the tokens whose text this continues."""
+        self._decode = tokenizer.decode
+        tails = (list(before[-count:]) for count in range(1, 2 * _LONGEST_CHARACTER))
+        self._context = next((own for own in tails if (text := self._decode(own)) and _INCOMPLETE not in text), [])
+        self._held: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._held.append(token)
+        text = self.rest()
+        if not text or text.endswith(_INCOMPLETE):
+            return ""
+        self._context, self._held = self._held, []
+        return text
+
+    def rest(self) -> str:
+        """The text of the tokens that are held back."""
+        known, whole = self._decode(self._context), self._decode(self._context + self._held)
+        # SentencePiece replaces a whole run of byte tokens if its end is invalid, the context's bytes included.
+        return whole[len(known) :] if whole.startswith(known) else self._decode(self._held)
+
+
+class StopStrings:
+    """Ends a text before the first stop string that it completes, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""
+        self.has_stopped = False
+
+    def add(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self.held + text
+        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.held, self.has_stopped = "", True
+            return text[: min(found)[1]]
+        starts = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
+        start = next(starts, len(text))
+        self.held = text[start:]
+        return text[:start]

@@ -1,0 +1,78 @@
+"""A folder's tokenizer, with what its other files say about special tokens."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
+from tensorwire_engine.huggingface.files import read_object
+
+_BREAK = "\ufdd0"  # Unicode reserves it for a program's own use
+_NO_LIMIT = 10**9  # Transformers saves a far larger number for a tokenizer without one
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+}
+"""The alphabet of byte-level BPE. A printable byte stands for itself, and the others follow from U+0100."""
+
+
+class Tokenizer:
+    """Safe for any number of threads."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            import tokenizers
+        except ImportError:
+            raise Unimplemented("a Hugging Face model needs `pip install 'tensorwire[generation]'`") from None
+        text = (folder / "tokenizer.json").read_bytes()
+        try:
+            self._own = own = tokenizers.Tokenizer.from_buffer(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise InvalidArguments(f"tokenizer.json cannot be read: {error}") from None
+        own.no_padding()
+        own.no_truncation()
+        # Special tokens are looked for before a text is normalized, so `escaped` hides them without a trace.
+        normalizers = tokenizers.normalizers
+        own.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *filter(None, [own.normalizer])])
+        self._is_byte_level = isinstance(own.decoder, tokenizers.decoders.ByteLevel)
+        self._added = own.get_added_tokens_decoder()
+        special = [token.content for token in self._added.values() if token.special and len(token.content) > 1]
+        self._special_start = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'})(.)", re.DOTALL)
+        self.longest_token: int = max(map(len, own.get_vocab()), default=1)
+
+        self.config = read_object(folder / "special_tokens_map.json", optional=True)
+        self.config |= read_object(folder / "tokenizer_config.json", optional=True)
+        named = {key: own.get("content") if isinstance(own, dict) else own for key, own in self.config.items()}
+        self.special_tokens = {key: own for key, own in named.items() if key.endswith("_token") and type(own) is str}
+        length = self.config.get("model_max_length")
+        self.max_length = length if isinstance(length, int) and 0 < length < _NO_LIMIT else None
+
+    def encode(self, texts: list[str], *, adds_special: bool = True) -> list[list[int]]:
+        """Does not hold the GIL."""
+        return [own.ids for own in self._own.encode_batch_fast(texts, add_special_tokens=adds_special)]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Without the special tokens."""
+        text: str = self._own.decode(tokens)
+        return text
+
+    def escaped(self, text: str) -> str:
+        """A text that encodes to ordinary tokens, even where it spells a special one."""
+        return self._special_start.sub(rf"\1{_BREAK}", text)
+
+    def id_of(self, token: str) -> int | None:
+        id: int | None = self._own.token_to_id(token)
+        return id
+
+    def bytes_of(self, id: int) -> bytes:
+        """One token's UTF-8, which may be a part of a character. Empty for an id that only pads the vocabulary."""
+        token: str = self._own.id_to_token(id) or ""
+        if id in self._added:
+            return token.encode()
+        if self._is_byte_level and _BYTES.keys() >= set(token):
+            return bytes(map(_BYTES.__getitem__, token))
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("▁", " ").encode()

@@ -1,0 +1,183 @@
+"""Runs the choices of one request, and yields their text as it is generated."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from tensorwire_engine.core.errors import InvalidArguments, TensorwireError
+
+from ..generation.models import Generator
+from ..generation.sequence import Event, FinishReason, Sampling, Sequence, Token
+from ..generation.text import Detokenizer, StopStrings
+from .prompts import check_tokens, room_after
+from .requests import MOST_CHOICES, ChatRequest, CompletionRequest
+
+_DEFAULT_COMPLETION_TOKENS = 16
+
+
+class Placed(NamedTuple):
+    token: Token
+    offset: int
+    """Where its text starts in the choice's."""
+
+
+class Piece(NamedTuple):
+    """Some more of one choice."""
+
+    choice: int
+    text: str
+    tokens: list[Placed]
+    finish_reason: FinishReason | None
+
+
+class _Choice:
+    """Turns one sequence's tokens into text."""
+
+    def __init__(self, model: Generator, request: CompletionRequest | ChatRequest, sequence: Sequence) -> None:
+        self.sequence, prompt = sequence, sequence.tokens
+        self.generated = 0
+        self.finish_reason: FinishReason | None = None
+        self._stops = StopStrings(request.stop)
+        self._detokenizer = Detokenizer(model.tokenizer, () if isinstance(request, ChatRequest) else prompt)
+        self._is_echo_only = request.max_tokens == 0
+        self._text, self._tokens, self._length = "", list[Placed](), 0
+        if isinstance(request, CompletionRequest) and request.echo:
+            self._text = model.tokenizer.decode(prompt)
+            self._length = len(self._text)
+            self._echo, self._echoed = Detokenizer(model.tokenizer), 0
+            if sequence.sampling.scores_prompt:
+                self.add(Token(prompt[0], is_prompt=True))
+
+    def add(self, token: Token) -> None:
+        if token.is_prompt:
+            self._tokens.append(Placed(token, self._echoed))
+            self._echoed += len(self._echo.add(token.id))
+            return
+        self.finish_reason = "length" if self._is_echo_only else token.finish_reason
+        if self._is_echo_only:
+            return
+        self.generated += 1
+        text = ""
+        if token.finish_reason != "stop":
+            self._tokens.append(Placed(token, self._length))
+            text = self._detokenizer.add(token.id)
+        text += self._detokenizer.rest() if token.finish_reason else ""
+        self._length += len(text)
+        self._text += self._stops.add(text)
+        if self._stops.has_stopped:
+            self.finish_reason = "stop"
+            self.sequence.cancel()
+        elif token.finish_reason:
+            self._text += self._stops.held
+
+    def take(self, index: int) -> Piece | None:
+        """What was added since the last piece. None until there is text, or an end."""
+        if not (self._text or self.finish_reason):
+            return None
+        piece = Piece(index, self._text, self._tokens, self.finish_reason)
+        self._text, self._tokens = "", []
+        return piece
+
+
+class Choices:
+    """There are `n` for each prompt, in the prompts' order. They are generated while this context manager is open."""
+
+    def __init__(
+        self, model: Generator, request: CompletionRequest | ChatRequest, prompts: list[list[int]], owner: str
+    ) -> None:
+        if (count := len(prompts) * request.n) > MOST_CHOICES:
+            raise InvalidArguments(f"a request has at most {MOST_CHOICES} choices, got {count:,}", argument="prompt")
+        check_tokens(model, request.logit_bias, "logit_bias")
+        self._model, self._prompts, self._n = model, prompts, request.n
+        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        self._choices: list[_Choice] = []
+        scope = ascii((request.user, request.prompt_cache_key))
+        for prompt in prompts:
+            for draw in range(request.n):
+                listener = partial(_put, self._events, len(self._choices))
+                sequence = Sequence(
+                    prompt, _sampling(model, request, prompt, draw), listener, owner, scope, model.adapter
+                )
+                self._choices.append(_Choice(model, request, sequence))
+
+    def __enter__(self) -> None:
+        self._model.loop.submit([own.sequence for own in self._choices], partial(_post, asyncio.get_running_loop()))
+
+    def __exit__(self, *_: object) -> None:
+        for choice in self._choices:
+            choice.sequence.cancel()
+
+    async def pieces(self) -> AsyncIterator[list[Piece]]:
+        """Yields all that has arrived, so a slow reader gets fewer and longer pieces."""
+        choices, events = self._choices, self._events
+        while not all(own.finish_reason for own in choices):
+            arrived, changed = [await events.get()], set()
+            arrived += (events.get_nowait() for _ in range(events.qsize()))
+            for index, event in arrived:
+                if choices[index].finish_reason:  # the loop learns of a stop string a step or two late
+                    continue
+                if isinstance(event, TensorwireError):
+                    raise event._copy()
+                choices[index].add(event)
+                changed.add(index)
+            if pieces := [piece for index in sorted(changed) if (piece := choices[index].take(index))]:
+                yield pieces
+
+    def usage(self) -> dict[str, Any]:
+        prompt, completion = sum(map(len, self._prompts)), sum(own.generated for own in self._choices)
+        cached = sum(own.sequence.reused_tokens for own in self._choices[:: self._n])
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def _sampling(model: Generator, request: CompletionRequest | ChatRequest, prompt: list[int], draw: int) -> Sampling:
+    ends = model.end_tokens
+    if isinstance(request, ChatRequest):
+        if request.top_logprobs and not request.logprobs:
+            raise InvalidArguments("top_logprobs needs logprobs to be true", argument="top_logprobs")
+        wanted = request.max_completion_tokens or request.max_tokens
+        default = room_after(model, prompt, wanted, "messages")
+        logprobs, scores_prompt = request.top_logprobs if request.logprobs else None, False
+        if (end_of_turn := model.tokenizer.id_of(model.tokenizer.special_tokens.get("eos_token", ""))) is not None:
+            ends |= {end_of_turn}
+    else:
+        wanted = request.max_tokens
+        default = min(room_after(model, prompt, wanted, "prompt"), _DEFAULT_COMPLETION_TOKENS)
+        logprobs, scores_prompt = request.logprobs, request.echo and request.logprobs is not None
+    seed = (
+        secrets.token_bytes(8) if request.seed is None else hashlib.sha256(f"{request.seed} {draw}".encode()).digest()
+    )
+    return Sampling(
+        max_tokens=default if wanted is None else max(wanted, 1),
+        seed=int.from_bytes(seed[:8], signed=True),
+        is_repeatable=request.seed is not None,
+        temperature=request.temperature,
+        top_k=request.top_k,
+        top_p=request.top_p,
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+        repetition_penalty=request.repetition_penalty,
+        logit_bias=request.logit_bias,
+        stop_tokens=frozenset() if request.ignore_eos else ends,
+        logprobs=logprobs,
+        scores_prompt=scores_prompt,
+    )
+
+
+def _put(events: asyncio.Queue[tuple[int, Event]], index: int, event: Event) -> None:
+    events.put_nowait((index, event))
+
+
+def _post(loop: asyncio.AbstractEventLoop, deliver: Callable[[], None]) -> None:
+    with suppress(RuntimeError):  # the server has stopped
+        loop.call_soon_threadsafe(deliver)

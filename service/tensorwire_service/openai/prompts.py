@@ -1,0 +1,61 @@
+"""Turns a request's texts into tokens, and checks them against the model. These functions block."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tensorwire_engine.core.errors import InvalidArguments
+
+from ..generation.models import Generator, Served
+from .requests import ChatRequest
+
+
+class ContextLengthExceeded(InvalidArguments):
+    """Clients look for this code, and then shorten the conversation."""
+
+    code = "context_length_exceeded"
+
+
+def tokens_of(
+    model: Served, prompts: Sequence[str | list[int]], argument: str, *, adds_special: bool = True
+) -> list[list[int]]:
+    texts, context = [own for own in prompts if isinstance(own, str)], model.context_length
+    # This refuses a huge text without the seconds that encoding it would take. Some tokenizers drop white space.
+    for text in texts:
+        if len(text) > (most := context * model.tokenizer.longest_token) and len("".join(text.split())) > most:
+            detail = f"{argument} has {len(text):,} characters, far beyond the model's context of {context:,} tokens"
+            raise ContextLengthExceeded(detail, argument=argument)
+    encoded = iter(model.tokenizer.encode(texts, adds_special=adds_special))
+    results = [next(encoded) if isinstance(own, str) else own for own in prompts]
+    for index, tokens in enumerate(results):
+        place = f"{argument}[{index}]" if len(results) > 1 else argument
+        if not tokens:
+            raise InvalidArguments(f"{place} is empty", argument=argument)
+        if len(tokens) > context:
+            detail = f"{place} has {len(tokens):,} tokens, beyond the model's context of {context:,}"
+            raise ContextLengthExceeded(detail, argument=argument)
+        check_tokens(model, tokens, argument)
+    return results
+
+
+def tokens_of_chat(model: Generator, request: ChatRequest) -> list[list[int]]:
+    if not model.template:
+        raise InvalidArguments("this model has no chat template: use /v1/completions", argument="model")
+    text = model.template.render([own.for_template() for own in request.messages], request.chat_template_kwargs)
+    return tokens_of(model, [text], "messages", adds_special=False)
+
+
+def check_tokens(model: Served, tokens: Collection[int], argument: str) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < model.vocabulary:
+            detail = f"{argument} has the token {token}, but the model's are 0 to {model.vocabulary - 1}"
+            raise InvalidArguments(detail, argument=argument)
+
+
+def room_after(model: Served, prompt: list[int], wanted: int | None, argument: str) -> int:
+    """How many tokens may follow the prompt. Refuses a request for more."""
+    room = model.context_length - len(prompt)
+    if (needed := 1 if wanted is None else wanted) > room:
+        rule = f"{len(prompt):,} tokens of {argument} and {needed:,} to generate"
+        raise ContextLengthExceeded(f"{rule} exceed the model's context of {model.context_length:,}", argument=argument)
+    return room

@@ -1,0 +1,54 @@
+"""Embeddings, against sentence-transformers."""
+
+import json
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers as hf
+
+from .helpers import config_of, randomized, save_tokenizer, serving
+
+TEXTS = ["the quick brown fox", "a", "jumps over the lazy dog, " * 5]
+
+
+def save_encoder(folder, family):
+    model = randomized(hf.AutoModel.from_config(config_of(family, max_position_embeddings=64, pad_token_id=1)))
+    model.save_pretrained(folder)
+    (folder / "generation.toml").write_text('engine = "cpu"')
+    return model, save_tokenizer(folder, template=None)
+
+
+def embed(client, texts, **options):
+    return np.array([own.embedding for own in client.embeddings.create(model="model", input=texts, **options).data])
+
+
+def test_vectors_are_the_normalized_means_of_berts_states(tmp_path):
+    model, tokenizer = save_encoder(folder := tmp_path / "model", "bert")
+    modules = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
+    listed = [{"type": f"sentence_transformers.models.{name}", "path": path} for name, path in modules]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": false, "pooling_mode_mean_tokens": true}')
+    with torch.no_grad():
+        means = torch.cat([model(**tokenizer(text, return_tensors="pt"))[0].mean(1) for text in TEXTS])
+    with serving(tmp_path) as client:
+        for options in ({}, {"encoding_format": "float"}):
+            np.testing.assert_allclose(embed(client, TEXTS, **options), torch.nn.functional.normalize(means), atol=1e-5)
+        with pytest.raises(openai.BadRequestError, match=r"input\[1\] has 65 tokens"):
+            embed(client, [[5], [5] * 65])
+        with pytest.raises(openai.BadRequestError, match="32 dimensions"):
+            embed(client, "a", dimensions=8)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("family", "mode"), [("bert", "cls"), ("roberta", "max"), ("xlm-roberta", "mean")])
+def test_a_folder_that_sentence_transformers_saves_gives_its_vectors(tmp_path, family, mode):
+    from sentence_transformers import SentenceTransformer, models
+
+    save_encoder(plain := tmp_path / ".plain", family)
+    model = SentenceTransformer(modules=[models.Transformer(str(plain)), models.Pooling(32, mode)], device="cpu")
+    model.save(str(tmp_path / "model"), create_model_card=False)
+    with serving(tmp_path) as client:
+        np.testing.assert_allclose(embed(client, TEXTS), model.encode(TEXTS), atol=1e-5)

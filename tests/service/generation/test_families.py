@@ -1,0 +1,223 @@
+"""Each family's log probabilities, against Transformers'."""
+
+import json
+import shutil
+
+import numpy as np
+import openai
+import peft
+import pytest
+import safetensors.torch
+import torch
+
+from ..helpers import eventually
+from .helpers import complete, logprobs_of, random_tokens, save_decoder, serving
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 256, "rope_theta": 1000.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 550, "rope_theta": 1000.0}
+
+
+def more(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def scored(client, name, prompt, count):
+    """The log probabilities of the prompt and of a greedy continuation, and the largest at each position."""
+    (choice,) = complete(client, name, prompt, count, echo=True, logprobs=1).choices
+    largest = [max(own.values()) for own in choice.logprobs.top_logprobs[1:]]
+    return np.array(choice.logprobs.token_logprobs[1:]), np.array(largest)
+
+
+def check(client, name, model, length, count=4):
+    tokens = random_tokens(length)
+    found, largest = scored(client, name, tokens, count)
+    for _ in range(count):
+        wanted = logprobs_of(model, tokens)
+        tokens.append(int(wanted[-1].argmax()))
+    np.testing.assert_allclose(found, wanted[range(len(wanted)), tokens[1:]], atol=1e-4)
+    np.testing.assert_allclose(largest, wanted.max(1).values, atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [150, more(2100)])
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True, "stored": torch.bfloat16, "shard": "20KB"}),
+        more("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "hidden_act": "gelu"}),
+        more("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "stored": torch.float16}),
+        more("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0}}),
+        more("mistral", {"sliding_window": 40}),
+        more("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}),
+        (
+            "qwen3",
+            {
+                "head_dim": 16,
+                "rope_parameters": YARN,
+                "use_sliding_window": True,
+                "sliding_window": 50,
+                "max_window_layers": 1,
+            },
+        ),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ],
+)
+def test_log_probabilities_are_those_of_transformers(tmp_path, family, fields, length):
+    model = save_decoder(tmp_path / "model", family, **fields)
+    with serving(tmp_path) as client:
+        check(client, "model", model, length)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ["numpy", pytest.param("opencl", marks=pytest.mark.opencl)])
+def test_every_engine_generates(tmp_path, engine):
+    model = save_decoder(tmp_path / "model", settings=f'engine = "{engine}"')
+    with serving(tmp_path) as client:
+        check(client, "model", model, 150)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
+def test_16_bits_err_no_more_than_in_transformers(tmp_path, name, dtype):
+    model, tokens = save_decoder(tmp_path / "model", settings=f'engine = "cpu"\ndtype = "{name}"'), random_tokens(200)
+    with serving(tmp_path) as client:
+        found = scored(client, "model", tokens, 0)[0]
+    wanted, theirs = (
+        logprobs_of(model.to(own), tokens)[range(199), tokens[1:]].numpy() for own in (torch.float32, dtype)
+    )
+    assert 1e-4 < abs(found - wanted).mean() < abs(theirs - wanted).mean()
+
+
+@pytest.mark.parametrize("bits", [4, more(8)])
+def test_quantized_weights_are_rounded_to_their_nearest_level(tmp_path, bits):
+    """The weights lie within 0.4 steps of known levels, and the ends of each group lie on them."""
+    model = save_decoder(tmp_path / "model", settings=f'engine = "cpu"\nquantization = "int{bits}"')
+    generator, saved = torch.Generator().manual_seed(0), {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            low, high, step = (-6, 9, 2**-5) if bits == 4 and name != "lm_head" else (-127, 127, 2**-8)
+            levels = torch.randint(low + 1, high, layer.weight.shape, generator=generator).float()
+            noise = 0.8 * torch.rand(levels.shape, generator=generator) - 0.4
+            levels[:, ::32], levels[:, 1::32], noise[:, ::32], noise[:, 1::32] = low, high, 0, 0
+            steps = step / (1 + torch.arange(len(levels))[:, None] % 2)
+            layer.weight.data, saved[f"{name}.weight"] = levels * steps, (levels + noise) * steps
+    edit_weights(lambda own: own | saved)(tmp_path / "model")
+    with serving(tmp_path) as client:
+        check(client, "model", model, 20)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        (
+            "llama",
+            {
+                "target_modules": ["q_proj", "v_proj", "down_proj"],
+                "rank_pattern": {"v_proj": 2},
+                "alpha_pattern": {"layers.1.self_attn.q_proj": 3},
+            },
+        ),
+        more("gpt2", {"target_modules": "all-linear", "use_rslora": True, "fan_in_fan_out": True}),
+    ],
+)
+def test_an_adapter_that_appears_is_served_over_its_base(tmp_path, family, fields):
+    model = save_decoder(tmp_path / "base", family)
+    model.name_or_path = "some-org/base"
+    with serving(tmp_path, model_poll_seconds=0.01) as client:
+        check(client, "base", model, 20)
+        tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **fields)).eval()
+        for name, weight in tuned.named_parameters():
+            if "lora_" in name:
+                torch.nn.init.normal_(weight, std=0.2, generator=torch.Generator().manual_seed(len(name)))
+        tuned.save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
+        eventually(lambda: [own.id for own in client.models.list()] == ["base", "tuned"])
+        check(client, "tuned", tuned, 20)
+        with tuned.disable_adapter():
+            check(client, "base", tuned, 20)
+
+
+def edit_config(**changes):
+    def edit(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return edit
+
+
+def edit_weights(change):
+    def edit(folder):
+        path = folder / "model.safetensors"
+        safetensors.torch.save_file(change(safetensors.torch.load(path.read_bytes())), path)
+
+    return edit
+
+
+def write(name, content):
+    return lambda folder: (folder / name).write_text(content)
+
+
+def cut_short(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-8])
+
+
+FAULTS = {
+    "the model_type 'mamba' is not among": edit_config(model_type="mamba"),
+    "the key 'auto_map' is not implemented": edit_config(auto_map={"AutoModel": "own.Model"}),
+    "the key 'quantization_config' is not implemented": edit_config(quantization_config={"bits": 4}),
+    "the rope_type 'longrope'": edit_config(rope_parameters={"rope_type": "longrope"}),
+    "partial_rotary_factor": edit_config(rope_parameters={"partial_rotary_factor": 0.5}),
+    "hidden_act": edit_config(hidden_act="relu2"),
+    r"gate_proj.weight is \[64, 32\], but the config needs \[48, 32\]": edit_config(intermediate_size=48),
+    "no place for the tensors.*layers.1": edit_config(num_hidden_layers=1),
+    "lack the tensor lm_head.weight": edit_weights(lambda own: {key: own[key] for key in own if "head" not in key}),
+    "is cut short": cut_short,
+    "pickles": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
+    "Git LFS pointer": write("model.safetensors", "version https://git-lfs"),
+    "tokenizer.json cannot be read": write("tokenizer.json", "{"),
+    "quantisation: unknown field": write("generation.toml", 'quantisation = "int4"'),
+    "cache_size needs at least": write("generation.toml", 'cache_size = "64KiB"\ncontext_length = 2000'),
+    "settings go in generation.toml": write("config.toml", 'dtype = "bf16"'),
+    "its base model 'gone' is not served": write(
+        "adapter_config.json", '{"peft_type": "LORA", "base_model_name_or_path": "a/gone"}'
+    ),
+    "the key 'use_dora' is not implemented": write("adapter_config.json", '{"peft_type": "LORA", "use_dora": true}'),
+}
+
+
+def test_what_is_not_implemented_is_refused_by_name(tmp_path):
+    save_decoder(sound := tmp_path / ".sound")
+    for index, damage in enumerate(FAULTS.values()):
+        damage(shutil.copytree(sound, tmp_path / str(index)))
+    with serving(tmp_path) as client:
+        for index, message in enumerate(FAULTS):
+            with pytest.raises(openai.BadRequestError, match=message):
+                complete(client, str(index), [1], 1)
+        assert client.http.used_bytes() == 0
+        assert client.http.metric("tensorwire_generation_load_failed") == len(FAULTS)
+        assert client.http.get("/readyz").status_code == 503
+
+
+@pytest.mark.exhaustive
+def test_logits_that_are_not_finite_fail_the_request(tmp_path):
+    save_decoder(tmp_path / "model")
+    edit_weights(lambda own: own | {"model.norm.weight": own["model.norm.weight"] * torch.nan})(tmp_path / "model")
+    with serving(tmp_path) as client:
+        for stream in (False, True):
+            with pytest.raises(openai.APIError, match="not finite"):
+                list(complete(client, "model", [1, 2], 3, stream=stream))
+
+
+@pytest.mark.exhaustive
+def test_a_model_follows_its_files(tmp_path):
+    folder = tmp_path / "model"
+    first = save_decoder(folder)
+    with serving(tmp_path, model_poll_seconds=0.01) as client:
+        edit_config(model_type="mamba")(folder)
+        eventually(lambda: client.http.metric("tensorwire_generation_load_failed") == 1)
+        check(client, "model", first, 20)
+        second = save_decoder(folder, "gpt2")
+        eventually(lambda: client.http.metric("tensorwire_generation_load_failed") == 0)
+        check(client, "model", second, 20)
+        shutil.rmtree(folder)
+        eventually(lambda: client.http.used_bytes() == 0 and not client.models.list().data)
