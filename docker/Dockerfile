@@ -16,7 +16,7 @@ RUN --mount=type=secret,id=ca [ ! -s /run/secrets/ca ] || export PIP_CERT=/run/s
     pip install --no-deps --only-binary :all: --requirement constraints.txt
 COPY . .
 RUN --mount=type=secret,id=ca [ ! -s /run/secrets/ca ] || export PIP_CERT=/run/secrets/ca; \
-    pip install --constraint constraints.txt '.[onnx]'
+    pip install --constraint constraints.txt '.[generation,onnx]'
 
 FROM python AS cpu
 RUN useradd --uid 10001 --user-group --no-log-init --create-home --skel /dev/null --home-dir /var/lib/tensorwire tensorwire

@@ -1,4 +1,4 @@
-# Give it after compose.yaml, to serve the ONNX models in the folder MODELS by REST and gRPC.
+# Give it after compose.yaml, to serve the models in the folder MODELS by REST and gRPC.
 services:
   tensorwire:
     environment:
@@ -7,6 +7,6 @@ services:
     ports: ["8471:8471"]
     volumes:
       - type: bind
-        source: ${MODELS:?set it to the absolute path of a folder of ONNX models}
+        source: ${MODELS:?set it to the absolute path of a folder of models}
         target: /models
         read_only: true

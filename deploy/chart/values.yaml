@@ -49,7 +49,7 @@ persistence:
   storageClass: ""
 
 models:
-  # A volume of ONNX models that every replica mounts read-only, such as {persistentVolumeClaim: {claimName: models}}.
+  # A volume of models that every replica mounts read-only, such as {persistentVolumeClaim: {claimName: models}}.
   volume: {}
   # With a volume, the models are also served by gRPC, on this port.
   grpcPort: 8471

@@ -41,7 +41,7 @@ class Service:
         self.parking = Parking(state, settings, self.leases, self.engine) if state else None
         self.models = Repository(settings, self.engines)
         self.catalog = Catalog(settings, self.engines)
-        collectors = ModelMetrics(self.models), GenerationMetrics(self.catalog)
+        collectors = ModelMetrics(self.models, self.catalog.states), GenerationMetrics(self.catalog)
         self.metrics = Metrics(self.engines_in_use, self.leases, *collectors)
         self.is_draining = False
         self.lost_sessions = 0

@@ -1,4 +1,4 @@
-"""Writes docker/constraints.txt: what the product and its `onnx` extra need, at the installed versions."""
+"""Writes docker/constraints.txt: what the product and its extras for serving need, at the installed versions."""
 
 import tomllib
 from importlib.metadata import distribution
@@ -13,7 +13,8 @@ CONSTRAINTS = CHECKOUT / "docker/constraints.txt"
 
 def direct_requirements():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    return applicable(project["dependencies"] + project["optional-dependencies"]["onnx"])
+    extras = project["optional-dependencies"]
+    return applicable(project["dependencies"] + extras["generation"] + extras["onnx"])
 
 
 def applicable(lines, extras=()):

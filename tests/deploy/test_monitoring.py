@@ -14,6 +14,7 @@ from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
 from tests.deploy.cluster import NAME, answers
 from tests.deploy.tools import CHART, CHECKOUT, EVERY_OPTION, eventually, free_port, render, run, running, tool
+from tests.service.generation.helpers import save_decoder
 from tests.service.helpers import Client, ok
 from tests.service.kserve.helpers import asking, lookup
 
@@ -26,6 +27,7 @@ ALERT_QUERIES = [rule["expr"] for group in ALERTS["groups"] for rule in group["r
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     lookup((folder := tmp_path_factory.mktemp("models")) / "m.onnx")
+    save_decoder(folder / "llama")
     with EmbeddedServer(Settings(models=folder)) as server:
         work(server)
         yield server
@@ -37,6 +39,7 @@ def work(server):
         session.primitive(tw.Matmul(src=x.desc, weights=x.desc))(src=x, weights=x).dst.numpy()
     with Client(server.url, server.token) as client:
         ok(client.post("/v2/models/m/infer", json=asking([[1]])))
+        ok(client.post("/v1/completions", json={"model": "llama", "prompt": "a", "max_tokens": 1}))
 
 
 def samples(server):

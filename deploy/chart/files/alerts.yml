@@ -61,7 +61,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The files of {{ $labels.model }} do not load on {{ $labels.instance }}. Its repository index says why."
+          summary: "The files of {{ $labels.model }} do not load on {{ $labels.instance }}. Its log says why."
 
       - alert: TensorwireCacheThrashing
         expr: |

@@ -47,10 +47,6 @@ class GenerationMetrics(Collector):
         for model, loop in loops.items():
             add_durations(waits, [model], loop.statistics.first_tokens)
         yield waits
-        failed = gauge(f"{_PREFIX}load_failed", "1 if the model's files failed to load.", labels=["model"])
-        for model, is_loaded in self._catalog.states().items():
-            failed.add_metric([model], not is_loaded)
-        yield failed
 
 
 def _used_tokens(loop: Loop) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -15,8 +15,9 @@ _LABELS = ["model", "version"]
 
 
 class ModelMetrics(Collector):
-    def __init__(self, models: Repository) -> None:
-        self._models = models
+    def __init__(self, models: Repository, others: Callable[[], Mapping[str, bool]]) -> None:
+        """`others` says whether each model that another API serves has loaded."""
+        self._models, self._others = models, others
 
     def collect(self) -> Iterator[Metric]:
         gauge, counter, histogram = GaugeMetricFamily, CounterMetricFamily, HistogramMetricFamily
@@ -27,7 +28,7 @@ class ModelMetrics(Collector):
         batches = counter("tensorwire_model_executions", "Batches that have run.", labels=_LABELS)
         seconds = histogram("tensorwire_model_request_seconds", "Time from the queue to the outputs.", labels=_LABELS)
         waits = histogram("tensorwire_model_queue_seconds", "Time that requests wait for a batch.", labels=_LABELS)
-        has_failed: dict[str, bool] = {}
+        has_failed = {name: not is_loaded for name, is_loaded in self._others().items()}
         for model in self._models:
             is_failure = not isinstance(model, Served) and model.reason != UNLOADED
             has_failed[model.name] = has_failed.get(model.name) or is_failure

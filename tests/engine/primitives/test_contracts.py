@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives import KINDS
@@ -286,7 +287,7 @@ def test_a_workspace_is_good_for_its_own_backward_alone(change, fits):
 def test_the_example_of_each_kind_runs(kind):
     example = KINDS[kind]._example
     inputs = {
-        name: np.array(given["data"], np.int64 if given.get("dtype") == "s64" else np.float32)
+        name: np.array(given["data"], DType(given.get("dtype", "f32")).numpy)
         for name, given in example["inputs"].items()
     }
     outputs = run("cpu", {"kind": kind, **example["fields"]}, **inputs)

@@ -194,7 +194,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path):
             with pytest.raises(openai.BadRequestError, match=message):
                 complete(client, str(index), [1], 1)
         assert client.http.used_bytes() == 0
-        assert client.http.metric("tensorwire_generation_load_failed") == len(FAULTS)
+        assert client.http.metric("tensorwire_model_load_failed") == len(FAULTS)
         assert client.http.get("/readyz").status_code == 503
 
 
@@ -214,10 +214,10 @@ def test_a_model_follows_its_files(tmp_path):
     first = save_decoder(folder)
     with serving(tmp_path, model_poll_seconds=0.01) as client:
         edit_config(model_type="mamba")(folder)
-        eventually(lambda: client.http.metric("tensorwire_generation_load_failed") == 1)
+        eventually(lambda: client.http.metric("tensorwire_model_load_failed") == 1)
         check(client, "model", first, 20)
         second = save_decoder(folder, "gpt2")
-        eventually(lambda: client.http.metric("tensorwire_generation_load_failed") == 0)
+        eventually(lambda: client.http.metric("tensorwire_model_load_failed") == 0)
         check(client, "model", second, 20)
         shutil.rmtree(folder)
         eventually(lambda: client.http.used_bytes() == 0 and not client.models.list().data)
