@@ -11,7 +11,7 @@ import os
 import re
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,7 +21,16 @@ from tensorwire_engine.engines import Engines
 from tensorwire_engine.runtime.engine import Engine
 
 from . import onednn
-from .cpu_cases import BLOCKED, LAYOUTS, Case, convolutions, matmuls, memory_bound
+from .cpu_cases import (
+    BLOCKED,
+    LAYOUTS,
+    Case,
+    convolutions,
+    depthwise_convolutions,
+    matmuls,
+    memory_bound,
+    narrow_matmuls,
+)
 from .cpu_runs import Clock, check, figures, heading, ours, race, row, theirs
 
 
@@ -96,14 +105,25 @@ class Tables:
         heading("Matmul with bias and GELU", "Our ms / oneDNN's, speed")
         self._products(matmuls(), has_rows=True)
 
-    def convolution(self) -> None:
-        heading("ResNet-50's convolutions at batch 8", "Our ms / oneDNN's, speed")
+    def narrow(self) -> None:
+        """It leaves out the dtypes for which oneDNN has no matmul on this processor."""
+        heading("Matmul of narrow dtypes", "Our ms / oneDNN's, speed")
+        self._products(filter(theirs, self._chosen(narrow_matmuls())), has_rows=True)
+
+    def _convolutions(self, title: str, cases: Callable[[str], Iterable[Case]]) -> None:
+        heading(title, "Our ms / oneDNN's, speed")
         totals = []
         for prop in ("forward", "backward_data", "backward_weights"):
-            totals.append(self._products(convolutions(prop), has_rows=bool(self.only)))
+            totals.append(self._products(cases(prop), has_rows=bool(self.only)))
             if totals[-1][0]:
                 row(prop, figures(*totals[-1]))
         row("all", figures(*map(sum, zip(*totals, strict=True))))
+
+    def convolution(self) -> None:
+        self._convolutions("ResNet-50's convolutions at batch 8", convolutions)
+
+    def depthwise(self) -> None:
+        self._convolutions("MobileNetV2's depthwise convolutions at batch 8", depthwise_convolutions)
 
     def threads(self) -> None:
         """The results must be those of one thread, to the bit."""

@@ -63,6 +63,14 @@ def matmuls(rows: int = 8 * 128) -> Iterator[Case]:
         yield Case(f"{rows} × {k} × {n}", [{"kind": "matmul", "post_ops": [gelu], **tensors}])
 
 
+def narrow_matmuls(rows: int = 8 * 128) -> Iterator[Case]:
+    """The same shapes with no epilogue, and f32 results."""
+    for left, right in [("bf16", "bf16"), ("u8", "s8")]:
+        for k, n in [(768, 768), (768, 3072), (3072, 768)]:
+            tensors = {"src": _tensor([rows, k], left), "weights": _tensor([k, n], right), "dst": {"dtype": "f32"}}
+            yield Case(f"{left} × {right}, {rows} × {k} × {n}", [{"kind": "matmul", **tensors}])
+
+
 def _resnet50_layers() -> Iterator[tuple[int, int, int, int, int]]:
     """Input and output channels, kernel, stride, and the input's side."""
     yield 3, 64, 7, 2, 224
@@ -77,16 +85,29 @@ def _resnet50_layers() -> Iterator[tuple[int, int, int, int, int]]:
             inputs, side = 4 * width, side // stride
 
 
+def _convolution(prop: str, name: str, src: list[int], weights: list[int], stride: int, count: int) -> Case:
+    forward = {
+        "kind": "convolution",
+        "prop": "forward_training",
+        "src": _tensor(src, format="nhwc"),
+        "weights": _tensor(weights, format="ohwi" if len(weights) == 4 else "decba"),
+        "strides": stride,
+        "padding_l": weights[-1] // 2,
+    }
+    steps = [forward] if prop == "forward" else [forward, forward | {"prop": prop}]
+    return Case(f"{weights[-1]}×{weights[-1]}/{stride}, {name} at {src[-1]}², {prop}", steps, count)
+
+
 def convolutions(prop: str, batch: int = 8) -> Iterator[Case]:
     for (inputs, outputs, kernel, stride, side), count in Counter(_resnet50_layers()).items():
-        forward = {
-            "kind": "convolution",
-            "prop": "forward_training",
-            "src": _tensor([batch, inputs, side, side], format="nhwc"),
-            "weights": _tensor([outputs, inputs, kernel, kernel], format="ohwi"),
-            "strides": stride,
-            "padding_l": kernel // 2,
-        }
         if prop != "backward_data" or inputs != 3:  # no gradient flows into the images
-            steps = [forward] if prop == "forward" else [forward, forward | {"prop": prop}]
-            yield Case(f"{kernel}×{kernel}/{stride}, {inputs} → {outputs} at {side}², {prop}", steps, count)
+            src, weights = [batch, inputs, side, side], [outputs, inputs, kernel, kernel]
+            yield _convolution(prop, f"{inputs} → {outputs}", src, weights, stride, count)
+
+
+def depthwise_convolutions(prop: str, batch: int = 8) -> Iterator[Case]:
+    """MobileNetV2's."""
+    layers = [(32, 112, 1, 1), (96, 112, 2, 1), (144, 56, 1, 1), (144, 56, 2, 1), (192, 28, 1, 2), (192, 28, 2, 1)]
+    layers += [(384, 14, 1, 4), (576, 14, 1, 2), (576, 14, 2, 1), (960, 7, 1, 3)]
+    for channels, side, stride, count in layers:
+        yield _convolution(prop, str(channels), [batch, channels, side, side], [channels, 1, 1, 3, 3], stride, count)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorwire_engine.compiler.scratch import SCRATCHPAD
-from tensorwire_engine.core.dtypes import Array, DType
+from tensorwire_engine.core.dtypes import Array, DType, convert
 from tensorwire_engine.core.packing import pack, unpack
 from tensorwire_engine.primitives.contract.operation import Operation
 from tensorwire_engine.programs.binding import resolve_json
@@ -22,7 +22,7 @@ from . import onednn
 from .cpu_cases import Case
 
 # Of the value plus the tensor's typical size. Some of oneDNN's bf16 kernels round more than once.
-_TOLERANCE = {DType.F32: 1e-4, DType.BF16: 2**-5}
+_TOLERANCE = {DType.F32: 1e-4, DType.BF16: 2**-5, DType.U8: 0}
 _CALLS_A_TURN = 3
 
 Clock = Callable[[], float]
@@ -40,6 +40,8 @@ class Run(NamedTuple):
 def _input(name: str, dims: tuple[int, ...], dtype: DType) -> Array:
     """Values that bf16 holds exactly lie far enough apart that rounding does not decide on a ReLU's side."""
     values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(dims, np.float32)
+    if not dtype.is_floating:  # small, as oneDNN's sums of two products saturate at 16 bits without VNNI
+        return convert(values * 20, dtype)
     return values.astype(DType.BF16.numpy).astype(dtype.numpy)
 
 

@@ -75,8 +75,8 @@ def _vision(name: str, batch: int) -> Setup:
 
 def _text(name: str, shape: tuple[int, ...]) -> Setup:
     tokens = torch.randint(30_000, shape)
-    if name == "bert":
-        model = transformers.BertForSequenceClassification(transformers.BertConfig())
+    if name in ("bert", "distilbert"):
+        model = transformers.AutoModelForSequenceClassification.from_config(transformers.AutoConfig.for_model(name))
         return Setup(model, tokens, torch.randint(2, shape[:1]), lambda out: out.logits, _classification_loss)
     if name == "gpt2":
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))

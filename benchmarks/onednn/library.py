@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorwire_engine.core.memory import MemoryDesc
 
-_DATA_TYPES = {"bf16": 2, "f32": 3}
+_DATA_TYPES = {"bf16": 2, "f32": 3, "s8": 5, "u8": 6}
 _NEW_NAMESPACE = -1
 _UNIMPLEMENTED = 3
 _CPU = _IN_ORDER = _TAG_ANY = 1

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ...core.layout import Dims
 from .loops.code import LANES
-from .loops.transfers import Spacing
+from .loops.vectors import Spacing
 from .steps import Step
+from .tiling import padded
 
 BLOCK_ELEMENTS = 512
 _LONGEST_ROW = 4096  # a row up to this long is reduced in one block, so that later walks along it recompute nothing
@@ -32,29 +33,12 @@ class Block(NamedTuple):
         return self.columns if axis == self.column_axis else self.rows if axis == self.row_axis else 1
 
 
-def padded(count: int, unit: int = LANES) -> int:
-    """Rounds `count` up to a multiple of `unit`."""
-    return -(-count // unit) * unit
-
-
 def even_share(length: int, most: int, unit: int = LANES) -> int:
     """The chunk size, at most about `most`, that splits `length` evenly into multiples of `unit` with no tiny
     remainder.
     """
     most = max(most // unit, 1) * unit
     return min(padded(-(-length // -(-length // most)), unit), length)
-
-
-def spacing(step: Step, axis: int) -> Spacing:
-    """The access pattern of a load or a store along an axis."""
-    stride, size = step.data.strides[axis], step.data.dtype.itemsize
-    if axis not in step.axes:
-        return Spacing.SAME
-    if step.offset and axis in step.offset.axes:
-        return Spacing.SCATTERED
-    if stride == size:
-        return Spacing.ADJACENT
-    return Spacing.ALTERNATE if stride == 2 * size and step.op == "load" else Spacing.STRIDED
 
 
 def is_transposed(step: Step, block: Block) -> bool:
@@ -64,12 +48,12 @@ def is_transposed(step: Step, block: Block) -> bool:
 
 def _can_transpose(step: Step, row_axis: int, column_axis: int) -> bool:
     is_plain = step.op == "store" or not step.args
-    return is_plain and spacing(step, column_axis) is Spacing.STRIDED and spacing(step, row_axis) is Spacing.ADJACENT
+    return is_plain and step.spacing(column_axis) is Spacing.STRIDED and step.spacing(row_axis) is Spacing.ADJACENT
 
 
 def block_of(steps: Sequence[Step], tile: Dims, reduced: Dims) -> Block:
     """The cheapest block for these steps. `tile` has at least two axes, and the last is a spare one of size 1."""
-    transfers = [step for step in steps if step.op in ("load", "store")]
+    transfers = [step for step in steps if step.is_transfer]
     others = Counter(step.args[0].axes if step.op == "reduce" else step.axes for step in steps if step not in transfers)
     folds = sum(step.op == "reduce" for step in steps)
 
@@ -99,7 +83,7 @@ def block_of(steps: Sequence[Step], tile: Dims, reduced: Dims) -> Block:
         total = sum(count * looped(axes, vectors * _VECTOR) for axes, count in others.items() if axes)
         for step in transfers:
             each_row = vectors * _VECTOR
-            if spacing(step, column) in (Spacing.STRIDED, Spacing.SCATTERED):
+            if step.spacing(column) in (Spacing.STRIDED, Spacing.SCATTERED):
                 each_row = columns / LANES * _TRANSPOSED_VECTOR if is_transposed(step, block) else columns * _ELEMENT
             is_distant = abs(step.data.strides[row]) > 4 * columns * abs(step.data.strides[column])
             total += looped(step.axes, each_row + _DISTANT_ROW * is_distant)

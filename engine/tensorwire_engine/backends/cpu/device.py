@@ -14,7 +14,7 @@ from .launches import Launches
 from .loops.library import host
 from .padding import corrections
 from .product import find_product, product_parts
-from .replay import ProgramReplay
+from .replay import KernelReplay
 from .threads import Threads
 from .tiling import tiling
 
@@ -51,11 +51,14 @@ class CpuDevice(NumpyDevice):
         assert not sweep.reduced or sweep.parts == self.parts(sweep)
         return super().compile(sweep) if sweep.real is DType.F64 else self._launches.of(sweep)
 
+    def compile_independent(self, sweeps: Sequence[Sweep]) -> list[Launch]:
+        return [self.compile(s) if s.real is DType.F64 else self._launches.of(s, in_place=True) for s in sweeps]
+
     def corrections(self, sweep: Sweep) -> list[Launch]:
         return [] if sweep.real is DType.F64 else corrections(sweep)
 
     def replay(self, launches: Sequence[Launch]) -> Replay:
-        return ProgramReplay(launches, self._threads)
+        return KernelReplay(launches, self._threads)
 
     def _run_tasks(self, task: Callable[[int], None], count: int) -> None:
         self._threads.run(task, count)

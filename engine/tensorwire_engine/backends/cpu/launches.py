@@ -1,4 +1,4 @@
-"""Turns sweeps into launches. Sweeps that differ only in their tensors' addresses share one compiled program."""
+"""Turns sweeps into launches. Sweeps that differ only in their tensors' addresses share one compiled kernel."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from ...compiler.device import Buffers, Launch, Moves, Queue
 from ...compiler.sweep import Sweep
 from ...compiler.view import View
 from ...core.lru import LRU
-from .product import find_product, product_program
-from .program import Program
+from .kernel import Kernel
+from .product import find_product, product_kernel
 from .steps import span
 from .threads import Threads
 
-_PROGRAMS_KEPT = 512
+_KERNELS_KEPT = 512
 
 
-class ProgramLaunch(Launch):
-    __slots__ = ("_threads", "kernel", "places", "program")
+class KernelLaunch(Launch):
+    __slots__ = ("_threads", "code", "kernel", "places")
 
-    def __init__(self, program: Program, places: Sequence[tuple[str, int, int]], threads: Threads) -> None:
-        """`places` has, for each of the program's tensors, its buffer and the bytes at which it starts and ends."""
-        self.kernel = program.name
-        self.program, self.places, self._threads = program, places, threads
+    def __init__(self, kernel: Kernel, places: Sequence[tuple[str, int, int]], threads: Threads) -> None:
+        """`places` has, for each of the kernel's tensors, its buffer and the bytes at which it starts and ends."""
+        self.kernel = kernel.name
+        self.code, self.places, self._threads = kernel, places, threads
 
     @property
     def buffers(self) -> list[str]:
@@ -38,7 +38,7 @@ class ProgramLaunch(Launch):
         for name, start, end in self.places:
             buffer, offset = moves[name]
             places.append((buffer, start + offset, end + offset))
-        return ProgramLaunch(self.program, tuple(places), self._threads)
+        return KernelLaunch(self.code, tuple(places), self._threads)
 
     def run(self, queue: Queue, buffers: Buffers) -> None:
         addresses = []
@@ -46,34 +46,35 @@ class ProgramLaunch(Launch):
             if len(memory := buffers[buffer]) < end or start < 0:  # the loops would go past it
                 raise IndexError(f"{buffer} has {len(memory)} bytes, and the sweep spans {start} to {end}")
             addresses.append(addressof(c_char.from_buffer(memory)) + start)
-        self._threads.run_program(self.program, addresses)
+        self._threads.run_kernel(self.code, addresses)
 
 
 class Launches:
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
-        self._programs: LRU[Hashable, Program] = LRU(_PROGRAMS_KEPT)
+        self._kernels: LRU[Hashable, Kernel] = LRU(_KERNELS_KEPT)
 
-    def of(self, sweep: Sweep) -> Launch:
+    def of(self, sweep: Sweep, in_place: bool = False) -> Launch:
+        """`in_place` says that a result may be given the memory of a source."""
         tensors = {str(index): view for index, view in enumerate(sweep.views) if view.buffer}
         spans = {name: span(view) for name, view in tensors.items()}
         anonymous = {
             view: view._replace(buffer=name, offset=view.offset - spans[name][0]) for name, view in tensors.items()
         }
-        program = self._program(sweep, anonymous)
+        kernel = self._kernel(sweep, anonymous, in_place)
         places = []
-        for name in program.buffers:
+        for name in kernel.buffers:
             (first, last), size = spans[name], tensors[name].dtype.itemsize
             places.append((tensors[name].buffer, first * size, (last + 1) * size))
-        return ProgramLaunch(program, places, self._threads)
+        return KernelLaunch(kernel, places, self._threads)
 
-    def _program(self, sweep: Sweep, anonymous: dict[View, View]) -> Program:
-        def compile() -> Program:
+    def _kernel(self, sweep: Sweep, anonymous: dict[View, View], in_place: bool) -> Kernel:
+        def compile() -> Kernel:
             renamed = sweep.with_views(lambda view: anonymous.get(view, view))
             product = find_product(renamed)
-            return product_program(renamed, product, self._threads.count) if product else Program.of(renamed)
+            return product_kernel(renamed, product, self._threads.count) if product else Kernel.of(renamed, in_place)
 
-        return self._programs.get_or_make(_key(sweep, anonymous), compile)
+        return self._kernels.get_or_make((_key(sweep, anonymous), in_place), compile)
 
 
 def _key(sweep: Sweep, anonymous: dict[View, View]) -> Hashable:

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 from ...core.dtypes import DType
 from ...core.layout import Dims
-from .blocks import Block, is_transposed, spacing
-from .fusion import FOLDED
+from .blocks import Block, is_transposed
 from .loops import arithmetic, transfers
-from .loops.arithmetic import Formula
 from .loops.code import LANES, Value
 from .loops.lanes import Lane
+from .loops.vectors import Spacing
 from .steps import Access, Step
 
 
@@ -109,13 +108,11 @@ class _Writer:
             if step in needed and step not in self._known:
                 needed.update(step.args)
         direct = {store.args[0]: store for store in stores if self._is_direct_store(store)}
-        uses = Counter(arg for step in (*needed, *reductions) if step not in self._known for arg in step.args)
-        folded = {step.args[0] for step in reductions if self._is_part_of_fold(step, reduced, uses)}
         with self.inside(loops):
             for step in self._steps:
                 if step in reductions:
-                    results[step] = self._reduce(step, reduced, level, step.args[0] in folded)
-                elif step in needed and step not in self._known and step not in folded:
+                    results[step] = self._reduce(step, reduced, level)
+                elif step in needed and step not in self._known:
                     if store := direct.get(step):
                         self._known[store] = self._write(step, store.data)
                     else:
@@ -127,7 +124,7 @@ class _Writer:
 
     def _is_direct(self, step: Step) -> bool:
         """Whether other loops can use the tensor directly as an operand, with no load or store instruction."""
-        is_adjacent = spacing(step, self._block.column_axis) is transfers.Spacing.ADJACENT
+        is_adjacent = step.spacing(self._block.column_axis) is Spacing.ADJACENT
         return is_adjacent and self._has_whole_vectors and step.lane.is_stored_as(step.data.dtype)
 
     def _is_direct_store(self, store: Step) -> bool:
@@ -136,14 +133,6 @@ class _Writer:
         if value.op == "load" and is_own:
             is_own = not (self._is_direct(value) and not value.args)
         return is_own and self._is_direct(store)
-
-    def _is_part_of_fold(self, reduction: Step, reduced: Dims, uses_in_walk: Counter[Step]) -> bool:
-        """Whether the reduction's loop can also compute or load the value that it reduces."""
-        value, block = reduction.args[0], self._block
-        if value.op == "load" and value.args and value.lane is reduction.lane:
-            is_own = uses_in_walk[value] == 1 and value not in self._known
-            return is_own and block.row_axis not in reduced and block.column_axis not in reduced
-        return self._uses[value] == 1 and value.op == "compute" and value.data in FOLDED
 
     def _write(self, step: Step, target: Place | None = None) -> _Known:
         args = [self._known[arg] for arg in step.args]
@@ -162,7 +151,7 @@ class _Writer:
             case "compute":
                 variant = (data, lane, *[arg.lane for arg in step.args])
                 return Instruction(arithmetic.compute, variant, *shape, (target, *args))
-            case "fill":
+            case "constant" | "parameter":
                 return Instruction(arithmetic.fill, (lane,), *shape, (target,), (data,))
             case "position":
                 return Instruction(arithmetic.position, (lane,), *shape, (target, data))
@@ -175,49 +164,40 @@ class _Writer:
             case "store" if is_transposed(step, self._block):
                 return Instruction(transfers.store_transposed, (data.dtype, lane), *shape, (target, *args))
             case "store":
-                variant = (data.dtype, lane, spacing(step, self._block.column_axis))
+                variant = (data.dtype, lane, step.spacing(self._block.column_axis) is Spacing.ADJACENT)
                 return Instruction(transfers.store, variant, *shape, (target, *args))
         return self._load(step, target, args)
 
-    def _load(self, step: Step, target: Place, args: list[Place], take: str | None = None) -> Instruction:
+    def _load(self, step: Step, target: Place, args: list[Place]) -> Instruction:
         access, column = step.data, self._block.column_axis
         tests = tuple(column in test.axes for test in step.tests)
-        along = spacing(step, column)
-        if along is transfers.Spacing.STRIDED and self._block.columns < LANES * 3 // 4:
-            along = transfers.Spacing.SCATTERED
-        loading = transfers.Loading(access.dtype, step.lane, along, tests, bool(step.offset), take)
+        along = step.spacing(column)
+        if along is Spacing.STRIDED and self._block.columns < LANES * 3 // 4:
+            along = Spacing.SCATTERED
+        loading = transfers.Loading(access.dtype, step.lane, along, tests, bool(step.offset))
         buffer = Access(access.buffer, DType.U8, 0, (0,) * len(access.strides))
         return Instruction(
             transfers.load, (loading,), *self._shape(step), (target, access, buffer, *args), (access.end,)
         )
 
-    def _reduce(self, step: Step, reduced: Dims, level: int, makes_value: bool) -> Place:
+    def _reduce(self, step: Step, reduced: Dims, level: int) -> Place:
         """Emits the reduction of one block, and merges it into the result of the earlier blocks."""
         (take, merge), (value, identity), block = step.data, step.args, self._block
-        sources = value.args if makes_value else (value,)
-        formula: Formula = value.data if makes_value else 0
-        places, lanes = [self._known[source].place for source in sources], [source.lane for source in sources]
+        place, lanes = self._known[value].place, (step.lane, value.lane)
         (has_rows, has_columns), start = self._shape(value), self._known[identity].place
         total, body = Register(step.lane, *self._shape(step)), self._open[-1].body
-        is_looped, is_load = len(self._open) - 1 > level, makes_value and value.op == "load"
-        if is_looped or is_load:
+        if is_looped := len(self._open) - 1 > level:
             clearing = Instruction(arithmetic.fill, (step.lane,), *self._shape(step), (total,), (identity.data,))
             self._open[level].body.append(clearing)
-        if is_load:
-            body.append(self._load(value, total, places, take))
-            return total
         if block.column_axis in reduced:
-            folded, variant = Register(step.lane, has_rows, False), (take, merge, formula, step.lane, *lanes)
-            body.append(Instruction(arithmetic.fold_columns, variant, has_rows, True, (folded, *places, start)))
+            folded, variant = Register(step.lane, has_rows, False), (take, merge, *lanes)
+            body.append(Instruction(arithmetic.fold_columns, variant, has_rows, True, (folded, place, start)))
             if not is_looped and block.row_axis not in reduced:
                 return folded
-            take, formula, places, lanes, has_columns = merge, 0, [folded], [step.lane], False
-        operands = (total, *places, total if is_looped else start)
+            take, place, lanes, has_columns = merge, folded, (step.lane, step.lane), False
+        operands = (total, place, total if is_looped else start)
         if block.row_axis in reduced:
-            body.append(
-                Instruction(arithmetic.fold_rows, (take, formula, step.lane, *lanes), True, has_columns, operands)
-            )
+            body.append(Instruction(arithmetic.fold_rows, (take, *lanes), True, has_columns, operands))
         else:
-            joined = ((take, formula, len(places)), step.lane, *lanes, step.lane)
-            body.append(Instruction(arithmetic.compute, joined, has_rows, has_columns, operands))
+            body.append(Instruction(arithmetic.compute, (take, *lanes, step.lane), has_rows, has_columns, operands))
         return total

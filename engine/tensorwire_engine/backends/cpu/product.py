@@ -7,23 +7,28 @@ dtypes and windows, and a third multiplies them. The epilogue then finds its til
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from ...compiler.expression import Expr, Type, load, memory_strides
+from ...compiler.expression import Expr, Type, constant, load, memory_strides
 from ...compiler.sweep import MatrixProduct, Store, Sweep
 from ...compiler.view import View
 from ...core.dtypes import DType
 from ...core.layout import Dims
+from ..numpy.device import CACHE_LINE
 from ..numpy.tiling import Tiling, filled
-from .blocks import Block, even_share, padded
+from .blocks import Block, even_share
+from .bytecode import Bytecode
+from .kernel import Kernel, plain_load, routine_of
 from .listing import Instruction, Loop
 from .loops.code import LANES, Value
+from .loops.dots import dot_for
 from .loops.lanes import Lane
-from .loops.products import CHAIN, HEIGHT, carry, multiply
-from .program import Program
-from .routine import LOCAL, Routine, plain_load, routine_of
+from .loops.library import library
+from .loops.products import CHAIN, HEIGHT, carry, multiply, multiply_narrow
+from .routine import LOCAL, Routine
 from .steps import access_of
+from .tiling import padded
 
 _DEPTH = 256  # 8-bit products sum exactly in f32 up to this depth
 _SIDE = 256  # keeps the right operand's panel in the L2 cache
@@ -47,10 +52,10 @@ def product_parts(sweep: Sweep, product: MatrixProduct) -> int:
     return -(-steps // -(-steps // parts))  # so that no part is empty
 
 
-def product_program(sweep: Sweep, product: MatrixProduct, threads: int) -> Program:
+def product_kernel(sweep: Sweep, product: MatrixProduct, threads: int) -> Kernel:
     product = product._replace(left=plain_load(product.left) or product.left)
     product = product._replace(right=plain_load(product.right) or product.right)
-    return _Builder(sweep, min(_choices(sweep, product, threads), key=lambda choice: choice.cost)).program()
+    return _Builder(sweep, min(_choices(sweep, product, threads), key=lambda choice: choice.cost)).kernel()
 
 
 class _Choice(NamedTuple):
@@ -122,6 +127,29 @@ def _dense_strides(shape: list[int] | Dims, step: int) -> list[int]:
     return [step * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
+def _narrow_factors(product: MatrixProduct) -> tuple[Expr, Expr] | None:
+    """The factors as raw bits, if they are tensors or windows that the processor can multiply as they are stored."""
+    left, right = factors = product.left, product.right
+    if not all(factor.op == "load" or (factor.op == "gather" and factor.args[0].data == 0) for factor in factors):
+        return None
+    is_in_own_type = left.data.dtype.is_floating == (product.node.type is Type.REAL)
+    if not (is_in_own_type and dot_for(library().processor, left.data.dtype, right.data.dtype)):
+        return None
+
+    def raw(factor: Expr) -> Expr:
+        return Expr(factor.op, Type.BITS, factor.args and (constant(0, Type.BITS), *factor.args[1:]), factor.data)
+
+    return raw(left), raw(right)
+
+
+class _Matrix(NamedTuple):
+    view: View
+    pitch: int
+    """In elements."""
+    elements: int = 0
+    """Of a thread-local one, with its padding."""
+
+
 class _Builder:
     """Builds the routines of a product. Steps are numbered along the batch axes, then m, n and k."""
 
@@ -134,39 +162,44 @@ class _Builder:
         self._dtype = product.node.type.dtype(sweep.real)
         self._buffers: list[str] = []
         self._bytes = 0
+        self._work = _elements(sweep, product)
 
-    def program(self) -> Program:
+    def kernel(self) -> Kernel:
         sweep, product, first, instructions = self._sweep, self._product, [], []
-        result, result_pitch = self._local_matrix(product.m, product.n)
-        sums = load(result, product.node.type)
+        narrow = _narrow_factors(product)
+        factors, lane = narrow or (product.left, product.right), Lane(self._dtype.value)
+        left_dtype, right_dtype = (factor.data.dtype if narrow else self._dtype for factor in factors)
+        result = self._local(product.m, product.n, DType.S32 if narrow and lane is Lane.WHOLE else self._dtype)
+        sums = load(result.view, product.node.type)
         if math.prod(_tiled(sweep, product.k, _DEPTH).counts) > CHAIN * sweep.parts:
-            total, _ = self._local_matrix(product.m, product.n)
-            instructions.append(self._instruction(carry, [total, result], [total.offset - result.offset]))
-            sums += load(total, product.node.type)
-        right, right_pitch = self._local_matrix(product.k, product.n)
-        if left_pitch := _pitch_in_place(sweep, product):
-            left = product.left.data
+            total = self._local(product.m, product.n, self._dtype)
+            instructions.append(self._instruction(carry, (result.view.dtype, lane), [total, result], [total.elements]))
+            sums += load(total.view, product.node.type)
+        right = self._local(product.k, product.n, right_dtype)
+        if pitch := _pitch_in_place(sweep, product):
+            left = _Matrix(product.left.data, pitch)
         else:
-            left, left_pitch = self._local_matrix(product.m, product.k)
-            first.append(self._packing(left, product.left, without=product.n))
-        first.append(self._packing(right, product.right, without=product.m))
-        pitches = [pitch * self._dtype.itemsize for pitch in (result_pitch, left_pitch, right_pitch)]
-        instructions.append(
-            self._instruction(multiply, [result, left, right], pitches, product.m, product.n, product.k)
-        )
-        first.append(self._routine(instructions))
-        return Program(self._buffers, _elements(sweep, product), self._epilogue(sums), first, sweep.parts, self._bytes)
+            left = self._local(product.m, product.k, left_dtype)
+            first.append(self._packing(left.view, factors[0], without=product.n))
+        first.append(self._packing(right.view, factors[1], without=product.m))
+        matrices, axes = [result, left, right], (product.m, product.n, product.k)
+        if narrow:  # a word takes at most 2 bytes for each of its elements
+            matrices += [self._local(product.m, product.k, DType.BF16), self._local(product.k, product.n, DType.S32)]
+        pitches = [each.pitch * each.view.dtype.itemsize for each in matrices]
+        write, variant = (multiply_narrow, (left_dtype, right_dtype)) if narrow else (multiply, (lane,))
+        first.append(self._routine([*instructions, self._instruction(write, variant, matrices, pitches, axes)]))
+        return Kernel(self._buffers, self._work, self._epilogue(sums), first, sweep.parts, self._bytes)
 
-    def _local_matrix(self, down: Dims, across: Dims) -> tuple[View, int]:
+    def _local(self, down: Dims, across: Dims, dtype: DType) -> _Matrix:
         """Allocates a thread-local matrix. Its pitch is an odd number of vectors, which avoids cache-set conflicts."""
         heights, widths = ([self._tile[axis] for axis in axes] for axes in (down, across))
         pitch = padded(math.prod(widths)) | LANES
         strides = dict(zip((*down, *across), _dense_strides(heights, pitch) + _dense_strides(widths, 1), strict=True))
-        offset = self._bytes // self._dtype.itemsize
-        self._bytes += padded(math.prod(heights), HEIGHT) * pitch * self._dtype.itemsize
+        offset, elements = self._bytes // dtype.itemsize, padded(math.prod(heights), HEIGHT) * pitch
+        self._bytes += padded(elements * dtype.itemsize, CACHE_LINE)
         dims = self._sweep.dims
-        view = View(LOCAL, self._dtype, (), ()).strided(dims, [strides.get(a, 0) for a in range(len(dims))], offset)
-        return view, pitch
+        view = View(LOCAL, dtype, (), ()).strided(dims, [strides.get(axis, 0) for axis in range(len(dims))], offset)
+        return _Matrix(view, pitch, elements)
 
     def _steps(self, without: Dims = ()) -> Tiling:
         """The tiling into steps. Each of the axes `without` is collapsed to one element per step."""
@@ -177,19 +210,24 @@ class _Builder:
     def _packing(self, target: View, factor: Expr, without: Dims) -> Routine:
         steps = self._steps(without)
         sweep = Sweep(steps.dims, (), (Store(target, factor),)).with_views(lambda view: view.permuted(self._order))
-        return routine_of(sweep, steps.shape, self._buffers)
+        return routine_of(sweep, steps.shape, self._buffers, self._work)
 
     def _instruction(
-        self, write: Callable[..., Value], views: list[View], words: list[int], *axes: Dims
+        self,
+        write: Callable[..., Value],
+        variant: tuple[Hashable, ...],
+        matrices: list[_Matrix],
+        words: list[int],
+        axes: Iterable[Dims] = (),
     ) -> Instruction:
-        operands = tuple(access_of(view.permuted(self._order).padded(len(self._order) + 1)) for view in views)
+        operands = tuple(access_of(each.view.permuted(self._order).padded(len(self._order) + 1)) for each in matrices)
         extents = tuple(tuple(map(self._order.index, own)) for own in axes)
-        return Instruction(write, (Lane(self._dtype.value),), False, False, operands, tuple(words), extents)
+        return Instruction(write, variant, False, False, operands, tuple(words), extents)
 
     def _routine(self, instructions: list[Instruction]) -> Routine:
         (dims, shape), spare = self._steps(), len(self._order)
         tiles = Tiling((*dims, 1), (*shape, 1))
-        return Routine(Loop(None, [*instructions]), tiles, Block(spare, spare, 1, 1), self._buffers)
+        return Bytecode(Loop(None, [*instructions]), tiles, Block(spare, spare, 1, 1), self._buffers)
 
     def _epilogue(self, sums: Expr) -> Routine:
         """The epilogue's routine. It replaces the axes of k by one axis over the split-k parts."""
@@ -197,4 +235,4 @@ class _Builder:
         sweep = self._sweep.with_nodes({node: sums}.get).with_views(lambda v: v.permuted(kept).padded(len(kept) + 1))
         dims = (*(self._sweep.dims[axis] for axis in kept), self._sweep.parts)
         tile = (*(self._tile[axis] for axis in kept), 1)
-        return routine_of(Sweep(dims, (len(kept),), sweep.stores), tile, self._buffers)
+        return routine_of(Sweep(dims, (len(kept),), sweep.stores), tile, self._buffers, self._work)

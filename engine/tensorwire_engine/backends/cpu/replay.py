@@ -1,4 +1,4 @@
-"""Runs a primitive's programs from the native loop `tasks.replay`, so that no Python runs between two launches."""
+"""Runs a primitive's kernels from the native loop `tasks.replay`, so that no Python runs between two launches."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from ctypes import addressof, c_char
 
 from ...compiler.device import Halt, Launch, Queue, Replay
 from ...core.dtypes import Array
-from .launches import ProgramLaunch
+from .kernel import address_of
+from .launches import KernelLaunch
 from .loops.tasks import NO_ROW
-from .program import address_of
 from .threads import Threads
 
 _MOST_BRIEF = 8  # launches that may run without releasing the GIL
 
 
-class ProgramReplay(Replay):
+class KernelReplay(Replay):
     def __init__(self, launches: Sequence[Launch], threads: Threads) -> None:
         super().__init__(launches)
         self._threads = threads
@@ -24,22 +24,22 @@ class ProgramReplay(Replay):
         self._ends: dict[str, int] = {}
         self._wanted_threads, self._most_tensors, self._is_brief = 1, 0, len(launches) <= _MOST_BRIEF
         for launch in launches:
-            if isinstance(launch, ProgramLaunch) and threads.fits(launch.program) and not launch.starts_outside:
+            if isinstance(launch, KernelLaunch) and threads.fits(launch.code) and not launch.starts_outside:
                 self._add_row(launch)
             else:
                 self._starts.append(NO_ROW)
 
-    def _add_row(self, launch: ProgramLaunch) -> None:
-        program = launch.program
-        threads = 1 if program.is_brief else min(program.threads, self._threads.count)
+    def _add_row(self, launch: KernelLaunch) -> None:
+        kernel = launch.code
+        threads = 1 if kernel.is_brief else min(kernel.threads, self._threads.count)
         self._starts.append(len(self._words))
-        self._words.extend((program.address, threads, len(launch.places)))
+        self._words.extend((kernel.address, threads, len(launch.places)))
         for buffer, start, end in launch.places:
             self._words.extend((self._slot(buffer), start))
             self._ends[buffer] = max(self._ends.get(buffer, 0), end)
         self._wanted_threads = max(self._wanted_threads, threads)
         self._most_tensors = max(self._most_tensors, len(launch.places))
-        self._is_brief &= program.is_brief
+        self._is_brief &= kernel.is_brief
 
     def _address(self, name: str, memory: Array) -> int:
         if len(memory) < self._ends[name]:  # the loops would go past it

@@ -1,9 +1,9 @@
-"""Lowers a sweep's formulas to steps, each of which one compiled loop can perform."""
+"""Lowers a sweep's formulas to steps, each of which is one operation on vectors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from ...compiler.view import View
 from ...core.dtypes import INT8S, DType
 from ...core.layout import Dims
 from .loops.lanes import Lane
+from .loops.vectors import Spacing
 
 _EXACT = 2**23  # integers up to this are computed in f32, which is faster and has a vector division
 _SHORT_SUM = 16  # longer sums are accumulated in f64
@@ -36,10 +37,14 @@ class Access(NamedTuple):
     is_per_row: bool = False
     """Marks a per-row store. If a row is reduced in parts, each part stores to its own slot."""
 
+    @property
+    def axes(self) -> list[int]:
+        return [axis for axis, stride in enumerate(self.strides) if stride]
+
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One operation on a block. `op` names the loop, and `data` is its formula, constant, access or axes.
+    """One operation. `op` is its kind, and `data` is its function, number, access or axes.
 
     The `args` of a `load` that may be out of bounds are the fill value, the bounds tests, and optionally a byte offset.
     The `args` of a `reduce` are the value and the identity, and its `data` is the functions that accumulate an element
@@ -58,6 +63,14 @@ class Step:
     """A bound on the magnitude, for an integer that is kept in an f32 lane."""
 
     @property
+    def is_transfer(self) -> bool:
+        return self.op in ("load", "store")
+
+    @property
+    def is_real(self) -> bool:
+        return self.lane in (Lane.REAL, Lane.DOUBLE)
+
+    @property
     def tests(self) -> list[Step]:
         return [arg for arg in self.args[1:] if arg.lane is Lane.TRUTH]
 
@@ -65,11 +78,25 @@ class Step:
     def offset(self) -> Step | None:
         return self.args[-1] if len(self.args) > 1 and self.args[-1].lane is Lane.WHOLE else None
 
+    def spacing(self, axis: int) -> Spacing:
+        """The access pattern of a load or a store along an axis."""
+        stride, size = self.data.strides[axis], self.data.dtype.itemsize
+        if axis not in self.axes:
+            return Spacing.SAME
+        if self.offset and axis in self.offset.axes:
+            return Spacing.SCATTERED
+        return {size: Spacing.ADJACENT, 2 * size: Spacing.ALTERNATE}.get(stride, Spacing.STRIDED)
+
 
 def steps_of(sweep: Sweep) -> list[Step]:
-    """The sweep's steps, in topological order."""
+    """The sweep's steps, in topological order and without repeats."""
     lowering = _Lowering(sweep)
-    return ordered([lowering.store(view, value) for view, value in sweep.stores])
+    first: dict[Hashable, Step] = {}
+    same: dict[Step, Step] = {}
+    for step in ordered([lowering.store(view, value) for view, value in sweep.stores]):
+        step.args = tuple(same[arg] for arg in step.args)
+        same[step] = first.setdefault((step.op, step.lane, step.args, step.data), step)
+    return list(first.values())
 
 
 def ordered(roots: Iterable[Step]) -> list[Step]:
@@ -91,18 +118,20 @@ def _step(op: str, lane: Lane, args: tuple[Step, ...], data: Any, strides: Dims 
 
 
 def _computed(function: str, *args: Step, lane: Lane | None = None) -> Step:
-    return _step("compute", lane or args[-1].lane, args, (function, *range(len(args))))
+    return _step("compute", lane or args[-1].lane, args, function)
 
 
-def _number(value: float, lane: Lane, magnitude: float = math.inf) -> Step:
+def number(value: float, lane: Lane, magnitude: float = math.inf, op: str = "constant") -> Step:
+    """A compiled loop nest has each `constant` in its code, and takes each `parameter` as data."""
     dtype = f"{'f' if lane in (Lane.REAL, Lane.DOUBLE) else 'i'}{lane.size}"
     with np.errstate(over="ignore"):
         word = np.full(2, -value if lane is Lane.TRUTH else value).astype(dtype).view(np.int64)[0]
-    return Step("fill", lane, (), int(word), frozenset(), magnitude=magnitude)
+    return Step(op, lane, (), int(word), frozenset(), magnitude=magnitude)
 
 
-def _integer_constant(value: int) -> Step:
-    return _number(value, Lane.REAL, abs(value)) if int(np.float32(value)) == value else _number(value, Lane.WHOLE)
+def _integer(value: int, op: str = "parameter") -> Step:
+    is_exact = int(np.float32(value)) == value
+    return number(value, Lane.REAL, abs(value), op) if is_exact else number(value, Lane.WHOLE, op=op)
 
 
 def _as(lane: Lane, step: Step) -> Step:
@@ -116,7 +145,7 @@ def _as(lane: Lane, step: Step) -> Step:
 def _integer_op(function: str, *args: Step, lane: Lane | None = None) -> Step:
     """An integer operation. It stays in f32 lanes if all its operands are there and the result is provably exact."""
     numbers = args[function == "select" :]
-    sizes = [number.magnitude for number in numbers]
+    sizes = [each.magnitude for each in numbers]
     magnitude = max(sizes)
     if magnitude < math.inf and function in ("add", "sub", "mul", "quotient"):
         magnitude = math.prod(sizes) if function == "mul" else sum(sizes)
@@ -164,7 +193,7 @@ class _Lowering:
             case "constant" | "parameter":
                 with np.errstate(over="ignore"):
                     value: Any = np.full(1, node.data, _NUMPY_TYPES[node.type]).item()
-                return _integer_constant(value) if is_whole else _number(value, self._lanes[node.type])
+                return _integer(value, node.op) if is_whole else number(value, self._lanes[node.type], op=node.op)
             case "position":
                 step = _step("position", Lane.WHOLE, (), access_of(node.data), node.data.strides)
                 if node.data.end <= _EXACT:
@@ -192,7 +221,7 @@ class _Lowering:
     def _real(self, node: Expr) -> Step:
         step: Step = self._steps[node]
         if node.type is Type.WHOLE and step.lane is Lane.REAL:
-            return _computed("add", step, _number(0, Lane.REAL))  # turns −0 into 0, as an integer has no −0
+            return _computed("add", step, number(0, Lane.REAL))  # turns −0 into 0, as an integer has no −0
         return _as(Lane.REAL, step)
 
     def _load(self, node: Expr, outside: Step | None = None, *indices: Step) -> Step:
@@ -214,8 +243,8 @@ class _Lowering:
                     tests.append(_step("is_inside", Lane.TRUTH, (), (index.data, extent), index.data.strides))
                     continue
             else:
-                offsets.append(_integer_op("mul", index, _integer_constant(stride)))
-            tests.append(_integer_op("within", index, _integer_constant(extent), lane=Lane.TRUTH))
+                offsets.append(_integer_op("mul", index, _integer(stride)))
+            tests.append(_integer_op("within", index, _integer(extent), lane=Lane.TRUTH))
         args: tuple[Step, ...] = (_as(lane, outside), *tests) if outside and tests else ()
         if offsets:
             args += (_as(Lane.WHOLE, reduce(lambda a, b: _integer_op("add", a, b), offsets)),)
@@ -229,25 +258,25 @@ class _Lowering:
 
     def _real_reduction(self, op: str, value: Step) -> Step:
         if op == "sum" and self._sweep.row_length > _SHORT_SUM:
-            return _as(Lane.REAL, self._reduced("add_widened", "add", _number(0, Lane.DOUBLE), value))
+            return _as(Lane.REAL, self._reduced("add_widened", "add", number(0, Lane.DOUBLE), value))
         identity = {"sum": 0, "product": 1, "largest": -math.inf, "smallest": math.inf}[op]
-        return self._reduced(_MERGES[op], _MERGES[op], _number(identity, Lane.REAL), value)
+        return self._reduced(_MERGES[op], _MERGES[op], number(identity, Lane.REAL), value)
 
     def _integer_reduction(self, op: str, value: Step) -> Step:
         if op in ("largest", "smallest") and value.lane is Lane.REAL:
             # Integers are never NaN.
             take, identity = ("greater", -math.inf) if op == "largest" else ("lesser", math.inf)
-            step = self._reduced(take, take, _number(identity, Lane.REAL), value)
+            step = self._reduced(take, take, number(identity, Lane.REAL), value)
             step.magnitude = value.magnitude
             return step
         identity = {"sum": 0, "product": 1, "largest": -(2**63), "smallest": 2**63 - 1}[op]
-        return self._reduced(_MERGES[op], _MERGES[op], _number(identity, Lane.WHOLE), _as(Lane.WHOLE, value))
+        return self._reduced(_MERGES[op], _MERGES[op], number(identity, Lane.WHOLE), _as(Lane.WHOLE, value))
 
     def _moments(self, value: Step) -> list[Step]:
         """Computes moments from Σx and Σx² in f64. Its 29 extra bits absorb the cancellation, because x has been
         shifted by one of the row's elements.
         """
-        zero = _number(0, Lane.DOUBLE)
+        zero = number(0, Lane.DOUBLE)
         total, squares = (self._reduced(take, "add", zero, value) for take in ("add_widened", "add_square"))
         count = _step("count", Lane.DOUBLE, (), self._sweep.reduced)
         mean = _computed("div", total, count)

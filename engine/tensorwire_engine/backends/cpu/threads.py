@@ -12,12 +12,12 @@ import numpy as np
 from ...core.dtypes import Array
 from ...core.workers import Workers
 from ..numpy.device import aligned_bytes
+from .kernel import Kernel, address_of
 from .loops import tasks
 from .loops.library import library
 from .loops.tasks import Board
-from .program import Program, address_of
 
-_MEMORY_BYTES = 3 * 2**20  # of each thread. A program that needs more runs alone.
+_MEMORY_BYTES = 3 * 2**20  # of each thread. A kernel that needs more runs alone.
 _FUNCTION = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 _BRIEF_FUNCTION = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)  # keeps Python's lock, which can take long to get back
 
@@ -57,9 +57,9 @@ class Threads:
         self._leader, loop = library().address(tasks.lead), library().address(tasks.replay)
         self._replay, self._replay_briefly = _FUNCTION(loop), _BRIEF_FUNCTION(loop)
 
-    def fits(self, program: Program) -> bool:
+    def fits(self, kernel: Kernel) -> bool:
         """Whether a thread's own memory is enough for it."""
-        return program.memory_bytes <= _MEMORY_BYTES
+        return kernel.memory_bytes <= _MEMORY_BYTES
 
     def replay(self, words: list[int], threads: int, is_brief: bool) -> int:
         """Calls `tasks.replay`. `words` lacks the board and `lead`."""
@@ -73,20 +73,20 @@ class Threads:
         finally:
             crew.is_needed = False
 
-    def run_program(self, program: Program, addresses: list[int]) -> None:
-        call = array("q", [0, program.address, *addresses])
-        if not self.fits(program):
-            memory = aligned_bytes(program.memory_bytes)
+    def run_kernel(self, kernel: Kernel, addresses: list[int]) -> None:
+        call = array("q", [0, kernel.address, *addresses])
+        if not self.fits(kernel):
+            memory = aligned_bytes(kernel.memory_bytes)
             self._work(address_of(call), memory.ctypes.data)
-        elif program.is_brief:
+        elif kernel.is_brief:
             self._work_briefly(address_of(call), self._own.address)
-        elif program.threads == 1 or self.count == 1:
+        elif kernel.threads == 1 or self.count == 1:
             self._work(address_of(call), self._own.address)
         else:
             crew = self._own.crew
             crew.board[Board.WORKER], crew.board[Board.CALL] = self._worker, address_of(call)
             try:
-                self._recruit(crew, min(self.count, program.threads) - 1)
+                self._recruit(crew, min(self.count, kernel.threads) - 1)
                 self._lead(address_of(crew.board), self._own.address)
             finally:
                 crew.is_needed = False

@@ -1,6 +1,8 @@
 """The CPU engine's use of the machine."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -48,6 +50,19 @@ def test_threads_follow_the_quota_of_the_container(tmp_path, monkeypatch, files,
 def test_memory_follows_the_limit_of_the_container(tmp_path, files, limit):
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     assert usable_memory(cgroup(tmp_path, files)) == (limit or installed)
+
+
+def test_it_runs_on_a_host_without_sysconf_and_sched_yield():
+    script = """
+import ctypes, os, numpy, psutil
+del os.sysconf, os.sched_getaffinity
+find = ctypes.CDLL.__getitem__
+ctypes.CDLL.__getitem__ = lambda system, name: find(system, name.replace("sched_yield", "no_such_function"))
+from tests.engine.harness import poisoned_engine, run
+relu = {"kind": "eltwise", "algorithm": "relu"}
+print(run(poisoned_engine("cpu", 3), relu, src=numpy.ones(2**20, numpy.float32))["dst"].sum())
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script])) == 2**20
 
 
 def test_a_tile_that_fails_fails_the_launch():

@@ -11,7 +11,7 @@ import pytest
 
 from tensorwire_engine.backends.cpu import threads
 from tensorwire_engine.backends.cpu.loops import library
-from tensorwire_engine.backends.cpu.loops.library import Library, host
+from tensorwire_engine.backends.cpu.loops.library import host
 from tensorwire_engine.compiler.scratch import SCRATCHPAD
 from tensorwire_engine.programs.binding import resolve_json
 
@@ -21,18 +21,6 @@ from ...harness import NUMPY, memory, poisoned_engine, run
 from ...model import check
 
 RELU = {"kind": "eltwise", "algorithm": "relu"}
-
-
-@pytest.fixture
-def engine_with(monkeypatch):
-    def engine(folder, processor, purpose=None):
-        own = Library(folder, processor)
-        monkeypatch.setattr(library, "_host_library", lambda: own)
-        fresh = poisoned_engine("cpu", purpose=(folder, processor, purpose))
-        fresh.library = own  # its launches hold bare addresses of the code
-        return fresh
-
-    return engine
 
 
 @pytest.mark.parametrize(
@@ -112,8 +100,9 @@ def ragged_work():
 
 
 @pytest.mark.parametrize("at_end", [False, True])
-def test_no_loop_touches_a_byte_outside_its_tensors(at_end):
-    engine = poisoned_engine("cpu")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_no_loop_touches_a_byte_outside_its_tensors(request, at_end, is_compiled):
+    engine = request.getfixturevalue("compiling") if is_compiled else poisoned_engine("cpu")
     for descriptor in ragged_work():
         primitive = engine.primitive(operation := resolve_json(descriptor))
         buffers = {name: fenced(desc.size_bytes, at_end) for name, (desc, _) in operation.arguments.items()}
@@ -154,24 +143,21 @@ def test_streams_share_the_helpers():
         list(pool.map(negate_often, range(3)))
 
 
-def test_loops_are_compiled_once_and_a_damaged_file_again(engine_with, tmp_path, monkeypatch):
-    compiled, compile = [], Library._compiled
-    monkeypatch.setattr(Library, "_compiled", lambda self, source: compiled.append(source) or compile(self, source))
-
-    def compilations(purpose, *sizes):
+def test_loops_are_compiled_once_and_a_damaged_file_again(engine_with, compiled, tmp_path):
+    def compilations(*sizes):
         compiled.clear()
-        engine = engine_with(tmp_path, host(), purpose)
+        engine = engine_with(tmp_path, host())
         for size in sizes:
             check(engine, RELU | {"alpha": 1 / size}, src=normal([size]))
         return len(compiled)
 
-    cold = compilations("cold", 32)
+    cold = compilations(32)
     files = sorted(tmp_path.iterdir())
     assert cold == len(files) > 0
-    assert compilations("warm", 32, 48, 320) == 0
+    assert compilations(32, 48, 320) == 0
     files[0].write_bytes(files[0].read_bytes()[:-1])
-    assert compilations("damaged", 32) == 1
-    assert compilations("repaired", 32) == 0
+    assert compilations(32) == 1
+    assert compilations(32) == 0
 
 
 def test_a_cache_that_cannot_be_written(engine_with, tmp_path):

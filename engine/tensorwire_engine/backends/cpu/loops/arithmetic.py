@@ -1,61 +1,30 @@
-"""The register-to-register loops. They process whole vectors, so lanes past the last column hold garbage."""
+"""The interpreter's arithmetic loops. They process whole vectors, so lanes past the last column hold garbage."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from .code import F64, I32, LANES, Code, Scalar, Value, Variable
-from .functions import FUNCTIONS
+from .functions import FUNCTIONS, across_lanes
 from .interpreter import Instruction, Operand
 from .lanes import Lane
-
-Formula = int | tuple[Any, ...]
-"""An operand's index, or a tuple of a function's name and the formulas of its arguments."""
 
 
 @contextmanager
 def _each_vector(code: Code, instruction: Instruction) -> Iterator[tuple[Value, Value]]:
     with code.count(instruction.rows) as row, code.count(instruction.columns, LANES) as column:
-        instruction.prefetch_ahead(row, column)
         yield row, column
 
 
-def compute(code: Code, formula: Formula, result: Lane, *lanes: Lane) -> Value:
-    """Evaluates an elementwise formula over a block."""
+def compute(code: Code, function: str, result: Lane, *lanes: Lane) -> Value:
+    """Applies an elementwise function to a block."""
     instruction = Instruction(code)
-    target, value = instruction.operand(), _reader(instruction, formula, lanes)
+    target, sources = instruction.operand(), [(lane, instruction.operand()) for lane in lanes]
     with _each_vector(code, instruction) as (row, column):
-        result.write(target.start + row * target.row_step + column * result.size, value(row, column))
+        value = FUNCTIONS[function](*[lane.read(source.at(row, column)) for lane, source in sources])
+        result.write(target.start + row * target.row_step + column * result.size, value)
     return instruction.address
-
-
-def _reader(instruction: Instruction, formula: Formula, lanes: Sequence[Lane]) -> Callable[[Value, Value], Value]:
-    """Returns a function that evaluates the formula, on the instruction's next operands, at a row and a column."""
-    sources = [(lane, instruction.operand()) for lane in lanes]
-    # Without AVX-512, LLVM packs and unpacks a mask that spans two registers before it combines masks. Evaluating each
-    # half separately avoids that.
-    is_split = "'or'" in str(formula) and not instruction.frame.code.processor.has("avx512f")
-    width = LANES // 2 if is_split else LANES
-
-    def value(row: Value, column: Value) -> Value:
-        first, *second = (
-            _evaluated(
-                formula, [lane.read(source.at(row, column) + start * lane.size, width) for lane, source in sources]
-            )
-            for start in range(0, LANES, width)
-        )
-        return first.shuffled(range(LANES), *second)
-
-    return value
-
-
-def _evaluated(formula: Formula, operands: list[Value]) -> Value:
-    if isinstance(formula, int):
-        return operands[formula]
-    name, *arguments = formula
-    return FUNCTIONS[name](*[_evaluated(argument, operands) for argument in arguments])
 
 
 def fill(code: Code, lane: Lane) -> Value:
@@ -99,37 +68,26 @@ def count_elements(code: Code) -> Value:
     return instruction.address
 
 
-def fold_rows(code: Code, take: str, formula: Formula, result: Lane, *lanes: Lane) -> Value:
-    """Reduces each column of a formula with `take(element, accumulator)`. The last operand is the initial
-    accumulator.
-    """
+def fold_rows(code: Code, take: str, result: Lane, lane: Lane) -> Value:
+    """Reduces each column with `take(element, accumulator)`. The last operand is the initial accumulator."""
     instruction = Instruction(code)
-    target, value, start = instruction.operand(), _reader(instruction, formula, lanes), instruction.operand()
+    target, source, start = (instruction.operand() for _ in range(3))
     with code.count(instruction.columns, LANES) as column:
         total = Variable(result.read(start.at(code.constant(0), column)))
         with code.count(instruction.rows) as row:
-            instruction.prefetch_ahead(row, column)
-            total.set(FUNCTIONS[take](value(row, column), total.get()))
+            total.set(FUNCTIONS[take](lane.read(source.at(row, column)), total.get()))
         result.write(target.at(code.constant(0), column), total.get())
     return instruction.address
 
 
-def fold_columns(code: Code, take: str, merge: str, formula: Formula, result: Lane, *lanes: Lane) -> Value:
-    """Reduces each row of a formula, starting from the identity. `merge` combines the lanes' partial results."""
+def fold_columns(code: Code, take: str, merge: str, result: Lane, lane: Lane) -> Value:
+    """Reduces each row, starting from the identity. `merge` combines the lanes' partial results."""
     instruction = Instruction(code)
-    target, value, identity = instruction.operand(), _reader(instruction, formula, lanes), instruction.operand()
-    whole = instruction.columns & -LANES
-    last_lanes = code.lanes_below(instruction.columns - whole)
+    target, source, identity = (instruction.operand() for _ in range(3))
     with code.count(instruction.rows) as row:
         total = Variable(result.read(identity.start))
-        with code.count(whole, LANES) as column:
-            instruction.prefetch_ahead(row, column)
-            total.set(FUNCTIONS[take](value(row, column), total.get()))
-        with code.when(whole < instruction.columns):
-            total.set(last_lanes.select(FUNCTIONS[take](value(row, whole), total.get()), total.get()))
-        halves = total.get()
-        while (half := halves.lanes // 2) > 1:
-            halves = FUNCTIONS[merge](halves.shuffled(range(half)), halves.shuffled(range(half, 2 * half)))
-        merged = FUNCTIONS[merge](halves[0], halves[1])
-        result.write(target.at(row, code.constant(0)), merged.spread())
+        with code.count(instruction.columns, LANES) as column:
+            taken = FUNCTIONS[take](lane.read(source.at(row, column)), total.get())
+            total.set(code.lanes_below(instruction.columns - column).select(taken, total.get()))
+        result.write(target.at(row, code.constant(0)), across_lanes(merge, total.get()).spread())
     return instruction.address

@@ -11,7 +11,22 @@ from llvmlite import ir
 LANES = 16
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
-_POINTER = ir.PointerType()
+VOID, _POINTER = ir.VoidType(), ir.PointerType()
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """llvmlite lacks this type. It serves only to pass bits to an intrinsic."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
+
+
+BF16 = _BFloat()
 
 Scalar = Any
 """One of the LLVM types above."""
@@ -27,9 +42,18 @@ class Processor(NamedTuple):
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
+    @property
+    def lanes(self) -> int:
+        """The floats in one register."""
+        return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has("avx512f") or self.triple.startswith(("aarch64", "arm64")) else 16
+
 
 def size_of(scalar: Scalar) -> int:
-    return {F16: 2, F32: 4, F64: 8}.get(scalar) or int(scalar.width // 8)
+    return {F16: 2, BF16: 2, F32: 4, F64: 8}.get(scalar) or int(scalar.width // 8)
 
 
 def _type(scalar: Scalar, lanes: int) -> Any:
@@ -38,6 +62,16 @@ def _type(scalar: Scalar, lanes: int) -> Any:
 
 def _mangled(type: Any) -> str:
     return f"v{type.count}{type.element.intrinsic_name}" if isinstance(type, ir.VectorType) else type.intrinsic_name
+
+
+class _Splat(ir.Constant):  # type: ignore[misc]
+    """A vector of equal lanes. llvmlite would spell out each of them, which is slow."""
+
+    def __init__(self, number: Any, lanes: int) -> None:
+        self.type, self.constant = ir.VectorType(number.type, lanes), [number]
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant[0]})"
 
 
 class Value:
@@ -159,6 +193,10 @@ class Value:
     def reinterpreted(self, scalar: Scalar) -> Value:
         return self.code.emit("bitcast", self, _type(scalar, self.lanes))
 
+    def repacked(self, scalar: Scalar) -> Value:
+        """The same bytes, as lanes of another width."""
+        return self.code.emit("bitcast", self, _type(scalar, self.lanes * size_of(self.scalar) // size_of(scalar)))
+
     def shuffled(self, lanes: Iterable[int], other: Value | None = None) -> Value:
         """Selects lanes by index. The lanes of `other` are numbered after this vector's."""
         return self.code.emit("shuffle_vector", self, other or self, self.code.vector(lanes, I32))
@@ -166,22 +204,42 @@ class Value:
     def __getitem__(self, lane: int) -> Value:
         return self.code.emit("extract_element", self, self.code.constant(lane)) if self.lanes > 1 else self
 
-    def spread(self) -> Value:
-        """Broadcasts this scalar to every lane."""
-        return self.code.joined([self]).shuffled([0] * LANES)
+    def spread(self, lanes: int = LANES) -> Value:
+        """Broadcasts this scalar to every lane. A vector stays as it is."""
+        if self.lanes == lanes:
+            return self
+        first = self.code.joined([self], lanes)
+        return self.code.emit("shuffle_vector", first, first, self.code.constant(0, I32, lanes))
 
     def all(self) -> Value:
         return self.code.emit("bitcast", self, ir.IntType(self.lanes)).equals(-1)
+
+    def any(self) -> Value:
+        return ~self.code.emit("bitcast", self, ir.IntType(self.lanes)).equals(0)
 
     def load(self, scalar: Scalar = I64, lanes: int = 1, offset: Operand = 0) -> Value:
         """Loads from this address. A separate `offset` lets LLVM fold it into the addressing mode."""
         return Value(self.code, self.code.builder.load(self._pointer(offset), typ=_type(scalar, lanes), align=1))
 
-    def store(self, value: Value) -> None:
-        self.code.builder.store(value.raw, self._pointer(), align=1)
+    def store(self, value: Value, offset: Operand = 0) -> None:
+        self.code.builder.store(value.raw, self._pointer(offset), align=1)
+
+    def store_nontemporal(self, value: Value, offset: Operand, alignment: int) -> None:
+        store = self.code.builder.store(value.raw, self._pointer(offset), align=alignment)
+        store.set_metadata("nontemporal", self.code.function.module.add_metadata([I32(1)]))
+
+    def load_masked(self, scalar: Scalar, mask: Value, offset: Operand = 0) -> Value:
+        """The lanes outside the mask read no memory, and are 0."""
+        zeros = self.code.constant(0, scalar, mask.lanes)
+        name = f"llvm.masked.load.{_mangled(zeros.raw.type)}.p0"
+        return self.code.call(name, zeros.raw.type, self._pointer(offset), I32(1), mask, zeros)
+
+    def store_masked(self, value: Value, mask: Value, offset: Operand = 0) -> None:
+        name = f"llvm.masked.store.{_mangled(value.raw.type)}.p0"
+        self.code.call(name, VOID, value, self._pointer(offset), I32(1), mask)
 
     def prefetch(self, offset: Operand = 0) -> None:
-        self.code.call("llvm.prefetch.p0", ir.VoidType(), self._pointer(offset), I32(0), I32(3), I32(1))
+        self.code.call("llvm.prefetch.p0", VOID, self._pointer(offset), I32(0), I32(3), I32(1))
 
     def load_atomically(self) -> Value:
         return Value(self.code, self.code.builder.load_atomic(self._pointer(), "seq_cst", 8, typ=I64))
@@ -208,6 +266,10 @@ class Variable:
         self._code = initial.code
         self._place = self._code.local(initial.raw.type)
         self.set(initial)
+
+    @property
+    def address(self) -> Value:
+        return self._code.emit("ptrtoint", self._place, I64)
 
     def get(self) -> Value:
         return self._code.emit("load", self._place)
@@ -240,15 +302,15 @@ class Code:
         return self.emit("call", module.globals[name], raws)
 
     def constant(self, number: float, scalar: Scalar = I64, lanes: int = 1) -> Value:
-        return Value(self, scalar(number)) if lanes == 1 else self.vector([number] * lanes, scalar)
+        return Value(self, scalar(number) if lanes == 1 else _Splat(scalar(number), lanes))
 
     def vector(self, numbers: Iterable[float], scalar: Scalar) -> Value:
         elements = list(map(scalar, numbers))
         return Value(self, ir.VectorType(scalar, len(elements))(elements))
 
-    def joined(self, numbers: list[Value]) -> Value:
+    def joined(self, numbers: list[Value], lanes: int = LANES) -> Value:
         """A vector whose first lanes are these scalars, and whose other lanes are 0."""
-        vector = self.constant(0, numbers[0].scalar, LANES)
+        vector = self.constant(0, numbers[0].scalar, lanes)
         for lane, number in enumerate(numbers):
             vector = self.emit("insert_element", vector, number, I32(lane))
         return vector
@@ -295,6 +357,13 @@ class Code:
         """A loop over chunks of `width` that end within `stop`. The last chunk may overlap the one before it."""
         with self.count(stop, width) as start:
             yield start.at_most(stop - width) if width > 1 else start
+
+
+def concatenated(vectors: list[Value]) -> Value:
+    """Joins vectors of one type, whose number is a power of two."""
+    while len(vectors) > 1:
+        vectors = [low.shuffled(range(2 * low.lanes), high) for low, high in zip(vectors[::2], vectors[1::2])]  # noqa: B905
+    return vectors[0]
 
 
 def _raw(operand: Any) -> Any:

@@ -10,7 +10,7 @@ from functools import cache, partial
 import numpy as np
 
 from ....core.dtypes import DType
-from .code import F32, F64, I32, I64, LANES, Value, Variable
+from .code import F32, F64, I32, I64, Value, Variable, concatenated
 from .floats import decoded, encoded
 
 _LN2_HIGH = 0.693359375  # has so few bits that its integer multiples are exact
@@ -177,20 +177,23 @@ def _whole_pow(x: Value, y: Value) -> Value:
 
 def _philox(index: Value, seed: Value, offset: Value) -> Value:
     """The Philox4x32-10 word that dropout draws for each index. Four consecutive indices share a counter."""
-    code, word = index.code, Variable(index)
-    with code.either(index.equals((index[0] & ~3).spread() + code.vector(range(LANES), I64)).all()) as (
-        in_order,
-        apart,
-    ):
+    if (lanes := index.lanes) < 8:
+        return _philox_apart(index, seed, offset) & _WORD
+    code, word, quarter = index.code, Variable(index), lanes // 4
+    is_in_order = index.equals((index[0] & ~3).spread(lanes) + code.vector(range(lanes), I64)).all()
+    with code.either(is_in_order) as (in_order, apart):
         with in_order:
-            c0, c1, c2, c3 = _philox_words(*(each.shuffled(range(0, LANES, 4)) for each in (index, seed, offset)))
-            by_word = c0.shuffled(range(8), c1).shuffled(range(LANES), c2.shuffled(range(8), c3))
-            word.set(by_word.shuffled([lane % 4 * 4 + lane // 4 for lane in range(LANES)]))
+            words = _philox_words(*(each.shuffled(range(0, lanes, 4)) for each in (index, seed, offset)))
+            word.set(concatenated(words).shuffled([lane % 4 * quarter + lane // 4 for lane in range(lanes)]))
         with apart:
-            c0, c1, c2, c3 = _philox_words(index & ~3, seed, offset)
-            is_even = (index & 1).equals(0)
-            word.set((index & 2).equals(0).select(is_even.select(c0, c1), is_even.select(c2, c3)))
+            word.set(_philox_apart(index, seed, offset))
     return word.get() & _WORD
+
+
+def _philox_apart(index: Value, seed: Value, offset: Value) -> Value:
+    c0, c1, c2, c3 = _philox_words(index & ~3, seed, offset)
+    is_even = (index & 1).equals(0)
+    return (index & 2).equals(0).select(is_even.select(c0, c1), is_even.select(c2, c3))
 
 
 def _philox_words(base: Value, seed: Value, offset: Value) -> list[Value]:
@@ -276,7 +279,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "not": operator.invert,
     "select": Value.select,
     "philox": _philox,
-    # These occur in no formula. `steps.py` introduces them.
+    # These occur in no formula. `steps.py` and `loop_order.py` introduce them.
     "within": lambda index, extent: (index >= 0) & (index < extent),
     "greater": lambda a, b: a.at_least(b),
     "lesser": lambda a, b: a.at_most(b),
@@ -285,5 +288,13 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "to_small_whole": lambda x: x.to(I32).to(I64),
     "to_double": lambda x: x.to(F64),
     "add_widened": lambda x, total: x.to(F64) + total,
+    "add_product": lambda x, y, total: x.times_plus(y, total),
     "add_square": lambda x, total: x.to(F64).times_plus(x.to(F64), total),
 }
+
+
+def across_lanes(merge: str, vector: Value) -> Value:
+    """Reduces a vector to a scalar, half against half."""
+    while (half := vector.lanes // 2) > 1:
+        vector = FUNCTIONS[merge](vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half)))
+    return FUNCTIONS[merge](vector[0], vector[1])

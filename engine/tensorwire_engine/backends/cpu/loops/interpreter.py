@@ -56,17 +56,12 @@ class Operand(NamedTuple):
 
 
 class Instruction(Words):
-    """Decodes an instruction. Its header has its loop's address, its row and column axes, and a block to prefetch."""
+    """Decodes an instruction. Its header has its loop's address, and its row and column axes."""
 
     def __init__(self, code: Code) -> None:
         address, self.frame = code.arguments
         super().__init__(address + WORD)
         self.rows, self.columns = self.axis().span.load(), self.axis().span.load()
-        self._ahead = self.operand()
-
-    def prefetch_ahead(self, row: Value, column: Value) -> None:
-        """Prefetches a cache line that a later instruction will need, so that memory works while this one computes."""
-        self._ahead.at(row, column).prefetch()
 
     def axis(self) -> Axis:
         return Axis.at(self.frame + self.next())

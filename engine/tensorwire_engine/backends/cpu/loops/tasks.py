@@ -1,7 +1,7 @@
-"""Shares the tasks of a program among threads, with no help from Python and its lock.
+"""Shares the tasks of a kernel among threads, with no help from Python and its lock.
 
-The thread that launches a program puts the call on its board. Helpers watch that board, and stay for a moment after the
-program, so that the next one need not wake them.
+The thread that launches a kernel puts the call on its board. Helpers watch that board, and stay for a moment after the
+kernel, so that the next one need not wake them.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from enum import IntEnum
 
 from .code import I32, Code, Value, Variable
 from .interpreter import WORD, Words, Workplace, run_routine
+from .library import YIELD
 
 NO_ROW = -1
 _PATIENCE = 300  # looks at an empty board, each a system call
@@ -28,15 +29,15 @@ class Board(IntEnum):
 def work(code: Code) -> Value:
     """Takes a call and the thread's memory, and does tasks until none is left.
 
-    A call holds the next task, the address of a program, and those of its buffers.
+    A call holds the next task, the address of a kernel, and those of its buffers.
 
-    A task is a part of a tile. It runs the first routines at each of its steps, and then the last routine. A program
+    A task is a part of a tile. It runs the first routines at each of its steps, and then the last routine. A kernel
     holds the number of tasks, the parts and the steps of a tile, the steps of a part, where the frame starts in the
     thread's memory, the address of the last routine, the number of the first ones, and their addresses.
     """
     call, memory = code.arguments
-    program = Words((call + WORD).load())
-    tasks, parts, steps, share, frame, last, first_routines = (program.next() for _ in range(7))
+    kernel = Words((call + WORD).load())
+    tasks, parts, steps, share, frame, last, first_routines = (kernel.next() for _ in range(7))
     workplace = Workplace(call + 2 * WORD, memory, memory + frame)
     going = Variable(tasks > 0)
     with code.repeat_while(going):
@@ -46,7 +47,7 @@ def work(code: Code) -> Value:
             start = task % parts * share
             with code.count((steps - start).at_most(share)) as turn, code.count(first_routines) as index:
                 workplace.frame.store(turn)
-                routine = (program.address + index * WORD).load()
+                routine = (kernel.address + index * WORD).load()
                 run_routine(code, routine, task / parts * steps + start + turn, workplace)
             run_routine(code, last, task, workplace)
     return call
@@ -57,7 +58,7 @@ def replay(code: Code) -> Value:
 
     It takes a list of words and the thread's memory. The words are the range's start and stop, and the addresses of:
     the flag that halts it, each launch's start among the rows (or `NO_ROW`), the rows, the buffers' addresses, room for
-    a call, the board, and `lead`. A row holds a program's address, its threads, the number of its tensors, and for each
+    a call, the board, and `lead`. A row holds a kernel's address, its threads, the number of its tensors, and for each
     tensor a buffer's slot and an offset.
     """
     words, memory = code.arguments
@@ -70,9 +71,9 @@ def replay(code: Code) -> Value:
         going.set((row_start >= 0) & halt.load_atomically().equals(0))
         with code.when(going.get()):
             row = Words(rows + row_start * WORD)
-            program, threads, tensors = (row.next() for _ in range(3))
+            kernel, threads, tensors = (row.next() for _ in range(3))
             call.store(code.constant(0))
-            (call + WORD).store(program)
+            (call + WORD).store(kernel)
             with code.count(tensors) as tensor:
                 place = row.address + tensor * (2 * WORD)
                 (call + (tensor + 2) * WORD).store((addresses + place.load() * WORD).load() + (place + WORD).load())
@@ -87,13 +88,13 @@ def replay(code: Code) -> Value:
 
 
 def lead(code: Code) -> Value:
-    """Works with the board open, and returns when the last helper has let go of the program."""
+    """Works with the board open, and returns when the last helper has let go of the kernel."""
     board, _ = code.arguments
     (board + Board.IS_OPEN * WORD).update_atomically("xchg", 1)
     _work_and_close(code)
     is_waiting = Variable(_is_set(board, Board.HELPERS_INSIDE))
     with code.when(is_waiting.get()), code.repeat_while(is_waiting):
-        code.call("sched_yield", I32)
+        code.call(YIELD, I32)
         is_waiting.set(_is_set(board, Board.HELPERS_INSIDE))
     return board
 
@@ -109,7 +110,7 @@ def assist(code: Code) -> Value:
                 _work_and_close(code)
             (board + Board.HELPERS_INSIDE * WORD).update_atomically("add", -1)
             looks.set(code.constant(0))
-        code.call("sched_yield", I32)
+        code.call(YIELD, I32)
         looks.set(looks.get() + 1)
         is_patient.set(looks.get() < _PATIENCE)
     return board

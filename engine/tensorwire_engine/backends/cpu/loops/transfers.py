@@ -1,31 +1,19 @@
-"""The load and store loops. Loads stay inside the tensor's buffer, and stores write only the block's elements."""
+"""The interpreter's transfers. Loads stay inside the tensor's buffer, and stores write only the block's elements."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from enum import Enum, auto
 from functools import reduce
 from typing import NamedTuple
 
 from ....core.dtypes import DType
 from .code import LANES, Code, Value
-from .functions import FUNCTIONS
 from .interpreter import Instruction, Operand
 from .lanes import Lane, element_bits, narrowed, widened
+from .vectors import Spacing, transposed
 
 _SQUARE_SIDES = (8, 4, 1)
-
-
-class Spacing(Enum):
-    """The access pattern of a row's elements in a tensor."""
-
-    SAME = auto()
-    ADJACENT = auto()
-    ALTERNATE = auto()
-    STRIDED = auto()
-    SCATTERED = auto()
-    """Moved element by element. Also used for strided rows that are too short to fill most of a vector."""
 
 
 class Loading(NamedTuple):
@@ -37,8 +25,6 @@ class Loading(NamedTuple):
     tests: tuple[bool, ...] = ()
     """For each bounds test, whether it varies along a row."""
     is_indexed: bool = False
-    take: str | None = None
-    """For a load that reduces: the function that combines each element with the register's value."""
 
 
 def load(code: Code, loading: Loading) -> Value:
@@ -48,7 +34,7 @@ def load(code: Code, loading: Loading) -> Value:
     With bounds tests, further operands give the value for out-of-bounds elements, and the tests. An indexed load has
     one more operand, of byte offsets, which may vary along a row only with `Spacing.SCATTERED`.
     """
-    dtype, lane, spacing, varies, is_indexed, take = loading
+    dtype, lane, spacing, varies, is_indexed = loading
     instruction = Instruction(code)
     target, source, buffer = (instruction.operand() for _ in range(3))
     outside = lane.read(instruction.operand().start) if varies else None
@@ -63,8 +49,7 @@ def load(code: Code, loading: Loading) -> Value:
         return reduce(operator.and_, [Lane.TRUTH.read(test.at(row, column), lanes) for test in own]) if own else None
 
     def put(row: Value, column: Value, value: Value) -> None:
-        place = target.start + row * target.row_step + column * lane.size
-        lane.write(place, FUNCTIONS[take](value, lane.read(place, value.lanes)) if take else value)
+        lane.write(target.start + row * target.row_step + column * lane.size, value)
 
     def element(row: Value, column: Value) -> Value:
         address = source.at(row, column) + offsets.at(row, column).load() if offsets else source.at(row, column)
@@ -95,14 +80,13 @@ def load(code: Code, loading: Loading) -> Value:
         lowest, highest = buffer.start - reach.at_most(0), end - reach.at_least(0) - gap * dtype.itemsize
         with code.either((start >= lowest) & (start <= highest)) as (is_inside, is_at_an_end):
             with is_inside, code.count(columns, LANES) as column:
-                instruction.prefetch_ahead(row, column)
                 value = widened(vector(start, column), dtype, lane)
                 is_there = exists(row, column, LANES, along_row=True)
                 put(row, column, is_there.select(value, outside) if outside and is_there else value)
             with is_at_an_end:
                 return move_elements(row)
 
-    if spacing is Spacing.SCATTERED and not take:
+    if spacing is Spacing.SCATTERED:
         _clear_last_vectors(code, instruction, target, lane)
     with code.count(instruction.rows) as row:
         if outside and (is_there := exists(row, zero, 1, along_row=False)):
@@ -116,16 +100,13 @@ def load(code: Code, loading: Loading) -> Value:
     return instruction.address
 
 
-def store(code: Code, dtype: DType, lane: Lane, spacing: Spacing) -> Value:
+def store(code: Code, dtype: DType, lane: Lane, is_adjacent: bool) -> Value:
     """Rounds a register's block to `dtype`, and stores it in a tensor."""
     instruction = Instruction(code)
     target, source = instruction.operand(), instruction.operand()
-    is_adjacent = spacing is Spacing.ADJACENT
     for width in _widest(code, (LANES, 4, 1) if is_adjacent else (4, 1), instruction.columns):
         with code.count(instruction.rows) as row, code.cover(instruction.columns, width) as column:
             elements = narrowed(lane.read(source.at(row, column), width), lane, dtype)
-            if width == LANES or not is_adjacent:
-                instruction.prefetch_ahead(row, column)
             if is_adjacent:
                 (target.start + row * target.row_step + column * dtype.itemsize).store(elements)
             for index in range(0 if is_adjacent else width):
@@ -172,18 +153,8 @@ def _transpose(
     """Transposes in square tiles. `read` and `write` each take a line's index on their side, and an offset along it."""
     for side in _widest(code, _SQUARE_SIDES, lines.at_most(length)):
         with code.cover(lines, side) as line, code.cover(length, side) as place:
-            for index, turned in enumerate(_transposed([read(line + i, place, side) for i in range(side)])):
+            for index, turned in enumerate(transposed([read(line + i, place, side) for i in range(side)])):
                 write(place + index, line, turned)
-
-
-def _transposed(lines: list[Value]) -> list[Value]:
-    """Transposes a square of vectors. Each round swaps one bit of the vector's index with that bit of the lane's."""
-    side = bit = len(lines)
-    while bit := bit // 2:
-        lower = [side + lane - bit if lane & bit else lane for lane in range(side)]
-        upper = [side + lane if lane & bit else lane + bit for lane in range(side)]
-        lines = [lines[i & ~bit].shuffled(upper if i & bit else lower, lines[i | bit]) for i in range(side)]
-    return lines
 
 
 def _widest(code: Code, widths: tuple[int, ...], room: Value) -> Iterator[int]:
