@@ -24,18 +24,21 @@ def cache_name(layer: int) -> str:
 
 
 class Step:
-    """Its inputs are s32: `tokens`, `[sequences, tokens]`; and `places`, in which each sequence has one row.
+    """Its inputs are s32: `tokens`, `[sequences, tokens]`; and `places`, which is three tensors in one upload.
 
-    That row holds the tokens' positions, then their slots in the cache, then the sequence's pages. Padding is −1.
+    Those are the tokens' positions, their slots in the cache, and each sequence's pages. Padding is −1.
     """
 
     def __init__(self, builder: Builder, shape: StepShape, cache: MemoryDesc) -> None:
         self._builder, self._shape, self._cache = builder, shape, cache
         sequences, tokens, pages = shape
         self.tokens = builder.input("tokens", MemoryDesc([sequences, tokens], DType.S32))
-        places = builder.input("places", MemoryDesc([sequences, 2 * tokens + pages], DType.S32))
-        self.positions, slots, self._page_table = F.split(places, [tokens, tokens, pages], axis=1)
-        self._slots = F.flatten(slots)
+        places = builder.input("places", MemoryDesc([sequences * (2 * tokens + pages)], DType.S32))
+        positions, self._slots, table = F.split(places, [sequences * own for own in (tokens, tokens, pages)])
+        self.positions, self._page_table = (
+            F.reshape(positions, [sequences, tokens]),
+            F.reshape(table, [sequences, pages]),
+        )
 
     def attend(
         self, layer: int, query: Symbol, key: Symbol, value: Symbol, scale: float | None, window: int | None = None

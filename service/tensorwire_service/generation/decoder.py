@@ -29,7 +29,7 @@ from tensorwire_engine.runtime.job import Answer
 
 from .options import OPTIONS_FILE, Options
 from .pages import PAGE_TOKENS, pages_for
-from .runner import Program, Runner
+from .runner import Program, Runner, outputs_of
 from .sampler import Features, sampler_inputs, write_sampler
 from .scheduler import Batch
 from .sequence import LoadedAdapter
@@ -47,6 +47,8 @@ class LoadedDecoder:
         self._checkpoint = Checkpoint(folder, "model", family.tensor_name)
         self.context_length = options.context_length or family.context_length
         self.page_count = 1
+        self._chosen = ""
+        """The tensor with the tokens of the latest step."""
         weights = self._weights(None)
         self._checkpoint.check_all_used(family.spare_tensors)
         runner.load(weights)
@@ -63,22 +65,29 @@ class LoadedDecoder:
             raise
         return LoadedAdapter(adapter, prefix)
 
-    def start(self, batch: Batch) -> Future[Answer]:
-        """The answer has the sampler's outputs, with a row for each of the batch's picks."""
+    def start(self, batches: list[Batch]) -> Future[Answer]:
+        """Queues the steps as one request. `outputs_of_steps` reads its answer."""
+        programs, inputs, fetches = list[Program](), dict[str, Array](), list[str]()
+        for index, batch in enumerate(batches):
+            layers, sampler, arrays = self._step(batch)
+            names = {name: f"{index}.{name}" for name in (*layers.op.args, *sampler.op.args) if name != "hidden"}
+            inputs |= {names[name]: array for name, array in arrays.items()}
+            fetches += (names[name] for name in sampler.op.args.keys() - {"hidden", *arrays})
+            programs += layers.on(names | ({"tokens": self._chosen} if batch.is_chained else {})), sampler.on(names)
+            self._chosen = names["chosen"]
+        return self.runner.start(programs, inputs, fetches)
+
+    def _step(self, batch: Batch) -> tuple[Program, Program, dict[str, Array]]:
         shape, adapter = batch.shape, batch.chunks[0].sequence.adapter
         layers = self._program(adapter, partial(self._write_layers, shape), shape)
-        inputs = _step_inputs(batch)
-        if batch.is_chained:
-            layers = layers._replace(op=layers.op.model_copy(update={"args": layers.op.args | {"tokens": "chosen"}}))
-
         features = Features.of(own.sampling for own in batch.sequences)
         arrays = sampler_inputs(features, batch.picks, shape.tokens if batch.is_scored else shape.sequences)
         if shape.tokens > 1 and not batch.is_scored:
-            lasts = [row * shape.tokens + stop - start - 1 for row, (_, start, stop) in enumerate(batch.chunks)]
+            lasts = [row * shape.tokens + stop - start - 1 for row, (_, start, stop, _) in enumerate(batch.chunks)]
             arrays["lasts"] = np.array(lasts, np.int32)
         rows, dims = shape.sequences * shape.tokens, tuple((name, own.shape) for name, own in arrays.items())
         sampler = self._program(adapter, partial(self._write_sampler, rows, features, arrays), rows, features, dims)
-        return self.runner.start([layers, sampler], inputs | arrays, sampler.op.args.keys() - {"hidden", *arrays})
+        return layers, sampler, _step_inputs(batch) | arrays
 
     def _program(
         self, adapter: LoadedAdapter | None, write: Callable[[Network], dict[str, Symbol]], *key: object
@@ -134,18 +143,28 @@ class LoadedDecoder:
             self.runner.allocate(cache_name(layer), self._cache(self.page_count))
 
 
+def outputs_of_steps(answer: Future[Answer]) -> dict[int, dict[str, Array]]:
+    """Waits for each step's sampler. Its outputs have a row for each of the batch's picks."""
+    steps: dict[int, dict[str, Array]] = {}
+    for name, array in outputs_of(answer).items():
+        index, _, output = name.partition(".")
+        steps.setdefault(int(index), {})[output] = array
+    return steps
+
+
 def _step_inputs(batch: Batch) -> dict[str, Array]:
     """As `Step` describes them."""
     sequences, length, width = batch.shape
-    tokens, places = np.zeros((sequences, length), np.int32), np.full((sequences, 2 * length + width), -1, np.int32)
-    for row, (sequence, start, stop) in enumerate(batch.chunks):
-        count, pages = stop - start, sequence.pages
-        if not batch.is_chained:
-            tokens[row, :count] = sequence.tokens[start:stop]
-        places[row, :count] = range(start, stop)
-        slots = [
-            pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS for position in range(start, stop)
-        ]
-        places[row, length : length + count] = slots
-        places[row, 2 * length :][: len(pages)] = pages[:width]
-    return {"places": places} if batch.is_chained else {"places": places, "tokens": tokens}
+    tokens, positions, slots, table = (list[int]() for _ in range(4))
+    for sequence, start, stop, pages in batch.chunks:
+        padding = [-1] * (length - (stop - start))
+        tokens += sequence.tokens[start:stop] + [0] * len(padding)
+        positions += [*range(start, stop), *padding]
+        slots += [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(start, stop)] + padding
+        table += pages[:width] + [-1] * (width - len(pages))
+    spare = sequences - len(batch.chunks)
+    padding = [-1] * (spare * length)
+    inputs = {"places": np.array(positions + padding + slots + padding + table + [-1] * (spare * width), np.int32)}
+    if not batch.is_chained:
+        inputs["tokens"] = np.array(tokens + [0] * len(padding), np.int32).reshape(sequences, length)
+    return inputs

@@ -1,4 +1,4 @@
-"""The generation loop: schedules a step, starts it, and hands out the tokens of the step before it."""
+"""The generation loop: schedules some steps, starts them, and hands out the tokens of the steps before them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import TensorwireError
@@ -16,10 +17,9 @@ from tensorwire_engine.runtime.activity import Durations
 from tensorwire_engine.runtime.job import Answer
 from tensorwire_engine.runtime.stream import answered
 
-from .decoder import LoadedDecoder
+from .decoder import LoadedDecoder, outputs_of_steps
 from .options import Options
 from .pages import Pages
-from .runner import outputs_of
 from .scheduler import Batch, BatchLimits, Scheduler
 from .sequence import Event, FinishReason, Sequence, Token
 
@@ -27,6 +27,7 @@ Post = Callable[[Callable[[], None]], object]
 """Calls a function on the listeners' thread."""
 
 _Events = list[tuple[Sequence, Event]]
+_ROUND_SECONDS, _MOST_STEPS = 0.016, 8
 _NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow the dtype that it is served in"
 
 
@@ -39,8 +40,16 @@ class Statistics:
     first_tokens: Durations = field(default_factory=Durations)
 
 
+class _Round(NamedTuple):
+    """The steps that go to the engine as one request."""
+
+    batches: list[Batch]
+    answer: Future[Answer]
+    queued_at: float
+
+
 class Loop:
-    """Holds one of the engine's threads while it has work. A step is queued while the one before it still runs."""
+    """Holds one of the engine's threads while it has work. A round is queued while the one before it still runs."""
 
     def __init__(self, decoder: LoadedDecoder, options: Options) -> None:
         self._decoder, self._engine = decoder, decoder.runner.engine
@@ -52,6 +61,7 @@ class Loop:
         self._lock = threading.Lock()
         self._arrivals: list[Sequence] = []
         self._is_running = False
+        self._finished_at, self._step_seconds = 0.0, _ROUND_SECONDS
 
     def submit(self, sequences: Iterable[Sequence], post: Post) -> None:
         """Each sequence's listener gets its tokens, up to one with a finish reason, or else an error."""
@@ -63,12 +73,25 @@ class Loop:
                 self._is_running = True
 
     def _run(self) -> None:
-        under_way: tuple[Batch, Future[Answer]] | None = None
+        under_way: _Round | None = None
         while self._take_arrivals(is_busy=under_way is not None):
-            batch = self.scheduler.next_batch(under_way[0] if under_way else None)
-            finishing, under_way = under_way, (batch, self._start(batch)) if batch else None
-            if finishing and (events := self._finish(*finishing)):
+            batches = self._schedule(under_way.batches[-1] if under_way else None)
+            finishing, under_way = under_way, self._start(batches) if batches else None
+            if finishing and (events := self._finish(finishing)):
                 self._post(partial(_deliver, events))
+
+    def _schedule(self, latest: Batch | None) -> list[Batch]:
+        """The device idles between two rounds, so a round has several steps if they are short."""
+        batches: list[Batch] = []
+        while latest := self.scheduler.next_batch(latest):
+            batches.append(latest)
+            if (
+                not latest.is_chained
+                or len(batches) == _MOST_STEPS
+                or (len(batches) + 1) * self._step_seconds > _ROUND_SECONDS
+            ):
+                break
+        return batches
 
     def _take_arrivals(self, is_busy: bool) -> bool:
         """False if the loop has no work, and has stopped."""
@@ -79,18 +102,27 @@ class Loop:
             self._is_running = is_busy or bool(self.scheduler.running or self.scheduler.waiting_count)
             return self._is_running
 
-    def _start(self, batch: Batch) -> Future[Answer]:
+    def _start(self, batches: list[Batch]) -> _Round:
         try:
-            return self._decoder.start(batch)
+            answer = self._decoder.start(batches)
         except Exception as error:
-            return answered(Answer(error=self._engine.explain(error)))
+            answer = answered(Answer(error=self._engine.explain(error)))
+        return _Round(batches, answer, time.perf_counter())
 
-    def _finish(self, batch: Batch, answer: Future[Answer]) -> _Events:
+    def _finish(self, round: _Round) -> _Events:
         try:
-            outputs = outputs_of(answer)
+            outputs = outputs_of_steps(round.answer)
         except Exception as error:
-            failure = self._engine.explain(error)
-            return [_ended(sequence, failure) for sequence in batch.sequences if not sequence.is_over]
+            failure, sequences = (
+                self._engine.explain(error),
+                {own for batch in round.batches for own in batch.sequences},
+            )
+            return [_ended(sequence, failure) for sequence in sequences if not sequence.is_over]
+        started_at, self._finished_at = max(round.queued_at, self._finished_at), time.perf_counter()
+        self._step_seconds = (self._finished_at - started_at) / len(round.batches)
+        return [event for index, batch in enumerate(round.batches) for event in self._events(batch, outputs[index])]
+
+    def _events(self, batch: Batch, outputs: dict[str, Array]) -> _Events:
         self.statistics.steps += 1
         events: _Events = []
         for row, (sequence, position) in enumerate(batch.picks):

@@ -52,6 +52,11 @@ class Program(NamedTuple):
         args = {name: name for name in operation.arguments if name not in bound}
         return cls(pin, Op.model_construct(primitive=pin.id, call=f"call{next(_calls)}", args=args), bound)
 
+    def on(self, tensors: Mapping[str, str]) -> Program:
+        """With other tensors for some of the arguments that are not bound."""
+        args = {name: tensors.get(name, name) for name in self.op.args}
+        return self._replace(op=self.op.model_copy(update={"args": args}))
+
 
 class Runner:
     """Its methods block. Requests run in the order in which they are started."""

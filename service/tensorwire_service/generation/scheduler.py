@@ -30,6 +30,8 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     stop: int
+    pages: list[int]
+    """The sequence may be cancelled, and give them up, before the step has been queued."""
 
     @property
     def is_scored(self) -> bool:
@@ -54,9 +56,9 @@ class Batch(NamedTuple):
     @property
     def picks(self) -> list[Pick]:
         if self.is_scored:
-            ((sequence, start, stop),) = self.chunks
+            ((sequence, start, stop, _),) = self.chunks
             return [Pick(sequence, position + 1) for position in range(start, stop)]
-        return [Pick(sequence, stop) for sequence, _, stop in self.chunks]
+        return [Pick(sequence, stop) for sequence, _, stop, _ in self.chunks]
 
 
 class BatchLimits(NamedTuple):
@@ -101,15 +103,15 @@ class Scheduler:
                 return None
             batch = batch._replace(is_chained=True)
         step = next(self._steps)
-        for sequence, _, stop in batch.chunks:
+        for sequence, _, stop, _ in batch.chunks:
             sequence.awaited += stop == sequence.length
             sequence.computed, sequence.last_step = stop, step
         return batch
 
     def publish(self, chunk: Chunk) -> None:
-        """Call it once the chunk's step has succeeded."""
+        """Call it once the chunk's step has succeeded. A sequence that has ended lacks its later steps' tokens."""
         sequence = chunk.sequence
-        for page in range(sequence.published, chunk.stop // PAGE_TOKENS):
+        for page in range(sequence.published, min(chunk.stop, len(sequence.tokens)) // PAGE_TOKENS):
             self.pages.publish(sequence.pages[page], sequence.key(page))
             sequence.published = page + 1
 
@@ -186,7 +188,7 @@ class Scheduler:
             stop = max(sequence.prompt_length, start + 1)
         if sequence.sampling.scores_prompt:
             most = min(most, _MOST_SCORED_TOKENS)
-        return Chunk(sequence, start, min(stop, start + most))
+        return Chunk(sequence, start, min(stop, start + most), sequence.pages)
 
 
 def _shape(chunk: Chunk) -> StepShape:

@@ -36,6 +36,14 @@ def test_append_skips_padding_and_lets_the_later_token_win(engine, dtype, width,
     np.testing.assert_array_equal(found["cache"], appended(cache, key, value, slots))
 
 
+@pytest.mark.opencl_sample()
+def test_append_takes_many_wide_tokens(engine):
+    cache, slots = normal(0, 40, 2, 3, 8, 50), np.random.default_rng(0).integers(-5, 330, 700)
+    key, value = normal(1, 700, 3, 50), normal(2, 700, 3, 50)
+    found = run(engine, {"kind": "cache_append"}, cache=cache, key=key, value=value, slots=slots)
+    np.testing.assert_array_equal(found["cache"], appended(cache, key, value, slots))
+
+
 def test_a_bound_call_appends_without_a_second_cache(engine):
     arrays = {"cache": normal(0, 64, 2, 2, 16, 8), "key": normal(1, 2, 2, 8), "value": normal(2, 2, 2, 8)}
     descs = {name: MemoryDesc(array.shape) for name, array in arrays.items()} | {"slots": MemoryDesc([2], "s32")}
@@ -151,3 +159,18 @@ def test_quantized_products_match_float64(engine, bits, stored, group, rows, dty
     found = run(engine, descriptor, weights=packed.astype(NUMPY[stored]).reshape(outputs, -1), **arrays)["dst"]
     wanted = arrays["src"].astype(float) @ weights.T + bias
     np.testing.assert_allclose(found, wanted, atol=2e-6 * abs(wanted).max())
+
+
+def exercise(engine):
+    """For Oclgrind."""
+    cache, slots = normal(0, 6, 2, 2, 4, 8), np.int32([5, -1, 23, 5, 24])
+    key, value = normal(1, 2, 5, 2, 8)
+    found = run(engine, {"kind": "cache_append"}, cache=cache, key=key, value=value, slots=slots)
+    np.testing.assert_array_equal(found["cache"], appended(cache, key, value, slots))
+    arrays = {
+        "query": normal(2, 2, 1, 4, 8),
+        "page_table": np.int32([[5, 0], [2, -1]]),
+        "positions": np.int32([[6], [2]]),
+    }
+    found, wanted = (run(own, {"kind": "paged_attention"}, cache=cache, **arrays)["dst"] for own in (engine, "numpy"))
+    np.testing.assert_allclose(found, wanted, atol=2e-6)

@@ -108,8 +108,8 @@ def test_every_step_finds_its_own_tokens_in_its_pages(seed):
                 sequence.is_over |= sequence.is_at_limit and not sequence.awaited
             if sequence.pages:
                 scheduler.publish(chunk)
-        for sequence, start, stop in batch.chunks if batch else ():
-            slots = [(sequence.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(stop)]
+        for sequence, start, stop, own in batch.chunks if batch else ():
+            slots = [(own[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(stop)]
             contents = [(sequence.owner, sequence.tokens[: at + 1]) for at in range(stop)]
             cache.update(zip(slots[start:], contents[start:], strict=True))
             assert [cache[slot] for slot in slots] == contents

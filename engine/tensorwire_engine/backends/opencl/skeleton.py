@@ -87,11 +87,14 @@ class Skeleton(ABC):
     def __init__(self, sweep: Sweep, tuning: Tuning) -> None:
         self.sweep = sweep
         self.tuning = tuning
-        is_large = math.prod(sweep.dims) >= tuning.tuned_from * self.work_per_element
-        self.is_tuned = is_large and f"tuned_{self.name}" not in tuning.refused
+        self.is_tuned = self.is_large() and f"tuned_{self.name}" not in tuning.refused
         self.variant = "tuned" if self.is_tuned else "general"
         self.lines = self.lanes = Side()
         self.group, self.resident = GROUP, 0
+
+    def is_large(self) -> bool:
+        """Whether a tuned kernel repays its compilation."""
+        return math.prod(self.sweep.dims) >= self.tuning.tuned_from * self.work_per_element
 
     def arranged(self, book: Book) -> list[Sweep]:
         """Any copies that repack its operands, and then the sweep with its axes in the order that suits the kernel."""

@@ -18,7 +18,7 @@ _FIRST_WAYS = 16  # runs of one key take no searching
 _WAYS = 4
 _ITEMS = 8
 _COLUMNS = 32
-_OWNERS = 128  # of the slots of a cache
+_OWNERS = 251  # of the slots of a cache. A prime, so that the same place in different pages has different owners
 _SUMMED = {DType.F32: "float", DType.F64: "double", DType.S64: "ulong"}
 _COMBINED = {
     "add": "((a) + (b))",
@@ -58,7 +58,7 @@ def _append(job: Append) -> Recipe:
         width // word,
     ]
     macros = {"word_t": WORDS[word * size], "OWNERS": _OWNERS}
-    return _recipe("append", in_bytes, sizes, _OWNERS * 2 * heads * width // word, macros)
+    return _recipe("append", in_bytes, sizes, _OWNERS * GROUP, macros)
 
 
 class _Round(NamedTuple):

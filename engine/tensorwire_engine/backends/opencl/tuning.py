@@ -23,6 +23,8 @@ class Tuning:
     """Work-groups for each compute unit, in a reduction that is cut into parts."""
     tuned_from: int = 2**16
     """Smaller sweeps run in general kernels, which serve every shape and layout."""
+    tuned_rows_from: int = 2**10
+    """But one contiguous row this long gets a tuned kernel, since a general one waits for each of its loads in turn."""
     wide_from: int = 2**31 - 2**16
     """Sweeps that reach this offset use 64-bit indices, which divide slowly."""
     word_bytes: int = 16
@@ -73,6 +75,7 @@ def tuning_for(device: cl.Device) -> Tuning:
     return Tuning(
         device.max_compute_units,
         plain_general_kernels=bool(device.type & cl.device_type.CPU),
+        tuned_rows_from=Tuning.tuned_from if device.type & cl.device_type.CPU else Tuning.tuned_rows_from,
         tiles=table_of(device.name, default_table(device)),
         cores=("wgmma", "mma") if generation == 90 else ("mma",) if generation >= 80 else (),
         has_tensor_maps=generation == 90 and int(device.driver_version.partition(".")[0]) >= _TENSOR_MAP_DRIVER,
