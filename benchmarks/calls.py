@@ -31,7 +31,7 @@ from tensorwire.torch._calls import Call
 from .delay import delayed
 from .overheads import server
 from .workload_models import Setup, Workload, parse
-from .workloads import _ALLOWED_ERROR, _CHECKED_STEPS, _LEARNING_RATE, Turns, _allow_tf32, _local_step
+from .workloads import _ALLOWED_ERROR, _LEARNING_RATE, Turns, _expected, _local_step
 
 LATENCY = ["infer-resnet50-1", "infer-bert-1x128", "train-bert-32x128", "train-bert-32x128+20ms"]
 BATCH = ["train-gpt2-2x1024"]
@@ -128,18 +128,16 @@ def _check(results: torch.Tensor, expected: torch.Tensor, allowed: float = _ALLO
 def _time(name: str, options: argparse.Namespace) -> dict[str, float]:
     workload_name, _, delay = name.removesuffix("ms").partition("+")
     workload, start = parse(workload_name), time.perf_counter()
-    setup, steps = workload.set_up(), _CHECKED_STEPS if workload.trains else 1
+    setup = workload.set_up()
     repeats = options.repeats if workload.trains else 10 * options.repeats
-    _allow_tf32(False)
-    reference = _local_step(workload, setup, None)
-    expected = torch.stack([reference() for _ in range(steps)])
+    expected = _expected(workload, setup)
     torch.backends.cudnn.benchmark = True
     eager = _local_step(workload, setup, workload.dtype)
     eager()
     print(f"{name}: PyTorch is ready after {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
     with _session(options.engine, float(delay or 0) / 1e3) as session, torch.set_grad_enabled(workload.trains):
         remote = Remote(workload, setup, session, _LEARNING_RATE)
-        _check(torch.stack([remote.call(*remote.inputs) for _ in range(steps)]), expected)
+        _check(torch.stack([remote.call(*remote.inputs) for _ in expected]), expected)
         print(f"{name}: checked after {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
         if delay:
             with _turns.own():

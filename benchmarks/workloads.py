@@ -123,12 +123,22 @@ def _allow_tf32(is_allowed: bool) -> None:
     torch.backends.cudnn.allow_tf32 = is_allowed
 
 
-def _time_ours(workload: Workload, options: argparse.Namespace) -> Result:
-    setup, steps = workload.set_up(), _CHECKED_STEPS if workload.trains else 1
+def _expected(workload: Workload, setup: Setup) -> torch.Tensor:
+    """PyTorch's first result in f32, and for training its next losses in the workload's own precision.
+
+    In bf16, an untrained ResNet-50's loss falls half as fast as in f32, under autocast too.
+    """
     _allow_tf32(False)
-    reference = _local_step(workload, setup, None)
-    expected = torch.stack([reference() for _ in range(steps)])
-    del reference
+    results = [_local_step(workload, setup, None)()]
+    if workload.trains:
+        step = _local_step(workload, setup, workload.dtype)
+        results += [step() for _ in range(_CHECKED_STEPS)][1:]
+    return torch.stack(results)
+
+
+def _time_ours(workload: Workload, options: argparse.Namespace) -> Result:
+    setup = workload.set_up()
+    expected = _expected(workload, setup)
     torch.cuda.empty_cache()
 
     _allow_tf32(workload.dtype is None)
@@ -137,7 +147,7 @@ def _time_ours(workload: Workload, options: argparse.Namespace) -> Result:
         step = _remote_step(workload, setup, session)
         results = [step()]
         first_seconds = time.perf_counter() - start
-        results += [step() for _ in range(steps - 1)]
+        results += [step() for _ in expected[1:]]
         error = (torch.stack(results) - expected).abs().max() / expected.abs().max()
         with _turns.own():
             seconds = _median_seconds(step, options.repeats)
