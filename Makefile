@@ -27,7 +27,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # The default needs an NVIDIA GPU. Without one, try BENCHMARKS="wire overheads training".
-BENCHMARKS ?= primitives models programs training serving overheads wire
+BENCHMARKS ?= workloads primitives programs training serving overheads wire
 bench: .venv/.dev
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 

@@ -34,6 +34,8 @@ cl._PYOPENCL_NO_CACHE = True
 
 # NVIDIA's compiler has a remark on every kernel, even under -w.
 warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
+# pyopencl generates Python for each kernel, and warns when two threads file the same source text for tracebacks.
+warnings.filterwarnings("ignore", "Overwriting existing generated code in linecache")
 
 
 @cache
