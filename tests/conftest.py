@@ -21,13 +21,18 @@ def has_opencl():
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """`opencl_sample(0, 3)` keeps a test's first and fourth case on OpenCL, and marks its others there `exhaustive`."""
+    """Marks the cases that `sample` and `opencl_sample` leave out as `exhaustive`."""
     cases = Counter()
     for item in items:
-        if (sample := item.get_closest_marker("opencl_sample")) and item.get_closest_marker("opencl"):
-            if cases[item.function] not in sample.args:
-                item.add_marker(pytest.mark.exhaustive)
-            cases[item.function] += 1
+        is_opencl = bool(item.get_closest_marker("opencl"))
+        position = cases[item.function, is_opencl]
+        cases[item.function, is_opencl] += 1
+        if is_opencl and (chosen := item.get_closest_marker("opencl_sample")):
+            is_kept = position in chosen.args
+        else:
+            is_kept = not (sample := item.get_closest_marker("sample")) or position % sample.kwargs["every"] == 0
+        if not is_kept:
+            item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_collection_finish():

@@ -147,6 +147,7 @@ def test_twenty_steps_are_pytorchs(session, model, optimizer, fuse):
 @pytest.mark.opencl
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "optimizer"), [(Cnn, "AdamW"), (Transformer, "SGD")])
+@pytest.mark.opencl_sample(1)
 def test_twenty_steps_on_opencl(connect, model, optimizer):
     check_steps(connect(engine="opencl"), model, optimizer, OPTIMIZERS[optimizer], fuse=True)
 

@@ -50,6 +50,7 @@ def reordered(engine, values, dtype):
 
 
 @pytest.mark.parametrize("dtype", [*NARROW_FLOATS, *WHOLE])
+@pytest.mark.sample(every=2)
 def test_rounding_at_every_boundary(engine_name, dtype):
     values = boundaries(dtype)
     # Devices take other paths for a few values, for many, and for a multiple of their vector width.

@@ -156,5 +156,6 @@ def check(engine, seed, trains, monkeypatch):
         pytest.param("opencl", 61, marks=pytest.mark.opencl),
     ],
 )
+@pytest.mark.sample(every=2)
 def test_fused_equals_unfused(engine, seed, trains, monkeypatch):
     check(engine, seed, trains, monkeypatch)

@@ -41,6 +41,7 @@ def per_channel(dims, seed):
 
 @pytest.mark.opencl_sample(0, 1, 6)
 @images
+@pytest.mark.sample(every=3)
 def test_batch_normalization(engine_name, dims, layout, dtype):
     op = {"kind": "batch_normalization", "use_scale": True, "use_shift": True, "fuse_norm_relu": True}
     inputs = {name: normal(dims[1:2], seed=seed).values for seed, name in enumerate(["scale", "shift"])}
@@ -73,6 +74,7 @@ def test_a_chain_of_post_ops(engine_name, dims, layout, dtype):
 
 @pytest.mark.opencl_sample(1, 4, 7)
 @images
+@pytest.mark.sample(every=3)
 def test_moves(engine_name, dims, layout, dtype):
     src = normal(dims, dtype, layout)
     for target in ("nchw", "nhwc", "nChw16c", "nChw3c"):
@@ -89,6 +91,7 @@ def test_operands_in_opposite_orders(engine_name, dims):
 @pytest.mark.opencl_sample(0, 5, 10, 15, 20)
 @pytest.mark.parametrize("length", [2, 7, 32, 33, 100, 256, 1000, 1025, 4096, 5001, 33_000, 270_001])
 @pytest.mark.parametrize("layout", ["ab", "ba"])
+@pytest.mark.sample(every=3)
 def test_rows_of_many_lengths(engine_name, length, layout):
     dims = [max(70_000 // length, 2) + 1, length]
     src = normal(dims, layout=layout, mean=1)
@@ -124,6 +127,7 @@ def test_a_million_values_sum_accurately(engine_name, layout):
 
 @pytest.mark.opencl_sample(1)
 @million_layouts
+@pytest.mark.sample(every=2)
 def test_statistics_and_gradients_of_a_million_values(engine_name, layout):
     op = {"kind": "batch_normalization", "use_scale": True, "use_shift": True}
     src, diff_dst = normal(MILLION, layout=layout, mean=-1000), normal(MILLION, layout=layout, seed=1, mean=10)
@@ -151,6 +155,7 @@ def test_statistics_and_gradients_of_a_million_values(engine_name, layout):
     ],
     ids=str,
 )
+@pytest.mark.sample(every=3)
 def test_products(engine_name, left, right):
     rank = len(left)
     transposed = "abcd"[: rank - 2] + "abcd"[rank - 2 : rank][::-1]

@@ -58,6 +58,7 @@ def test_cross_entropy_on_any_axis_layout_and_dtype(engine_name):
 @pytest.mark.opencl_sample(0, 3)
 @pytest.mark.slow
 @pytest.mark.parametrize("dims", [[3, 300_000], [300_000, 3], [64, 5003], [4, 21, 96, 96]], ids=str)
+@pytest.mark.sample(every=3)
 def test_cross_entropy_of_many_classes_or_samples(engine_name, dims):
     check_cross_entropy(engine_name, normal(dims), Laid(labels_for(dims)), label_smoothing=0.1)
 

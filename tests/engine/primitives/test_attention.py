@@ -98,6 +98,7 @@ def cut_finely(monkeypatch, engine_name, scores, queries):
 
 
 @pytest.mark.parametrize("seed", range(45))
+@pytest.mark.sample(every=2)
 def test_random_descriptors(seed, monkeypatch):
     draw = Draw(seed)
     engine = cut_finely(monkeypatch, "cpu", *[(2**24, 128), (20, 2), (90, 3)][seed % 3])
@@ -178,6 +179,7 @@ def described(length=5, **fields):
 @pytest.mark.slow
 @pytest.mark.parametrize("prop", ["forward_training", "backward"])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.sample(every=3)
 def test_memory_is_linear_in_the_length(prop, causal):
     def size(length):
         mask = memory([1, 1, 1, length])

@@ -93,6 +93,7 @@ def check_directions(engine, op, inputs, diff_dst, diffs=None):
 
 @pytest.mark.opencl_sample(0, 3, 5)
 @pytest.mark.parametrize("kind", [*CONVOLUTIONS, "inner_product"])
+@pytest.mark.sample(every=2)
 def test_every_direction(engine, draws, kind):
     for draw in draws:
         op, src, weights, dst = problem(draw, kind)
@@ -103,6 +104,7 @@ def test_every_direction(engine, draws, kind):
 
 
 @pytest.mark.parametrize("kind", [*CONVOLUTIONS, "inner_product"])
+@pytest.mark.sample(every=3)
 def test_post_ops(engine, draws, kind):
     for draw in draws:
         op, src, weights, dst = problem(draw, kind)

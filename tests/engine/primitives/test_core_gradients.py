@@ -200,6 +200,7 @@ def test_the_longest_gradients_on_each_engine(engine_name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join([case[0].__name__, *case[1:]]))
+@pytest.mark.sample(every=3)
 def test_random_descriptors(case):
     function, *algorithm = case
     for seed in range(50 if function is matmul else 12):

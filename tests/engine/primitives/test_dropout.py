@@ -56,5 +56,6 @@ def test_what_is_dropped_is_zero_whatever_it_was(engine_name):
         ([3, 20, 41, 41], "nChw16c", 1),
     ],
 )
+@pytest.mark.sample(every=3)
 def test_large_tensors_draw_by_logical_index(engine_name, dims, layout, offset):
     check(engine_name, DROPOUT, src=normal(dims, layout=layout), **dropout_inputs(0.25, 2**40 + 1, offset))

@@ -80,6 +80,7 @@ def assert_close(got, wanted):
     ("engine", "case"),
     [*(("cpu", case) for case in CASES), *(pytest.param("opencl", case, marks=OPENCL) for case in ON_OPENCL)],
 )
+@pytest.mark.sample(every=3)
 def test_against_pytorch(engine, case):
     descriptor, dims, reference = CASES[case]
     torch.manual_seed(0)

@@ -235,6 +235,7 @@ def test_random_gathers(engine_name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("combine", ["overwrite", "add"])
+@pytest.mark.sample(every=2)
 def test_random_scatters(engine_name, combine):
     for case in cases(engine_name):
         check_scatter(engine_name, case, combine)

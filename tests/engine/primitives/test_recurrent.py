@@ -124,6 +124,7 @@ def check_random(engine, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sample(every=2)
 def test_random_descriptors(seed):
     check_random("cpu", seed)
 

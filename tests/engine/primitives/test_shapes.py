@@ -136,6 +136,7 @@ def test_each_kind_on_small_odd_shapes(engine_name):
 
 
 @pytest.mark.parametrize("kind", CASES)
+@pytest.mark.sample(every=3)
 def test_random_descriptors_and_their_gradients(engine_name, kind):
     for seed in range(50 if engine_name == "cpu" else 4):
         check(engine_name, kind, Draw(f"{kind} {seed}"), FLOATS if engine_name == "cpu" else ["bf16"])

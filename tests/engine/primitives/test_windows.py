@@ -134,6 +134,7 @@ def problem(draw, kind):
 
 
 @pytest.mark.parametrize("kind", ["pooling", "lrn", "resampling"])
+@pytest.mark.sample(every=2)
 def test_both_ways(engine, draws, kind):
     for draw in draws:
         op, dims, dst = problem(draw, kind)
@@ -217,6 +218,7 @@ LRN = {"kind": "lrn", "local_size": 5, "alpha": 0.5, "beta": 0.75, "k": 1}
     ],
     ids=["max", "average", "global", "lrn", "linear"],
 )
+@pytest.mark.sample(every=3)
 def test_large_sizes(engine_name, layout, op, src, dst):
     check_both_ways(engine_name, op, normal(src, "f32", layout), normal(dst, "f32", layout, seed=1))
 

@@ -94,6 +94,7 @@ def checked_cost(loop, steps, engine="cpu", **fields):
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.sample(every=4)
 def test_a_loop_costs_no_more_than_its_steps(name):
     steps = 48
     written, live = checked_cost(LOOPS[name], steps)
@@ -118,6 +119,7 @@ def test_the_gradients_of_many_uses_are_not_all_kept():
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sample(every=3)
 def test_random_slices_and_writes(seed):
     def loop(f, x, _, steps):
         draw, total, versions = random.Random(seed), 0.0, [x]

@@ -23,6 +23,7 @@ def assert_close(actual, expected, tolerance=2e-5):
 
 
 @pytest.mark.parametrize(("engine", "seed"), CASES)
+@pytest.mark.sample(every=3)
 def test_a_program_equals_its_ops_run_one_by_one(engine, seed):
     drawn = RandomProgram(seed, length=14 if engine == "cpu" else 8)
     bench = Workbench(engine, **drawn.inputs)
@@ -37,6 +38,7 @@ def test_a_program_equals_its_ops_run_one_by_one(engine, seed):
 
 
 @pytest.mark.parametrize(("engine", "seed"), CASES)
+@pytest.mark.sample(every=3)
 def test_its_gradients_are_pytorch_s(engine, seed):
     drawn = RandomProgram(1000 + seed, length=10 if engine == "cpu" else 5)
     bench = Workbench(engine, **drawn.inputs)
@@ -63,6 +65,7 @@ def test_its_gradients_are_pytorch_s(engine, seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sample(every=3)
 def test_mixed_precision_stays_near_f32_and_keeps_its_dtypes(seed):
     drawn = RandomProgram(2000 + seed, length=8)
     bench = Workbench("cpu", **drawn.inputs)

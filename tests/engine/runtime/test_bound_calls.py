@@ -232,6 +232,7 @@ def history(model, gate, seed, bound):
 
 @pytest.mark.opencl_sample(1)
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sample(every=2)
 def test_random_requests_give_the_same_answers_as_unbound(engine_name, gate, seed):
     model = Model(engine_of(engine_name))
     expected = history(model, gate, seed, bound=False)

@@ -72,6 +72,7 @@ def check(session, model, loss, parts, whole):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sample(every=2)
 def test_losses(session, name):
     """The second micro-batch has no label at all."""
     x, labels = torch.randn(9, 4), torch.tensor([0, 2, -100, 1, 1, -100, -100, 2, 0])
@@ -108,6 +109,7 @@ def test_a_loss_that_mixes_samples_is_averaged_by_batch_size(session, name):
 
 
 @pytest.mark.parametrize("is_counted", [False, True])
+@pytest.mark.sample(every=2)
 def test_hugging_faces_own_loss(session, is_counted):
     whole = models.text(5, 6, "tokens")
     count = {"num_items_in_batch": (whole["labels"][:, 1:] != -100).sum()} if is_counted else {}

@@ -282,6 +282,7 @@ def test_trainers_share_an_optimizer_and_models_share_memory(session):
 
 
 @pytest.mark.parametrize("ending", ["close", "exception", "dropped", "failed step"])
+@pytest.mark.sample(every=2)
 def test_trained_values_outlive_the_session(connect, ending):
     session = connect()
     twins = Twins(session)

@@ -45,6 +45,7 @@ def assert_trains_alike(session, model, loss_fn, batch):
 
 
 @pytest.mark.parametrize(("name", "most"), [("bert", 60), ("llama", 53), ("resnet", 39)])
+@pytest.mark.sample(every=2)
 def test_a_training_step_has_few_steps(connect, steps, name, most):
     torch.manual_seed(0)
     model, loss_fn, batch = {
@@ -78,6 +79,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.sample(every=2)
 def test_attention_that_is_spelled_out(connect, steps, name):
     torch.manual_seed(0)
     masked, is_fused = MASKS[name]

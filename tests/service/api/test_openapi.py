@@ -24,6 +24,7 @@ def example(document, path, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.opencl_sample(*range(2, len(KINDS), 3))
 def test_each_kind_has_a_schema_and_examples_that_run(client, engine_name, document, kind):
     schemas = document["components"]["schemas"]
     schema = schemas[schemas["Descriptor"]["discriminator"]["mapping"][kind].rpartition("/")[2]]

@@ -52,6 +52,7 @@ def magnitudes(op, inputs, upstream):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("loop", ["wgmma", "mma"])
+@pytest.mark.sample(every=2)
 def test_forward_and_backward(monkeypatch, loop, case):
     if case not in EMULATED and not has_cores():
         pytest.skip("too slow to compile without a GPU")

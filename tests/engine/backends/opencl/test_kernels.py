@@ -35,6 +35,7 @@ EXERCISES = [
 LONG = [
     ("general", f"{WORKLOAD}:exercise"),
     ("tuned", "tests.engine.primitives.test_attention:exercise"),
+    ("tuned", "tests.engine.primitives.test_convolution:exercise"),
     ("tuned", "tests.engine.primitives.test_recurrent:exercise"),
 ]
 

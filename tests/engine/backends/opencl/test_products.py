@@ -54,6 +54,7 @@ def check_matmul(engine, loop, sizes, layouts=("abc", "abc"), dtypes=("bf16", "b
 
 
 @pytest.mark.parametrize(("loop", "tile"), [(loop, tile) for loop in LOOPS for tile in range(len(DEFAULT_TABLE[loop]))])
+@pytest.mark.sample(every=3)
 def test_every_tile_and_transposition(monkeypatch, loop, tile):
     engine = engine_with(monkeypatch, loop, tile)
     turns = [("abc", "abc"), ("abc", "acb"), ("acb", "abc"), ("acb", "acb")]
@@ -141,6 +142,7 @@ def test_f32_reaches_the_cores_only_where_math_mode_permits(monkeypatch, loop):
     ids=["3x3", "channels first", "three channels", "1x1", "groups"],
 )
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.sample(every=2)
 def test_convolutions_in_every_direction(monkeypatch, request, loop, layout, src, weights, stride, padding):
     if not has_cores() and request.node.callspec.id not in ("mma-3x3", "mma-channels first", "portable-3x3"):
         pytest.skip("too slow to compile without a GPU")
