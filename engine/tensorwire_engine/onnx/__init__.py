@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..core.errors import Unimplemented
+from .decoding import Padded
 from .model import Model, blaming
 from .stages import ComputeDType, Lowered, Stage
 from .structure import Port
 
-__all__ = ["ComputeDType", "Lowered", "Model", "Port", "Stage", "blaming", "load"]
+__all__ = ["ComputeDType", "Lowered", "Model", "Padded", "Port", "Stage", "blaming", "load"]
 
 
 def load(path: str | os.PathLike[str], outputs: Sequence[str] | None = None) -> Model:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..core.errors import LimitExceeded
+from .decoding import Decoder
 from .stages import Held, Stage
 from .structure import Graph, Node
 from .values import Value, known
@@ -23,13 +24,14 @@ MOST_TRIPS = 2**16
 class Call:
     """Iterate over it, and finish each `Stage` before taking the next. Then `outputs` has the results."""
 
-    def __init__(self, graph: Graph, inputs: Mapping[str, Held]) -> None:
-        self._graph, self._inputs = graph, inputs
+    def __init__(self, graph: Graph, inputs: Mapping[str, Held], decoder: Decoder | None = None) -> None:
+        self._graph, self._inputs, self._decoder = graph, inputs, decoder
         self._trips = 0
         self.outputs: dict[str, Held]
 
     def __iter__(self) -> Iterator[Stage]:
-        results = yield from self._run(self._graph, self._inputs, is_outermost=True)
+        results = (yield from self._decoder.step(self._inputs)) if self._decoder else None
+        results = results or (yield from self._run(self._graph, self._inputs, is_outermost=True))
         self.outputs = dict(zip(self._graph.outputs, results, strict=True))
 
     def _run(self, graph: Graph, held: Mapping[str, Held], is_outermost: bool = False) -> Stages[list[Held]]:

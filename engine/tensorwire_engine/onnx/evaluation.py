@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import InvalidArguments, TensorwireError, brief
@@ -16,6 +16,8 @@ from .values import Origin, Value, known
 
 Values = MutableMapping[str, Any]
 """By name: a `Value`, a list of them for a sequence, or None for an empty optional."""
+Lower = Callable[[Node, list[Any]], Sequence[Any]]
+"""Gives a node's results for its inputs. Those of an `If` or a `Loop` are the subgraph that is to run."""
 
 
 class Unfinished(NamedTuple):
@@ -29,7 +31,7 @@ class Unfinished(NamedTuple):
     """The loops that are ready to run, and the `If`s whose chosen branch is more than one program."""
 
 
-def evaluate(nodes: Iterable[Node], values: Values) -> Unfinished:
+def evaluate(nodes: Iterable[Node], values: Values, lower: Lower | None = None) -> Unfinished:
     """Adds the results of every node that can be lowered to `values`."""
     rest, missing = Unfinished([], {}, []), set[str]()
     for node in nodes:
@@ -38,7 +40,7 @@ def evaluate(nodes: Iterable[Node], values: Values) -> Unfinished:
         if undecided or (missing and not missing.isdisjoint(node.reads)):
             rest.undecided.update(dict.fromkeys(undecided))
             rest.waiting.append(node)
-        elif (results := results_of(node, values)) is None:
+        elif (results := _evaluated(node, values, lower or results_of)) is None:
             rest.control.append(node)
         else:
             values.update(zip(node.outputs, results, strict=False))
@@ -47,11 +49,21 @@ def evaluate(nodes: Iterable[Node], values: Values) -> Unfinished:
     return rest
 
 
-def results_of(node: Node, values: Values) -> Sequence[Any] | None:
-    """None if the node has a subgraph that cannot be inlined. An error names the node."""
-    inputs = [values[name] if name else None for name in node.inputs]
+def _evaluated(node: Node, values: Values, lower: Lower) -> Sequence[Any] | None:
+    """None if the node has a subgraph that cannot be inlined."""
+    results = lower(node, [values[name] if name else None for name in node.inputs])
+    if not isinstance(branch := results[0], Graph):
+        return results
+    inner = ChainMap(dict(branch.constants), values)
+    if node.op_type != "If" or any(evaluate(branch.nodes, inner, lower)):
+        return None
+    return [inner[name] for name in branch.outputs]
+
+
+def results_of(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+    """An error names the node."""
     try:
-        return _folded(node, inputs) or _lowered(node, inputs, values)
+        return _folded(node, inputs) or _lowered(node, inputs)
     except TensorwireError as error:
         raise error._copy(detail=f"{node}: {error.detail}", argument=None) from None
     except (ValueError, LookupError, ArithmeticError, TypeError) as error:  # dims or attributes that do not fit
@@ -68,21 +80,14 @@ def _folded(node: Node, inputs: Sequence[Any]) -> list[Value] | None:
     return [known(array.copy())] if array is not None and array.size <= MOST_FOLDED else None
 
 
-def _lowered(node: Node, inputs: Sequence[Any], values: Values) -> Sequence[Any] | None:
+def _lowered(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
     operator = operator_for(node.op_type, node.version)
     assert operator, "the model was checked when it was read"
     first, *rest = operator(node, inputs)
-    if isinstance(first, Graph):
-        return _inlined(first, values) if node.op_type == "If" else None
     if isinstance(first, Value) and first.call and not first.origin and _has_current_meaning(node):
         first.origin = Origin(node.op_type, inputs, node.attributes)
         first = fused(first)
     return [first, *rest]
-
-
-def _inlined(branch: Graph, around: Values) -> list[Any] | None:
-    values = ChainMap(dict(branch.constants), around)
-    return None if any(evaluate(branch.nodes, values)) else [values[name] for name in branch.outputs]
 
 
 def _has_current_meaning(node: Node) -> bool:

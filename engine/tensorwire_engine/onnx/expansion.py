@@ -14,6 +14,8 @@ from .operators import OPERATORS
 OLDEST_OPSET = 6
 """Older models are converted to this. From here on, the converter would change what some operators mean."""
 _DEEPEST_FUNCTIONS = 8
+_ADOPTED = {"LayerNormalization": 17}
+"""ONNX Runtime's optimizer also writes these into older opsets."""
 
 
 def opsets(model: onnx.ModelProto) -> dict[str, int]:
@@ -31,7 +33,7 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 def schema_of(node: onnx.NodeProto, versions: dict[str, int]) -> defs.OpSchema | None:
     domain = "" if node.domain == "ai.onnx" else node.domain
     try:
-        return defs.get_schema(node.op_type, versions.get(domain, 0), domain)
+        return defs.get_schema(node.op_type, max(versions.get(domain, 0), _ADOPTED.get(node.op_type, 0)), domain)
     except defs.SchemaError:
         return None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +12,7 @@ from ..core.errors import InvalidArguments, LimitExceeded, TensorwireError, Unim
 from ..core.layout import Dims
 from ..core.memory import MemoryDesc
 from .calls import Call
+from .decoding import Decoder
 from .folding import MOST_FOLDED
 from .shape_arithmetic import deciding_inputs
 from .stages import ComputeDType, Held, Lowered, Stage
@@ -44,6 +45,13 @@ class Model:
 
     def call(self, inputs: Mapping[str, Held]) -> Call:
         """Starts a call on arrays or the device's tensors, of the model's dtypes. `deciding` inputs must be arrays."""
+        return Call(self.graph, self._checked(inputs), self._decoder)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.graph, self.inputs)
+
+    def _checked(self, inputs: Mapping[str, Held]) -> dict[str, Held]:
         held = {}
         for name, port in self.inputs.items():
             own = held[name] = inputs.get(name)
@@ -52,16 +60,13 @@ class Model:
                     port._check(desc_of(tensor).dims)
             if name in self.deciding and own is not None and own.size <= MOST_FOLDED:
                 held[name] = known(own.copy())
-        return Call(self.graph, held)
+        return held
 
     def first_stage(self, dims: Mapping[str, Dims], arrays: Mapping[str, Array]) -> Stage:
         """Of a call on inputs of these dims. `arrays` need hold only those that are `deciding`."""
         stand_ins = {name: Value(MemoryDesc(dims[name], port.dtype)) for name, port in self.inputs.items()}
-        return next(iter(self.call(stand_ins | {name: arrays[name] for name in self.deciding})))
-
-    def key(self, dims: Mapping[str, Dims], arrays: Mapping[str, Array]) -> Hashable:
-        """Equal for inputs that share their first program."""
-        return self.first_stage(dims, arrays).key
+        held = self._checked(stand_ins | {name: arrays[name] for name in self.deciding})
+        return Stage(self.graph, held, is_outermost=True)
 
     def lower(
         self, dims: Mapping[str, Dims], arrays: Mapping[str, Array], compute_dtype: ComputeDType = None

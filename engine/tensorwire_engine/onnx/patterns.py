@@ -156,7 +156,7 @@ def _attentions(result: Value) -> Iterator[Value]:
         if is_blind and is_blind.dims[-1:] != (1,):  # only whole rows can be zeroed afterwards
             continue
         if origin and origin.op_type == "Softmax" and rank > 2 and origin.attributes["axis"] in (-1, rank - 1):
-            for query, keys, scale, mask in _scores(origin.inputs[0], steps=4):
+            for query, keys, scale, mask in _scores(origin.inputs[0], steps=5):
                 if query.dims[:-2] == keys.dims[:-2] == value.dims[:-2] == weights.dims[:-2] and 0 not in weights.dims:
                     is_nan_zeroed = (
                         not is_blind and result.origin and result.origin.inputs[0].uncast is not weights.uncast

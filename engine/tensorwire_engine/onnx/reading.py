@@ -34,6 +34,11 @@ _MALFORMED = (
 _POINTER = b"version https://git-lfs"
 _LITERALS = {"value_float": np.float32, "value_int": np.int64}
 _DTYPES = {dtype.numpy for dtype in DType}
+_WIDER = {"int2": np.int8, "uint2": np.uint8, "int4": np.int8, "uint4": np.uint8, "int16": np.int32, "uint16": np.int32}
+"""For quantized constants of the types that tensorwire lacks."""
+_PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4}
+_UNOFFICIAL = ("SimplifiedLayerNormalization",)
+"""ONNX Runtime puts these into ONNX's own domain."""
 _COUNTING_OUTPUTS = ("Split", "BatchNormalization", "Loop", "Scan")
 """Even their unused outputs matter: they give the number of parts or of carried values, or mean training mode."""
 
@@ -52,6 +57,7 @@ class _Reader:
         self._path = path
         self._weights: dict[str, Array] = {}
         self._foreign: dict[str, str] = {}
+        self._widened: set[str] = set()
         proto = _parsed(path)
         self._initializers = self._take_initializers(proto.graph)
         self._proto = expanded(proto)
@@ -71,7 +77,7 @@ class _Reader:
         inputs = {info.name: self._port(info) for info in proto.input if info.name not in constant}
         graph = self._graph(proto, list(outputs), self._initializers)
         _check_order(graph)
-        check_support(graph, self._foreign)
+        check_support(graph, self._foreign, self._widened)
         model = Model(graph, inputs, outputs, self._weights)
         model.try_out()
         return model
@@ -130,7 +136,10 @@ class _Reader:
     def _value(self, name: str, array: Array) -> Value:
         if array.dtype not in _DTYPES:
             self._foreign.setdefault(name, array.dtype.name)
-            return known(0)
+            if array.dtype.name not in _WIDER:
+                return known(0)
+            self._widened.add(name)
+            array = array.astype(_WIDER[array.dtype.name])
         value = known(array)
         if array.size > MOST_FOLDED:
             value.name = f"w{len(self._weights)}"
@@ -140,7 +149,7 @@ class _Reader:
     def _node(self, proto: onnx.NodeProto, needed: set[str]) -> Node:
         op_type = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
         schema = schema_of(proto, self._opsets)
-        version = schema.since_version if schema else 0
+        version = schema.since_version if schema else int(proto.domain == "com.microsoft" or op_type in _UNOFFICIAL)
         operators = [own for own in (operator_for(op_type, version), COUNTERS.get(op_type)) if own]
         attributes = {attribute.name: self._attribute(proto, attribute) for attribute in proto.attribute}
         for name, declared in schema.attributes.items() if schema else ():
@@ -176,11 +185,15 @@ class _Reader:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         file, offset = self._beside(fields.get("location", "")), int(fields.get("offset", 0))
         dtype, dims = helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
-        if dtype not in _DTYPES:
+        if dtype not in _DTYPES and dtype.name not in _WIDER:
             return np.empty(0, dtype)  # to be refused by its type
-        size = math.prod(dims) * dtype.itemsize
+        bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
+        size = -(-math.prod(dims) * bits // 8)
         if int(fields.get("length", size)) != size or not 0 <= offset <= file.stat().st_size - size:
             raise InvalidArguments(f"{file.name} lacks the {size:,} bytes of {brief(tensor.name)}: is it cut short?")
+        if bits < 8:
+            packed = np.fromfile(file, np.uint8, size, offset=offset).tobytes()
+            return numpy_helper.to_array(TensorProto(dims=dims, data_type=tensor.data_type, raw_data=packed))
         return np.fromfile(file, dtype, math.prod(dims), offset=offset).reshape(dims)
 
     def _beside(self, location: str) -> Path:

@@ -19,7 +19,7 @@ from .operators.shapes import slices_of
 from .structure import ELEMENT_TYPES, Graph, Node
 from .values import Value
 
-_LARGEST = 2**24
+LARGEST = 2**24
 """Elements in a result. A request's dims may choose their number."""
 _FOR_DIMS = ("Shape", "Size")
 
@@ -31,7 +31,7 @@ def _require(condition: object) -> None:
 
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     def checked(*xs: Array) -> Any:
-        _require(np.broadcast(*xs).size <= _LARGEST)
+        _require(np.broadcast(*xs).size <= LARGEST)
         return function(*xs)
 
     return checked
@@ -51,24 +51,25 @@ def _divide(a: Array, b: Array) -> Any:
 def _cast(x: Array, *, to: int, saturate: int = 1) -> Array:
     dtype = ELEMENT_TYPES[to]
     _require(
-        x.size <= _LARGEST and (dtype in (DType.F32, DType.BOOL) or (x.dtype.kind in "biu" and dtype not in FLOAT8S))
+        x.size <= LARGEST
+        and (dtype in (DType.F32, DType.F16, DType.BOOL) or (x.dtype.kind in "biu" and dtype not in FLOAT8S))
     )
     return x.astype(dtype.numpy)
 
 
 def _gather(x: Array, indices: Array, *, axis: int) -> Any:
-    _require(indices.size * x.size <= _LARGEST * x.shape[axis])
+    _require(indices.size * x.size <= LARGEST * x.shape[axis])
     return x.take(indices, axis)
 
 
 def _range(start: Array, limit: Array, delta: Array) -> Array:
     steps = range(start.item(), limit.item(), delta.item())
-    _require(len(steps) <= _LARGEST)
+    _require(len(steps) <= LARGEST)
     return np.arange(steps.start, steps.start + len(steps) * steps.step, steps.step, dtype=start.dtype)
 
 
 def _reshape(x: Array, dims: Array, *, allowzero: int = 0) -> Array:
-    _require(dims.min(initial=0) >= -1 and x.size <= _LARGEST)
+    _require(dims.min(initial=0) >= -1 and x.size <= LARGEST)
     return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in enumerate(dims.tolist())])
 
 
@@ -87,12 +88,32 @@ def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 
 
 def _trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
-    _require(x.ndim > 1 and x.size <= _LARGEST)
+    _require(x.ndim > 1 and x.size <= LARGEST)
     return (np.triu if upper else np.tril)(x, 0 if k is None else k.item())
 
 
+def _is_small_s64(x: Array) -> bool:
+    """Then a sum cannot overflow, and its order does not matter."""
+    return x.dtype == np.int64 and x.size <= LARGEST and x.min(initial=0) > -(2**31) and x.max(initial=0) < 2**31
+
+
+def _reduce_sum(x: Array, axes: Any = (), *, keepdims: int, noop_with_empty_axes: int = 0) -> Any:
+    _require(_is_small_s64(x) and not noop_with_empty_axes)
+    return x.sum(_listed(axes) or None, keepdims=bool(keepdims))
+
+
+def _cumsum(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
+    _require(_is_small_s64(x) and not exclusive and not reverse)
+    return x.cumsum(axis.item())
+
+
+def _gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Any:
+    _require(not batch_dims and indices.size * math.prod(x.shape[indices.shape[-1] :]) <= LARGEST)
+    return x[tuple(np.moveaxis(indices, -1, 0))]
+
+
 def _concat(*xs: Array, axis: int) -> Array:
-    _require(sum(x.size for x in xs) <= _LARGEST)
+    _require(sum(x.size for x in xs) <= LARGEST)
     return np.concatenate(xs, axis)
 
 
@@ -103,7 +124,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "LessOrEqual": _elementwise(np.less_equal), "GreaterOrEqual": _elementwise(np.greater_equal),
     "And": _elementwise(np.logical_and), "Or": _elementwise(np.logical_or), "Not": _elementwise(np.logical_not),
     "Neg": _elementwise(np.negative), "Where": _elementwise(np.where), "Identity": lambda x: x,
-    "Cast": _cast,
+    "Abs": _elementwise(np.abs), "Log": _elementwise(np.log), "Cast": _cast, "CumSum": _cumsum,
+    "GatherND": _gather_nd, "ReduceSum": _reduce_sum,
     "Concat": _concat, "ConstantOfShape": _constant_of_shape, "Gather": _gather, "Range": _range, "Reshape": _reshape,
     "Slice": _slice, "Trilu": _trilu,
     "Expand": lambda x, dims: np.broadcast_to(x, np.broadcast_shapes(x.shape, dims.tolist())),

@@ -20,6 +20,7 @@ from .evaluation import Unfinished, Values, evaluate
 from .folding import MOST_FOLDED
 from .operators.random import is_random
 from .structure import Graph, Node
+from .tape import Tape
 from .values import Draw, Value, Writer, collecting_effects, desc_of, known
 
 ComputeDType = Literal["bf16", "f16"] | None
@@ -48,10 +49,12 @@ class Lowered(NamedTuple):
     is_last: bool
     """Whether its outputs are the model's."""
     rest: Rest
+    tape: Tape | None = None
+    """For a decoder's step: how the host computes the program's remaining inputs."""
 
     @property
     def is_empty(self) -> bool:
-        """Such a program must not be run. Its stage is finished with no results."""
+        """Such a program must not be built."""
         return not self.program.ops
 
 
@@ -70,8 +73,8 @@ class Stage:
     """One step of a call. Whoever runs the call does three things with it.
 
     1. Looks for a program under its `key`, or else has it `lower` itself and builds that program.
-    2. Runs the program on its `arguments`.
-    3. Gives the results to `finish`.
+    2. Runs the program on its `arguments`, unless those are None.
+    3. Gives the results, if there are any, to `finish`.
     """
 
     def __init__(self, graph: Graph, held: Mapping[str, Held], pending: bytes = b"", *, is_outermost: bool) -> None:
@@ -86,6 +89,9 @@ class Stage:
 
     def lower(self, compute_dtype: ComputeDType) -> Lowered:
         """Takes time, and may run on any thread."""
+        return self._lower(evaluate, compute_dtype)
+
+    def _lower(self, evaluate: Callable[[list[Node], Values], Unfinished], compute_dtype: ComputeDType) -> Lowered:
         graph, names = self._graph, dict[str, str]()
         values = {**graph.constants, **{name: _as_value(held, name, names) for name, held in self._held.items()}}
         nodes = [node for place, node in enumerate(graph.nodes) if not self._pending or self._pending[place]]
@@ -112,21 +118,17 @@ class Stage:
             ),
         )
 
-    def arguments(self, lowered: Lowered, random: Callable[[], np.random.Generator]) -> dict[str, Held]:
-        """An array or a tensor for each input of the program that is no constant."""
+    def arguments(self, lowered: Lowered, random: Callable[[], np.random.Generator]) -> dict[str, Held] | None:
+        """An array or a tensor for each input of the program that is no constant. None if it is not to run."""
+        if lowered.is_empty:
+            return None
         given = {argument: self._tensors[argument] for argument in lowered.inputs}
         return given | {argument: draw(random()) for argument, draw in lowered.draws.items()}
 
     def finish(self, lowered: Lowered, results: Mapping[str, Held]) -> None:
         """`results` has an array for each `fetched` output, and an array or a tensor for each other one."""
         tensors = {**self._tensors, **results, **{argument: known(results[argument]) for argument in lowered.fetched}}
-
-        def held(carried: Any) -> Held:
-            if isinstance(carried, list):
-                return list(map(held, carried))
-            return tensors.get(carried) if isinstance(carried, str) else carried
-
-        self.outcome = {name: held(carried) for name, carried in lowered.rest.carried.items()}, lowered.rest
+        self.outcome = {name: _held(carried, tensors) for name, carried in lowered.rest.carried.items()}, lowered.rest
 
     def _signature(self, held: Held) -> Hashable:
         if held is None:
@@ -136,7 +138,13 @@ class Stage:
         if isinstance(held, Value) and held.known is not None:
             return held.name or (held.dims, held.known.tobytes())
         self._tensors[f"x{len(self._tensors)}"] = held
-        return desc_of(held).dims
+        return desc_of(held)
+
+
+def _held(carried: Any, tensors: Mapping[str, Held]) -> Held:
+    if isinstance(carried, list):
+        return [_held(own, tensors) for own in carried]
+    return tensors.get(carried) if isinstance(carried, str) else carried
 
 
 def _as_value(held: Held, name: str, names: dict[str, str]) -> Any:

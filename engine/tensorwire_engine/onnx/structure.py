@@ -48,7 +48,7 @@ class Node:
     attributes: Mapping[str, Any]
     """Those that differ from their defaults, and the defaults that its operator asks for."""
     version: int
-    """The opset in which its operator last changed, or 0 if ONNX knows none."""
+    """The opset in which its operator last changed, 1 for one of ONNX Runtime's own, and 0 for an unknown one."""
 
     @cached_property
     def subgraphs(self) -> list[Graph]:

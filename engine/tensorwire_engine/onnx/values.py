@@ -94,6 +94,8 @@ class Value:
     """Set on a cast from f32 to f32, which patterns see through."""
     with_nan_rows: Value | None = None
     """For an attention mask: its version with NaN in each row that hides every key. All layers share it."""
+    unpacked: dict[str, Value] = field(default_factory=dict)
+    """For a weight with several numbers in each byte: its versions with one. All programs share them."""
 
     @property
     def uncast(self) -> Value:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorwire_engine import onnx
 from tensorwire_engine.core.dtypes import Array
-from tensorwire_engine.core.errors import InvalidArguments, TensorwireError, brief
+from tensorwire_engine.core.errors import InvalidArguments, TensorwireError, Unimplemented, brief
 from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.runtime.engine import Engine
 
@@ -34,6 +34,9 @@ class OnnxModel(Served):
     ) -> None:
         """Reads the file, uploads its weights and warms it up. Blocks."""
         model = onnx.load(file, config.outputs)
+        for own, port in (*model.inputs.items(), *model.outputs.items()):
+            if port.is_sequence or port.is_optional:
+                raise Unimplemented(f"{brief(own)} is a sequence or an optional, and the protocol carries only tensors")
         max_batch_size = triton.max_batch_size and (config.batching or triton).max_batch_size
         signature = Signature(model.inputs, model.outputs, triton.inputs, triton.outputs, max_batch_size)
         super().__init__(name, version, signature)
@@ -97,4 +100,4 @@ class OnnxModel(Served):
 
 def _quantizes_dynamically(model: onnx.Model) -> bool:
     """Whether the model takes scales from whole tensors, so that other requests or padding would change its answers."""
-    return any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.all_nodes())
+    return any("DynamicQuantize" in node.op_type for node in model.graph.all_nodes())

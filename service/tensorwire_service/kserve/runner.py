@@ -1,4 +1,4 @@
-"""Runs a model on an engine: holds its weights, and a program for each recent set of input dims."""
+"""Runs a model on an engine: holds its weights, and a program for each recent stage and set of input dims."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.core.packing import unpack
-from tensorwire_engine.onnx import ComputeDType, Lowered, Model
+from tensorwire_engine.onnx import ComputeDType, Lowered, Model, Stage
 from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.runtime.cache import Build
 from tensorwire_engine.runtime.engine import Engine, built
@@ -62,8 +62,11 @@ class _Program:
 class Prepared(NamedTuple):
     """A program that is ready to run. Hold it only for one request, since it keeps the primitive from being freed."""
 
-    program: _Program
-    build: Build
+    key: Hashable
+    lowered: Lowered
+    program: _Program | None = None
+    """None for a stage that computes nothing."""
+    build: Build | None = None
 
 
 class Runner:
@@ -74,7 +77,7 @@ class Runner:
         self._model = model
         self._compute_dtype = compute_dtype
         self._session = Session(engine)
-        self._programs: LRU[Hashable, _Program | TensorwireError] = LRU(_PROGRAMS_KEPT)
+        self._programs: LRU[Hashable, _Program | Lowered | TensorwireError] = LRU(_PROGRAMS_KEPT)
         self._alive: weakref.WeakSet[_Program] = weakref.WeakSet()  # includes evicted ones that are still running
         self._importing = asyncio.Lock()
 
@@ -83,12 +86,14 @@ class Runner:
         self._upload(self._model.weights)
 
     def warm_up(self, shapes: Iterable[Mapping[str, Dims]]) -> None:
-        """Builds the programs for these dims. Blocks."""
-        programs = {self._model.key(dims, {}): self._prepare(dims, {}) for dims in shapes}
+        """Builds the first programs for these dims. Blocks."""
+        stages = (self._model.first_stage(dims, {}) for dims in shapes)
+        programs = {stage.key: self._prepare(stage) for stage in stages}
         for key, program in programs.items():
-            while isinstance((build := self._build(program)).result(), Busy):
-                time.sleep(_RETRY_SECONDS)
-            built(build)
+            if isinstance(program, _Program):
+                while isinstance((build := self._build(program)).result(), Busy):
+                    time.sleep(_RETRY_SECONDS)
+                built(build)
             self._programs[key] = program
 
     def close(self) -> None:
@@ -100,18 +105,36 @@ class Runner:
         self._session.check_room(size)
 
     def at_hand(self, arrays: Arrays) -> Prepared | None:
-        """The program for these inputs, if it is built."""
-        program = self._programs.get(self._key(arrays))
-        if not isinstance(program, _Program) or not (build := program.pin.build()) or not build.done():
-            return None
-        return None if isinstance(build.result(), TensorwireError) else Prepared(program, build)
+        """The first program for these inputs, if it is built."""
+        return self._at_hand(next(iter(self._model.call(arrays))))
 
     async def prepared(self, arrays: Arrays) -> Prepared:
-        """The program for these inputs, lowered and built if need be."""
-        return await self._making_room(partial(self._prepared, arrays))
+        """The first program for these inputs, lowered and built if need be. Most models have no other."""
+        return await self._making_room(partial(self._prepared, next(iter(self._model.call(arrays)))))
 
-    async def run(self, prepared: Prepared, arrays: Arrays, wanted: Collection[str]) -> dict[str, Array]:
-        return await self._making_room(partial(self._run, prepared, arrays, wanted))
+    async def run(self, first: Prepared, arrays: Arrays, wanted: Collection[str]) -> dict[str, Array]:
+        """Runs the model's stages. What they pass on goes through the host, so requests share nothing but constants."""
+        for stage in (call := self._model.call(arrays)):
+            prepared = first if stage.key == first.key else self._at_hand(stage)
+            prepared = prepared or await self._making_room(partial(self._prepared, stage))
+            if (arguments := stage.arguments(prepared.lowered, np.random.default_rng)) is None:
+                await asyncio.sleep(0)  # a loop of such stages must not hold up other requests
+                stage.finish(prepared.lowered, {})
+            else:
+                stage.finish(prepared.lowered, await self._making_room(partial(self._run, prepared, arguments, wanted)))
+        return {name: call.outputs[name] for name in wanted}
+
+    def _at_hand(self, stage: Stage) -> Prepared | None:
+        program = self._programs.get(stage.key)
+        if isinstance(program, Lowered):
+            return Prepared(stage.key, program)
+        if not isinstance(program, _Program) or not (build := program.pin.build()) or not build.done():
+            return None
+        return (
+            None
+            if isinstance(build.result(), TensorwireError)
+            else Prepared(stage.key, program.lowered, program, build)
+        )
 
     async def _making_room(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """If memory runs out, frees the constants of the programs for other dims, and tries once more."""
@@ -125,39 +148,42 @@ class Runner:
             await in_turn(self, self._free_unused_constants)
         return await attempt()
 
-    async def _prepared(self, arrays: Arrays) -> Prepared:
-        key = self._key(arrays)
+    async def _prepared(self, stage: Stage) -> Prepared:
+        key = stage.key
         async with self._importing:
             if (program := self._programs.get(key)) is None:
                 try:
-                    program = await in_turn(self, partial(self._prepare, _dims(arrays), arrays))
+                    program = await in_turn(self, partial(self._prepare, stage))
                 except InvalidArguments as error:  # these dims can never work, so the refusal is cached
                     program = error._copy()
                 self._programs[key] = program
         if isinstance(program, TensorwireError):
             raise program._copy()
+        if isinstance(program, Lowered):
+            return Prepared(key, program)
         while isinstance(outcome := await result_of(build := self._build(program)), Busy):
             await asyncio.sleep(_RETRY_SECONDS)
         if isinstance(outcome, TensorwireError):
             self._programs.pop(key)
             raise outcome._copy()
-        return Prepared(program, build)
+        return Prepared(key, program.lowered, program, build)
 
     async def _run(self, prepared: Prepared, arrays: Arrays, wanted: Collection[str]) -> dict[str, Array]:
-        program, build = prepared
-        session, inputs, outputs = self._session, program.lowered.inputs, program.lowered.outputs
+        """`arrays` and the results are keyed by the program's arguments."""
+        _, lowered, program, build = prepared
+        assert program and build
+        session, outputs = self._session, lowered.outputs
+        fetched = [argument for argument, name in outputs.items() if name in wanted or not lowered.is_last]
         request = Request.model_construct(
-            inputs=tuple(Input.model_construct(name=argument) for argument in inputs),
+            inputs=tuple(Input.model_construct(name=argument) for argument in arrays),
             ops=(program.op,),
-            fetch=tuple(Fetch.model_construct(name=argument) for argument, name in outputs.items() if name in wanted),
-            free=(*inputs, *outputs),
+            fetch=tuple(Fetch.model_construct(name=argument) for argument in fetched),
+            free=(*arrays, *outputs),
         )
         submission = Submission(request, stream=None, builds={program.pin.id: build})
-        for name in inputs.values():
-            submission.uploads.append(await allocate(session, _desc(arrays[name])))
-            await offload(
-                partial(_fill, submission.uploads[-1], arrays[name]), unless=arrays[name].nbytes <= SMALL_BYTES
-            )
+        for array in arrays.values():
+            submission.uploads.append(await allocate(session, _desc(array)))
+            await offload(partial(_fill, submission.uploads[-1], array), unless=array.nbytes <= SMALL_BYTES)
         try:
             await accept(session, submission)
         except CallNotFound:
@@ -171,25 +197,23 @@ class Runner:
         results = {}
         for output in answer.checked().outputs:
             raw = await offload(output.read, unless=output.host is not None and output.desc.size_bytes <= SMALL_BYTES)
-            results[outputs[output.name]] = unpack(raw, output.desc)
+            results[output.name] = unpack(raw, output.desc)
         return results
-
-    def _key(self, arrays: Arrays) -> Hashable:
-        return self._model.key(_dims(arrays), arrays)
 
     def _build(self, program: _Program) -> Build:
         return program.pin.build() or self._session.build_pinned(program.pin)[0]
 
-    def _prepare(self, dims: Mapping[str, Dims], arrays: Arrays) -> _Program:
-        """Lowers the model, uploads the constants for these dims, and starts the build."""
-        lowered = self._model.lower(dims, arrays, self._compute_dtype)
+    def _prepare(self, stage: Stage) -> _Program | Lowered:
+        """Lowers the stage, uploads its constants, and starts the build, unless it computes nothing."""
+        if (lowered := stage.lower(self._compute_dtype)).is_empty:
+            return lowered
         operation = resolve(lowered.program)
         self._session.check_room_to_build(operation)
         self._free_unused_constants(keep=lowered.constants)
         self._upload({name: array for name, array in lowered.constants.items() if name not in self._session})
         pin = Pin(operation.id_on(self.engine.id), lowered.program.to_json())
         self._session.build_pinned(pin, operation)
-        varying = {name: name for name in (*lowered.inputs, *lowered.outputs) if name in operation.arguments}
+        varying = {name: name for name in operation.arguments if name not in lowered.constants}
         op = Op.model_construct(primitive=pin.id, call=pin.id, args=varying)
         program = _Program(lowered, pin, tuple(operation.arguments), op)
         self._alive.add(program)
@@ -206,10 +230,6 @@ class Runner:
         for upload, array in zip(uploads, arrays.values(), strict=True):
             _fill(upload, array)
         self._session.run(Request(inputs=tuple(Input(name=name) for name in arrays)), uploads, stream=None)
-
-
-def _dims(arrays: Arrays) -> dict[str, Dims]:
-    return {name: array.shape for name, array in arrays.items()}
 
 
 def _desc(array: Array) -> MemoryDesc:

@@ -3,12 +3,15 @@
 pytest tests/engine/onnx/check_exports.py
 """
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 from torch import nn
 
-from .models import assert_like_reference, kinds
+from benchmarks.onnx_files import export_decoder
+
+from .models import assert_close, assert_like_reference, kinds, reference
 
 SIZES = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64}
 TEXT = {
@@ -55,3 +58,33 @@ def test_an_export(any_session, tmp_path, family, opset):
     assert_like_reference(any_session.load_onnx(path), path, inputs, 1e-4)
     found = kinds(path, inputs)
     assert "convolution" in found or (found.count("attention"), found.count("layer_normalization")) == (1, 3)
+
+
+DECODERS = {
+    "gpt2": hf.GPT2Config(**SIZES),
+    "llama": hf.LlamaConfig(**SIZES, num_key_value_heads=2),
+    "qwen3": hf.Qwen3Config(**SIZES, num_key_value_heads=2, head_dim=8),
+    "opt": hf.OPTConfig(**SIZES, ffn_dim=64, word_embed_proj_dim=32),
+    "neox": hf.GPTNeoXConfig(**SIZES),
+    "gemma": hf.GemmaConfig(**SIZES, num_key_value_heads=1, head_dim=8),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_a_decoders_steps_share_a_program(any_session, tmp_path, family, attention):
+    torch.manual_seed(0)
+    path = tmp_path / "model.onnx"
+    export_decoder(hf.AutoModelForCausalLM.from_config(DECODERS[family], attn_implementation=attention).eval(), path)
+    model = any_session.load_onnx(path)
+    _, heads, _, width = model.inputs["past.0.key"].dims
+    ours = theirs = [np.zeros((2, heads, 0, width), np.float32)] * 2
+    for total in range(5, 10):
+        mask = np.int64(np.arange(total) >= [[0], [2]])
+        inputs = [torch.randint(3, 99, (2, total - ours[0].shape[2])).numpy(), mask]
+        got, *ours = model(*inputs, *ours).values()
+        expected, *theirs = reference(path, dict(zip(model.inputs, [*inputs, *theirs], strict=True))).values()
+        assert_close(got, expected, 1e-4)
+    assert_close(ours[0], theirs[0], 1e-4)
+    assert len(model._built) == 2

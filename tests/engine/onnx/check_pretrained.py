@@ -1,36 +1,34 @@
-"""A real export against ONNX Runtime, on both engines. It downloads about 110 MB.
+"""Real models against ONNX Runtime, on both engines. It downloads about 900 MB.
 
 pytest -s tests/engine/onnx/check_pretrained.py
 """
 
 import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+
+from benchmarks.onnx_files import SAMPLES, error_of, kokoro_file
 
 from .models import kinds, reference
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-TEXTS = ["Weights go up once.", "A short one", "Each new length builds a program of its own, and the next is a hit."]
+pytestmark = pytest.mark.timeout(3600)
 
 
-def tokenized(texts):
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()
-    encodings = tokenizer.encode_batch(texts)
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {name: np.array([getattr(own, field) for own in encodings]) for name, field in fields.items()}
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_model_matches_onnx_runtime(any_session, name):
+    path, inputs, tolerance = SAMPLES[name]()
+    got, expected = any_session.fetch(*any_session.load_onnx(path)(inputs).values()), reference(path, inputs)
+    error = error_of(got, expected.values())
+    print(f"{name} on {any_session.engine}, dims {[list(own.shape) for own in got]}: {error:.1e}")
+    assert error < tolerance
 
 
-# A quantized activation that rounds the other way moves by 1/255 of its range, and the later layers follow it.
-@pytest.mark.parametrize(("file", "tolerance"), [("model.onnx", 1e-4), ("model_quantized.onnx", 0.1)])
-def test_minilm_matches_onnx_runtime(any_session, file, tolerance):
-    path = hf_hub_download(REPOSITORY, f"onnx/{file}")
-    model = any_session.load_onnx(path)
-    for inputs in (tokenized(TEXTS), tokenized(TEXTS[:1])):
-        got, expected = model(inputs)["last_hidden_state"].numpy(), reference(path, inputs)["last_hidden_state"]
-        error = np.abs(got - expected).max() / np.abs(expected).max()
-        print(f"{file} on {any_session.engine}, dims {list(got.shape)}: {error:.1e}")
-        assert error < tolerance
-    found = kinds(path, inputs)
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name.startswith("minilm")])
+def test_minilm_is_fused(name):
+    found = kinds(*SAMPLES[name]()[:2])
     assert [found.count(kind) for kind in ("attention", "layer_normalization", "gelu_erf")] == [6, 13, 6]
+
+
+def test_kokoro_as_it_is_published_gives_as_many_finite_samples(any_session):
+    inputs = SAMPLES["kokoro"]().inputs
+    got = any_session.load_onnx(kokoro_file())(inputs)["waveform"].numpy()
+    assert got.shape == reference(kokoro_file(), inputs)["waveform"].shape and np.isfinite(got).all()

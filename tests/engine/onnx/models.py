@@ -9,7 +9,8 @@ from tensorwire_engine.programs.model import Program
 
 
 def parsed(text, opset=18, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}, "acme" : 1]> model {text}')
+    opsets = f'"" : {opset}, "acme" : 1, "com.microsoft" : 1'
+    model = onnx.parser.parse_model(f"<ir_version: 9, opset_import: [{opsets}]> model {text}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
     return model
 

@@ -20,7 +20,9 @@ def test_each_node_test_passes_or_is_refused(session, tmp_path):
     assert not wrong
     assert len(passed) > 1.5 * len(refused)
     tested = {node.op_type for case in cases if case.name in passed for node in case.model.graph.node}
-    assert {name for name in PUBLIC - tested if not re.search(r"Sequence|Random|\.", name)} <= {"Optional"}
+    assert {name for name in PUBLIC - tested if not re.search(r"Sequence|Random|Multinomial|Simplified|\.", name)} <= {
+        "Optional"
+    }
     assert listed("Through ONNX's own definitions") <= tested
 
 
@@ -30,5 +32,7 @@ def listed(heading):
 
 def test_the_page_lists_the_operators():
     groups = ["Arithmetic", "Logic", "Activations", "Layers", "Reductions", "Indexing", "Shapes", "Quantization"]
-    groups += ["Selection", "Control flow", "Sequences", "Random numbers"]
-    assert set().union(*map(listed, groups)) == {*PUBLIC, "Constant", "Scan"}
+    groups += ["Selection", "Control flow", "Sequences", "Random numbers", "Signals"]
+    fused, quantized = (listed(f"`com.microsoft`, {group}") for group in ("fused", "quantized"))
+    names = set().union(*map(listed, groups), (f"com.microsoft.{name}" for name in fused | quantized))
+    assert names == {*PUBLIC, "Constant", "Scan"}

@@ -129,3 +129,17 @@ def test_reflection_wider_than_its_axis(session, tmp_path):
     text = '(float[2, 3] x) => (float[] y) { y = Pad <mode = "reflect"> (x, pads) }'
     model = session.load_onnx(saved(tmp_path / "m.onnx", text, pads=np.int64([3, 7, 0, 4])))
     assert np.array_equal(model(normal(2, 3))["y"], np.pad(normal(2, 3), [(3, 0), (7, 4)], "reflect"))
+
+
+def test_indices_that_are_expanded_from_a_vector(check):
+    check(
+        "_all = Expand(rows, dims)",
+        "_some = Expand(rows, fewer)",
+        "a = GatherElements(x, _all)",
+        "b = GatherElements(x, _some)",
+        "_new = Neg(a)",
+        "c = ScatterElements(x, _all, _new)",
+        weights={"dims": [2, 3], "fewer": [2, 2]},
+        x=normal(4, 3),
+        rows=np.int64([[-1], [1]]),
+    )

@@ -1,5 +1,8 @@
 """Models whose dims or branches depend on what they compute, against ONNX Runtime."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -112,3 +115,14 @@ def test_random_numbers_differ_between_calls_and_follow_the_sessions_seed(sessio
     assert abs(np.corrcoef(y, other)[0, 1]) < 0.05
     session.seed(1)
     assert (model(x)["y"].numpy() == y).all()
+
+
+def test_a_call_frees_its_tensors_without_the_garbage_collector(session, tmp_path):
+    model = session.load_onnx(path_of(tmp_path, "while"))
+    model(TIES)
+    gc.disable()
+    try:
+        output = weakref.ref(model(TIES)["y"])
+        assert output() is None
+    finally:
+        gc.enable()

@@ -31,7 +31,7 @@ def served(tmp_path_factory):
     lookup(folder / "flat.onnx")
     lookup(folder / "versioned/10/model.onnx", "[batching]\nmax_batch_size = 4\nmax_delay_seconds = 0")
     saved(folder / "versioned/9/model.onnx", "(float[1] x) => (float[1] y) { y = Neg(x) }")
-    saved(folder / "unsupported.onnx", "(float[1] x) => (float[1] y) { a = Acos(x) y = Asin(a) }")
+    saved(folder / "unsupported.onnx", "(float[1] x) => (float[1] y) { a = acme.Magic(x) y = acme.Spell(a) }")
     (folder / "corrupt.onnx").write_bytes(b"\xff" * 40)
     (folder / "README.md").write_text("not a model")
     (folder / "..data").mkdir()
@@ -69,7 +69,10 @@ def test_a_broken_model_says_why_and_stops_no_other(served):
     index = {entry["name"]: entry for entry in served.triton.get_model_repository_index()}
     assert {name for name in index if served.triton.is_model_ready(name)} == {"echo", "flat", "versioned"}
     assert {name for name in index if index[name]["state"] == "UNAVAILABLE"} == {"corrupt", "unsupported"}
-    assert index["unsupported"]["reason"] == "unsupported.onnx: the model needs what is not supported: Acos; Asin"
+    assert (
+        index["unsupported"]["reason"]
+        == "unsupported.onnx: the model needs what is not supported: acme.Magic; acme.Spell"
+    )
     assert len(served.http.post("/v2/repository/index", json={"ready": True}).json()) == 3
     for name, version, words in [("corrupt", "", "no ONNX model"), ("nil", "", "no model"), ("versioned", "9", "10")]:
         assert not served.triton.is_model_ready(name, version)

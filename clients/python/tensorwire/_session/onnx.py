@@ -16,7 +16,7 @@ from tensorwire_engine.core.dtypes import Array, DType, convert
 from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.onnx import ComputeDType, Lowered, Model, Port, Stage
+from tensorwire_engine.onnx import ComputeDType, Lowered, Model, Padded, Port, Stage
 from tensorwire_engine.primitives.contract.operation import Operation, resolve
 from tensorwire_engine.programs.model import Program
 
@@ -28,6 +28,7 @@ from .._io.arrays import as_argument, as_array
 from .._io.chunks import PIECE_BYTES
 from .._requests.batch import Reference
 from .._transport.effects import Blocking, Steps
+from .padded import PaddedTensor
 
 _PROGRAMS_KEPT = 256
 
@@ -86,8 +87,9 @@ class OnnxModel(Handle[Mode]):
         for stage in call:
             if (built := self._built.get(stage.key)) is None:
                 built = self._built[stage.key] = yield from self._build(stage)
-            stage.finish(built.lowered, (yield from self._run(stage, built)) if built.reference else {})
-        return call.outputs
+            arguments = stage.arguments(built.lowered, self._generator)
+            stage.finish(built.lowered, {} if arguments is None else (yield from self._run(built, arguments)))
+        return {name: PaddedTensor(own) if isinstance(own, Padded) else own for name, own in call.outputs.items()}
 
     def __repr__(self) -> str:
         return f"<OnnxModel from {', '.join(self.inputs)} to {', '.join(self.outputs)}>"
@@ -131,9 +133,8 @@ class OnnxModel(Handle[Mode]):
         built = yield from self._session._built_for(operation)
         return _Built(lowered, operation, built.reference, constants, {})
 
-    def _run(self, stage: Stage, built: _Built) -> Steps[dict[str, Array | Tensor[Mode]]]:
+    def _run(self, built: _Built, given: Mapping[str, Any]) -> Steps[dict[str, Array | Tensor[Mode]]]:
         """Queues a stage's program. Waits for it only if the next stage depends on its results' elements."""
-        given = stage.arguments(built.lowered, self._generator)
         arrays = {argument: value for argument, value in given.items() if _is_small_array(value)}
         if (program := built.programs.get(small := tuple(arrays))) is None:
             assert built.operation and built.reference

@@ -49,6 +49,8 @@ for _name, _unary in {
     "Log": F.log, "Mish": F.mish, "Neg": F.negative, "Not": F.logical_not, "Relu": F.relu, "Round": F.round,
     "Sigmoid": F.sigmoid, "Sin": F.sin, "Softplus": F.softplus, "Sqrt": F.sqrt, "Tanh": F.tanh,
     "Expm1": F.expm1, "Log1p": F.log1p, "Cosh": F.cosh, "Sinh": F.sinh, "Tan": F.tan,
+    "Acos": F.acos, "Acosh": F.acosh, "Asin": F.asin, "Asinh": F.asinh, "Atan": F.atan, "Atanh": F.atanh,
+    "BitwiseNot": F.bitwise_not,
     "Erf": lambda x: _cast(F.erf(x), x.dtype),
     "Identity": lambda x: x,
     "IsNaN": lambda x: F.not_equal(x, x),
@@ -62,6 +64,7 @@ for _name, _binary in {
     "Add": F.add, "Sub": F.subtract, "Mul": F.multiply, "Equal": F.equal,
     "Greater": F.greater, "GreaterOrEqual": F.greater_equal, "Less": F.less, "LessOrEqual": F.less_equal,
     "And": F.logical_and, "Or": F.logical_or, "Xor": F.logical_xor,
+    "BitwiseAnd": F.bitwise_and, "BitwiseOr": F.bitwise_or, "BitwiseXor": F.bitwise_xor,
 }.items():  # fmt: skip
     operator(_name)(_of_two(_binary))
 
@@ -88,6 +91,11 @@ def _div(a: Value, b: Value) -> Value:
 @operator("Mod")
 def _mod(a: Value, b: Value, *, fmod: int) -> Value:
     return F.fmod(a, b) if fmod else F.remainder(a, b)
+
+
+@operator("BitShift")
+def _bit_shift(x: Value, count: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    return F.shift_left(x, count) if direction == "LEFT" else F.shift_right(x, count)
 
 
 @operator("Pow")

@@ -13,7 +13,7 @@ from ..values import Value
 from .registry import operator
 from .shapes import counting
 
-_COMBINE: dict[str, Literal["overwrite", "add"]] = {"none": "overwrite", "add": "add"}
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def positions(size: int, axis: int, rank: int) -> Value:
@@ -30,7 +30,20 @@ def _gather(x: Value, indices: Value, *, axis: int) -> Value:
 
 @operator("GatherElements")
 def _gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
+    if places := _of_whole_slices(x, indices, axis):
+        return F.gather(x, places, axis)
     return F.take_along_axis(x, indices, axis)
+
+
+def _of_whole_slices(x: Value, indices: Value, axis: int) -> Value | None:
+    """The vector that an exporter has expanded to these `indices`, if they pick whole slices of `x`."""
+    axis = F.axis_of(x, axis)
+    if not indices.call or indices.call.operation.descriptor.kind != "broadcast":
+        return None
+    source, others = indices.call.args["src"], [place for place in range(len(x.dims)) if place != axis]
+    if all(source.dims[place] == 1 and indices.dims[place] == x.dims[place] for place in others):
+        return F.broadcast_to(F.flatten(source), indices.dims[axis])
+    return None
 
 
 @operator("GatherND")
@@ -40,15 +53,33 @@ def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 @operator("ScatterElements")
-def _scatter_elements(
-    x: Value, indices: Value, updates: Value, *, axis: int, reduction: Literal["none", "add"] = "none"
-) -> Value:
-    return F.put_along_axis(x, indices, updates, axis, combine=_COMBINE[reduction])
+def _scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int, reduction: Reduction = "none") -> Value:
+    if places := _of_whole_slices(x, indices, axis):
+        return _scattered(Scatter(axis=axis), reduction, x, updates, indices=places)
+    return _scattered(Scatter(algorithm="elements", axis=axis), reduction, x, updates, indices=indices)
 
 
 @operator("ScatterND")
-def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Literal["none", "add"] = "none") -> Value:
-    return F.scattered(Scatter(combine=_COMBINE[reduction]), x, updates, **_by_axis([], indices))
+def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
+    return _scattered(Scatter(), reduction, x, updates, **_by_axis([], indices))
+
+
+def _scattered(descriptor: Scatter, reduction: Reduction, x: Value, updates: Value, **indices: Value) -> Value:
+    if reduction == "mean":
+        return F.scatter_mean(descriptor, x, updates, **indices)
+    combine = "overwrite" if reduction == "none" else reduction
+    return F.scattered(descriptor.model_copy(update={"combine": combine}), x, updates, **indices)
+
+
+@operator("TensorScatter")
+def _tensor_scatter(
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: Literal["linear", "circular"]
+) -> Value:
+    rank = len(cache.dims)
+    places = positions(update.dims[axis], axis, rank)
+    places = F.add(places, F.unsqueeze(starts, range(1, rank))) if starts else places
+    places = F.remainder(places, cache.dims[axis]) if mode == "circular" else places
+    return F.put_along_axis(cache, F.broadcast_to(places, update.dims), update, axis)
 
 
 def _by_axis(leading: list[Value], tuples: Value) -> dict[str, Value]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Literal
 
-from ...core.errors import InvalidArguments, brief
+from ...core.errors import InvalidArguments, LimitExceeded, Unimplemented, brief
 from ...programs import functions as F
 from ..values import Value
 from .elementwise import rounded_once
@@ -15,6 +15,7 @@ from .registry import operator
 from .shapes import counting
 
 _Labelled = tuple[Value, list[str]]
+_LARGEST_DETERMINANT = 64  # each row takes a dozen ops
 
 
 @operator("MatMul")
@@ -23,7 +24,7 @@ def _matmul(a: Value, b: Value) -> Value:
 
 
 @operator("Gemm")
-def _gemm(
+def gemm(
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -100,7 +101,25 @@ def _contracted(first: _Labelled, second: _Labelled, kept: set[str]) -> _Labelle
     return F.reshape(product, [sizes[label] for label in batch + rows + columns]), batch + rows + columns
 
 
-@operator("BatchNormalization")
+@operator("Det")
+@rounded_once
+def _det(x: Value) -> Value:
+    """Gaussian elimination with partial pivoting. Each step leaves a matrix that is one row and column smaller."""
+    if (size := x.dims[-1]) > _LARGEST_DETERMINANT:
+        raise LimitExceeded(f"it takes at most {_LARGEST_DETERMINANT} rows, got {size}", limit=_LARGEST_DETERMINANT)
+    result = F.full_like(x, 1, [*x.dims[:-2], 1, 1])
+    for left in range(size, 0, -1):
+        chosen = F.argmax(F.abs(F.slice_axis(x, -1, 0, 1)), -2, keepdims=True)
+        is_chosen = F.equal(F.unsqueeze(counting(left), 1), chosen)
+        row = F.sum(F.where(is_chosen, x, 0), -2, keepdims=True)
+        pivot, others = F.slice_axis(row, -1, 0, 1), F.where(is_chosen, F.slice_axis(x, -2, 0, 1), x)
+        result = F.multiply(result, F.where(F.equal(chosen, 0), pivot, F.negative(pivot)))
+        factors = F.divide(F.slice_axis(others, -1, 0, 1), F.where(F.equal(pivot, 0), 1, pivot))
+        x = F.index(F.subtract(others, F.multiply(factors, row)), (..., slice(1, None), slice(1, None)))
+    return F.reshape(result, result.dims[:-2])
+
+
+@operator("BatchNormalization", results=3)
 def _batch_normalization(
     x: Value,
     scale: Value,
@@ -110,9 +129,20 @@ def _batch_normalization(
     *,
     epsilon: float,
     momentum: float,
+    outputs: int,
     is_test: int = 1,
-) -> Value:
-    return F.batch_norm(x, scale, bias, mean, variance, eps=epsilon)
+    training_mode: int = 0,
+) -> list[Value]:
+    if not training_mode:
+        if outputs > 1:
+            raise Unimplemented("before opset 14, it is supported only for inference")
+        return [F.batch_norm(x, scale, bias, mean, variance, eps=epsilon)]
+    wide, axes = F.widened(x), [0, *range(2, len(x.dims))]
+    running = (
+        F.convert(F.add(F.multiply(old, momentum), F.multiply(new, 1 - momentum)), old.dtype)
+        for old, new in ((mean, F.mean(wide, axes)), (variance, F.var(wide, axes)))
+    )
+    return [F.batch_norm(x, scale, bias, eps=epsilon), *running]
 
 
 @operator("InstanceNormalization")
@@ -142,7 +172,7 @@ def _layer_normalization(
 
 
 @operator("RMSNormalization")
-def _rms_normalization(x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
+def rms_normalization(x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
     if is_per_feature(scale, x, axis):
         return F.convert(F.rms_norm(x, features(scale, x, axis), axis=axis, eps=epsilon), scale.dtype)
     return F.convert(F.multiply(F.rms_norm(x, axis=axis, eps=epsilon), scale), scale.dtype)

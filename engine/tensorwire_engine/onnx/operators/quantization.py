@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
+import numpy as np
+
 from ...core.dtypes import FLOAT8S, DType
+from ...core.errors import Unimplemented
 from ...programs import functions as F
 from ..structure import ELEMENT_TYPES
-from ..values import Value
+from ..values import Value, known
 from .elementwise import to_float8
 from .registry import operator
 from .shapes import counting
 from .windows import AutoPad, Ints, geometry_of
 
 
-def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
+def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """Makes a scale or zero point broadcast to `x`. It is given per tensor, per index of `axis`, or per block."""
     if block_size:
         return F.gather(parameter, F.floor_divide(counting(x.dims[axis]), block_size), axis)
@@ -23,11 +28,11 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
 
 def _centred(x: Value, zero_point: Value | None, axis: int, block_size: int = 0) -> Value:
     y = F.convert(x, DType.F32)
-    return F.subtract(y, F.convert(_spread(zero_point, x, axis, block_size), DType.F32)) if zero_point else y
+    return F.subtract(y, F.convert(spread(zero_point, x, axis, block_size), DType.F32)) if zero_point else y
 
 
-@operator("QuantizeLinear")
-def _quantize_linear(
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize(
     x: Value,
     scale: Value,
     zero_point: Value | None = None,
@@ -38,15 +43,15 @@ def _quantize_linear(
     saturate: int = 1,
 ) -> Value:
     dtype = zero_point.dtype if zero_point else ELEMENT_TYPES[output_dtype] if output_dtype else DType.U8
-    y = F.divide(x, _spread(scale, x, axis, block_size))
+    y = F.divide(x, spread(scale, x, axis, block_size))
     y = F.convert(y if dtype in FLOAT8S else F.round(y), DType.F32)
     if zero_point:
-        y = F.add(y, F.convert(_spread(zero_point, x, axis, block_size), DType.F32))
+        y = F.add(y, F.convert(spread(zero_point, x, axis, block_size), DType.F32))
     return to_float8(y, dtype, saturate) if dtype in FLOAT8S else F.convert(y, dtype)
 
 
-@operator("DequantizeLinear")
-def _dequantize_linear(
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize(
     x: Value,
     scale: Value,
     zero_point: Value | None = None,
@@ -55,20 +60,26 @@ def _dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    y = F.multiply(_centred(x, zero_point, axis, block_size), _spread(scale, x, axis, block_size))
+    dims, axis = x.dims, axis % max(len(x.dims), 1)
+    if block_size and not dims[axis] % block_size:  # without a gather, the server computes constant weights only once
+        x = F.reshape(x, [*dims[:axis], dims[axis] // block_size, block_size, *dims[axis + 1 :]])
+        centred = F.subtract(F.widened(x), F.widened(F.unsqueeze(zero_point, axis + 1))) if zero_point else F.widened(x)
+        y = F.reshape(F.multiply(centred, F.unsqueeze(scale, axis + 1)), dims)
+    else:
+        y = F.multiply(_centred(x, zero_point, axis, block_size), spread(scale, x, axis, block_size))
     return F.convert(y, ELEMENT_TYPES[output_dtype] if output_dtype else scale.dtype)
 
 
 @operator("DynamicQuantizeLinear", results=3)
-def _dynamic_quantize_linear(x: Value) -> list[Value]:
+def _dynamic_quantize(x: Value) -> list[Value]:
     low, high = F.minimum(F.min(x), 0), F.maximum(F.max(x), 0)
     scale = F.where(F.equal(low, high), 1, F.divide(F.subtract(high, low), 255))
     zero_point = F.convert(F.divide(F.negative(low), scale), DType.U8)
-    return [_quantize_linear(x, scale, zero_point), scale, zero_point]
+    return [quantize(x, scale, zero_point), scale, zero_point]
 
 
 @operator("MatMulInteger")
-def _matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
     """Σ (a − p)(b − q) = Σ ab − p Σ (b − q) − q Σ a, which keeps the product in 8 bits."""
     product = F.matmul(a, b)
     a, b = F.with_rank(a, 2), b if len(b.dims) > 1 else F.unsqueeze(b, 1)
@@ -83,8 +94,71 @@ def _matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Val
     return F.reshape(F.wrapped(y, DType.S32), product.dims)
 
 
+@operator("com.microsoft.MatMulIntegerToFloat")
+def scaled_product(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    sums = F.convert(matmul_integer(a, b, a_zero, b_zero), DType.F32)
+    y = F.multiply(sums, F.multiply(F.widened(a_scale), b_scale))
+    return F.convert(F.add(y, bias) if bias else y, a_scale.dtype)
+
+
+@operator("com.microsoft.DynamicQuantizeMatMul")
+def _dynamic_quantize_matmul(
+    x: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    a, a_scale, a_zero = _dynamic_quantize(x)
+    return scaled_product(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _unpacked(packed: Value, bits: int, rows: int, columns: int) -> Value:
+    """Each byte holds several numbers, from its lowest bits up, and each row starts with a new byte."""
+    if packed.known is None:
+        raise Unimplemented("its weights and zero points must be constants")
+    if (key := f"{bits}_{rows}_{columns}") not in packed.unpacked:
+        numbers = packed.known.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
+        packed.unpacked[key] = known(numbers.reshape(rows, -1)[:, :columns])
+        packed.unpacked[key].name = packed.name and f"{packed.name}_{key}"
+    return packed.unpacked[key]
+
+
+@operator("com.microsoft.MatMulNBits")
+def _matmul_n_bits(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: Literal[2, 4, 8] = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: Literal[0] = 0,
+) -> Value:
+    """The server dequantizes the weights once. `accuracy_level` only permits less precision, so it is ignored."""
+    blocks = -(-K // block_size)
+
+    def by_block(parameter: Value) -> Value:
+        rows = _unpacked(parameter, bits, N, blocks) if parameter.dtype is DType.U8 else F.reshape(parameter, [N, -1])
+        return F.gather(rows, g_idx, 1) if g_idx else F.unsqueeze(rows, 2)
+
+    whole = _unpacked(packed, bits, N, K if g_idx else blocks * block_size)
+    whole = F.convert(whole if g_idx else F.reshape(whole, [N, blocks, block_size]), x.dtype)
+    weights = F.multiply(F.subtract(whole, by_block(zero_points) if zero_points else 2 ** (bits - 1)), by_block(scales))
+    return F.linear(x, F.slice_axis(F.flatten(weights, 1), 1, 0, K), bias)
+
+
 @operator("ConvInteger")
-def _conv_integer(
+def conv_integer(
     x: Value,
     weight: Value,
     x_zero: Value | None = None,

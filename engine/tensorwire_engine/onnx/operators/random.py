@@ -22,7 +22,7 @@ Seed = np.random.Generator | None
 
 
 def is_random(node: Node) -> bool:
-    return node.op_type.startswith("Random") or node.op_type == "Bernoulli"
+    return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
 
 
 def _drawn(
@@ -63,3 +63,11 @@ def _random_uniform_like(x: Value, *, low: float, high: float, dtype: int = 0, s
 def _bernoulli(p: Value, *, dtype: int = 0, seed: Seed = None) -> Value:
     uniform = _drawn(p.dims, accumulator(p.dtype), seed, np.random.Generator.random, 1, 0)
     return F.convert(F.less(uniform, p), ELEMENT_TYPES.get(dtype, p.dtype))
+
+
+@operator("Multinomial")
+def _multinomial(logits: Value, *, dtype: int, sample_size: int, seed: Seed = None) -> Value:
+    bounds = F.cumsum(F.softmax(F.widened(logits)))
+    uniform = _drawn([logits.dims[0], sample_size], bounds.dtype, seed, np.random.Generator.random, 1, 0)
+    shares = F.multiply(uniform, F.slice_axis(bounds, 1, -1, None))
+    return F.convert(F.searchsorted(F.slice_axis(bounds, 1, 0, -1), shares, right=True), ELEMENT_TYPES[dtype])

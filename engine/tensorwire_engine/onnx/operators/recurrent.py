@@ -96,6 +96,36 @@ def _lstm(
     return _run({"kind": "lstm"}, direction, layout, x, lengths, weights, src_iter=h, src_iter_c=c)
 
 
+@operator("com.microsoft.DynamicQuantizeLSTM", results=3)
+def _quantized_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None,
+    lengths: list[int] | None,
+    h: Value | None,
+    c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    *,
+    hidden_size: int,
+    direction: Direction = "forward",
+    activations: list[str] | None = None,
+    input_forget: Literal[0] = 0,
+) -> list[Value]:
+    """The weights are dequantized, and the activations stay in f32."""
+
+    def dequantized(whole: Value, *parameters: Value) -> Value:
+        scale, zero_point = (F.reshape(F.widened(own), [whole.dims[0], 1, -1]) for own in parameters)
+        return F.swapaxes(F.multiply(F.subtract(F.widened(whole), zero_point), scale), 1, 2)
+
+    w, r = dequantized(w, w_scale, w_zero), dequantized(r, r_scale, r_zero)
+    return _lstm(x, w, r, b, lengths, h, c, peepholes, direction=direction, activations=activations)
+
+
 def _check_usual(activations: list[str] | None, usual: list[str]) -> None:
     if activations and [name.lower() for name in activations] not in (usual, usual * 2):
         raise Unimplemented(f"it takes only its default activations, got {activations}")

@@ -85,11 +85,15 @@ def _locating(locate: Callable[[Value, int, bool], Value]) -> Callable[..., Valu
     return position
 
 
+def normalized(normalize: Callable[[Value, int], Value], x: Value, axis: int, opset: int) -> Value:
+    if opset < 13 and F.axis_of(x, axis) < len(x.dims) - 1:  # then it spanned all axes from `axis` on
+        return F.reshape(normalize(flatten(x, axis=axis), 1), x.dims)
+    return normalize(x, axis)
+
+
 def _normalizing(normalize: Callable[[Value, int], Value]) -> Callable[..., Value]:
     def along(x: Value, *, axis: int, version: int) -> Value:
-        if version < 13 and F.axis_of(x, axis) < len(x.dims) - 1:  # then it spanned all axes from `axis` on
-            return F.reshape(normalize(flatten(x, axis=axis), 1), x.dims)
-        return normalize(x, axis)
+        return normalized(normalize, x, axis, version)
 
     return along
 
@@ -113,6 +117,13 @@ def _top_k(x: Value, k: int, *, axis: int, largest: int = 1, sorted: int = 1) ->
 @operator("CumSum")
 def _cumsum(x: Value, axis: int, *, exclusive: int, reverse: int) -> Value:
     return F.wrapped(F.cumsum(x, axis, reverse=bool(reverse), exclusive=bool(exclusive)), x.dtype)
+
+
+@operator("CumProd")
+def _cumprod(x: Value, axis: int, *, exclusive: int, reverse: int) -> Value:
+    y, later_axes = F.flip(x, axis) if reverse else x, len(x.dims) - F.axis_of(x, axis) - 1
+    y = F.cumprod(F.pad(y, [(1, -1), *[0] * later_axes], value=1) if exclusive else y, axis)
+    return F.wrapped(F.flip(y, axis) if reverse else y, x.dtype)
 
 
 @operator("LpNormalization")

@@ -36,12 +36,19 @@ class Operator:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
+    @cached_property
+    def input_names(self) -> list[str]:
+        return [name for name, own in self.parameters.items() if own.kind < own.VAR_POSITIONAL]
+
     def unsupported_features(self, node: Node) -> Iterator[str]:
-        """Describes each attribute and output of the node that is not supported."""
+        """Describes each attribute, input and output of the node that is not supported."""
         for name, value in node.attributes.items():
             hint = self._hints.get(name)
             if name not in self.parameters or (get_origin(hint) is Literal and value not in get_args(hint)):
                 yield f"with {name} = {brief(value)}"
+        kinds = [own.kind for own in self.parameters.values()]
+        if inspect.Parameter.VAR_POSITIONAL not in kinds and len(node.inputs) > len(self.input_names):
+            yield f"with {len(node.inputs)} inputs"
         if len(node.outputs) > self._results:
             yield f"with {len(node.outputs)} outputs"
 
@@ -63,7 +70,7 @@ class Operator:
 
     @cached_property
     def _by_value(self) -> dict[int, Any]:
-        hints = (self._hints.get(name, Value) for name, own in self.parameters.items() if own.kind < own.VAR_POSITIONAL)
+        hints = (self._hints.get(name, Value) for name in self.input_names)
         return {place: hint for place, hint in enumerate(hints) if hint not in (Value, list[Value], Any)}
 
 
@@ -110,10 +117,14 @@ def operator_for(op_type: str, version: int) -> Operator | None:
     return older if version < before else OPERATORS.get(op_type)
 
 
-def deciding_names(node: Node) -> list[str]:
-    """The node's inputs whose elements must be known before it is lowered."""
+def deciding_places(node: Node) -> list[int]:
+    """Of the node's inputs whose elements must be known before it is lowered."""
     operator = operator_for(node.op_type, node.version)
-    return [name for place, name in enumerate(node.inputs) if name and operator and place in operator._by_value]
+    return [place for place, name in enumerate(node.inputs) if name and operator and place in operator._by_value]
+
+
+def deciding_names(node: Node) -> list[str]:
+    return [node.inputs[place] for place in deciding_places(node)]
 
 
 def _elements(value: Value, hint: Any) -> Any:
