@@ -4,21 +4,52 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+from functools import partial
 
 from ..compiler.builder import Implementation, Implementations, Plan
 from ..compiler.device import Declined
-from ..compiler.expression import Expr, Type, constant, coordinate, gather, select, total
+from ..compiler.expression import Expr, Type, constant, coordinate, dot, gather, load, select, total
 from ..compiler.sweep import Store
-from ..primitives import Pooling
+from ..compiler.view import View
+from ..core.dtypes import DType
+from ..primitives import InnerProduct, Pooling
+from .attributes import rearranged, results
 from .formulas import clamp
+from .inner_product import inner_product
 from .pooling import divisor_of, winners
 from .windows import Phase, phases, whole
 
 _MOST_PHASES = 16
+_FEW_ROWS, _LARGE_WEIGHTS = 8, 2**18
 
 
 def for_host(general: Implementations) -> Implementations:
-    return {**general, "pooling": [Implementation("phases", _pooling_gradient), *general.get("pooling", ())]}
+    return {
+        **general,
+        "inner_product": [Implementation("product", _inner_product)],
+        "pooling": [Implementation("phases", _pooling_gradient), *general.get("pooling", ())],
+    }
+
+
+def _inner_product(op: InnerProduct, plan: Plan) -> None:
+    """A few rows do not repay packing large weights. Each gets a sum of its own, and they share the weights' loads."""
+    if not (plan.forward and _has_few_rows(plan.view("src"), plan.view("weights"))):
+        return inner_product(op, plan)
+    src, weights = plan.view("src").placed([0, 2]), load(plan.view("weights").placed([1, 2]))
+    with rearranged(plan, partial(results, op, plan)) as finish:
+        stores: list[Store] = []
+        for row in range(src.dims[0]):
+            value = dot(load(src.at(0, row)), weights)
+            if plan.has("bias"):
+                value += load(plan.unblocked(plan.view("bias")).placed([1]))
+            stores += finish(value, operator.methodcaller("at", 0, row))
+        return plan.sweep(stores, over=[2])
+
+
+def _has_few_rows(src: View, weights: View) -> bool:
+    is_plain = all(len(view.dims) == 2 and not view.is_blocked and view.strides[1] == 1 for view in (src, weights))
+    return is_plain and src.dtype is DType.F32 and 1 < src.dims[0] <= _FEW_ROWS and weights.elements >= _LARGE_WEIGHTS
 
 
 def _pooling_gradient(op: Pooling, plan: Plan) -> None:

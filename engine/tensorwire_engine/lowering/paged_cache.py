@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from ..compiler.builder import Plan
 from ..compiler.device import Declined
@@ -11,6 +12,7 @@ from ..compiler.expression import (
     Type,
     constant,
     coordinate,
+    dot,
     exp,
     gather,
     largest,
@@ -98,10 +100,13 @@ def decode(op: PagedAttention, plan: Plan) -> None:
     with plain_views(plan, ["query", "cache", "page_table", "positions"], ["dst"]) as views:
         pages = _Pages(op, views)
         group = views["query"].dims[2] // pages.heads
-        shared = max(count for count in range(1, _MOST_SHARED_HEADS + 1) if group % count == 0)
 
-        def of_each_head(view: View) -> list[View]:
-            return [view.sliced(_GROUP, head, group // shared, shared) for head in range(shared)]
+        def sweep_heads(target: View, source: View, formula: Callable[[Expr], Expr], over: list[int]) -> None:
+            for first in range(0, group, _MOST_SHARED_HEADS):
+                heads = range(first, min(first + _MOST_SHARED_HEADS, group))
+                plan.sweep(
+                    (Store(target.at(_GROUP, own), formula(load(source.at(_GROUP, own)))) for own in heads), over
+                )
 
         query, dst = (
             views[name].split(2, pages.heads, group).placed([_SEQUENCE, None, _HEAD, _GROUP, _ELEMENT])
@@ -113,8 +118,7 @@ def decode(op: PagedAttention, plan: Plan) -> None:
         scale = parameter(default_scale(pages.width) if op.scale is None else op.scale)
 
         key = pages.read(0, is_seen)
-        products = (select(is_seen, scale * total(load(own) * key), -math.inf) for own in of_each_head(query))
-        plan.sweep(map(Store, of_each_head(scores), products), over=[_ELEMENT])
+        sweep_heads(scores, query, lambda own: select(is_seen, dot(scale * own, key), -math.inf), [_ELEMENT])
 
         score = load(scores)
         top = largest(score)
@@ -123,8 +127,7 @@ def decode(op: PagedAttention, plan: Plan) -> None:
         plan.sweep([Store(weights, weight * (1 / maximum(total(weight), 1)))], over=[_PAGE, _SLOT])
 
         value = pages.read(1, is_seen)
-        sums = (total(load(own) * value) for own in of_each_head(weights))
-        plan.sweep(map(Store, of_each_head(dst), sums), over=[_PAGE, _SLOT])
+        sweep_heads(dst, weights, lambda own: total(own * value), [_PAGE, _SLOT])
 
 
 def prefill(op: PagedAttention, plan: Plan) -> None:

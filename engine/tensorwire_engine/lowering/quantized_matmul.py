@@ -6,7 +6,7 @@ import operator
 from functools import reduce
 
 from ..compiler.builder import Plan
-from ..compiler.expression import Expr, dot, floor, load, select, total
+from ..compiler.expression import Expr, dot, floor, load, select
 from ..compiler.sweep import Store
 from ..compiler.view import View
 from ..core.dtypes import DType
@@ -35,8 +35,12 @@ def quantized_matmul(op: QuantizedMatmul, plan: Plan) -> None:
             # Memory bounds the speed. So each byte is loaded and unpacked once, and every row has its own sum.
             stores = []
             for row in range(rows):
-                terms = (own * load(src.at(_ROW, row).at(_HALF, half)) for half, own in enumerate(halves))
-                stores.append(store(dst.at(_ROW, row), total(scale * reduce(operator.add, terms))))
+                values = [load(src.at(_ROW, row).at(_HALF, half)) for half in range(len(halves))]
+                if groups == len(halves) == 1:
+                    product = scale * dot(halves[0], values[0])
+                else:
+                    product = dot(scale, reduce(operator.add, map(operator.mul, halves, values)))
+                stores.append(store(dst.at(_ROW, row), product))
             plan.sweep(stores, over=_ALONG_K)
             return
         weight = scale * (select(counter(_HALF, 2).equals(0), *halves) if op.bits == 4 else halves[0])

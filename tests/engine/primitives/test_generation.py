@@ -161,6 +161,18 @@ def test_quantized_products_match_float64(engine, bits, stored, group, rows, dty
     np.testing.assert_allclose(found, wanted, atol=2e-6 * abs(wanted).max())
 
 
+@pytest.mark.opencl_sample()
+@pytest.mark.parametrize(("rows", "layout"), [(2, None), (7, "ba"), (8, "aB16b")])
+def test_a_few_rows_times_large_weights_match_float64(engine, rows, layout):
+    src, weights = normal(0, rows, 520), normal(1, 528, 520, dtype="bf16")
+    bias, residual = normal(2, 528), normal(3, rows, 528)
+    post_ops = [{"kind": "eltwise", "algorithm": "relu"}, {"kind": "binary", "algorithm": "add"}]
+    descriptor = {"kind": "inner_product", "post_ops": post_ops, "dst": {"format": layout}}
+    found = run(engine, descriptor, src=src, weights=weights, bias=bias, post_op_1_src_1=residual)["dst"]
+    wanted = np.maximum(src.astype(float) @ weights.astype(float).T + bias, 0) + residual
+    np.testing.assert_allclose(found, wanted, atol=2e-6 * abs(wanted).max())
+
+
 def exercise(engine):
     """For Oclgrind."""
     cache, slots = normal(0, 6, 2, 2, 4, 8), np.int32([5, -1, 23, 5, 24])
