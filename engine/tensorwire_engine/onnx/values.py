@@ -31,7 +31,7 @@ from ..programs.builder import Builder, Symbol
 from .folding import folded
 
 _ELEMENTWISE = ("eltwise", "binary", "reorder")
-_ON_ROWS = ("matmul", "inner_product", "layer_normalization", *_ELEMENTWISE)
+_ON_ROWS = ("matmul", "inner_product", "quantized_matmul", "layer_normalization", *_ELEMENTWISE)
 
 
 class Origin(NamedTuple):
@@ -94,8 +94,8 @@ class Value:
     """Set on a cast from f32 to f32, which patterns see through."""
     with_nan_rows: Value | None = None
     """For an attention mask: its version with NaN in each row that hides every key. All layers share it."""
-    unpacked: dict[str, Value] = field(default_factory=dict)
-    """For a weight with several numbers in each byte: its versions with one. All programs share them."""
+    rearranged: dict[str, Value] = field(default_factory=dict)
+    """For a weight with several numbers in each byte: its versions in other packings. All programs share them."""
 
     @property
     def uncast(self) -> Value:

@@ -28,27 +28,31 @@ def _kept_places(candidates: Array, corners: Array, threshold: Any, places: Arra
             continue
         for first in range(0, count, _RIVALS):
             rivals = corners[places[first : min(first + _RIVALS, count)]]
-            block = np.delete(block, _overlaps(corners[block], rivals, threshold)[0])
-        winners, losers = _overlaps(corners[block], corners[block], threshold)
-        is_kept, is_later = [True] * len(block), winners < losers
-        for winner, loser in zip(winners[is_later].tolist(), losers[is_later].tolist(), strict=True):
-            if is_kept[winner]:
-                is_kept[loser] = False
-        block = block[np.array(is_kept, bool)][: len(places) - count]
+            block = block[~_overlaps(corners[block], rivals, threshold).any(1)]
+        block = block[_survivors(_overlaps(corners[block], corners[block], threshold))][: len(places) - count]
         places[count : count + len(block)] = block
         if (count := count + len(block)) == len(places):
             break
     return places[:count]
 
 
-def _overlaps(first: Array, second: Array, threshold: Any) -> tuple[Array, Array]:
-    """The pairs of indices whose boxes overlap by more than the threshold, ordered by the first index."""
+def _survivors(overlaps: Array) -> list[int]:
+    """Visits the boxes in order. Each row of the matrix becomes a set of bits."""
+    kept, struck = [], 0
+    for place, row in enumerate(np.packbits(overlaps, 1, bitorder="little")):
+        if not struck >> place & 1:
+            kept.append(place)
+            struck |= int.from_bytes(row.tobytes(), "little")
+    return kept
+
+
+def _overlaps(first: Array, second: Array, threshold: Any) -> Array:
+    """For each pair of boxes, whether they overlap by more than the threshold."""
     a, b = first.T[:, :, None], np.ascontiguousarray(second.T)
-    rows, columns = np.divmod(
-        np.flatnonzero((a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])), len(second) or 1
-    )
-    a, b = first.T[:, rows], b[:, columns]
-    width, height = np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])
-    shared, both = width * height, (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
-    exceeds = (width > 0) & (height > 0) & (shared / (both - shared) > threshold)
-    return rows[exceeds], columns[exceeds]
+    shared, height = (np.minimum(a[axis + 2], b[axis + 2]) - np.maximum(a[axis], b[axis]) for axis in range(2))
+    do_meet = (shared > 0) & (height > 0)
+    shared *= height
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
+    union -= shared
+    shared /= union
+    return np.asarray(do_meet & (shared > threshold))

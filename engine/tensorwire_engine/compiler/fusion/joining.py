@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...core.dtypes import DType
-from ..expression import Expr, Type, nodes, rounded
+from ..expression import Expr, Type, maximum, minimum, nodes, rounded
 from ..sweep import Store, Sweep
 from ..view import View
 from .alignment import Alignment, align, is_one_to_one
@@ -113,6 +113,8 @@ def _as_loaded(store: Store, type: Type, real: DType, is_unrounded: bool) -> Exp
             return None
         if dtype is not real and not (is_unrounded and type is not Type.TRUTH):
             value = rounded(value, dtype)
+    elif value.type is Type.WHOLE and dtype is DType.S32:
+        value = minimum(maximum(value, -(2**31)), 2**31 - 1)
     elif not (value.type is Type.TRUTH or (value.type is Type.WHOLE and dtype is DType.S64)):
         return None  # the store saturates, or rounds in a way that no formula does
     return value if type is Type.BITS else value.to(type)

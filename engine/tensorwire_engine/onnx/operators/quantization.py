@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 
-from ...core.dtypes import FLOAT8S, DType
+from ...core.dtypes import FLOAT8S, Array, DType
 from ...core.errors import Unimplemented
+from ...primitives import QuantizedMatmul
 from ...programs import functions as F
 from ..structure import ELEMENT_TYPES
 from ..values import Value, known
@@ -117,15 +120,29 @@ def _dynamic_quantize_matmul(
     return scaled_product(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-def _unpacked(packed: Value, bits: int, rows: int, columns: int) -> Value:
+def _unpacked(packed: Array, bits: int, rows: int) -> Array:
     """Each byte holds several numbers, from its lowest bits up, and each row starts with a new byte."""
-    if packed.known is None:
+    numbers = packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
+    return numbers.reshape(rows, -1)
+
+
+def _repacked(packed: Array, bits: int, rows: int, block_size: int) -> Array:
+    """As `quantized_matmul` takes them. Numbers of 2 bits get 4."""
+    numbers = _unpacked(packed, bits, rows)
+    if bits == 8:
+        return numbers
+    halves = numbers.reshape(rows, -1, 2, block_size // 2)
+    return np.reshape(halves[:, :, 0] | halves[:, :, 1] << 4, (rows, -1))
+
+
+def _rearranged(weight: Value, function: Callable[..., Array], *parameters: int) -> Value:
+    """Computed once on the host, for all of the model's programs."""
+    if weight.known is None:
         raise Unimplemented("its weights and zero points must be constants")
-    if (key := f"{bits}_{rows}_{columns}") not in packed.unpacked:
-        numbers = packed.known.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
-        packed.unpacked[key] = known(numbers.reshape(rows, -1)[:, :columns])
-        packed.unpacked[key].name = packed.name and f"{packed.name}_{key}"
-    return packed.unpacked[key]
+    if (key := "_".join(map(str, parameters))) not in weight.rearranged:
+        weight.rearranged[key] = known(function(weight.known, *parameters))
+        weight.rearranged[key].name = weight.name and f"{weight.name}_{key}"
+    return weight.rearranged[key]
 
 
 @operator("com.microsoft.MatMulNBits")
@@ -144,17 +161,24 @@ def _matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    """The server dequantizes the weights once. `accuracy_level` only permits less precision, so it is ignored."""
+    """`accuracy_level` only permits less precision, so it is ignored."""
+    if g_idx:
+        raise Unimplemented("it takes no g_idx: quantize without reordering the activations")
     blocks = -(-K // block_size)
-
-    def by_block(parameter: Value) -> Value:
-        rows = _unpacked(parameter, bits, N, blocks) if parameter.dtype is DType.U8 else F.reshape(parameter, [N, -1])
-        return F.gather(rows, g_idx, 1) if g_idx else F.unsqueeze(rows, 2)
-
-    whole = _unpacked(packed, bits, N, K if g_idx else blocks * block_size)
-    whole = F.convert(whole if g_idx else F.reshape(whole, [N, blocks, block_size]), x.dtype)
-    weights = F.multiply(F.subtract(whole, by_block(zero_points) if zero_points else 2 ** (bits - 1)), by_block(scales))
-    return F.linear(x, F.slice_axis(F.flatten(weights, 1), 1, 0, K), bias)
+    if not zero_points:
+        zero_points = F.full_like(packed, 2, [N, blocks]) if bits == 2 else None
+    elif zero_points.dtype is DType.U8:
+        zero_points = F.slice_axis(_rearranged(zero_points, _unpacked, bits, N), 1, 0, blocks)
+    rows = F.reshape(x, [math.prod(x.dims[:-1]), K])
+    y = F.apply(
+        QuantizedMatmul(bits=8 if bits == 8 else 4),
+        src=F.pad(rows, [(0, -K % block_size)]) if K % block_size else rows,
+        weights=_rearranged(packed, _repacked, bits, N, block_size),
+        weight_scales=F.reshape(scales, [N, blocks]),
+        weight_zero_points=zero_points and F.reshape(zero_points, [N, blocks]),
+        bias=bias,
+    )
+    return F.reshape(y, [*x.dims[:-1], N])
 
 
 @operator("ConvInteger")
