@@ -4,7 +4,7 @@ BIN := .venv/bin
 # A worker for each core, so the references (PyTorch, NumPy's BLAS) get one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all quick lint bench fuzz opinfo soak image pins check-images check-cluster check-kserve drivers deploy-tools
+.PHONY: demo test test-all quick lint bench fuzz opinfo zoo soak image pins check-images check-cluster check-kserve drivers deploy-tools
 
 demo: .venv/.product
 	$(BIN)/tensorwire demo
@@ -37,6 +37,10 @@ fuzz: .venv/.dev
 # Runs PyTorch's operator database through tensorwire.torch. To choose a part: OPINFO="--ops cdist --modes f32,grad".
 opinfo: .venv/.dev
 	$(BIN)/python -m tests.sdk.torch.opinfo $(OPINFO)
+
+# Runs many architectures, optimizers and libraries on the PyTorch device, and compares them with PyTorch on the CPU.
+zoo: .venv/.dev drivers
+	POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable $(PYTEST) tests/sdk/torch/device
 
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak

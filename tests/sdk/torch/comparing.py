@@ -31,7 +31,8 @@ def errors(ours, theirs):
 def assert_close(ours, theirs, tolerance=1e-5):
     found = errors(ours, theirs)
     assert found
-    assert not {path: value for path, value in found.items() if not value <= tolerance}
+    beyond = {path: value for path, value in found.items() if not value <= tolerance}
+    assert not beyond, beyond
 
 
 def called(function, inputs):

@@ -112,8 +112,8 @@ def test_draws_have_their_distributions_and_follow_the_seed(session):
 
 
 def test_every_missing_operator_is_listed_before_anything_is_uploaded(session, usage):
-    model = nn.Sequential(nn.Linear(2, 2), Function(lambda x: x.lgamma().lgamma() + x.cumprod(0) + x.sum().item()))
-    with pytest.raises(tw.Unimplemented, match=r"aten._local_scalar_dense, aten.cumprod, aten.lgamma \(2 times\)$"):
+    model = nn.Sequential(nn.Linear(2, 2), Function(lambda x: x.i0().i0() + x.nextafter(x) + x.sum().item()))
+    with pytest.raises(tw.Unimplemented, match=r"aten._local_scalar_dense, aten.i0 \(2 times\), aten.nextafter$"):
         twt.load(session, model, torch.ones(2))
     assert not usage(session.id)["tensors"]
 
@@ -144,8 +144,13 @@ class Remembering(nn.Module):
         (nn.Linear(3, 2, device="meta"), torch.ones(3), tw.InvalidArguments, "weight has no values"),
         (nn.Linear(3, 2), [1.0, 2.0, 3.0], tw.InvalidArguments, "needs at least one tensor"),
         (Function(lambda x: object()), torch.ones(2), tw.InvalidArguments, "outputs must be tensors"),
-        (nn.Sequential(nn.AvgPool2d(2, divisor_override=1)), torch.ones(1, 2, 2), tw.Unimplemented, "in model.0: with"),
-        (nn.MaxPool1d(2, return_indices=True), torch.ones(1, 2), tw.Unimplemented, "with_indices"),
+        (
+            nn.Sequential(nn.EmbeddingBag(2, 2, mode="max")),
+            torch.ones(1, 2).long(),
+            tw.Unimplemented,
+            "in model.0: with",
+        ),
+        (Function(lambda x: torch.native_dropout(x, 0.5, True)), torch.ones(2), tw.Unimplemented, "result 1 of"),
         (Remembering(), torch.ones(2), tw.Unimplemented, "reads model.state and then replaces it"),
         (Function(lambda x: setattr(x, "data", -x)), torch.ones(2), tw.Unimplemented, "assigns to a tensor's .data"),
         (torch.relu, torch.ones(2), tw.InvalidArguments, "must be a torch.nn.Module"),
@@ -182,7 +187,7 @@ def test_what_takes_long_shows_progress(monkeypatch, capsys, is_terminal):
 
 
 def test_the_page(capsys):
-    (source, printed), *_ = examples("pytorch.md", "python")
+    (source, printed), *_ = examples("pytorch-export.md", "python")
     exec(source, {})
     assert capsys.readouterr().out == printed
 

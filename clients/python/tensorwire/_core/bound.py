@@ -13,7 +13,7 @@ from tensorwire_engine.primitives.contract.operation import Operation
 
 from .._io.arrays import as_argument
 from .._io.chunks import pieces_of
-from .._requests.batch import Batch, Binding, Op, Prefetch, Reference, Slot, Upload
+from .._requests.batch import Batch, Binding, Label, Op, Prefetch, Reference, Slot, Upload
 from .._requests.queue import BoundOp
 from .scope import AnyTensor, Feed
 from .session import SessionCore
@@ -72,7 +72,7 @@ class BoundProgram:
         keep: bool = True,
         fetch: bool = False,
         borrow: bool = False,
-        label: str | None = None,
+        label: Label | None = None,
     ) -> Run:
         """Queues one call. Its outputs stay on the server with `keep`, and come back with the answer with `fetch`.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,6 +17,9 @@ from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER, MEDIA_TYPE, SEQUE
 
 from .._io.chunks import PIECE_BYTES, pieces_of
 from .._transport.effects import Call, Flight
+
+Label = str | Callable[[str], str]
+"""Names a batch in its failure, as "step 7" does. A function turns the server's message into the whole one."""
 
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -208,8 +211,8 @@ class Batch:
     tensor_bytes: int = 0
     work: int = 0
     launches: int = 0
-    label: str | None = None
-    """Such as "step 7". The failure of a batch that has one names it, and is kept until a caller has seen it."""
+    label: Label | None = None
+    """The failure of a batch that has one is kept until a caller has seen it."""
     sequence: int = 0
     call: Call | None = None
     """Set until its answer arrives. A retry must send exactly these bytes."""

@@ -21,7 +21,20 @@ from .._io.chunks import PIECE_BYTES, pieces_of
 from .._transport.drivers import Driver
 from .._transport.effects import Call, Steps
 from .._transport.retry import Endpoint
-from .batch import VALID, Batch, Binding, Op, Outcome, Prefetch, Reference, Slot, StreamState, Upload, checked_deadline
+from .batch import (
+    VALID,
+    Batch,
+    Binding,
+    Label,
+    Op,
+    Outcome,
+    Prefetch,
+    Reference,
+    Slot,
+    StreamState,
+    Upload,
+    checked_deadline,
+)
 from .limits import ENVELOPE_BYTES, TEMPORARY_JSON_BYTES, Limits, Load
 from .pins import Pins
 from .sender import Sender
@@ -155,7 +168,7 @@ class Queue:
                 slots[argument].define(desc, batch.computed, operation.workspace_key if argument == WORKSPACE else None)
         return batch
 
-    def call(self, call: BoundOp, label: str | None = None) -> tuple[Batch, list[Array]]:
+    def call(self, call: BoundOp, label: Label | None = None) -> tuple[Batch, list[Array]]:
         """Queues a bound call on the default stream. Gives its batch, and the list that receives what it fetches."""
         op, uploads, reads, updates, outputs, fetches, handles = call
         assert op.binding

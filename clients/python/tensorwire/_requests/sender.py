@@ -286,7 +286,10 @@ class Sender:
             return batch.failure
         if not (batch.failure or (batch.is_cancelled and isinstance(error, Cancelled))):
             self._unseen_failures.append(batch)
-        batch.failure = error._copy(detail=f"{batch.label} failed: {error.detail}")
+        label = batch.label
+        batch.failure = error._copy(
+            detail=label(error.detail) if callable(label) else f"{label} failed: {error.detail}"
+        )
         return batch.failure
 
     def _settle_failure(self, batch: Batch, error: TensorwireError) -> None:

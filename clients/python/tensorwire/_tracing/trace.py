@@ -112,7 +112,12 @@ class Trace(Scope):
             self._log = None
 
     def call(self, body: Callable[[], Any]) -> Any:
-        """Holds off the garbage collector meanwhile.
+        with self.active():
+            return body()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Ops go to this trace within the block, and the garbage collector is held off.
 
         It would take the trace's many objects for long-lived ones, and so run a full collection every few traces.
         With PyTorch loaded, that takes as long as ten of them.
@@ -120,7 +125,7 @@ class Trace(Scope):
         token, was_collecting = TRACE.set(self), gc.isenabled()
         gc.disable()
         try:
-            return body()
+            yield
         finally:
             TRACE.reset(token)
             if was_collecting:

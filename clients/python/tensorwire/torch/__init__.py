@@ -8,7 +8,8 @@ except ModuleNotFoundError as error:
     ) from error
 
 from ._buckets import pad_to_bucket
+from ._device import FallbackWarning, device, lightning_strategy
 from ._model import RemoteModel, load
 from ._trainer import Trainer
 
-__all__ = ["RemoteModel", "Trainer", "load", "pad_to_bucket"]
+__all__ = ["FallbackWarning", "RemoteModel", "Trainer", "device", "lightning_strategy", "load", "pad_to_bucket"]

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
 _NARROW = (torch.bfloat16, torch.float16)
-_ELIGIBLE = (torch.float32, *_NARROW)
+ELIGIBLE = (torch.float32, *_NARROW)
 
 # The lists are those of autocast on CUDA, under the names by which Python calls the operators. Norms and upsampling,
 # which CUDA widens, keep their input's dtype as under autocast on a CPU: the server computes them in f32 either way.
@@ -38,7 +38,7 @@ softplus special_expm1 special_log1p special_log_softmax special_logsumexp speci
 triplet_margin_loss"""
 _OF_ONE_DTYPE = """addcdiv addcmul atan2 bilinear cross dot embedding_bag grid_sample index_add index_copy index_put
 index_reduce lerp linalg_cross masked_scatter scatter scatter_add scatter_reduce setitem vdot"""
-_POLICIES = {
+POLICIES = {
     name: policy
     for policy, names in (("narrow", _PRODUCTS), ("f32", _IN_F32), ("promote", _OF_ONE_DTYPE))
     for name in names.split()
@@ -125,7 +125,7 @@ class Casts(TorchFunctionMode):
         name = spelled.removeprefix("__").rstrip("_")
         if name == "masked_fill" and len(args) == 3:
             args = *args[:2], _within_range(args[2], args[0].dtype)
-        if name not in _POLICIES or kwargs.get("out") is not None:
+        if name not in POLICIES or kwargs.get("out") is not None:
             return func(*args, **kwargs)
         is_in_place = name == "setitem" or spelled == f"{name}_"
         # An additive mask stays f32: in a narrower dtype, finfo(float32).min would become −∞.
@@ -133,11 +133,11 @@ class Casts(TorchFunctionMode):
 
         def is_operand(leaf: Any) -> bool:
             dtype = leaf.dtype if isinstance(leaf, torch.Tensor) else None
-            return dtype in _ELIGIBLE and not (leaf is mask and dtype is torch.float32)
+            return dtype in ELIGIBLE and not (leaf is mask and dtype is torch.float32)
 
         dtypes = {leaf.dtype for leaf in pytree.tree_leaves((args, kwargs)) if is_operand(leaf)}
-        target = args[0].dtype if is_in_place else self._target(_POLICIES[name], dtypes)
-        if target in _ELIGIBLE:
+        target = args[0].dtype if is_in_place else self._target(POLICIES[name], dtypes)
+        if target in ELIGIBLE:
             cast = cache(lambda tensor: _cast(tensor, target))  # operators test `query is key`
             args, kwargs = pytree.tree_map(lambda leaf: cast(leaf) if is_operand(leaf) else leaf, (args, kwargs))
         return func(*args, **kwargs)

@@ -13,11 +13,10 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
-from tensorwire_engine.programs import functions
 
 from .._tracing.trace import Trace
 from ._checkpointing import region_of
-from ._dtypes import stored_as
+from ._conforming import conformed, promoted_for, refuse_whole_numbers
 from ._repeats import Repeats
 from ._rules import ON_NUMBERS, RULES, is_assertion
 from ._values import Constant, Constants, Value
@@ -33,9 +32,6 @@ _OF_DIMS: dict[Any, Callable[..., Any]] = {
 """Operators that read no element of their first argument."""
 _UNSET = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
 _DRAWS = {aten.rand.default: aten.rand_like.default, aten.randn.default: aten.randn_like.default}
-_STORED_WIDER = (torch.int16, torch.uint16, torch.uint32)
-_PRODUCTS = {"addmm", "bmm", "convolution", "dot", "linear", "matmul", "mm", "mv"}
-_SMOOTH = {"_log_softmax", "_softmax", "elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "silu", "softplus"}
 
 
 class _Ruled(NamedTuple):
@@ -128,7 +124,7 @@ class Lowering:
                 else:
                     dims = map_arg(_arguments(node), operand)[0]
                     like = lift(torch.zeros((), dtype=node.meta["val"].dtype).expand(dims))
-                    values[node] = _conformed(RULES[_DRAWS[node.target]](like, None), node.meta["val"])
+                    values[node] = conformed(RULES[_DRAWS[node.target]](like, None), node.meta["val"])
             except (Unimplemented, InvalidArguments) as error:
                 raise type(error)(f"{_named(node)}{_place(node)}: {error.detail}") from None
         trace._builder.region = 0
@@ -145,21 +141,13 @@ def _ancestors(graph: Graph, nodes: set[Node]) -> set[Node]:
 def _applied(node: Node, args: Sequence[Any]) -> Any:
     """The result of the node's rule."""
     expected = node.meta.get("val")
-    if getattr(expected, "dtype", None) is torch.float64 and torch.Tag.pointwise in node.target.tags:  # type: ignore[union-attr]
-        # Where float64 is the default dtype, integers give it, and must not pass through f32 on the way.
-        args = [functions.convert(own, stored_as(torch.float64)) if isinstance(own, Value) else own for own in args]
-    return _conformed(RULES[node.target](*args), expected)
+    return conformed(RULES[node.target](*promoted_for(node.target, args, getattr(expected, "dtype", None))), expected)
 
 
 def _refuse_whole_numbers(node: Node) -> None:
-    """Eager PyTorch raises on these operators with integer inputs, but an export accepts them."""
-    name = _named(node).removeprefix("aten.")
-    operands = (own.meta["val"] for own in node.all_input_nodes if _has_tensors(own))
-    needs_floats = name in _SMOOTH or (name in _PRODUCTS and any(own.is_floating_point() for own in operands))
-    if name in _PRODUCTS and node.meta["val"].dtype is torch.bool:
-        raise InvalidArguments(f"aten.{name}{_place(node)} needs numbers, got torch.bool")
-    if needs_floats and not node.meta["val"].is_floating_point():
-        raise InvalidArguments(f"aten.{name}{_place(node)} needs floating inputs, got {node.meta['val'].dtype}")
+    if isinstance(result := node.meta.get("val"), torch.Tensor):
+        operands = (own.meta["val"].dtype for own in node.all_input_nodes if _has_tensors(own))
+        refuse_whole_numbers(node.target, operands, result.dtype, _place(node))
 
 
 def _can_fold(node: Node) -> bool:
@@ -191,25 +179,6 @@ def _fold(node: Node, values: Mapping[Node, Any]) -> Any:
 def _arguments(node: Node) -> list[Any]:
     rest = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
     return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
-
-
-def _conformed(result: Any, expected: Any) -> Any:
-    """Converts a rule's results to the dtypes that PyTorch gives."""
-    if isinstance(result, tuple | list):
-        return [_conformed(*pair) for pair in zip(result, expected, strict=True)]
-    if result is None:
-        return None
-    dtype = stored_as(expected.dtype)
-    if result.dtype.is_floating and not dtype.is_floating:
-        raise Unimplemented(f"of {expected.dtype}: it is computed only in floating point")
-    result = functions.wrapped(result, dtype)
-    if expected.dtype is torch.uint64:
-        functions.require(functions.greater_equal(result, 0), "a uint64 of 2^63 or more does not fit s64")
-    elif expected.dtype in _STORED_WIDER:
-        bounds = torch.iinfo(expected.dtype)
-        above_lowest = functions.remainder(functions.subtract(result, bounds.min), bounds.max - bounds.min + 1)
-        result = functions.add(above_lowest, bounds.min)
-    return result
 
 
 def _has_tensors(node: Node) -> bool:

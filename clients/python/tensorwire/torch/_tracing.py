@@ -34,7 +34,7 @@ def _(cell: str, steps: torch.Tensor, states: list[torch.Tensor], weights: list[
     return [steps.new_empty(steps.shape[0], batch, directions * width), *map(torch.empty_like, states)]
 
 
-def _layers(
+def recurrent_layers(
     cell: str,
     steps: torch.Tensor,
     first: torch.Tensor | Sequence[torch.Tensor],
@@ -92,7 +92,7 @@ class ExportMode(TorchFunctionMode):
             args[0].diagonal().fill_(args[1])
             return args[0]
         if func in _CELLS and not isinstance(args[3], Sequence):  # else the input is a packed sequence
-            return _layers(_CELLS[func], *args)
+            return recurrent_layers(_CELLS[func], *args)
         return func(*args, **kwargs)
 
     def _detached(self, tensor: torch.Tensor) -> torch.Tensor:

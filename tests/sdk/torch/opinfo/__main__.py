@@ -19,6 +19,7 @@ import torch
 from torch._export import utils as export_utils
 
 import tensorwire as tw
+from tensorwire.torch._device.registration import register
 
 from . import STARTED
 from .samples import MODES, OPERATORS, applies
@@ -29,6 +30,7 @@ _FAULTS = ("wrong", "crashed")
 
 def _options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--route", choices=["device", "export"], default="device", help="twt.device or twt.load")
     parser.add_argument("--engine", default="cpu")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--ops", default=".*", help="a regular expression that matches the whole name")
@@ -111,16 +113,22 @@ def _faults(results):
 def _refusals(results):
     by_reason = defaultdict(lambda: defaultdict(list))
     for (name, mode), verdicts in sorted(results.items()):
-        for reason in {re.sub(r"\[.*?\]|-?\b\d+\b", "_", own.detail) for own in verdicts if own.kind == "refused"}:
+        reasons = (f"{own.kind}: {own.detail}" for own in verdicts if own.kind in ("refused", "local"))
+        for reason in {re.sub(r"\[.*?\]|-?\b\d+\b", "_", own) for own in reasons}:
             by_reason[reason][name].append(mode)
     for reason, modes in sorted(by_reason.items()):
-        yield f"refused: {reason}: " + " ".join(f"{name}({','.join(own)})" for name, own in list(modes.items())[:8])
+        yield f"{reason}: " + " ".join(f"{name}({','.join(own)})" for name, own in list(modes.items())[:8])
 
 
 def _totals(results, tasks):
     for mode in MODES:
         if counts := Counter(own.kind for task, verdicts in results.items() if task[1] == mode for own in verdicts):
-            yield f"{mode}: " + ", ".join(f"{counts[kind]} {kind}" for kind in ("right", "refused", *_FAULTS))
+            yield f"{mode}: " + ", ".join(f"{counts[kind]} {kind}" for kind in ("right", "local", "refused", *_FAULTS))
+    kinds = defaultdict(set)
+    for (name, mode), verdicts in results.items():
+        kinds[name].update(own.kind for own in verdicts if mode != "errors")
+    served = sum(own == {"right"} for own in kinds.values())
+    yield f"the server computes every sample of {served} operators, of {len(kinds)}"
     yield f"PyTorch {torch.__version__}: ran {len(results)} of {len(tasks)} pairs of an operator and a mode"
 
 
@@ -138,6 +146,8 @@ def main():
     export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
     export_utils._is_preservable_cia_op = functools.cache(export_utils._is_preservable_cia_op)
     torch.export.export(torch.nn.ReLU(), (torch.zeros(1),)).run_decompositions()  # the workers inherit its imports
+    if options.route == "device":
+        register()
     gc.freeze()  # or each full collection walks all of PyTorch's objects
     results, reported = {}, 0
 

@@ -1,25 +1,27 @@
 """Runs samples through `tensorwire.torch`, and compares the results with PyTorch's.
 
 A sample is `right`; `refused`, with one of tensorwire's errors; `wrong`, which includes a result where PyTorch raises;
-or `crashed`, with any other exception.
+or `crashed`, with any other exception. On the device it may also be `local`: right, but computed by the client's CPU.
 """
 
 import re
 import traceback
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tensorwire as tw
 import tensorwire.torch as twt
+from tensorwire.torch._device.on_client import WARNED
 
 from .samples import OPERATORS, Sample, is_elementwise, samples_of
 
 _TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 _IN_ONE_EXPORT = 32
 _UNINITIALIZED = re.compile(r"(new_)?empty.*|resize_(as_)?")
-_ORDER_OF_TIES_IS_OPEN = ("topk", "sort", "argsort", "msort")
+_ORDER_OF_TIES_IS_OPEN = ("topk", "sort", "argsort", "msort", "kthvalue")
 _NAN_BY_ACCIDENT = re.compile(
     r"nn.functional.(gelu|silu|mish|hardswish|conv.d|(group|instance)_norm|scaled_dot.*|interpolate|upsample.*)"
     r"|(std|var)_mean|masked.prod|xlogy|special.xlog1py"
@@ -84,7 +86,9 @@ class _Loss(_Batch):
         shifted = [own - next(shifts) if own.is_floating_point() else own for own in tensors]
         results = tree_leaves(sample.with_tensors(shifted).call(self.operator))
         results = [own for own in results if isinstance(own, torch.Tensor) and own.is_floating_point()]
-        return sum((own * (torch.arange(own.numel()) * 5 % 7 - 2.5).view(own.shape)).sum() for own in results)
+        return sum(
+            (own * (torch.arange(own.numel()) * 5 % 7 - 2.5).view(own.shape).to(own.device)).sum() for own in results
+        )
 
 
 def check(session, name, mode, options):
@@ -96,7 +100,10 @@ def check(session, name, mode, options):
     batches = [valid[start : start + _IN_ONE_EXPORT] for start in range(0, len(valid), _IN_ONE_EXPORT)]
     verdicts = []
     for batch in batches + [[case] for case in failing]:
-        verdicts += _verdicts(session, operator, mode, batch, options.symbolic)
+        if options.route == "device":
+            verdicts += _verdicts_on_device(twt.device(session), operator, mode, batch)
+        else:
+            verdicts += _verdicts(session, operator, mode, batch, options.symbolic)
     return verdicts
 
 
@@ -110,13 +117,43 @@ def _case(operator, mode, sample):
 
 def _local(operator, mode, sample):
     try:
-        model = (_Loss if mode == "grad" else _Batch)(operator, [sample])
-        if mode != "grad":
-            return model(*model.inputs)[0]
-        model(*model.inputs).backward()
-        return [torch.zeros_like(own) if own.grad is None else -own.grad.to_dense() for own in model.parameters()]
+        return _eager(operator, mode, sample, "cpu")
     except Exception as error:
         return error
+
+
+def _eager(operator, mode, sample, device):
+    leaves = [device if isinstance(own, str | torch.device) and str(own) == "cpu" else own for own in sample.leaves]
+    model = (_Loss if mode == "grad" else _Batch)(operator, [sample._replace(leaves=leaves)]).to(device)
+    if mode != "grad":
+        return model(*model.inputs)[0]
+    model(*model.inputs).backward()
+    return [torch.zeros_like(own) if own.grad is None else -own.grad.to_dense() for own in model.parameters()]
+
+
+def _verdicts_on_device(device, operator, mode, cases):
+    """Records all the samples before it reads a result, so that they are one program."""
+    recorded, fallbacks = [], []
+    try:
+        for case in cases:
+            WARNED.clear()
+            recorded.append(_eager(operator, mode, case.sample, device))
+            fallbacks.append(" ".join(sorted(WARNED)))
+        results = tree_map_only(torch.Tensor, torch.Tensor.cpu, recorded)
+        torch.tensorwire.synchronize()
+    except Exception as error:
+        recorded.clear()
+        with suppress(tw.TensorwireError):
+            torch.tensorwire.synchronize()
+        if len(cases) > 1:
+            return [own for case in cases for own in _verdicts_on_device(device, operator, mode, [case])]
+        failure = _failure(error)._replace(sample=str(cases[0].sample))
+        both_raise = isinstance(cases[0].expected, Exception) and getattr(error, "code", None) != "internal_error"
+        is_as_on_cuda = "to be on cpu" in str(error)
+        return [failure._replace(kind="right" if both_raise else "refused" if is_as_on_cuda else failure.kind)]
+    verdicts = [_compared(operator, mode, case, own) for case, own in zip(cases, results, strict=True)]
+    pairs = zip(verdicts, fallbacks, strict=True)
+    return [Verdict("local", own.sample, names) if names and own.kind == "right" else own for own, names in pairs]
 
 
 def _remote(session, operator, mode, samples, symbolic):
@@ -191,6 +228,9 @@ def _difference(operator, mode, sample, ours, theirs, exact, only_shape):
         return f"{getattr(ours, 'dtype', ours)} {getattr(ours, 'shape', '')}, not {theirs.dtype} {theirs.shape}"
     if only_shape or not theirs.numel():
         return ""
+    if theirs.is_complex():
+        parts = (torch.view_as_real(own.resolve_conj()) if own.is_complex() else own for own in (ours, theirs, exact))
+        ours, theirs, exact = parts
     references = [theirs, exact.to(theirs.dtype)] if exact.shape == theirs.shape else [theirs]
     if theirs.is_floating_point():
         tolerance = _TOLERANCES[theirs.dtype]

@@ -34,7 +34,32 @@ def _linspace(*args: Any, dtype: torch.dtype | None = None, **options: Any) -> A
     return NotImplemented if dtype and not dtype.is_floating_point else _spread_evenly(*args, dtype=dtype, **options)
 
 
+def _grouped_mm(
+    rows: torch.Tensor, weights: torch.Tensor, ends: Any = None, bias: Any = None, dtype: Any = None
+) -> Any:
+    """Multiplies each group of rows by its own matrix, as a mixture of experts does.
+
+    Each group is padded to whole blocks of rows. There are at most twice as many blocks as groups, so the shapes do not
+    depend on how the rows are divided, and the arithmetic at most doubles.
+    """
+    is_by_rows = ends is not None and (rows.ndim, weights.ndim) == (2, 3) and ends.shape == weights.shape[:1]
+    if not (is_by_rows and rows.numel() and weights.numel() and bias is None and dtype in (None, rows.dtype)):
+        return NotImplemented
+    count, groups, ends = rows.shape[0], weights.shape[0], ends.long()
+    height, starts = (count + groups - 1) // groups, torch.nn.functional.pad(ends[:-1], (1, 0))
+    blocks = (ends - starts + height - 1) // height
+    block_ends, places = blocks.cumsum(0), torch.arange(count, device=rows.device)
+    owners = torch.searchsorted(block_ends, torch.arange(2 * groups, device=rows.device), right=True)
+    own_groups = torch.searchsorted(ends, places, right=True)
+    shifts = ((block_ends - blocks) * height - starts)[own_groups.clamp(max=groups - 1)]
+    slots = (places + shifts).where(own_groups < groups, 2 * groups * height)  # rows in no group go to a spare slot
+    padded = rows.new_zeros(2 * groups * height + 1, rows.shape[1]).index_copy(0, slots, rows)
+    products = padded[:-1].view(2 * groups, height, -1) @ weights.index_select(0, owners.clamp(max=groups - 1))
+    return torch.nn.functional.pad(products.flatten(0, 1), (0, 0, 0, 1)).index_select(0, slots)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten._grouped_mm.default: _grouped_mm,
     _GRID_SAMPLER: _grid_sampler,
     _LINSPACE.default: _kept_whole,
     torch.ops.aten.logspace.default: _kept_whole,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tensorwire_engine.core.dtypes import INTEGERS, DType, accumulator
-from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
+from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.programs import functions as F
 
 from .._dtypes import stored_as
@@ -19,17 +19,15 @@ from .._values import Value
 from .table import rule, rules
 
 
-def scaled(x: Any, factor: float) -> Any:
-    return x if factor == 1 else x * factor if isinstance(x, F.Scalar) else F.multiply(x, factor)
+def scaled(x: Any, factor: Any) -> Any:
+    """Either may be a number."""
+    if isinstance(x, F.Scalar) and isinstance(factor, F.Scalar):
+        return x if factor == 1 else x * factor
+    return x if factor == 1 else F.multiply(x, factor)
 
 
-def _on_masks(function: Callable[..., Value]) -> Callable[..., Value]:
-    def checked(*values: Value) -> Value:
-        if F.result_type(*values) is not DType.BOOL:
-            raise Unimplemented("of whole numbers: only masks are supported")
-        return function(*values)
-
-    return checked
+def _on_bits(of_masks: Callable[..., Value], of_integers: Callable[..., Value]) -> Callable[..., Value]:
+    return _promoting(lambda a, b: (of_masks if F.result_type(a, b) is DType.BOOL else of_integers)(a, b))
 
 
 def _promoting(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -60,8 +58,9 @@ def _with_alpha(function: Callable[..., Value]) -> Callable[..., Value]:
     return combined
 
 
-_SAME_NAME = """abs ceil cos cosh erf exp expm1 floor gelu hardsigmoid hardswish leaky_relu log log1p logical_and
-logical_not logical_or logical_xor mish prelu relu round rsqrt sigmoid sign silu sin sinh sqrt tan tanh trunc"""
+_SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil cos cosh digamma erf erfc exp expm1 floor
+gelu hardsigmoid hardswish leaky_relu lgamma log log1p logical_and logical_not logical_or logical_xor mish prelu relu
+round rsqrt sigmoid sign silu sin sinh sqrt tan tanh trunc"""
 
 rules({name: getattr(F, name) for name in _SAME_NAME.split()})
 rules(
@@ -82,10 +81,17 @@ rules(
         "le.Tensor le.Scalar": _promoting(F.less_equal),
         "gt.Tensor gt.Scalar": _promoting(F.greater),
         "ge.Tensor ge.Scalar": _promoting(F.greater_equal),
-        "bitwise_and.Tensor": _on_masks(F.logical_and),
-        "bitwise_or.Tensor bitwise_or.Scalar": _on_masks(F.logical_or),
-        "bitwise_xor.Tensor bitwise_xor.Scalar": _on_masks(F.logical_xor),
-        "bitwise_not": _on_masks(F.logical_not),
+        "bitwise_and.Tensor bitwise_and.Scalar": _on_bits(F.logical_and, F.bitwise_and),
+        "bitwise_or.Tensor bitwise_or.Scalar": _on_bits(F.logical_or, F.bitwise_or),
+        "bitwise_xor.Tensor bitwise_xor.Scalar": _on_bits(F.logical_xor, F.bitwise_xor),
+        "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar": _promoting(
+            F.shift_left
+        ),
+        "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": _promoting(
+            F.shift_right
+        ),
+        "fmax": _promoting(lambda a, b: F.where(F.logical_or(F.greater_equal(a, b), F.not_equal(b, b)), a, b)),
+        "fmin": _promoting(lambda a, b: F.where(F.logical_or(F.less_equal(a, b), F.not_equal(b, b)), a, b)),
         "where.self": F.where,
         "neg": F.negative,
     }
@@ -96,6 +102,10 @@ rules(
         "log2": lambda x: F.logarithm(x, 2.0),
         "log10": lambda x: F.logarithm(x, 10.0),
         "exp2": lambda x: F.power(2.0, x),
+        "signbit": lambda x: F.logical_or(F.less(x, 0), F.less(F.divide(1, x), 0)),
+        "angle": lambda x: F.where(
+            F.not_equal(x, x), math.nan, F.multiply(F.convert(F.less(x, 0), F.widened(x).dtype), math.pi)
+        ),
         "isnan": lambda x: F.not_equal(x, x),
         "isinf": lambda x: F.equal(F.abs(F.as_floating(x)), math.inf),
         "log_sigmoid_forward": lambda x: (F.eltwise("soft_relu", x, -1.0), None),
@@ -216,12 +226,34 @@ def _sinc(x: Value) -> Value:
     return F.where(is_small, series, F.divide(F.sin(away), away))
 
 
-@rule("bitwise_and.Scalar")
-def _bitwise_and(x: Value, mask: int) -> Value:
-    """A mask of the lowest bits is a remainder."""
-    if x.dtype is not DType.BOOL and isinstance(mask, int) and 0 <= mask < 2**62 and not mask & (mask + 1):
-        return F.remainder(x, mask + 1)
-    return _on_masks(F.logical_and)(x, mask)
+@rule("hypot")
+def _hypot(a: Value, b: Value) -> Value:
+    """Scaled by the longer side, so that no square overflows."""
+    a, b = (F.convert(own, accumulator(F.result_type(a, b))) for own in (a, b))
+    longer = F.detach(F.maximum(F.abs(a), F.abs(b)))
+    unit = F.where(F.greater(longer, 0), longer, 1)
+    length = F.multiply(F.sqrt(F.add(F.square(F.divide(a, unit)), F.square(F.divide(b, unit)))), unit)
+    return F.where(F.logical_or(F.equal(F.abs(a), math.inf), F.equal(F.abs(b), math.inf)), math.inf, length)
+
+
+@rule("erfinv")
+def _erfinv(y: Value) -> Value:
+    """Winitzki's approximation, refined by Newton's method. The last step alone carries the gradient."""
+    y = F.widened(y)
+    is_inside = F.less(F.abs(y), 1)
+    sign = F.where(F.less(y, 0), -1, 1)
+    size = F.where(is_inside, F.multiply(y, sign), 0)
+    fixed = F.detach(size)
+    logarithm = F.add(F.log1p(fixed), F.log1p(F.negative(fixed)))
+    middle = F.add(F.multiply(logarithm, 0.5), 2 / (math.pi * 0.147))
+    x = F.sqrt(F.abs(F.subtract(F.sqrt(F.subtract(F.square(middle), F.divide(logarithm, 0.147))), middle)))
+    for target in (fixed, fixed, fixed, size):
+        error = F.where(F.less(fixed, 0.5), F.subtract(F.erf(x), target), F.subtract(F.subtract(1, target), F.erfc(x)))
+        x = F.subtract(x, F.multiply(error, F.multiply(F.exp(F.square(x)), math.sqrt(math.pi) / 2)))
+    beyond = F.add(
+        F.where(F.equal(F.abs(y), 1), math.inf, math.nan), steep_zero(F.multiply(y, sign), F.equal(F.abs(y), 1))
+    )
+    return F.multiply(F.where(is_inside, x, beyond), sign)
 
 
 @rule("softplus")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tensorwire_engine.core.dtypes import DType
-from tensorwire_engine.core.errors import InvalidArguments
+from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from tensorwire_engine.programs import functions as F
 
 from .._dtypes import stored_as
@@ -21,7 +21,7 @@ _MANTISSA_BITS = {DType.BF16: 7, DType.F16: 10}
 rules(
     {
         "native_dropout": lambda x, p, train: (F.dropout(x, p, training=train is not False), None),
-        "bernoulli.p": lambda x, p, _: _coins(x, x.dims, p),
+        "bernoulli.p": lambda x, p, _: coins(x, x.dims, p),
         "exponential": lambda x, rate, _: F.divide(F.log(_uniform(x)), -rate),
         "randn_like": lambda x, *_: _normal(x),
         "normal_functional": lambda x, mean, deviation, _: F.add(scaled(_normal(x), deviation), mean),
@@ -47,14 +47,25 @@ def _bernoulli(p: Value, _: object) -> Value:
     return F.less(_uniform(p), p)
 
 
-def _coins(beside: Value, dims: tuple[int, ...], probability: float) -> Value:
+def whole_numbers(like: Value, low: int, high: int | None) -> Value:
+    """From `low` up to but not including `high`. With 24 spare bits, the remainder favours no number measurably."""
+    bits = (high - low).bit_length() + 24 if high is not None and high > low else math.inf
+    holds = not like.dtype.is_floating or max(abs(low), abs(high or 0)) <= 2 ** _MANTISSA_BITS.get(like.dtype, 23)
+    if bits > 62 or high is None or not holds:
+        raise Unimplemented("over this range")
+    F.full_like(like, high - 1, ()), F.full_like(like, low, ())  # raise if the dtype cannot hold them
+    digits = F.multiply(coins(like, (*like.dims, int(bits)), 0.5), like.constant(1 << np.arange(int(bits)), DType.S64))
+    return F.add(F.remainder(F.sum(digits, -1), high - low), low)
+
+
+def coins(beside: Value, dims: tuple[int, ...], probability: float) -> Value:
     return F.not_equal(F.dropout(F.full_like(beside, 1, dims, DType.F32), 1 - probability), 0)
 
 
 def _uniform(like: Value, rounded_to: DType = DType.F32) -> Value:
     """f32 numbers that lie strictly between 0 and 1, also after they are rounded. Each bit is one coin."""
     bits = _MANTISSA_BITS.get(rounded_to, 23)
-    digits = F.multiply(_coins(like, (*like.dims, bits), 0.5), like.constant(0.5 ** np.arange(1, bits + 1), DType.F32))
+    digits = F.multiply(coins(like, (*like.dims, bits), 0.5), like.constant(0.5 ** np.arange(1, bits + 1), DType.F32))
     return F.add(F.sum(digits, -1), 0.5 ** (bits + 1))
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorwire_engine.core.dtypes import DType
-from tensorwire_engine.core.errors import Unimplemented
+from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from tensorwire_engine.primitives import Iota, Scatter
 from tensorwire_engine.programs import functions as F
 
@@ -18,6 +19,10 @@ from .elementwise import scaled
 from .table import rule, rules
 
 _MEAN, _MAX = 1, 2
+_COMBINATIONS: dict[str, Any] = {
+    "overwrite": "overwrite", "add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul",
+    "amax": "max", "amin": "min",
+}  # fmt: skip
 
 rules(
     {
@@ -85,6 +90,7 @@ def _embedding_bag(weight: Value, indices: Value, offsets: Value, *options: Any)
 
 @rule("masked_scatter")
 def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    x = F.broadcast_to(x, F.broadcast_dims(x.dims, mask.dims))
     chosen = F.flatten(F.broadcast_to(mask, x.dims))
     if not math.prod(source.dims):
         F.require(F.logical_not(chosen), "masked_scatter has fewer elements in its source than its mask selects")
@@ -142,24 +148,21 @@ def _unfold(x: Value, axis: int, size: int, step: int) -> Value:
     return F.transpose(F.gather(x, x.constant(windows), axis), [*order, axis + 1])
 
 
-@rule("scatter.src")
-def _scatter(x: Value, axis: int, indices: Value, source: Value, combine: Any = "overwrite") -> Value:
+@rule("scatter.src scatter.reduce")
+def _scatter(x: Value, axis: int, indices: Value, source: Value, how: str = "overwrite", keeps: bool = True) -> Value:
     if 0 in indices.dims:
         return x
     rows, indices, source = (F.with_rank(own, 1) for own in (x, indices, source))
     updates = F.sliced(source, [slice(size) for size in indices.dims])
-    descriptor = Scatter(algorithm="elements", axis=axis, combine=combine, wrap_negative=False, gradient_to_all=True)
-    return F.reshape(F.scattered(descriptor, rows, updates, indices=indices), x.dims)
+    return F.reshape(_combined(rows, indices, updates, "elements", axis, how, keeps), x.dims)
 
 
-@rule("scatter.value")
-def _scatter_value(x: Value, axis: int, indices: Value, value: float) -> Value:
-    return _scatter(x, axis, indices, F.full_like(x, value, indices.dims))
+@rule("scatter.value scatter.value_reduce")
+def _scatter_value(x: Value, axis: int, indices: Value, value: float, how: str = "overwrite") -> Value:
+    return _scatter(x, axis, indices, F.full_like(x, value, indices.dims), how)
 
 
-@rule("scatter_add")
-def _scatter_add(x: Value, axis: int, indices: Value, source: Value) -> Value:
-    return _scatter(x, axis, indices, source, "add")
+rules({"scatter_add": partial(_scatter, how="add"), "scatter_reduce.two": _scatter})
 
 
 @rule("one_hot")
@@ -169,10 +172,26 @@ def _one_hot(indices: Value, classes: int) -> Value:
     return F.one_hot(indices, classes)
 
 
-def _put_slices(x: Value, axis: int, indices: Value, source: Value, combine: Any) -> Value:
+def _put_slices(x: Value, axis: int, indices: Value, source: Value, how: str, keeps: bool = True) -> Value:
     rows, source = F.with_rank(x, 1), F.with_rank(source, 1)
-    descriptor = Scatter(axis=axis, combine=combine, wrap_negative=False, gradient_to_all=True)
-    return F.reshape(F.scattered(descriptor, rows, source, indices=F.flatten(indices)), x.dims)
+    return F.reshape(_combined(rows, F.flatten(indices), source, "slices", axis, how, keeps), x.dims)
+
+
+rule("index_reduce")(_put_slices)
+
+
+def _combined(x: Value, indices: Value, updates: Value, algorithm: Any, axis: int, how: str, keeps: bool) -> Value:
+    """`keeps` is PyTorch's `include_self`."""
+    if how not in _COMBINATIONS:
+        raise InvalidArguments(f"has no reduction {how!r}")
+    fields: dict[str, Any] = {
+        "combine": _COMBINATIONS[how],
+        "include_src": keeps,
+        "wrap_negative": False,
+        "gradient_to_all": True,
+    }
+    descriptor = Scatter(algorithm=algorithm, axis=axis, **fields)
+    return (F.scatter_mean if how == "mean" else F.scattered)(descriptor, x, updates, indices=indices)
 
 
 def _positions(x: Value) -> Value:
@@ -191,6 +210,8 @@ def _before(x: Value, axis: int) -> list[slice]:
 
 
 def _key(indices: Sequence[Value | None]) -> tuple[Any, ...]:
+    if any(index and index.dtype is DType.U8 for index in indices):
+        raise Unimplemented("with a mask of uint8")
     return tuple(slice(None) if index is None else index for index in indices)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorwire_engine.core.dtypes import accumulator
-from tensorwire_engine.core.errors import Unimplemented
+from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.programs import functions as F
 
 from .._dtypes import TORCH_DTYPES
@@ -45,38 +46,54 @@ def _max_pool(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, c
     return F.max_pool(x, _each(kernel), _each(stride), _each(padding), dilation=_each(dilation), ceil_mode=ceil_mode)
 
 
+def _max_pool_with_indices(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[Value]:
+    indices = F.max_pool_indices(
+        x, _each(kernel), _each(stride), _each(padding), dilation=_each(dilation), ceil_mode=ceil
+    )
+    return [_max_pool(x, kernel, stride, padding, dilation, ceil), indices]
+
+
 def _avg_pool(x: Value, kernel: Any, stride: Any, padding: Any, ceil: bool, counts: bool, divisor: Any = None) -> Value:
-    if divisor is not None:
-        raise Unimplemented("with divisor_override")
-    return F.avg_pool(x, _each(kernel), _each(stride), _each(padding), ceil_mode=ceil, count_include_pad=counts)
+    if divisor is None:
+        return F.avg_pool(x, _each(kernel), _each(stride), _each(padding), ceil_mode=ceil, count_include_pad=counts)
+    if not divisor:
+        raise InvalidArguments("needs a divisor other than 0")
+    rank, means = len(x.dims) - 2, _avg_pool(F.widened(x), kernel, stride, padding, ceil, False)
+    geometry = (
+        own if len(own) == rank else own * rank for own in (list(kernel), list(stride or kernel), list(padding))
+    )
+    for axis, (taps, step, before) in enumerate(zip(*geometry, strict=True), start=2):
+        starts = np.arange(means.dims[axis]) * step - before
+        sizes = np.minimum(starts + taps, x.dims[axis]) - np.maximum(starts, 0)
+        means = F.multiply(means, x.constant(np.reshape(sizes, [-1] + [1] * (rank + 1 - axis))))
+    return F.divide(means, divisor)
 
 
-def _adaptive_max_pool(x: Value, sizes: Sequence[int]) -> Value:
-    pairs = list(zip(x.dims[2:], sizes, strict=True))
-    if not any(old % new for old, new in pairs):
-        return F.max_pool(x, [old // new for old, new in pairs])
-    for axis, (old, new) in reversed(list(enumerate(pairs, start=2))):
-        runs = [F.slice_axis(x, axis, place * old // new, math.ceil((place + 1) * old / new)) for place in range(new)]
-        x = F.concat([F.take_along_axis(run, F.argmax(run, axis, keepdims=True), axis) for run in runs], axis)
-    return x
+def _adaptive_max_pool(x: Value, sizes: Sequence[int]) -> list[Value]:
+    indices, pairs = F.adaptive_max_pool_indices(x, sizes), list(zip(x.dims[2:], sizes, strict=True))
+    if all(new and not old % new for old, new in pairs):
+        return [F.max_pool(x, [old // new for old, new in pairs]), indices]
+    return [F.reshape(F.take_along_axis(F.flatten(x, 2), F.flatten(indices, 2)), indices.dims), indices]
 
 
-def _batched(pool: Callable[..., Value], rank: int, with_indices: bool = False) -> Callable[..., Any]:
+def _batched(pool: Callable[..., Any], rank: int) -> Callable[..., Any]:
     """PyTorch also pools one sample that has no batch axis."""
 
     def batched(x: Value, *options: Any) -> Any:
         pooled = pool(F.with_rank(x, rank + 2), *options)
-        pooled = F.reshape(pooled, pooled.dims[-len(x.dims) :])
-        return (pooled, None) if with_indices else pooled
+        if isinstance(pooled, list):
+            return [F.reshape(own, own.dims[-len(x.dims) :]) for own in pooled]
+        return F.reshape(pooled, pooled.dims[-len(x.dims) :])
 
     return batched
 
 
 for _rank in (1, 2, 3):
     rule(f"max_pool{_rank}d")(_batched(_max_pool, _rank))
+    rule(f"max_pool{_rank}d_with_indices")(_batched(_max_pool_with_indices, _rank))
     rule(f"avg_pool{_rank}d")(_batched(_avg_pool, _rank))
     rule(f"adaptive_avg_pool{_rank}d")(_batched(F.adaptive_avg_pool, _rank))
-    rule(f"adaptive_max_pool{_rank}d")(_batched(_adaptive_max_pool, _rank, with_indices=True))
+    rule(f"adaptive_max_pool{_rank}d")(_batched(_adaptive_max_pool, _rank))
 
 
 def _interpolation(name: str, mode: str) -> None:

@@ -1,0 +1,189 @@
+"""Layers that PyTorch would split into many operators. Each is recorded whole, and the server derives its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
+
+from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
+from tensorwire_engine.programs import functions as F
+
+from .._autocast import ELIGIBLE
+from .._dtypes import stored_as
+from .._pullback import Pullback
+from .._values import Value
+from .arguments import Call, call_by_schema, filled
+from .graph import Gradient, Numbers
+from .kernels import Application, Ruled, layouts_of, rehearsal, results_on_meta
+from .memory import LOCK, Layout, layout, layout_of
+from .randomness import GENERATOR
+from .tape import RECORDER
+
+_MOST_KERNELS = 2**12
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NARROWED = {"linear": 2, "conv1d": 2, "conv2d": 2, "conv3d": 2, "scaled_dot_product_attention": 3}
+"""How many leading operands autocast narrows. A bias or a mask stays as it is, since the server adds it in f32."""
+
+
+class _LayerKernel(Ruled):
+    def __init__(self, application: Application, operands: Sequence[Layout], narrow: torch.dtype | None) -> None:
+        super().__init__(str(application.operator), [application], operands, [])
+        self._application, self._narrow = application, narrow
+        self._gradients: dict[object, _LayerGradient | None] = {}
+
+    def gradient(self, wrt: tuple[int, ...], of: tuple[int, ...], given: tuple[Layout, ...]) -> _LayerGradient | None:
+        """None if the server cannot derive it."""
+        if (key := (wrt, of, given)) not in self._gradients:
+            gradient = _LayerGradient(self, wrt, of, given)
+            try:
+                with rehearsal(self.operands, []) as (values, numbers):
+                    gradient.write_forward(values, numbers, is_checked=True)
+                self._gradients[key] = gradient
+            except (Unimplemented, InvalidArguments):
+                self._gradients[key] = None
+        return self._gradients[key]
+
+    def split_up(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Runs the layer as PyTorch's own operators, which autograd can differentiate any number of times."""
+        if self.seed_count:
+            raise Unimplemented(f"{self.name} with dropout has no gradient of this kind")
+        operator, narrow = self._application.operator, self._narrow
+        tensors = [own.clone() if place in self.written else own for place, own in enumerate(tensors)]
+        tensors = [own.to(narrow) if narrow and own.dtype in ELIGIBLE else own for own in tensors]
+        arguments = filled(self._application.arguments, lambda own: tensors[own.position], lambda own: own)
+        with torch._C._DisableAutocast():
+            return tree_leaves(call_by_schema(partial(_split_up, operator), operator._schema, arguments))
+
+
+class _LayerGradient(Gradient):
+    def __init__(self, forward: Ruled, wrt: Sequence[int], of: Sequence[int], given: Sequence[Layout]) -> None:
+        super().__init__(forward, given, [forward.operands[place].dense for place in wrt])
+        self._wrt, self._of = wrt, of
+
+    def write_forward(self, operands: list[Value], numbers: Numbers, is_checked: bool = False) -> Pullback:
+        def function(*values: Value) -> list[Value]:
+            return self.forward.write(list(values), numbers)
+
+        return Pullback(function, operands, self._wrt, self._of, is_checked)
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: _LayerKernel, seeds: list[int], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results = RECORDER.record(kernel, tensors, seeds)
+        ctx.call = kernel, seeds, RECORDER.last_place
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
+        (kernel, seeds, place), tensors, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        wrt = tuple([position for position, is_needed in enumerate(needs) if is_needed])
+        of = tuple([position for position, own in enumerate(gradients) if own is not None])
+        given = [gradients[position] for position in of]
+        if not of:
+            return (None,) * (2 + len(needs))
+        results: Sequence[torch.Tensor | None]
+        if not torch.is_grad_enabled() and (gradient := kernel.gradient(wrt, of, tuple(map(layout_of, given)))):
+            results = RECORDER.run(gradient, [*tensors, *given], seeds, place)
+        else:
+            results = by_autograd(kernel.split_up, tensors, wrt, of, given)
+        return None, None, *map(dict(zip(wrt, results, strict=True)).get, range(len(needs)))
+
+
+_record = super(torch.autograd.Function, _Recorded).apply  # skips the Python wrapper, which is for `torch.func`
+
+
+def by_autograd(
+    function: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]],
+    tensors: Sequence[torch.Tensor],
+    wrt: Sequence[int],
+    of: Sequence[int],
+    gradients: Sequence[torch.Tensor],
+) -> Sequence[torch.Tensor | None]:
+    """Within a backward pass, runs a function again and has PyTorch differentiate it."""
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad():  # the views keep the tensors' own hooks, and their dependence on each other, out of it
+        inputs = [own.view_as(own).requires_grad_() if place in wrt else own for place, own in enumerate(tensors)]
+        results = function(inputs)
+    outputs, wanted = [results[place] for place in of], [inputs[place] for place in wrt]
+    return torch.autograd.grad(outputs, wanted, gradients, create_graph=creates_graph, allow_unused=True)
+
+
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether nothing wants to see the operators: no subclass, dispatch mode, `torch.func` or forward-mode gradient."""
+    is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return not is_watched and forward_ad._current_level < 0 and all(type(own) in _PLAIN for own in tensors)
+
+
+class Layer:
+    """The device's kernel for a composite overload. It takes the place of autograd's too."""
+
+    def __init__(self, overload: Any, rule: Callable[..., Any]) -> None:
+        self._overload, self._rule = overload, rule
+        self.narrowed = _NARROWED.get(overload._opname, 0)
+        self._gives_one = [str(own.type) for own in overload._schema.returns] == ["Tensor"]
+        self._kernels: dict[object, _LayerKernel | None] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.whole(None, args, kwargs)
+        return _split_up(self._overload, *args, **kwargs) if result is NotImplemented else result
+
+    def whole(self, narrow: torch.dtype | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`narrow` is autocast's dtype. `NotImplemented` if the layer has to be split up."""
+        if not are_plain([own for own in args if isinstance(own, torch.Tensor)]):
+            return NotImplemented
+        call = Call(args, kwargs)
+        if (kernel := self._kernels.get((call.key, narrow), self)) is self:
+            if len(self._kernels) >= _MOST_KERNELS:
+                self._kernels.clear()
+            kernel = self._kernels[call.key, narrow] = self._kernel(call, narrow)
+        if not isinstance(kernel, _LayerKernel) or call.has_cpu_tensor:
+            return NotImplemented
+        with LOCK:
+            RECORDER.cut_before(kernel, call.tensors)
+            seeds = GENERATOR.next_seeds(kernel.seed_count) if kernel.seed_count else []
+            if torch.is_grad_enabled() and any(own.requires_grad for own in call.tensors):
+                results = _record(kernel, seeds, *call.tensors)
+            else:
+                results = RECORDER.record(kernel, call.tensors, seeds)
+        return results[0] if self._gives_one else list(results)
+
+    def _kernel(self, call: Call, narrow: torch.dtype | None) -> _LayerKernel | None:
+        arguments, operands = call.template(self._overload._schema), list(map(layout_of, call.tensors))
+        cast = [layout(own.shape, own.strides, narrow) if narrow and own.dtype in ELIGIBLE else own for own in operands]
+        if not all(own.count and own.fits_server for own in operands):
+            return None
+        if self.narrowed and len({own.dtype for own in cast[: self.narrowed]}) > 1:
+            return None
+        try:
+            results = layouts_of(results_on_meta(self._overload, arguments, cast, []))
+        except Exception:  # splitting it up raises PyTorch's error
+            return None
+        trains = self._overload is torch.ops.aten.batch_norm.default and arguments[5]
+        written = [own.position for own in arguments[3:5] if own is not None] if trains else []
+        rule = partial(_narrowing, self._rule, self.narrowed, narrow) if narrow else self._rule
+        try:
+            return _LayerKernel(Application(self._overload, rule, arguments, results, written), operands, narrow)
+        except (Unimplemented, InvalidArguments):
+            return None
+
+
+def _narrowing(rule: Callable[..., Any], count: int, narrow: torch.dtype, *args: Any) -> Any:
+    eligible = set(map(stored_as, ELIGIBLE))
+    return rule(
+        *[F.convert(own, stored_as(narrow)) if own.dtype in eligible else own for own in args[:count]], *args[count:]
+    )
+
+
+def _split_up(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    results = overload.decompose(*args, **kwargs)
+    if results is NotImplemented:
+        raise Unimplemented(f"{overload} is not supported with these arguments, or within this transformation")
+    return results

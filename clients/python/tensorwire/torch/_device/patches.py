@@ -1,0 +1,53 @@
+"""Replaces the few parts of PyTorch that expect a device to have an allocator or fused kernels in C++."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import module
+from .memory import LOCK, NAME, Storage, new_tensor, storage_of
+from .transfers import on_cpu, storage_from_cpu
+
+
+def patch_pytorch() -> None:
+    _replace_storage_methods()
+    _print_from_cpu()
+    torch._C._accelerator_isAllocatorInitialized = lambda: False  # so `torch.accelerator.empty_cache` does nothing
+    torch._C._accelerator_synchronizeDevice = module.synchronize  # type: ignore[assignment]
+    torch.backends.mha.set_fastpath_enabled(False)  # else `nn.Transformer` calls fused kernels in eval mode
+
+
+def _replace_storage_methods() -> None:
+    """`deepcopy` and `pickle` call these, whose C++ needs an allocator. Storages of other devices are not affected."""
+
+    def clone(storage: Storage) -> Storage:
+        with LOCK:
+            return storage_of(new_tensor(storage.contents))
+
+    def write_file(storage: Any, *args: Any) -> None:
+        storage.cpu()._write_file(*args)
+
+    def set_from_file(storage: Any, *args: Any) -> Any:
+        values: Any = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
+        storage.contents = storage_from_cpu(values._set_from_file(*args)).contents
+        return storage
+
+    def either(own: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda storage, *args: (own if hasattr(storage, "contents") else original)(storage, *args)
+
+    for name, own in (("clone", clone), ("_write_file", write_file), ("_set_from_file", set_from_file)):
+        setattr(torch.UntypedStorage, name, either(own, getattr(torch.UntypedStorage, name)))
+
+
+def _print_from_cpu() -> None:
+    """PyTorch formats a tensor with a dozen operators, each of which would be a request."""
+    original = torch._tensor_str._tensor_str
+
+    def formatted(tensor: torch.Tensor, indent: int) -> Any:
+        is_here = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type == NAME
+        return original(on_cpu(tensor) if is_here else tensor, indent)  # type: ignore[no-untyped-call]
+
+    torch._tensor_str._tensor_str = formatted

@@ -1,0 +1,198 @@
+"""The device's side of a session: transfers, and a built program for each graph that has been recorded."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tensorwire_engine.core.dtypes import Array, DType
+from tensorwire_engine.core.errors import Cancelled, InvalidArguments, brief
+from tensorwire_engine.core.lru import LRU
+from tensorwire_engine.core.memory import MemoryDesc
+from tensorwire_engine.programs import functions as F
+
+from ..._core.bound import BoundProgram
+from ..._core.modes import TRACE
+from ..._core.scope import AnyTensor
+from ..._core.tensor import Tensor
+from ..._io.arrays import as_array
+from ..._io.chunks import PIECE_BYTES
+from ..._session.session import Session
+from ..._tracing.eager import Eager
+from .._dtypes import stored_as, to_torch
+from .._math_mode import math_mode
+from .._progress import progress
+from .._values import Constants, Value
+from .feeding import FIXED, Feeding
+from .graph import DeviceTrace, Graph, GraphWriter, zeros
+
+_MOST_PROGRAMS = 256
+_MOST_COPIED_BYTES = 2**27
+"""A larger upload is sent from where it lies, which waits for the work before it."""
+_SMALL_OUTPUT_BYTES = 2**14
+_OP_IN_PROGRAM = re.compile(r"ops\[\d+\]\S*: .*?ops\[(\d+)\]\S*: ")
+"""The server names the call in its request, and then the op in the call's program."""
+
+
+class Step(NamedTuple):
+    """All that decides a program but the recorded numbers."""
+
+    graph: Graph
+    undefined: tuple[int, ...]
+    """The inputs that nothing has written, which are taken as zeros."""
+    updates: tuple[int, ...]
+    """For each output, the number of the input that it replaces in place, or else 0."""
+
+
+class _Program(NamedTuple):
+    bound: BoundProgram
+    inputs: list[str]
+    """The name of each input that is defined."""
+    outputs: list[str]
+    """The name of each output that is no update."""
+    feeds: dict[str, DType]
+    """The inputs that hold the changing numbers, once in each dtype that is needed."""
+    numbers: Feeding
+    starts: list[tuple[int, int]]
+    fetches: bool
+
+
+class Server:
+    def __init__(self, session: Session) -> None:
+        if not (isinstance(session, Session) and session._queue.driver.blocks):
+            raise InvalidArguments(f"needs a session from tensorwire.connect, got {brief(session)}")
+        self.session = session
+        self.constants = Constants(session)
+        self._queue = session._queue
+        self._programs: LRU[tuple[Step, str], _Program] = session._program_cache(_MOST_PROGRAMS)
+
+    def trace(self) -> DeviceTrace:
+        return DeviceTrace(Eager(self.session))
+
+    def upload(self, values: torch.Tensor) -> AnyTensor:
+        """Does not wait for the server. The caller may change `values` at once."""
+        queue, dtype = self._queue, stored_as(values.dtype)
+        array = as_array(values, dtype)
+        if array.nbytes > _MOST_COPIED_BYTES:
+            return self.session.upload(array, dtype=dtype)
+        tensor = Tensor(self.session, queue.slot(desc := MemoryDesc(array.shape, dtype)))
+        queue.upload_copy(queue.default_stream, tensor._slot, desc, array)
+        if (array.nbytes > PIECE_BYTES or queue.has_full_batches) and queue.default_stream.last:
+            queue.driver.run(queue.send_ahead(queue.default_stream.last))
+        return tensor
+
+    def run(
+        self, step: Step, inputs: Sequence[AnyTensor], numbers: Sequence[float], lines: Mapping[int, str]
+    ) -> Callable[[], list[AnyTensor]]:
+        """Builds the step's program if need be. Gives a function that queues it, and gives its new tensors."""
+        reals, key = np.array(numbers, np.float64), (step, math_mode())
+        program = self._programs.get(key)
+        if program is None:
+            feeding = Feeding.first(reals, _expected_to_change(step.graph))
+            program = self._programs[key] = self._build(step, numbers, feeding)
+        elif not program.numbers.fits(reals):
+            program = self._programs[key] = self._build(step, numbers, program.numbers.widened(reals))
+        fed = program.numbers.fed(reals)
+        with np.errstate(all="ignore"):  # each number is read in one dtype, and need not fit the others
+            arrays = {name: fed.astype(dtype.numpy) for name, dtype in program.feeds.items()}
+
+        def queue() -> list[AnyTensor]:
+            label = partial(_explained, step.graph, program.starts, lines)
+            tensors = dict(zip(program.inputs, inputs, strict=True))
+            run = program.bound.queue(tensors, arrays, fetch=program.fetches, label=label)
+            return [run.tensors[name] for name in program.outputs]
+
+        return queue
+
+    def send(self) -> None:
+        """Sends what is queued without waiting for it, and raises any failure that has arrived."""
+        if last := self._queue.default_stream.last:
+            self._queue.driver.run(self._queue.send_ahead(last))
+        self._queue.sender.report_unseen()
+
+    def _build(self, step: Step, numbers: Sequence[float], feeding: Feeding) -> _Program:
+        trace, constants, graph = self.trace(), self.constants, step.graph
+        feeds: dict[str, DType] = {}
+        symbols = {
+            ~place: trace.input(own.desc) for place, own in enumerate(graph.inputs) if ~place not in step.undefined
+        }
+
+        @cache
+        def feed(dtype: DType) -> Value:
+            tensor = trace.input(MemoryDesc([feeding.count], dtype))
+            feeds[tensor._symbol.name] = dtype
+            return Value(constants, tensor)
+
+        @cache
+        def fed_number(slot: int, dtype: DType) -> Value:
+            return F.reshape(F.slice_axis(feed(dtype), 0, slot, slot + 1), ())
+
+        def number(position: int, dtype: DType) -> Any:
+            slot = feeding.slots[position]
+            if slot == FIXED:
+                return numbers[position]
+            token = TRACE.set(trace)  # the kernel may be writing a nested program, but later ones share this value
+            try:
+                return fed_number(int(slot), dtype)
+            finally:
+                TRACE.reset(token)
+
+        writer = GraphWriter(graph, number)
+
+        def body() -> list[AnyTensor]:
+            for place, own in enumerate(graph.inputs):
+                writer.bind(~place, Value(constants, symbols[~place]) if ~place in symbols else zeros(constants, own))
+            writer.write()
+            outputs = [F.detach(writer.value(index).tensor) for index in graph.outputs]  # so that all are distinct
+            for index, output in zip(step.updates, outputs, strict=True):
+                if index:
+                    trace.update(symbols[index], output)
+            return [output for index, output in zip(step.updates, outputs, strict=True) if not index]
+
+        with progress("building the program", True):
+            outputs = list(trace.returned(trace.call(body)).names.values())
+            held = {name: source for name, source in trace.sources.items() if isinstance(source, Tensor)}
+            operation = trace.operation(constants=held, math_mode=math_mode())
+            trace.release()
+            built = self._queue.driver.run(self.session._built_for(operation))
+        bound = BoundProgram(self.session, operation, built.reference, held, {}, list(feeds))
+        fetches = sum(desc.size_bytes for desc in operation.outputs.values()) <= _SMALL_OUTPUT_BYTES
+        inputs = [tensor._symbol.name for tensor in symbols.values()]
+        return _Program(bound, inputs, outputs, feeds, feeding, writer.starts, fetches)
+
+
+def download(tensor: AnyTensor, dtype: torch.dtype) -> torch.Tensor:
+    """Waits for the tensor, and raises the failure of any program before it."""
+    queue = tensor._queue
+    if queue.driver.is_closed:
+        raise closed()
+    try:
+        return to_torch(queue.driver.run(queue.fetch([tensor._slot]))[0], dtype)
+    finally:
+        queue.sender.report_unseen()
+
+
+def closed() -> Cancelled:
+    return Cancelled("this tensor's session has been closed: call .cpu() before that, on what you want to keep")
+
+
+def _expected_to_change(graph: Graph) -> Array:
+    flags: list[bool] = []
+    for kernel, indices, _ in graph.nodes:
+        flags += [False] * len(indices) + [kernel.feeds_numbers] * kernel.number_count + [True] * kernel.seed_count
+    return np.array(flags, bool)
+
+
+def _explained(graph: Graph, starts: list[tuple[int, int]], lines: Mapping[int, str], detail: str) -> str:
+    """Words the server's error in terms of PyTorch's operators and the user's lines."""
+    consequence = "The operations that were sent with it have had no effect"
+    if not (found := _OP_IN_PROGRAM.match(detail)):
+        return f"operations on the device failed: {detail}. They have had no effect"
+    _, node = starts[bisect_right(starts, (int(found[1]), len(graph.nodes))) - 1]
+    return f"{graph.nodes[node][0].name}{lines.get(node, '')} failed: {detail[found.end() :]}. {consequence}"

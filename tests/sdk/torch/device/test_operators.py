@@ -1,0 +1,62 @@
+"""Operators that PyTorch's database lacks, or has only with easy samples. `make opinfo` checks the others."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tensorwire.torch._device.composites import COMPOSITES
+from tensorwire.torch._device.decompositions import decomposition_of
+from tensorwire.torch._device.operators import rule_for
+from tensorwire.torch._device.registration import aten_overloads
+
+from .comparing import check
+
+
+def with_gradients(function, *inputs):
+    def results(device):
+        given = [own.detach().to(device).requires_grad_(own.is_floating_point()) for own in inputs]
+        result = function(*given)
+        result.backward(torch.randn(result.shape).to(device))
+        return result, [own.grad for own in given if own.grad is not None]
+
+    return results
+
+
+def test_every_core_operator_has_a_way_to_the_server():
+    def is_handled(overload):
+        is_generic = overload.is_view or overload.has_kernel_for_dispatch_key("CompositeExplicitAutograd")
+        return is_generic or overload in COMPOSITES or rule_for(overload) or decomposition_of(overload)
+
+    core = [own for own in aten_overloads() if torch.Tag.core in own.tags]
+    unhandled = {own._opname for own in core if not (is_handled(own) or own._can_decompose())}
+    assert len(core) > 150
+    assert unhandled <= {"empty", "empty_strided", "resize_", "_local_scalar_dense", "_fft_r2c", "_fft_c2r"}
+
+
+@pytest.mark.parametrize("ends", [[4, 4, 8], [0, 0, 8], [1, 2, 8]])
+def test_grouped_products(device, ends):
+    function = lambda rows, weights: torch._grouped_mm(rows, weights, torch.tensor(ends).int().to(rows.device))  # noqa: E731
+    check(with_gradients(function, torch.randn(8, 4), torch.randn(3, 4, 8)), device)
+
+
+def test_ctc_loss_with_repeats_no_labels_and_too_many(device):
+    labels = torch.tensor([[1, 1, 2], [3, 0, 0], [2, 2, 2], [0, 0, 0]])
+
+    def loss(scores, labels):
+        return F.ctc_loss(scores, labels, [5, 3, 4, 2], [3, 1, 3, 0], reduction="none", zero_infinity=True)
+
+    check(with_gradients(loss, torch.randn(5, 4, 4).log_softmax(2), labels), device)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ratio", [2, -1])
+def test_detection(each_device, ratio):
+    from torchvision import ops
+
+    def pooled(x, boxes, scores):
+        kept = ops.nms(boxes.detach(), scores.detach(), 0.3)
+        return ops.roi_align(x, [boxes.detach()[kept]], (2, 3), 0.5, ratio, aligned=True)
+
+    corners = torch.rand(12, 2) * 10
+    boxes = torch.cat([corners, corners + torch.rand(12, 2) * 12], 1)
+    check(with_gradients(pooled, torch.randn(1, 2, 9, 9), boxes, torch.rand(12)), each_device)
