@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import NonNegativeInt
 
@@ -52,6 +52,7 @@ class Decoder(Family):
 
     eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
     vocab_size: int
+    is_causal: Literal[True] | None = None
 
     @property
     @abstractmethod

@@ -10,6 +10,9 @@ from ..primitives import CacheAppend, PagedAttention
 from ..programs import functions as F
 from ..programs.builder import Builder, Symbol
 
+CACHE_PREFIX = "cache."
+"""With a layer's number, the name of the input that holds its keys and values."""
+
 
 class StepShape(NamedTuple):
     sequences: int
@@ -17,10 +20,6 @@ class StepShape(NamedTuple):
     """For each sequence."""
     pages: int
     """The width of the page table. 0 means that every sequence starts in this step, so no key comes from the cache."""
-
-
-def cache_name(layer: int) -> str:
-    return f"cache.{layer}"
 
 
 class Step:
@@ -45,7 +44,7 @@ class Step:
     ) -> Symbol:
         """Appends to the layer's cache, and attends. Takes `[tokens, heads, width]`; gives `[tokens, features]`."""
         query, key, value = (F.convert(own, self._cache.dtype) for own in (query, key, value))
-        cache = self._builder.input(cache_name(layer), self._cache)
+        cache = self._builder.input(f"{CACHE_PREFIX}{layer}", self._cache)
         F.run(CacheAppend(), cache=cache, key=key, value=value, slots=self._slots)
         sequences, tokens, pages = self._shape
 

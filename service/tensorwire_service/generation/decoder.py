@@ -22,7 +22,7 @@ from tensorwire_engine.huggingface.checkpoint import Checkpoint
 from tensorwire_engine.huggingface.family import Decoder
 from tensorwire_engine.huggingface.lora import Adapter
 from tensorwire_engine.huggingface.network import Network, Weight
-from tensorwire_engine.huggingface.step import Step, StepShape, cache_name
+from tensorwire_engine.huggingface.step import CACHE_PREFIX, Step, StepShape
 from tensorwire_engine.programs import functions as F
 from tensorwire_engine.programs.builder import Symbol
 from tensorwire_engine.runtime.job import Answer
@@ -47,12 +47,15 @@ class LoadedDecoder:
         self._checkpoint = Checkpoint(folder, "model", family.tensor_name)
         self.context_length = options.context_length or family.context_length
         self.page_count = 1
+        self.has_cache = False
+        """Clear it to have the next step start with a new cache."""
         self._chosen = ""
         """The tensor with the tokens of the latest step."""
         weights = self._weights(None)
         self._checkpoint.check_all_used(family.spare_tensors)
         runner.load(weights)
-        self._allocate_cache(options)
+        self._size_cache(options)
+        self._allocate_cache()
 
     def load_adapter(self, folder: Path) -> LoadedAdapter:
         adapter, prefix = Adapter(folder, self.family.tensor_name), f"adapter{next(_adapters)}."
@@ -67,6 +70,8 @@ class LoadedDecoder:
 
     def start(self, batches: list[Batch]) -> Future[Answer]:
         """Queues the steps as one request. `outputs_of_steps` reads its answer."""
+        if not self.has_cache:
+            self._allocate_cache()
         programs, inputs, fetches = list[Program](), dict[str, Array](), list[str]()
         for index, batch in enumerate(batches):
             layers, sampler, arrays = self._step(batch)
@@ -124,7 +129,7 @@ class LoadedDecoder:
         _, heads, width = self.family.cache_shape
         return MemoryDesc([pages, 2, heads, PAGE_TOKENS, width], self._precision.dtype)
 
-    def _allocate_cache(self, options: Options) -> None:
+    def _size_cache(self, options: Options) -> None:
         """The context ends where one sequence would fill the cache."""
         engine, layers = self.runner.engine, self.family.cache_shape.layers
         page_bytes = layers * self._cache(1).size_bytes
@@ -139,8 +144,12 @@ class LoadedDecoder:
             rule = f"needs at least {needed * page_bytes:,} bytes, for {needed * PAGE_TOKENS:,} tokens"
             raise InvalidArguments(f"{OPTIONS_FILE}: cache_size {rule}")
         self.context_length = min(self.context_length, self.page_count * PAGE_TOKENS)
-        for layer in range(layers):
-            self.runner.allocate(cache_name(layer), self._cache(self.page_count))
+
+    def _allocate_cache(self) -> None:
+        self.runner.free(CACHE_PREFIX)
+        for layer in range(self.family.cache_shape.layers):
+            self.runner.allocate(f"{CACHE_PREFIX}{layer}", self._cache(self.page_count))
+        self.has_cache = True
 
 
 def outputs_of_steps(answer: Future[Answer]) -> dict[int, dict[str, Array]]:

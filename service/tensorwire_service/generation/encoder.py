@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from tensorwire_engine.huggingface.pooling import Pooling
 from tensorwire_engine.programs import functions as F
 from tensorwire_engine.programs.builder import Symbol
 
-from .buckets import half_octave, power_of_two
+from .buckets import half_octave, power_of_two, power_of_two_below
 from .options import Options
 from .runner import Program, Runner, outputs_of
 
@@ -37,14 +36,9 @@ class LoadedEncoder:
         self._checkpoint.check_all_used(family.spare_tensors)
         runner.load(net.weights)
 
-    def batches(self, texts: list[list[int]]) -> Iterator[list[int]]:
-        """The texts' indices, in groups of similar length."""
-        order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
-        while order:
-            fitting = max(self._step_tokens // half_octave(len(texts[order[0]]), _FEWEST_TOKENS), 1)
-            count = 1 << fitting.bit_length() - 1
-            yield order[:count]
-            del order[:count]
+    def batch_size(self, length: int) -> int:
+        """The most texts in a batch whose longest has this many tokens."""
+        return power_of_two_below(self._step_tokens // half_octave(length, _FEWEST_TOKENS))
 
     def embed(self, texts: list[list[int]]) -> Array:
         """Runs one batch. Blocks."""

@@ -41,7 +41,7 @@ class Statistics:
 
 
 class _Round(NamedTuple):
-    """The steps that go to the engine as one request."""
+    """Steps of the same sequences, which go to the engine as one request."""
 
     batches: list[Batch]
     answer: Future[Answer]
@@ -62,6 +62,9 @@ class Loop:
         self._arrivals: list[Sequence] = []
         self._is_running = False
         self._finished_at, self._step_seconds = 0.0, _ROUND_SECONDS
+        self._left_over: Batch | None = None
+        """Scheduled, but not of the batch before it, and so the start of the next round."""
+        self._needs_restart = False
 
     def submit(self, sequences: Iterable[Sequence], post: Post) -> None:
         """Each sequence's listener gets its tokens, up to one with a finish reason, or else an error."""
@@ -75,23 +78,31 @@ class Loop:
     def _run(self) -> None:
         under_way: _Round | None = None
         while self._take_arrivals(is_busy=under_way is not None):
-            batches = self._schedule(under_way.batches[-1] if under_way else None)
+            if self._needs_restart and not under_way:
+                self._restart()
+            batches = [] if self._needs_restart else self._schedule(under_way.batches[-1] if under_way else None)
             finishing, under_way = under_way, self._start(batches) if batches else None
             if finishing and (events := self._finish(finishing)):
                 self._post(partial(_deliver, events))
 
     def _schedule(self, latest: Batch | None) -> list[Batch]:
-        """The device idles between two rounds, so a round has several steps if they are short."""
-        batches: list[Batch] = []
-        while latest := self.scheduler.next_batch(latest):
-            batches.append(latest)
-            if (
-                not latest.is_chained
-                or len(batches) == _MOST_STEPS
-                or (len(batches) + 1) * self._step_seconds > _ROUND_SECONDS
-            ):
+        """The device idles between two rounds, so a round has several steps of one batch if they are short."""
+        first, self._left_over = self._left_over or self.scheduler.next_batch(latest), None
+        batches = [first] if first else []
+        while first and first.is_chained and len(batches) < _MOST_STEPS:
+            if (len(batches) + 1) * self._step_seconds > _ROUND_SECONDS:
                 break
+            if not ((batch := self.scheduler.next_batch(batches[-1])) and batch.is_chained):
+                self._left_over = batch
+                break
+            batches.append(batch)
         return batches
+
+    def _restart(self) -> None:
+        """A step that failed on the device may have left the cache invalid. The other sequences are computed again."""
+        self.scheduler.restart()
+        self._decoder.has_cache = self._needs_restart = False
+        self._left_over = None
 
     def _take_arrivals(self, is_busy: bool) -> bool:
         """False if the loop has no work, and has stopped."""
@@ -113,11 +124,9 @@ class Loop:
         try:
             outputs = outputs_of_steps(round.answer)
         except Exception as error:
-            failure, sequences = (
-                self._engine.explain(error),
-                {own for batch in round.batches for own in batch.sequences},
-            )
-            return [_ended(sequence, failure) for sequence in sequences if not sequence.is_over]
+            failure = self._engine.explain(error)
+            self._needs_restart |= failure.accepted
+            return [_ended(sequence, failure) for sequence in round.batches[0].sequences if not sequence.is_over]
         started_at, self._finished_at = max(round.queued_at, self._finished_at), time.perf_counter()
         self._step_seconds = (self._finished_at - started_at) / len(round.batches)
         return [event for index, batch in enumerate(round.batches) for event in self._events(batch, outputs[index])]
@@ -125,6 +134,7 @@ class Loop:
     def _events(self, batch: Batch, outputs: dict[str, Array]) -> _Events:
         self.statistics.steps += 1
         events: _Events = []
+        chunks = [chunk for chunk in batch.chunks if not chunk.sequence.is_over]
         for row, (sequence, position) in enumerate(batch.picks):
             if sequence.is_over:
                 continue
@@ -136,9 +146,8 @@ class Loop:
                 sequence.unscored -= 1
                 token = _token(sequence, outputs, row)._replace(id=sequence.tokens[position], is_prompt=True)
                 events.append((sequence, token))
-        for chunk in batch.chunks:
-            if chunk.sequence.pages:
-                self.scheduler.publish(chunk)
+        for chunk in chunks:
+            self.scheduler.publish(chunk)
         return events
 
     def _append(self, sequence: Sequence, token: Token) -> Token:

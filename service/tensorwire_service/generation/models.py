@@ -18,6 +18,7 @@ from tensorwire_engine.huggingface.files import Config, read_object
 
 from .chat_template import ChatTemplate
 from .decoder import LoadedDecoder
+from .embedding_queue import EmbeddingQueue
 from .encoder import LoadedEncoder
 from .loop import Loop
 from .options import OPTIONS_FILE, Options
@@ -62,7 +63,7 @@ class Embedder(Served):
 
     def __init__(self, tokenizer: Tokenizer, encoder: LoadedEncoder) -> None:
         super().__init__(tokenizer, encoder, encoder.runner.close)
-        self.encoder = encoder
+        self.encoder, self.queue = encoder, EmbeddingQueue(encoder)
 
 
 class Generator(Served):

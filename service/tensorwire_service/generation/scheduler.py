@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tensorwire_engine.huggingface.step import StepShape
 
-from .buckets import half_octave, power_of_two
+from .buckets import half_octave, power_of_two, power_of_two_below
 from .pages import PAGE_TOKENS, Pages, pages_for
 from .sampler import Features, Pick
 from .sequence import Sequence
@@ -109,11 +109,18 @@ class Scheduler:
         return batch
 
     def publish(self, chunk: Chunk) -> None:
-        """Call it once the chunk's step has succeeded. A sequence that has ended lacks its later steps' tokens."""
+        """Call it once the chunk's step has succeeded."""
         sequence = chunk.sequence
-        for page in range(sequence.published, min(chunk.stop, len(sequence.tokens)) // PAGE_TOKENS):
+        for page in range(sequence.published, chunk.stop // PAGE_TOKENS):
             self.pages.publish(sequence.pages[page], sequence.key(page))
             sequence.published = page + 1
+
+    def restart(self) -> None:
+        """Forgets all that the cache holds. No step may be under way."""
+        for sequence in self.running[::-1]:
+            sequence.awaited = 0
+            self._preempt(sequence)
+        self.pages = Pages(self.pages.count)
 
     def _grow(self) -> bool:
         """Gives each running sequence a page for its next token. False if they run out."""
@@ -178,7 +185,7 @@ class Scheduler:
         elif tokens == 1:
             rows = half_octave(len(alike))
         else:  # a row of padding would cost as much as a prompt
-            rows = 1 << min(len(alike), max(limits.tokens // tokens, 1)).bit_length() - 1
+            rows = power_of_two_below(min(len(alike), limits.tokens // tokens))
         del alike[rows:]
         return Batch(StepShape(rows, tokens, max(_shape(own).pages for own in alike)), alike)
 

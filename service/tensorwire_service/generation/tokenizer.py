@@ -40,7 +40,6 @@ class Tokenizer:
         self._added = own.get_added_tokens_decoder()
         special = [token.content for token in self._added.values() if token.special and len(token.content) > 1]
         self._special_start = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'})(.)", re.DOTALL)
-        self.longest_token: int = max(map(len, own.get_vocab()), default=1)
 
         self.config = read_object(folder / "special_tokens_map.json", optional=True)
         self.config |= read_object(folder / "tokenizer_config.json", optional=True)

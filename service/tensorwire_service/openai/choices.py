@@ -19,6 +19,7 @@ from .prompts import check_tokens, room_after
 from .requests import MOST_CHOICES, ChatRequest, CompletionRequest
 
 _DEFAULT_COMPLETION_TOKENS = 16
+_TOKEN_BYTES, _SCORE_BYTES = 8, 32
 
 
 class Placed(NamedTuple):
@@ -91,8 +92,6 @@ class Choices:
     def __init__(
         self, model: Generator, request: CompletionRequest | ChatRequest, prompts: list[list[int]], owner: str
     ) -> None:
-        if (count := len(prompts) * request.n) > MOST_CHOICES:
-            raise InvalidArguments(f"a request has at most {MOST_CHOICES} choices, got {count:,}", argument="prompt")
         check_tokens(model, request.logit_bias, "logit_bias")
         self._model, self._prompts, self._n = model, prompts, request.n
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
@@ -138,6 +137,16 @@ class Choices:
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+
+
+def prompt_bytes(request: CompletionRequest | ChatRequest, prompts: list[list[int]]) -> int:
+    """Roughly the memory that the choices' copies of their prompts take, with any log probabilities of those."""
+    if (count := len(prompts) * request.n) > MOST_CHOICES:
+        raise InvalidArguments(f"a request has at most {MOST_CHOICES} choices, got {count:,}", argument="prompt")
+    scores = 0
+    if isinstance(request, CompletionRequest) and request.echo and request.logprobs is not None:
+        scores = request.logprobs + 2
+    return request.n * sum(map(len, prompts)) * (_TOKEN_BYTES + scores * _SCORE_BYTES)
 
 
 def _sampling(model: Generator, request: CompletionRequest | ChatRequest, prompt: list[int], draw: int) -> Sampling:

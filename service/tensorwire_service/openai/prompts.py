@@ -9,6 +9,8 @@ from tensorwire_engine.core.errors import InvalidArguments
 from ..generation.models import Generator, Served
 from .requests import ChatRequest
 
+_TOKENS_AT_A_CUT = 256
+
 
 class ContextLengthExceeded(InvalidArguments):
     """Clients look for this code, and then shorten the conversation."""
@@ -20,9 +22,8 @@ def tokens_of(
     model: Served, prompts: Sequence[str | list[int]], argument: str, *, adds_special: bool = True
 ) -> list[list[int]]:
     texts, context = [own for own in prompts if isinstance(own, str)], model.context_length
-    # This refuses a huge text without the seconds that encoding it would take. Some tokenizers drop white space.
     for text in texts:
-        if len(text) > (most := context * model.tokenizer.longest_token) and len("".join(text.split())) > most:
+        if _is_far_too_long(model, text):
             detail = f"{argument} has {len(text):,} characters, far beyond the model's context of {context:,} tokens"
             raise ContextLengthExceeded(detail, argument=argument)
     encoded = iter(model.tokenizer.encode(texts, adds_special=adds_special))
@@ -59,3 +60,14 @@ def room_after(model: Served, prompt: list[int], wanted: int | None, argument: s
         rule = f"{len(prompt):,} tokens of {argument} and {needed:,} to generate"
         raise ContextLengthExceeded(f"{rule} exceed the model's context of {model.context_length:,}", argument=argument)
     return room
+
+
+def _is_far_too_long(model: Served, text: str) -> bool:
+    """Encodes ever longer starts of the text, since a huge one would take seconds. A cut changes only a few tokens."""
+    most = model.context_length + _TOKENS_AT_A_CUT
+    length = 6 * most
+    while length < len(text):
+        if len(model.tokenizer.encode([text[:length]])[0]) > most:
+            return True
+        length *= 2
+    return False

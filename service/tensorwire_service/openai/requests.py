@@ -13,6 +13,7 @@ from ..generation.sampler import MOST_LOGPROBS
 
 MOST_CHOICES = 128
 _MOST_INPUTS = 2048
+_MOST_MESSAGES = 8192
 
 
 def _unicode(text: str) -> str:
@@ -39,7 +40,7 @@ def _joined(content: object) -> object:
 
 
 Text = Annotated[str, AfterValidator(_unicode)]
-Prompt = Text | list[StrictInt]
+Prompt = Text | Annotated[list[StrictInt], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 LogprobCount = Annotated[StrictInt, Field(ge=0, le=MOST_LOGPROBS)]
 Stop = Annotated[Text, Field(min_length=1, max_length=1024)]
@@ -101,7 +102,9 @@ class CompletionRequest(Generation):
     neutral: ClassVar = {"best_of": (1,), "suffix": ("",)}
 
     prompt: Annotated[
-        list[Prompt], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=Prompt | list[Prompt])
+        list[Prompt],
+        Field(min_length=1, max_length=MOST_CHOICES),
+        BeforeValidator(_listed, json_schema_input_type=Prompt | list[Prompt]),
     ]
     echo: bool = False
     logprobs: LogprobCount | None = None
@@ -135,7 +138,7 @@ class ChatRequest(Generation):
         "service_tier": ("auto", "default"),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=_MOST_MESSAGES)]
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     logprobs: bool = False

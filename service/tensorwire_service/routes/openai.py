@@ -11,6 +11,7 @@ import numpy as np
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
+from tensorwire_engine.compiler.limits import check_limit
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import Cancelled, InvalidArguments, TensorwireError, Unimplemented, brief
 
@@ -21,9 +22,9 @@ from ..http import media
 from ..http.problems import openai_error
 from ..openai import prompts
 from ..openai.answers import Answer, ChatCompletion, Completion, Json
-from ..openai.choices import Choices
-from ..openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Generation
-from ..threads import QUICK_BYTES, in_turn, offload
+from ..openai.choices import Choices, prompt_bytes
+from ..openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest
+from ..threads import QUICK_BYTES, in_turn
 from . import make_router
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ async def create_chat_completion(call: ThisCall, http: Request) -> Response:
     model = _model(call, request.model, Generator)
     tokens = await in_turn(call.tenant, partial(prompts.tokens_of_chat, model, request))
     answer = ChatCompletion(request.model, model.tokenizer, request.logprobs)
-    return await _respond(call, http, request, Choices(model, request, tokens, call.tenant.name), answer)
+    return await _respond(call, http, model, request, tokens, answer)
 
 
 @router.post("/completions", responses=_STREAMS_TOO, openapi_extra=_takes("CompletionRequest", prompt="Once upon"))
@@ -61,7 +62,7 @@ async def create_completion(call: ThisCall, http: Request) -> Response:
     model = _model(call, request.model, Generator)
     tokens = await in_turn(call.tenant, partial(prompts.tokens_of, model, request.prompt, "prompt"))
     answer = Completion(request.model, model.tokenizer, request.logprobs is not None)
-    return await _respond(call, http, request, Choices(model, request, tokens, call.tenant.name), answer)
+    return await _respond(call, http, model, request, tokens, answer)
 
 
 @router.post("/embeddings", openapi_extra=_takes("EmbeddingRequest", input="Hello"))
@@ -74,13 +75,7 @@ async def create_embeddings(call: ThisCall, http: Request) -> Response:
         raise Unimplemented(f"this model's vectors have {encoder.size} dimensions, and no other", argument="dimensions")
     inputs = [own.lower() if isinstance(own, str) and encoder.pooling.lowers_case else own for own in request.input]
     texts = await in_turn(call.tenant, partial(prompts.tokens_of, model, inputs, "input"))
-    vectors = np.empty((len(texts), encoder.size), "<f4")
-
-    async def embed() -> None:
-        for indices in encoder.batches(texts):
-            vectors[indices] = await offload(partial(encoder.embed, [texts[index] for index in indices]))
-
-    await _while_connected(http, embed())
+    vectors = await _while_connected(http, model.queue.embed(texts))
     render = partial(_embeddings, request, vectors, sum(map(len, texts)))
     return await in_turn(call.tenant, render, unless=vectors.nbytes <= QUICK_BYTES // 4)
 
@@ -109,7 +104,20 @@ def _model(call: Call, name: str, kind: type[ServedT]) -> ServedT:
     return model
 
 
-async def _respond(call: Call, http: Request, request: Generation, choices: Choices, answer: Answer) -> Response:
+async def _respond(
+    call: Call,
+    http: Request,
+    model: Generator,
+    request: CompletionRequest | ChatRequest,
+    tokens: list[list[int]],
+    answer: Answer,
+) -> Response:
+    size, limit = prompt_bytes(request, tokens), call.service.settings.max_json_bytes
+    check_limit("the size in bytes of the prompts of all the choices", size, limit, "max_json_bytes")
+    call.hold_json("answer", size)
+    choices = await in_turn(
+        call.tenant, partial(Choices, model, request, tokens, call.tenant.name), unless=size <= QUICK_BYTES
+    )
     call.until_answered.enter_context(choices)
     if request.stream:
         has_usage = bool(request.stream_options and request.stream_options.include_usage)
@@ -154,7 +162,7 @@ def _embeddings(request: EmbeddingRequest, vectors: Array, tokens: int) -> Respo
     if not np.isfinite(vectors).all():
         raise TensorwireError("the vectors are not finite: the weights are damaged, or overflow the model's dtype")
     is_text = request.encoding_format == "base64"
-    encoded = (base64.b64encode(own.tobytes()).decode() if is_text else own.tolist() for own in vectors)
+    encoded = (base64.b64encode(own.astype("<f4").tobytes()).decode() if is_text else own.tolist() for own in vectors)
     data = [{"object": "embedding", "index": index, "embedding": own} for index, own in enumerate(encoded)]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return JSONResponse({"object": "list", "data": data, "model": request.model, "usage": usage})

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as hf
 
-from .helpers import config_of, randomized, save_tokenizer, serving
+from .helpers import at_once, config_of, randomized, save_tokenizer, serving
 
 TEXTS = ["the quick brown fox", "a", "jumps over the lazy dog, " * 5]
 
@@ -36,6 +36,9 @@ def test_vectors_are_the_normalized_means_of_berts_states(tmp_path):
     with serving(tmp_path) as client:
         for options in ({}, {"encoding_format": "float"}):
             np.testing.assert_allclose(embed(client, TEXTS, **options), torch.nn.functional.normalize(means), atol=1e-5)
+        counts = [1, 2, 1, 9, 1, 3]
+        for count, found in zip(counts, at_once(lambda count: embed(client, TEXTS[1:] * count), counts), strict=True):
+            np.testing.assert_allclose(found, torch.nn.functional.normalize(means)[1:].repeat(count, 1), atol=1e-5)
         with pytest.raises(openai.BadRequestError, match=r"input\[1\] has 65 tokens"):
             embed(client, [[5], [5] * 65])
         with pytest.raises(openai.BadRequestError, match="32 dimensions"):

@@ -167,6 +167,7 @@ FAULTS = {
     "the key 'quantization_config' is not implemented": edit_config(quantization_config={"bits": 4}),
     "the rope_type 'longrope'": edit_config(rope_parameters={"rope_type": "longrope"}),
     "partial_rotary_factor": edit_config(rope_parameters={"partial_rotary_factor": 0.5}),
+    "is_causal": edit_config(is_causal=False),
     "hidden_act": edit_config(hidden_act="relu2"),
     r"gate_proj.weight is \[64, 32\], but the config needs \[48, 32\]": edit_config(intermediate_size=48),
     "no place for the tensors.*layers.1": edit_config(num_hidden_layers=1),

@@ -3,8 +3,11 @@
 import json
 import random
 
+import openai
 import pytest
 
+from tensorwire_engine.compiler.primitive import Primitive
+from tensorwire_engine.core.errors import OutOfMemory
 from tensorwire_service.generation.pages import PAGE_TOKENS, Pages
 from tensorwire_service.generation.scheduler import BatchLimits, Scheduler
 from tensorwire_service.generation.sequence import Sampling, Sequence
@@ -75,6 +78,21 @@ def test_a_seeded_request_has_the_same_bits_whatever_its_neighbours(tmp_path, en
         together = at_once(run, range(12))
         assert metric(client, "preemptions_total") > 0
         assert [run(index) == together[index] for index in range(12)] == [bool(index % 3) for index in range(12)]
+
+
+def test_the_loop_recovers_from_a_step_that_fails_on_the_device(tiny, monkeypatch):
+    prompt, execute = [*random_tokens(40, 3), 100], Primitive.execute
+
+    def fail_while_appending(primitive, queue, buffers, halt, known=(), launches=None):
+        if launches and launches.start:
+            raise OutOfMemory("the driver has none left")
+        execute(primitive, queue, buffers, halt, known, launches)
+
+    complete(tiny.client, "tight", prompt, 2)
+    with monkeypatch.context() as patch, pytest.raises(openai.APIStatusError, match="none left"):
+        patch.setattr(Primitive, "execute", fail_while_appending)
+        complete(tiny.client, "tight", [1, 2], 9)
+    assert text_of(complete(tiny.client, "tight", prompt, 4)) == wanted_text(tiny, prompt, 4)
 
 
 def test_owners_take_turns():

@@ -1,5 +1,6 @@
 """The OpenAI API, through the `openai` client."""
 
+import itertools
 import json
 import math
 import re
@@ -9,6 +10,7 @@ from unicodedata import category
 
 import openai
 import pytest
+import tokenizers
 import torch
 from typer.testing import CliRunner
 
@@ -101,6 +103,24 @@ def test_characters_and_stop_strings_that_span_tokens_stay_whole(tiny):
     stops = StopStrings(["aab", "xyz"])
     assert [stops.add(own) for own in ("1a", "a", "ax", "a", "abc")] == ["1", "", "aaa", "x", ""]
     assert stops.has_stopped
+
+
+def test_sentencepiece_text_continues_its_prompt_at_every_cut(tmp_path):
+    words = ["▁", "a", "b", "▁a", "▁▁", "▁ab", *(f"<0x{byte:02X}>" for byte in range(256))]
+    merges = [("▁", "a"), ("▁", "▁"), ("▁a", "b")]
+    own = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(words, itertools.count())), merges, byte_fallback=True))
+    own.pre_tokenizer, decoders = (
+        tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False),
+        tokenizers.decoders,
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    own.decoder = decoders.Sequence(steps)
+    own.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, text = Tokenizer(tmp_path), "ab a🙂🙂é\n\n   ab b é a"
+    (tokens,) = tokenizer.encode([text])
+    for cut in range(len(tokens)):
+        if text.startswith(start := tokenizer.decode(tokens[:cut])):
+            assert start + "".join(map(Detokenizer(tokenizer, tokens[:cut]).add, tokens[cut:])) == text
 
 
 def test_penalties_follow_their_definitions(tiny):
