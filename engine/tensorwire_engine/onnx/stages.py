@@ -39,6 +39,9 @@ class Lowered(NamedTuple):
     """The name of the value for each, less those that the program does not read."""
     constants: dict[str, Array]
     """A name stands for the same array in all of a model's programs, so they can share one upload."""
+    constant_arguments: dict[str, str]
+    """The argument for each of those names. They are numbered, so that programs which differ only in their sizes or
+    their constants look alike to the server, which then plans or builds them once."""
     outputs: dict[str, str]
     output_dims: dict[str, Dims]
     """Keyed by the names of the values."""
@@ -108,6 +111,7 @@ class Stage:
             writer.builder.program(symbols, compute_dtype=compute_dtype),
             {argument: name for argument, name in names.items() if argument in writer.builder.inputs},
             writer.constants,
+            writer.constant_arguments,
             results.names,
             {name: value.dims for name, value in zip(results.names.values(), results.values, strict=True)},
             {argument: draw for argument, draw in effects.draws.items() if argument in writer.builder.inputs},

@@ -86,7 +86,7 @@ class Value:
     known: Array | None = None
     """Its elements, if they are known at import."""
     name: str | None = None
-    """In the program, for the model's inputs and weights."""
+    """For an input, its argument in the program. For a weight, its name among the model's."""
     call: _Call | None = None
     result: str = "dst"
     origin: Origin | None = None
@@ -176,6 +176,7 @@ class Writer:
     def __init__(self) -> None:
         self.builder = Builder()
         self.constants: dict[str, Array] = {}
+        self.constant_arguments: dict[str, str] = {}
         self._results: dict[_Call, dict[str, Symbol]] = {}
 
     def write(self, values: Sequence[Value], checks: Sequence[_Call]) -> list[Symbol]:
@@ -194,6 +195,7 @@ class Writer:
         name = value.name or _name_by_content(value)
         if value.known is not None:
             self.constants[name] = value.known
+            name = self.constant_arguments.setdefault(name, f"c{len(self.constant_arguments)}")
         return self.builder.inputs.get(name) or self.builder.input(name, value.desc, constant=value.known is not None)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import re
 import time
 import weakref
@@ -54,7 +55,6 @@ class _Program:
 
     lowered: Lowered
     pin: Pin
-    arguments: tuple[str, ...]
     op: Op
     """Names the inputs and outputs. Its bound call has the weights."""
 
@@ -187,7 +187,7 @@ class Runner:
         try:
             await accept(session, submission)
         except CallNotFound:
-            weights = {name: name for name in program.arguments if name not in program.op.args}
+            weights = {argument: name for name, argument in lowered.constant_arguments.items()}
             submission.request = request.model_copy(update={"ops": (program.op.model_copy(update={"bind": weights}),)})
             await accept(session, submission)
         assert submission.answer
@@ -213,9 +213,10 @@ class Runner:
         self._upload({name: array for name, array in lowered.constants.items() if name not in self._session})
         pin = Pin(operation.id_on(self.engine.id), lowered.program.to_json())
         self._session.build_pinned(pin, operation)
-        varying = {name: name for name in operation.arguments if name not in lowered.constants}
-        op = Op.model_construct(primitive=pin.id, call=pin.id, args=varying)
-        program = _Program(lowered, pin, tuple(operation.arguments), op)
+        bound = set(lowered.constant_arguments.values())
+        varying = {name: name for name in operation.arguments if name not in bound}
+        call = hashlib.sha256(repr((pin.id, *lowered.constants)).encode()).hexdigest()  # stages may share a primitive
+        program = _Program(lowered, pin, Op.model_construct(primitive=pin.id, call=call, args=varying))
         self._alive.add(program)
         return program
 

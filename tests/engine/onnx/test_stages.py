@@ -8,6 +8,7 @@ import pytest
 
 import tensorwire as tw
 from tensorwire_engine import onnx as importer
+from tensorwire_engine.core.structures import flatten
 from tensorwire_engine.onnx import calls
 
 from .models import assert_like_reference, normal, saved
@@ -22,6 +23,7 @@ CONSTANTS = {
     "three": np.int64(3),
     "last": np.int64([-1]),
     "w": normal(2, 2100),
+    "other": -normal(2, 2100),
 }
 DOUBLING = """b (int64 i, bool c, float[] v) => (bool go, float[] next, float[] seen) {
     next = Add(v, v)  size = ReduceL1 <keepdims = 0> (next)  limit = Constant <value = float {300}> ()
@@ -36,6 +38,9 @@ MODELS = {
     "if": """(float[] y) { s = ReduceSum <keepdims = 0> (x)  c = Greater(s, zero)
         y = If <then_branch = a () => (float[] t) { at = NonZero(x)  t = Cast <to = 1> (at) },
                 else_branch = b () => (float[] e) { e = MatMul(x, w) }> (c) }""",
+    "one program with other weights": """(float[] y) { s = ReduceSum <keepdims = 0> (x)  c = Greater(s, zero)
+        y = If <then_branch = a () => (float[] t) { t = MatMul(x, w) },
+                else_branch = b () => (float[] e) { e = MatMul(x, other) }> (c) }""",
     "while": f"""(float[] y, float[] all) {{ start = Add(x, half)  yes = Less(zero, one)
         y, all = Loop <body = {DOUBLING}> ("", yes, start) }}""",
     "a carried value that grows": """(float[] y) {
@@ -66,6 +71,14 @@ def test_the_trips_of_a_loop_share_a_program(session, tmp_path):
     model = session.load_onnx(path_of(tmp_path, "scan"))
     assert model(normal(40, 2))["all"].shape == (2, 40)
     assert len(model._built) <= 5
+
+
+def test_programs_differ_in_their_sizes_but_not_in_the_names_of_their_constants(tmp_path):
+    text = "(float[n] x) => (float[n] y) { dims = Shape(x)  ones = Expand(one, dims)  y = Add(x, ones) }"
+    model = importer.load(saved(tmp_path / "m.onnx", text, one=np.float32([1])))
+    first, second = (model.lower({"x": (size,)}, {}) for size in (3, 4))
+    assert first.constants.keys() != second.constants.keys()
+    assert flatten(first.program).pattern == flatten(second.program).pattern
 
 
 def test_a_loop_that_never_ends_is_stopped(session, tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ def answers(serve, tmp_path):
     return answers
 
 
-@pytest.mark.parametrize("name", ["if", "while", "compress, and then weights"])
+@pytest.mark.parametrize("name", ["if", "one program with other weights", "while", "compress, and then weights"])
 def test_dims_and_branches_follow_each_request(answers, tmp_path, name):
     stages.path_of(tmp_path, name)
     answers({"x": stages.TIES})

@@ -128,7 +128,8 @@ class OnnxModel(Handle[Mode]):
         lowered = yield Blocking(partial(stage.lower, self._compute_dtype))
         if lowered.is_empty:
             return _Built(lowered, None, None, {}, {})
-        constants = yield from self._uploaded_once(lowered.constants)
+        uploaded = yield from self._uploaded_once(lowered.constants)
+        constants = {argument: uploaded[name] for name, argument in lowered.constant_arguments.items()}
         operation = resolve(lowered.program)
         built = yield from self._session._built_for(operation)
         return _Built(lowered, operation, built.reference, constants, {})

@@ -123,7 +123,7 @@ def _dynamic_quantize_matmul(
 def _unpacked(packed: Array, bits: int, rows: int) -> Array:
     """Each byte holds several numbers, from its lowest bits up, and each row starts with a new byte."""
     numbers = packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
-    return numbers.reshape(rows, -1)
+    return np.reshape(numbers, (rows, -1))
 
 
 def _repacked(packed: Array, bits: int, rows: int, block_size: int) -> Array:

@@ -49,6 +49,8 @@ def _sequence_insert(sequence: list[Value], x: Value, position: int | None = Non
     place = len(sequence) if position is None else position
     if abs(place) > len(sequence):
         raise InvalidArguments(f"position {place} is outside a sequence of {len(sequence)}")
+    if len(sequence) >= _MOST_PARTS:
+        raise LimitExceeded(f"a sequence has at most {_MOST_PARTS:,} tensors", limit=_MOST_PARTS)
     return [*sequence[:place], x, *sequence[place:]]
 
 
