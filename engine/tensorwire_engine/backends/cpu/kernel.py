@@ -74,7 +74,7 @@ def routine_of(sweep: Sweep, tile: Dims, buffers: list[str], work: int, in_place
     """Compiles a sweep for one tile shape, if its launch has enough `work`. Otherwise the sweep is interpreted."""
     sweep, tiles = _with_merged_axes(sweep.with_nodes(plain_load).with_nodes(partial(_with_channels, tile)), tile)
     if work >= COMPILED_FROM and len(steps := steps_of(sweep)) <= _MOST_STEPS:
-        order = LoopOrder(sweep, tiles.shape, steps, library().processor, may_overlap=not in_place)
+        order = LoopOrder(sweep, tiles.shape, steps, library().processor, in_place)
         if order.lanes > 1:
             return CompiledNest(order, tiles, buffers, sweep.reduced)
     return Bytecode.of(steps_of(sweep), tiles, buffers, sweep.reduced)

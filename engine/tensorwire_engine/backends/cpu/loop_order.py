@@ -8,23 +8,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from ...compiler.expression import is_product
 from ...compiler.sweep import Sweep
 from ...core.layout import Dims
-from ..numpy.device import CACHE_LINE
 from .loops.code import Processor
 from .loops.lanes import Lane
 from .loops.vectors import Spacing
-from .routine import LOCAL
 from .steps import Step, number, ordered
-from .tiling import MOST_TAPS, padded, reused_axes
+from .tiling import LONGEST_CHAIN, MOST_TAPS, is_contraction, padded, reused_axes
 
-_LONGEST_CHAIN = 1024  # of products that are summed in f32
 _LARGEST_TABLE = 2**16  # elements
 _SHORT_ROW = 256
 _UNROLLED_BODY = 200  # instructions, beyond which unrolling gains nothing
-_PREFETCH_BYTES = 2048
-_UNCACHED_BYTES = 2**24  # a result this large would push its own start out of the cache
 
 # Rough costs, in instructions for one vector.
 _TRANSFERS = {Spacing.ALTERNATE: 4, Spacing.TRANSPOSED: 4}
@@ -34,6 +28,7 @@ _FUNCTIONS = {
     **dict.fromkeys(("sin", "cos", "pow", "philox", "quotient", "floor_div", "remainder"), 80),
 }
 _ACROSS_LANES, _LOOP = 16, 4
+_FUSED_SUM = ("add_product", "add")
 
 
 class LoopOrder:
@@ -43,11 +38,12 @@ class LoopOrder:
     overlaps the one before. That computes some elements twice, which a sweep that runs in place must not.
     """
 
-    def __init__(self, sweep: Sweep, tile: Dims, steps: list[Step], processor: Processor, may_overlap: bool) -> None:
+    def __init__(self, sweep: Sweep, tile: Dims, steps: list[Step], processor: Processor, in_place: bool) -> None:
         self._sweep, self._tile, self.steps = sweep, tile, steps
-        self._processor, self._may_overlap = processor, may_overlap
+        self.processor, self.in_place, self.dims = processor, in_place, sweep.dims
         self.axes = [axis for axis, size in enumerate(tile) if size > 1] or [len(tile) - 1]
         self._reduced = [axis for axis in self.axes if axis in sweep.reduced]
+        self._is_contraction, self._reused = is_contraction(sweep), reused_axes(sweep)
         self._spread_reductions()
         self.column = min(reversed(self.axes), key=self._cost_along)
         """The axis along which vectors run."""
@@ -62,57 +58,39 @@ class LoopOrder:
         self.tables: dict[Step, int] = {}
         """The values that are kept in the frame for later loops, and how many of each."""
         self.outer, self.inner = self._loops()
-        self.ragged = [axis for axis in self.axes if not self._divides(self._step(axis), axis)]
+        self.carries = any(step.data == _FUSED_SUM for step in self.steps) and self._chain() > LONGEST_CHAIN
+        """Whether sums in f32 are added to totals in f64 every so often."""
+        self.ragged = [axis for axis in self.axes if not self._divides(self.step(axis), axis)]
 
     def spacing(self, step: Step) -> Spacing:
         return Spacing.TRANSPOSED if step in self._transposed else step.spacing(self.column)
 
-    def bypasses(self, step: Step) -> bool:
-        """Whether this is a store that should go straight to memory."""
-        if step.op != "store" or self.spacing(step) is not Spacing.ADJACENT or self.column in self.ragged:
-            return False
-        size, innermost = self.lanes * step.data.dtype.itemsize, (self.inner or self.outer)[-1]
-        fills_lines = size >= CACHE_LINE or (size >= 16 and innermost == self.column and not self.unrolled)
-        is_large = math.prod(self._sweep.dims[a] for a in step.data.axes) * step.data.dtype.itemsize >= _UNCACHED_BYTES
-        is_new = self._may_overlap and step.data.buffer != LOCAL
-        return fills_lines and is_large and is_new and self._processor.has("sse2")
+    def step(self, axis: int) -> int:
+        """The elements that one turn of this axis' loop covers."""
+        return self.lanes if axis == self.column else self.unrolled.get(axis, 1)
 
-    def prefetch_distance(self, step: Step) -> int:
-        """How many bytes ahead a load or a store should prefetch. 0 if not at all."""
-        spacing, access = self.spacing(step), step.data
-        is_streamed = spacing in (Spacing.ADJACENT, Spacing.ALTERNATE) and not self.bypasses(step)
-        if access.buffer == LOCAL or not self._is_hot(step) or not (is_streamed or spacing is Spacing.TRANSPOSED):
-            return 0
-        covered = self.lanes * access.dtype.itemsize * self._copies(step.axes)
-        for axis in reversed((*self.outer, *self.inner)):
-            if stride := access.strides[axis] * self._step(axis):
-                turns = -(-_PREFETCH_BYTES // covered)
-                covered *= self._turns(axis)
-                if covered > 2 * _PREFETCH_BYTES:
-                    return int(stride * turns)
-        return 0
+    def turns(self, axis: int) -> int:
+        return -(-self._tile[axis] // self.step(axis))
+
+    def is_hot(self, step: Step) -> bool:
+        """Whether this is a load or a store that runs in many of the innermost loop's turns."""
+        return step.is_transfer and self._size(step.axes) * 16 > self._size(self.axes)
 
     def _size(self, axes: Iterable[int]) -> int:
         return math.prod(self._tile[axis] for axis in axes)
 
-    def _step(self, axis: int) -> int:
-        return self.lanes if axis == self.column else self.unrolled.get(axis, 1)
-
-    def _turns(self, axis: int) -> int:
-        return -(-self._tile[axis] // self._step(axis))
-
     def _divides(self, count: int, axis: int) -> bool:
-        return not self._tile[axis] % count and not self._sweep.dims[axis] % count
+        return not self._tile[axis] % count and not self.dims[axis] % count
 
     def _fits(self, count: int, axis: int, waste: float = 1) -> bool:
         """Whether a loop can take this many elements at a time, repeating at most this share of them."""
         size = self._tile[axis]
-        if not self._may_overlap:
+        if self.in_place:
             return self._divides(count, axis)
-        return count <= (self._sweep.dims[axis] % size or size) and padded(size, count) <= (1 + waste) * size
+        return count <= (self.dims[axis] % size or size) and padded(size, count) <= (1 + waste) * size
 
     def _lanes_along(self, axis: int) -> int:
-        return next(lanes for lanes in (16, 8, 4, 2, 1) if lanes <= self._processor.lanes and self._fits(lanes, axis))
+        return next(lanes for lanes in (16, 8, 4, 2, 1) if lanes <= self.processor.lanes and self._fits(lanes, axis))
 
     def _spread_reductions(self) -> None:
         """A reduction is computed inside all the kept loops, so it counts as varying along them."""
@@ -147,9 +125,9 @@ class LoopOrder:
 
     def _transposable(self, column: int) -> dict[Step, int]:
         """The strided loads that are adjacent along one other axis, with that axis."""
-        if self._taps(column) or reused_axes(self._sweep) or self._lanes_along(column) < 4:
+        if self._taps(column) or self._reused or self._lanes_along(column) < 4:
             return {}
-        plain = [step for step in self.steps if step.op == "load" and not step.args and self._is_hot(step)]
+        plain = [step for step in self.steps if step.op == "load" and not step.args and self.is_hot(step)]
         strided = [step for step in plain if step.spacing(column) is Spacing.STRIDED]
         for axis in reversed(self.axes):
             if self._fits(4, axis) and (own := [s for s in strided if s.spacing(axis) is Spacing.ADJACENT]):
@@ -158,19 +136,25 @@ class LoopOrder:
 
     def _taps(self, column: int) -> list[int]:
         """The reduced axes, if they are few enough to unroll entirely, as a window's are."""
-        is_whole = all(self._tile[axis] == self._sweep.dims[axis] for axis in self._reduced)
-        is_short = column not in self._reduced and self._size(self._reduced) <= MOST_TAPS
+        is_whole = all(self._tile[axis] == self.dims[axis] for axis in self._reduced)
+        is_short = column not in self._reduced and self._sweep.row_length <= MOST_TAPS
         return self._reduced if is_whole and is_short else []
 
+    def _chain(self) -> int:
+        """The terms that each lane of an accumulator takes."""
+        return self._size(self._reduced) // (self.lanes if self.column in self._reduced else 1)
+
     def _fuse_products(self) -> None:
-        """A matrix product's or a convolution's sum is a chain of fused multiply-adds in f32, if that is short."""
-        chain = self._size(self._reduced) // (self.lanes if self.column in self._reduced else 1)
-        if chain <= _LONGEST_CHAIN and any(map(is_product, self._sweep.reductions)):
-            for step in self.steps:
-                if step.op == "reduce" and step.args[0].data == "mul" and step.data[1] == "add" and step.is_real:
-                    step.args, step.data = (*step.args[0].args, number(0, Lane.REAL)), ("add_product", "add")
-                    step.lane = Lane.REAL
-            self.steps = ordered(step for step in self.steps if step.op == "store")
+        """A contraction sums by fused multiply-adds in f32. Only totals that are in registers can carry into f64."""
+        if not self._is_contraction or (self._chain() > LONGEST_CHAIN and self.column not in self._reduced):
+            return
+        terms = {step for step in ordered(s for s in self.steps if s.op == "reduce") if step.lane is Lane.REAL}
+        for step in self.steps:
+            if step.op == "reduce" and step.is_real and step.args[0].data == "mul":
+                step.args, step.data, step.lane = (*step.args[0].args, number(0, Lane.REAL)), _FUSED_SUM, Lane.REAL
+            elif step in terms and step.data in ("add", "sub") and step.args[1].data == "mul":
+                step.args, step.data = (*step.args[1].args, step.args[0]), f"{step.data}_product"
+        self.steps = ordered(step for step in self.steps if step.op == "store")
 
     def _body(self) -> int:
         """The instructions for one register's columns, in all the copies of the body."""
@@ -180,66 +164,63 @@ class LoopOrder:
     def _copies(self, axes: Iterable[int]) -> int:
         return math.prod(self.unrolled.get(axis, 1) for axis in axes)
 
-    def _has_registers_for(self, times: int) -> bool:
-        """Whether this many times the accumulators would leave half of the registers free."""
+    def _has_registers_for(self, times: int, rows: bool = False) -> bool:
+        """For this many times the accumulators. More `rows` of a plain product need little besides."""
         totals = sum(step.lane.size // 4 * self._copies(step.axes) for step in self.steps if step.op == "reduce")
-        return times * totals <= self._processor.registers // 2
+        if rows and (product := self._sweep.product) and product.left.op == product.right.op == "load":
+            return times * (totals + 1) < self.processor.registers
+        return times * totals <= self.processor.registers // 2
 
     def _unroll(self) -> None:
         if self._transposed:
             (axis,) = set(self._transposed.values())
             self.unrolled[axis] = 4
             return
-        if (taps := self._taps(self.column)) and self._body() * self._size(taps) <= 5 * _UNROLLED_BODY:
+        taps = self._taps(self.column)
+        if has_taps := bool(taps) and self._body() * self._size(taps) <= 5 * _UNROLLED_BODY:
             self.unrolled |= {axis: self._tile[axis] for axis in taps}
             for step in self.steps:
                 step.depth = 0  # no walk along the row is left
-            return
-        whole = [axis for axis in reused_axes(self._sweep) if self._tile[axis] == self._sweep.dims[axis]]
-        self.unrolled |= {axis: self._tile[axis] for axis in whole if axis != self.column}
-        # Several rows at once share the loads of a product's vector, or of accumulators that are in a table.
+        else:
+            whole = [axis for axis in self._reused if self._tile[axis] == self.dims[axis] and axis != self.column]
+            self.unrolled |= {axis: self._tile[axis] for axis in whole}
+            if whole and self.column in self._reduced and not self._has_registers_for(3, rows=True):
+                self.unrolled[whole[-1]] = -(-self._tile[whole[-1]] // 2)
+        # Several rows at once share the loads of a contraction's smaller factor, or of accumulators in a table.
         others = [axis for axis in self.axes if axis != self.column and axis not in self.unrolled]
-        if self.column in self._reduced:
-            rows = [axis for axis in others if axis not in self._reduced and self._sweep.product]
+        if has_taps or self.column in self._reduced:
+            rows = [axis for axis in others if axis not in self._reduced and self._is_contraction]
         else:
             rows = [axis for axis in others if axis in self._reduced and self._has_long_columns()]
-        for count in (4, 2) if rows else ():
-            has_room = self.column not in self._reduced or self._has_registers_for(count)
-            if has_room and self._fits(count, rows[-1], 1 / 8) and count * self._body() <= _UNROLLED_BODY:
+        for count in (4, 3, 2) if rows else ():
+            has_room = self.column not in self._reduced or self._has_registers_for(count, rows=True)
+            if has_room and self._fits(count, rows[-1], 1 / 6) and count * self._body() <= _UNROLLED_BODY:
                 self.unrolled[rows[-1]] = count
                 break
 
     def _has_long_columns(self) -> bool:
         """Whether a reduction down the columns is better off with its accumulators in memory."""
-        has_windows = any(step.tests for step in self.steps if step.op == "load")
-        return self._tile[self.column] > 2 * self._processor.lanes and self._size(self._reduced) > 4 and not has_windows
+        is_long = self._tile[self.column] > 2 * self.processor.lanes and self._size(self._reduced) > 4
+        return is_long and not self._has_masks()
+
+    def _has_masks(self) -> bool:
+        return any(self.column in test.axes for step in self.steps if step.op == "load" for test in step.tests)
 
     def _widen(self) -> None:
         """LLVM splits a wider vector into several registers, which unrolls the loop along the columns."""
-        if any(self._own_cost(s) > 4 or self.spacing(s) is Spacing.ALTERNATE for s in self.steps if self._is_hot(s)):
+        if any(self._own_cost(s) > 4 or self.spacing(s) is Spacing.ALTERNATE for s in self.steps if self.is_hot(s)):
             return
-        for times in (4, 2):
-            is_light = times * self._body() <= _UNROLLED_BODY and self._has_registers_for(times)
-            lanes = times * self.lanes
-            is_even = self._divides(lanes, self.column) or not self._divides(self.lanes, self.column)
-            if (
-                is_light
-                and is_even
-                and lanes <= 2 * max(self._processor.lanes, 8)
-                and self._fits(lanes, self.column, 1 / 8)
-            ):
-                self.lanes = lanes
-                return
-
-    def _is_hot(self, step: Step) -> bool:
-        """Whether this is a load or a store that runs in most turns of the innermost loop."""
-        return step.is_transfer and self._size(step.axes) * 16 > self._size(self.axes)
+        lanes, is_ragged = 2 * self.lanes, not self._divides(self.lanes, self.column)
+        fits = self._fits(lanes, self.column, 1 / 8) if is_ragged else self._divides(lanes, self.column)
+        if fits and 2 * self._body() <= _UNROLLED_BODY and self._has_registers_for(2):
+            self.lanes = lanes
 
     def _loops(self) -> tuple[Dims, Dims]:
         column, columns = self.column, padded(self._tile[self.column], self.lanes)
-        looped = [axis for axis in self.axes if axis != column and self.unrolled.get(axis) != self._sweep.dims[axis]]
+        looped = [axis for axis in self.axes if axis != column and self.unrolled.get(axis) != self.dims[axis]]
         kept, reduced = [a for a in looped if a not in self._reduced], [a for a in looped if a in self._reduced]
         if column in self._reduced or reduced:
+            kept.sort(key=self._reused.__contains__)  # innermost, where the factor that they share is still in cache
             is_inner = column in self._reduced or self._has_long_columns()
             outer, inner = (kept, [*reduced, column]) if is_inner else ([*kept, column], reduced)
             if is_inner and column not in self._reduced:
@@ -262,8 +243,7 @@ class LoopOrder:
         """Whether the loop over the rows goes inside that over the columns, to reuse masks or cache lines."""
         if self._transposed:
             return self._tile[row] <= self._tile[self.column]
-        tests = (test for step in self.steps if step.op == "load" for test in step.tests)
-        return self._tile[self.column] <= _SHORT_ROW and any(self.column in test.axes for test in tests)
+        return self._tile[self.column] <= _SHORT_ROW and self._has_masks()
 
     def _per_column(self, rows: list[int]) -> list[Step]:
         """The values that are the same in all these rows, and cost more than a load."""
@@ -274,7 +254,7 @@ class LoopOrder:
 
     def _keep_between_walks(self, inner: list[int]) -> None:
         """Keeps what is costly to compute, such as a softmax's exponentials, if a later walk needs it again."""
-        if (entries := math.prod(map(self._turns, inner)) * self.lanes) > _LARGEST_TABLE:
+        if (entries := math.prod(map(self.turns, inner)) * self.lanes) > _LARGEST_TABLE:
             return
         walks: dict[Step, set[int]] = {step: set() for step in self.steps}
         for step in reversed(self.steps):

@@ -13,6 +13,7 @@ import numpy as np
 from ...core.dtypes import Array, convert
 from ...core.layout import Dims
 from ..numpy.tiling import Tiling
+from .accesses import always_inside, bypasses_cache, prefetches, twins
 from .loop_order import LoopOrder
 from .loops.lanes import Lane
 from .loops.library import library
@@ -35,7 +36,9 @@ class CompiledNest(Routine):
         self._paddings: list[Array] = []
         nodes = tuple(map(self._node, order.steps))
         outer, inner, reduced, ragged = map(self._renumbered, (order.outer, order.inner, reduced, order.ragged))
-        nest = Nest(nodes, outer, inner, reduced, ragged, unrolled, self._numbers[order.column], order.lanes)
+        nest = Nest(
+            nodes, outer, inner, reduced, ragged, unrolled, self._numbers[order.column], order.lanes, order.carries
+        )
         self._function = library().function(loop_nest, nest)
         self.words.extend([self._function.address, 0, *self._data])
         del self._order, self._indices
@@ -56,7 +59,7 @@ class CompiledNest(Routine):
             case "position":
                 data = self._operand(data)
             case "is_inside":
-                data = self._operand(data[0]), self._word(data[1])
+                data = self._operand(data[0]), self._word(data[1]), tuple(always_inside(order, step))
             case "count":
                 data = self._renumbered(data)
             case "load" | "store":
@@ -65,8 +68,9 @@ class CompiledNest(Routine):
         if entries := order.tables.get(step):
             copies = math.prod(count for axis, count in order.unrolled.items() if axis in step.axes)
             table = self._word(self._reserve(entries * copies * step.lane.size))
+        shared = tuple(twins(order, step).items()) if step.op == "load" else ()
         args = tuple(self._indices[arg] for arg in step.args)
-        return Node(step.op, step.lane, args, data, self._renumbered(sorted(step.axes)), step.depth, table)
+        return Node(step.op, step.lane, args, data, self._renumbered(sorted(step.axes)), step.depth, table, shared)
 
     def _operand(self, access: Access) -> Operand:
         moves = [(number, access.strides[axis]) for axis, number in self._numbers.items()]
@@ -75,9 +79,12 @@ class CompiledNest(Routine):
 
     def _transfer(self, step: Step) -> Operand:
         order = self._order
-        operand = self._operand(step.data)._replace(spacing=order.spacing(step), bypasses_cache=order.bypasses(step))
-        if distance := order.prefetch_distance(step):
-            operand = operand._replace(ahead=self._word(distance))
+        operand = self._operand(step.data)._replace(
+            spacing=order.spacing(step), bypasses_cache=bypasses_cache(order, step)
+        )
+        distance, copies = prefetches(order, step)
+        if copies:
+            operand = operand._replace(ahead=self._word(distance), prefetching=tuple(copies.items()))
         has_row_tests = step.op == "load" and any(order.column not in test.axes for test in step.tests)
         if has_row_tests and operand.spacing not in (Spacing.STRIDED, Spacing.SCATTERED):
             element, is_exact = _stored_outside(step)

@@ -34,15 +34,22 @@ _DEPTH = 256  # 8-bit products sum exactly in f32 up to this depth
 _SIDE = 256  # keeps the right operand's panel in the L2 cache
 _FEWEST_STEPS, _MOST_PARTS = 8, 16
 _SHORTEST_RUN = 4
+_FEW_ROWS, _LARGE_MATRIX = 8, 2**17
 
 # Rough costs, in multiplications: per element that is packed, transposed or read in place, and per step along k.
 _PACKED, _TRANSPOSED, _STREAMED, _STEP = 10, 24, 2, 10_000
 
 
 def find_product(sweep: Sweep) -> MatrixProduct | None:
-    """The sweep as a matrix-matrix product. A matrix-vector product reuses nothing, so it runs as a plain reduction."""
+    """The sweep as a matrix-matrix product. A vector, or a few, would not repay packing a large matrix: that product
+    runs as a plain reduction.
+    """
     product = MatrixProduct.find(sweep)
-    return product if product and product.m and product.n else None
+    if not (product and product.m and product.n):
+        return None
+    few, many = sorted(map(sweep.size, (product.m, product.n)))
+    is_plain = product.node.type is Type.REAL and product.left.op == product.right.op == "load"
+    return None if is_plain and few <= _FEW_ROWS and many * sweep.row_length >= _LARGE_MATRIX else product
 
 
 def product_parts(sweep: Sweep, product: MatrixProduct) -> int:
@@ -72,16 +79,18 @@ def _choices(sweep: Sweep, found: MatrixProduct, threads: int) -> Iterator[_Choi
     for product in (found, found._replace(left=found.right, right=found.left, m=found.n, n=found.m)):
         if sweep.dims[product.n[-1]] < _SHORTEST_RUN:  # as for the taps of a window
             product = product._replace(n=tuple(sorted(product.n, key=sweep.dims.__getitem__)))
-        left_cost = _STREAMED if _pitch_in_place(sweep, product) else _packing_cost(product.left, product.k)
+        is_in_place = bool(_pitch_in_place(sweep, product))
+        left_cost = _STREAMED if is_in_place else _packing_cost(product.left, product.k)
+        area = _SIDE**2 * (1 + is_in_place)  # a packed left operand takes its share of the cache
         right_cost = _packing_cost(product.right, product.n)
         transpose_cost = 0 if product.m == found.m else _TRANSPOSED / sweep.row_length  # to transpose the result
-        heights = {_tiled(sweep, product.m, most, HEIGHT) for most in _halves(2 * _SIDE, 5)}
+        heights = {_tiled(sweep, product.m, most, HEIGHT) for most in _halves(2 * area // _SIDE, 5 + is_in_place)}
         widths = {_tiled(sweep, product.n, most, LANES) for most in _halves(_SIDE, 3)}
         for down, across in ((down, across) for down in sorted(heights) for across in sorted(widths)):
             m, n = math.prod(down.shape), math.prod(across.shape)
             step = depth * (padded(m, 2) * padded(n) + m * left_cost + n * right_cost + m * n * transpose_cost) + _STEP
             tasks = repeats * math.prod(down.counts) * math.prod(across.counts)
-            if m * n <= _SIDE**2:
+            if m * n <= area:
                 rounds = -(-tasks // threads) + (threads > 1) / 4  # threads do not start together
                 yield _Choice(rounds * step, product, down.shape, across.shape)
 

@@ -60,7 +60,7 @@ class Step:
     depth: int = 0
     """The number of walks along a row that must finish before the value is known."""
     magnitude: float = math.inf
-    """A bound on the magnitude, for an integer that is kept in an f32 lane."""
+    """A bound on the magnitude, for a value in an f32 lane that is known to be an integer."""
 
     @property
     def is_transfer(self) -> bool:
@@ -193,7 +193,10 @@ class _Lowering:
             case "constant" | "parameter":
                 with np.errstate(over="ignore"):
                     value: Any = np.full(1, node.data, _NUMPY_TYPES[node.type]).item()
-                return _integer(value, node.op) if is_whole else number(value, self._lanes[node.type], op=node.op)
+                if is_whole:
+                    return _integer(value, node.op)
+                is_integer = node.op == "constant" and node.type is Type.REAL and value > 0 and value.is_integer()
+                return number(value, self._lanes[node.type], value if is_integer else math.inf, node.op)
             case "position":
                 step = _step("position", Lane.WHOLE, (), access_of(node.data), node.data.strides)
                 if node.data.end <= _EXACT:
@@ -203,6 +206,12 @@ class _Lowering:
                 return self._load(node, *args)
             case "cast" if node.type is Type.REAL:
                 return self._real(node.args[0])
+            case "cast" if is_whole and args[0].lane is Lane.REAL and args[0].magnitude < math.inf:
+                return args[0]
+            case "select" if node.type is Type.REAL:
+                step = _computed("select", *args)
+                step.magnitude = max(args[1].magnitude, args[2].magnitude)
+                return step
             case "cast" if is_whole:
                 step = _as(Lane.REAL if args[0].lane is Lane.TRUTH else Lane.WHOLE, args[0])
                 step.magnitude = 1 if step.lane is Lane.REAL else math.inf
@@ -221,7 +230,9 @@ class _Lowering:
     def _real(self, node: Expr) -> Step:
         step: Step = self._steps[node]
         if node.type is Type.WHOLE and step.lane is Lane.REAL:
-            return _computed("add", step, number(0, Lane.REAL))  # turns −0 into 0, as an integer has no −0
+            real = _computed("add", step, number(0, Lane.REAL))  # turns −0 into 0, as an integer has no −0
+            real.magnitude = step.magnitude
+            return real
         return _as(Lane.REAL, step)
 
     def _load(self, node: Expr, outside: Step | None = None, *indices: Step) -> Step:
@@ -259,6 +270,8 @@ class _Lowering:
     def _real_reduction(self, op: str, value: Step) -> Step:
         if op == "sum" and self._sweep.row_length > _SHORT_SUM:
             return _as(Lane.REAL, self._reduced("add_widened", "add", number(0, Lane.DOUBLE), value))
+        if op in ("largest", "smallest") and value.magnitude < math.inf:
+            return self._integer_reduction(op, value)
         identity = {"sum": 0, "product": 1, "largest": -math.inf, "smallest": math.inf}[op]
         return self._reduced(_MERGES[op], _MERGES[op], number(identity, Lane.REAL), value)
 

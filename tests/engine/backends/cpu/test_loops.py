@@ -6,13 +6,17 @@ import mmap
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 from tensorwire_engine.backends.cpu import threads
 from tensorwire_engine.backends.cpu.loops import library
+from tensorwire_engine.backends.cpu.loops.code import Code
 from tensorwire_engine.backends.cpu.loops.library import host
+from tensorwire_engine.backends.cpu.loops.products import multiply_narrow
 from tensorwire_engine.compiler.scratch import SCRATCHPAD
+from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.programs.binding import resolve_json
 
 from ...compiler.test_conversions import boundaries, every_value, reordered
@@ -73,6 +77,36 @@ def test_whole_products_are_exact_on_both_sides_of_what_f32_holds(zero_point):
     op = {"kind": "matmul", "dst": {"dtype": "s32"}, "zero_points": {"src": {}}}
     got = run("cpu", op, src=src, weights=weights, zero_points_src=np.array([zero_point], np.int32))["dst"]
     np.testing.assert_array_equal(got, np.clip((src.astype(np.int64) - zero_point) @ weights, -(2**31), 2**31 - 1))
+
+
+@pytest.mark.parametrize("dtypes", [("u8", "s8"), ("s8", "u8"), ("s8", "s8"), ("u8", "u8"), ("bf16", "bf16")], ids=str)
+@pytest.mark.parametrize(("m", "k", "n"), [(7, 301, 19), (370, 2**13 + 259, 370)], ids=["ragged", "in chains"])
+def test_dot_products_are_exact_at_the_ends_of_their_range(dtypes, m, k, n):
+    def drawn(dtype, dims):
+        low, high = {"u8": (0, 255), "s8": (-128, 127), "bf16": (-16, 15)}[dtype]
+        return np.random.default_rng(k).choice([low, high, high, 3], dims).astype(NUMPY[dtype])
+
+    src, weights = drawn(dtypes[0], [m, k]), drawn(dtypes[1], [k, n])
+    dst = {"dtype": "f32" if "bf16" in dtypes else "s64"}
+    got = run("cpu", {"kind": "matmul", "dst": dst}, src=src, weights=weights)["dst"]
+    np.testing.assert_array_equal(got, src.astype(np.float64) @ weights.astype(np.float64))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM may have no other target")
+@pytest.mark.parametrize(
+    ("name", "feature", "left", "right", "instruction"),
+    [
+        ("znver4", "avx512bf16", DType.BF16, DType.BF16, "vdpbf16ps"),
+        ("znver4", "avx512vnni", DType.S8, DType.U8, "vpdpbusd"),
+        ("alderlake", "avxvnni", DType.U8, DType.S8, "vpdpbusd"),
+    ],
+)
+def test_dot_products_compile_for_processors_that_have_them(name, feature, left, right, instruction):
+    code = Code("product", host()._replace(name=name, features=f"+{feature}"))
+    module = llvm.parse_assembly(code.finish(multiply_narrow(code, left, right)))
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    assert instruction in llvm.Target.from_default_triple().create_target_machine(name).emit_assembly(module)
 
 
 def fenced(size, at_end):

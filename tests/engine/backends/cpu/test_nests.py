@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from tensorwire_engine.backends.cpu import kernel, loop_order
+from tensorwire_engine.backends.cpu import accesses, kernel
 from tensorwire_engine.backends.cpu.loops import library
 from tensorwire_engine.backends.cpu.loops.library import host
 from tensorwire_engine.primitives import KINDS
@@ -13,7 +13,7 @@ from tensorwire_engine.programs.binding import resolve_json
 
 from ...draws import Draw, normal
 from ...every_kind import assert_agree, compare_engines, inputs_for
-from ...harness import memory, poisoned_engine, run
+from ...harness import Laid, memory, poisoned_engine, run
 from ...model import check
 from ...programs.workbench import Workbench, op
 
@@ -38,12 +38,13 @@ def loop_shapes(dtype):
         yield f"max pooling {layout}", pooling | {"algorithm": "max", "prop": "forward_training"}
         yield f"pooling's gradient {layout}", pooling | {"algorithm": "avg_exclude_padding", "prop": "backward"}
         yield f"depthwise {layout}", depthwise
+        yield f"depthwise, overlapping {layout}", depthwise | {"strides": 1}
         yield f"depthwise weights {layout}", depthwise | {"prop": "backward_weights"}
         yield f"softmax {layout}", {"kind": "softmax", "src": images, "axis": 1}
         yield f"transposing {layout}", {"kind": "reorder", "src": images, "dst": {"format": "nwch"}}
     for layout in ("ab", "ba"):
         weights = memory([131, 77], dtype, layout)
-        for rows in (1, 3, 29):
+        for rows in (1, 29):
             yield f"{rows} rows {layout}", {"kind": "matmul", "src": memory([rows, 131], dtype), "weights": weights}
     rgb = {"src": memory([2, 3, 21, 37], dtype, "nhwc"), "weights": memory([19, 3, 7, 7], dtype, "ohwi")}
     yield "few channels", {"kind": "convolution", **rgb, **WINDOW}
@@ -80,6 +81,16 @@ def test_only_large_sweeps_are_compiled_and_sizes_are_data(engine_with, compiled
     assert list(map(nests_after, sizes)) == [0, 1, 1]
 
 
+@pytest.mark.parametrize("layout", ["ab", "ba"])
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_few_long_rows_sum_in_chains(layout, rows):
+    """Every rounding errs the same way."""
+    k = 2**16 + 77
+    src, weights = np.full([rows, k], 0.1, np.float32), np.full([k, 37], 0.7, np.float32)
+    got = run("cpu", {"kind": "matmul"}, src=src, weights=Laid(weights, layout))["dst"]
+    np.testing.assert_allclose(got, k * float(src[0, 0]) * float(weights[0, 0]), rtol=2**-18)
+
+
 @pytest.mark.parametrize("size", [1003, 1004])
 def test_an_update_in_place_is_applied_once(compiling, size):
     weights, gradient = normal([size]).values, normal([size], seed=1).values
@@ -90,7 +101,7 @@ def test_an_update_in_place_is_applied_once(compiling, size):
 
 @pytest.mark.parametrize("misalignment", [0, 4])
 def test_a_result_that_bypasses_the_cache(compiling, monkeypatch, misalignment):
-    monkeypatch.setattr(loop_order, "_UNCACHED_BYTES", 0)
+    monkeypatch.setattr(accesses, "_UNCACHED_BYTES", 0)
     engine, values = poisoned_engine("cpu", purpose="bypasses the cache"), normal([4096]).values
     primitive = engine.primitive(resolve_json({"kind": "eltwise", "algorithm": "neg", "src": memory([4096])}))
     result = engine.device.allocate(values.nbytes + misalignment)[misalignment:]

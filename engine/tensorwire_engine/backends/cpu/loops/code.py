@@ -329,6 +329,9 @@ class Code:
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.builder.if_then(condition.raw)  # type: ignore[no-any-return]
 
+    def rarely(self, condition: Value) -> AbstractContextManager[None]:
+        return self.builder.if_then(condition.raw, likely=False)  # type: ignore[no-any-return]
+
     def either(self, condition: Value) -> AbstractContextManager[tuple[Any, Any]]:
         """An if/else. Yields a context for the true branch, which is marked as likely, and one for the false branch."""
         return self.builder.if_else(condition.raw, likely=True)  # type: ignore[no-any-return]

@@ -289,6 +289,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "to_double": lambda x: x.to(F64),
     "add_widened": lambda x, total: x.to(F64) + total,
     "add_product": lambda x, y, total: x.times_plus(y, total),
+    "sub_product": lambda x, y, total: (-x).times_plus(y, total),
     "add_square": lambda x, total: x.to(F64).times_plus(x.to(F64), total),
 }
 

@@ -10,12 +10,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 
-from .code import F32, F64, I32, I64, VOID, Code, Value, Variable
+from ....core.layout import Dims
+from .code import F32, F64, I1, I32, I64, VOID, Code, Value, Variable
 from .functions import FUNCTIONS, across_lanes
 from .interpreter import WORD
 from .lanes import Lane, narrowed, widened
 from .operands import Copy, Nest, Node, Operands
 
+_CARRY_EVERY = 64  # turns
 _NEUTRAL = {"add": 0, "mul": 1}
 """What a reduction takes in place of a term that it has had. A maximum or a minimum may take a term twice."""
 
@@ -36,6 +38,7 @@ class _Writer:
         """Whether values that are computed once for each row go to tables, since a row's loop is over many columns."""
         self._walked = set(nest.inner) - {nest.column} if self._has_kept_columns else set(nest.inner)
         self._has_walks = not self._walked.isdisjoint(nest.reduced)
+        self._true = code.constant(1, I1)
         self._in_tables: set[int] = set()
         self._table_index: Value | None = None
 
@@ -67,6 +70,7 @@ class _Writer:
                 for index in reductions:
                     self._start(index, totals)
             self._in_tables.update(i for i in (*once, *reductions) if self._nodes[i].table is not None)
+        carried = {key: Variable(total.get().to(F64)) for key, total in totals.items() if self._carries(key[0])}
         if along or reductions:
             counter = Variable(self._code.constant(0))
             with self._loops(self._nest.inner):
@@ -74,10 +78,21 @@ class _Writer:
                 self._write_outputs(along)
                 for index in reductions:
                     self._accumulate(index, totals)
-                counter.set(self._table_index + self._nest.lanes)
+                counter.set(done := self._table_index + self._nest.lanes)
+                if carried:
+                    with self._code.rarely((done & _CARRY_EVERY * self._nest.lanes - 1).equals(0)):
+                        for key, wide in carried.items():
+                            wide.set(wide.get() + totals[key].get().to(F64))
+                            totals[key].set(totals[key].get().like(0))
             self._in_tables.update(i for i in along if self._nodes[i].table is not None)
         for (index, number), total in totals.items():
-            self._finish(index, self._at.copies(self._nodes[index].axes)[number], total.get())
+            value = (
+                (carried[index, number].get() + total.get().to(F64)).to(F32) if self._carries(index) else total.get()
+            )
+            self._finish(index, self._at.copies(self._nodes[index].axes)[number], value)
+
+    def _carries(self, index: int) -> bool:
+        return self._nest.carries and self._nodes[index].data[0] == "add_product"
 
     @staticmethod
     def _is_output(node: Node) -> bool:
@@ -89,7 +104,7 @@ class _Writer:
             for copy in self._at.copies(node.axes):
                 if node.op == "store":
                     value = self._value(node.args[0], copy)
-                    self._at.prefetch(node.data, copy)
+                    self._at.prefetch(node, copy)
                     self._at.store(node.data, copy, narrowed(value, node.lane, node.data.dtype))
                 else:
                     node.lane.write(self._table_place(node, copy), self._value(index, copy))
@@ -124,14 +139,25 @@ class _Writer:
 
     def _taken(self, node: Node, copy: Copy, total: Value) -> Value:
         """The accumulator, after the terms of every unrolled copy of the body."""
-        (take, merge), nest = node.data, self._nest
-        for own in self._at.copies(nest.reduced, copy):
-            terms = [self._value(arg, own).spread(total.lanes) for arg in node.args[:-1]]
-            for axis in nest.ragged if merge in _NEUTRAL else ():
-                if axis in nest.reduced:
-                    terms = [self._at.is_new(axis, own).select(term, _NEUTRAL[merge]) for term in terms]
-            total = FUNCTIONS[take](*terms, total)
+        for own in self._at.copies(self._nest.reduced, copy):
+            total = self._with_term(node, own, total)
         return total
+
+    def _with_term(self, node: Node, copy: Copy, total: Value) -> Value:
+        take, merge = node.data
+        terms = [self._value(arg, copy).spread(total.lanes) for arg in node.args[:-1]]
+        for axis in self._nest.ragged if merge in _NEUTRAL else ():
+            if axis in self._nest.reduced:
+                terms = [self._at.is_new(axis, copy).select(term, _NEUTRAL[merge]) for term in terms]
+        return FUNCTIONS[take](*terms, total)
+
+    def _unrolled_reduction(self, node: Node, lanes: int) -> dict[Dims, Value]:
+        """All its copies, by key. They advance tap by tap, so that what they share is needed only briefly."""
+        at, copies = self._at, self._at.copies(node.axes)
+        totals = [self._value(node.args[-1], copy).spread(lanes) for copy in copies]
+        for tap in at.copies(self._nest.reduced):
+            totals = [self._with_term(node, copy | tap, total) for copy, total in zip(copies, totals, strict=True)]
+        return {at.copy_key(node.axes, copy): total for copy, total in zip(copies, totals, strict=True)}
 
     def _finish(self, index: int, copy: Copy, total: Value) -> None:
         node = self._nodes[index]
@@ -143,13 +169,18 @@ class _Writer:
         key = index, at.copy_key(node.axes, copy)
         if known := at.find(key, node.axes):
             return known  # type: ignore[no-any-return]
+        if twin := dict(node.twins).get(key[1]):
+            return self._value(index, at.copy_with(node.axes, twin))
+        if node.op == "is_inside" and key[1] in node.data[2]:
+            return self._true
         if index in self._in_tables:  # not hoisted, since a walk's table has an entry for each turn
             return at.hoisted(key, at.turns, lambda: node.lane.read(self._table_place(node, copy), self._nest.lanes))
         args = [] if node.op == "reduce" else [self._value(arg, copy) for arg in node.args]
-        return at.hoisted(key, node.axes, lambda: self._computed(node, copy, args))
+        return at.hoisted(key, node.axes, lambda: self._computed(index, copy, args))
 
-    def _computed(self, node: Node, copy: Copy, args: list[Value]) -> Value:
-        at, lanes = self._at, self._nest.lanes if self._nest.column in node.axes else 1
+    def _computed(self, index: int, copy: Copy, args: list[Value]) -> Value:
+        node, at = self._nodes[index], self._at
+        lanes = self._nest.lanes if self._nest.column in node.axes else 1
         match node.op:
             case "constant":
                 return _number(self._code.constant(node.data), node.lane)
@@ -158,12 +189,13 @@ class _Writer:
             case "position":
                 return at.positions(node.data, copy, I32 if node.lane is Lane.REAL else I64).to(node.lane.scalar)
             case "is_inside":
-                operand, extent = node.data
+                operand, extent, _ = node.data
                 return FUNCTIONS["within"](at.positions(operand, copy, I32), at.word(extent).to(I32).spread(lanes))
             case "count":
                 return reduce(operator.mul, map(at.extent, node.data), self._code.constant(1)).to(F64)
             case "reduce":  # its axes are all unrolled
-                return self._taken(node, copy, self._value(node.args[-1], copy).spread(lanes))
+                totals = at.hoisted(index, node.axes, lambda: self._unrolled_reduction(node, lanes))
+                return totals[at.copy_key(node.axes, copy)]
             case "load":
                 return self._loaded(node, copy, args)
         return FUNCTIONS[node.data](*[arg.spread(lanes) for arg in args])
@@ -172,7 +204,8 @@ class _Writer:
         """`args` are as `Step` describes them."""
         tests = [arg for arg in args[1:] if arg.is_truth]
         offset = args[-1] if len(args) > len(tests) + bool(tests) else None
-        self._at.prefetch(node.data, copy)
+        tests = [test for test in tests if test is not self._true]
+        self._at.prefetch(node, copy)
         value = widened(self._at.load(node.data, copy, tests, offset), node.data.dtype, node.lane)
         if node.data.is_padding_exact:
             tests = [test for test in tests if test.lanes > 1]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from ....core.dtypes import DType
 from ....core.layout import Dims
 from ...numpy.device import CACHE_LINE
 from . import vectors
-from .code import I32, I64, Code, Scalar, Value
+from .code import I1, I32, I64, Code, Scalar, Value
 from .interpreter import WORD, Axis
 from .lanes import Lane, element_bits
 from .scopes import Scopes
@@ -36,6 +36,8 @@ class Operand(NamedTuple):
     spacing: Spacing = Spacing.SAME
     ahead: int | None = None
     """The word of the distance at which to prefetch it."""
+    prefetching: tuple[tuple[Dims, int], ...] = ()
+    """The key of each copy that does so, and the number of adjacent rows that it prefetches as one."""
     padding: int | None = None
     """The word of the address of a row that is loaded in place of any row outside the tensor."""
     is_padding_exact: bool = False
@@ -54,6 +56,8 @@ class Node(NamedTuple):
     depth: int
     table: int | None = None
     """The word that says where the frame keeps its values, for later loops."""
+    twins: tuple[tuple[Dims, Dims], ...] = ()
+    """Pairs of keys: a copy of the node, and an earlier one that has the same value."""
 
 
 class Nest(NamedTuple):
@@ -67,6 +71,7 @@ class Nest(NamedTuple):
     unrolled: tuple[tuple[int, int], ...]
     column: int
     lanes: int
+    carries: bool
 
 
 class Operands(Scopes):
@@ -88,8 +93,11 @@ class Operands(Scopes):
         counts = {axis: range(count) for axis, count in self._nest.unrolled if axis in axes}
         return [(within or {}) | dict(zip(counts, own, strict=True)) for own in itertools.product(*counts.values())]
 
-    def copy_key(self, axes: Collection[int], copy: Copy) -> Hashable:
+    def copy_key(self, axes: Collection[int], copy: Copy) -> Dims:
         return tuple([copy.get(axis, 0) for axis, _ in self._nest.unrolled if axis in axes])
+
+    def copy_with(self, axes: Collection[int], key: Dims) -> Copy:
+        return dict(zip([axis for axis, _ in self._nest.unrolled if axis in axes], key, strict=True))
 
     def is_new(self, axis: int, copy: Copy) -> Value:
         """Along a ragged axis: false for the elements that the previous turn has covered too."""
@@ -120,12 +128,12 @@ class Operands(Scopes):
         bits, spacing, lanes = element_bits(operand.dtype), operand.spacing, self._lanes
         if spacing is Spacing.TRANSPOSED:
             return self._load_transposed(operand, copy)
-        if spacing is Spacing.STRIDED and not tests:
+        if spacing is Spacing.STRIDED and not tests and not offset:
             start, offsets = self._by_lane(operand, copy)
             return self._code.joined([start.load(bits, offset=each) for each in offsets], lanes)
         if spacing in (Spacing.STRIDED, Spacing.SCATTERED):
             addresses = self.positions(operand, copy, I64).spread(lanes)
-            mask = reduce(operator.and_, [test.spread(lanes) for test in tests])
+            mask = reduce(operator.and_, [test.spread(lanes) for test in tests], self._code.constant(1, I1, lanes))
             return vectors.gathered(addresses + offset.spread(lanes) if offset else addresses, bits, mask)
         start = self._row_start(operand, copy) + offset if offset else self._row_start(operand, copy)
         if operand.padding is not None and (of_rows := [test for test in tests if test.lanes == 1]):
@@ -150,15 +158,16 @@ class Operands(Scopes):
             for lane, offset in enumerate(offsets):
                 start.store(elements[lane], offset)
 
-    def prefetch(self, operand: Operand, copy: Copy) -> None:
-        if operand.ahead is None:
+    def prefetch(self, node: Node, copy: Copy) -> None:
+        operand = node.data
+        if not (rows := dict(operand.prefetching).get(self.copy_key(node.axes, copy))):
             return
         if operand.spacing is Spacing.TRANSPOSED:
             start, offsets = self._by_lane(operand, {})
             (start + self.word(operand.ahead)).prefetch(offsets[sum(copy.values()) % self._lanes])
             return
-        start, place = self._row_start(operand, copy), self._place(operand)
-        for line in range(0, self._lanes * self._gap(operand), CACHE_LINE):
+        start, place = self._row_start(operand, copy), self._place(operand) * rows
+        for line in range(0, rows * self._lanes * self._gap(operand), CACHE_LINE):
             (start + self.word(operand.ahead)).prefetch(place + line)
 
     @property

@@ -19,6 +19,7 @@ HEIGHT = 6
 CHAIN = 32
 """The number of steps along k that are accumulated in sequence. A longer sum needs `carry`."""
 _LAST_HEIGHT = 4
+_CACHE_WAY = 4096  # bytes
 _EXACT = 2**24  # f32 represents every integer up to this
 
 
@@ -156,10 +157,15 @@ def _register_tile(
     for place in places:
         place.prefetch()
 
+    # Each register tile fetches two rows of the next strip, unless they would fall into the same sets of the cache.
+    following = (left.pitch % _CACHE_WAY).equals(0).select(row, row + HEIGHT)
+    ahead = [left.row(following + (column / (width * LANES) * 2 + i) % HEIGHT) for i in range(2)]
     start = Variable(right.start + column * 4)
     with code.count(product.depth * 4, 4) as offset:
         vectors = [start.get().load(word, LANES, j * LANES * 4) for j in range(width)]
         start.set(start.get() + right.pitch)
+        for line in ahead:
+            line.prefetch(offset)
         for i, line in enumerate(lines):
             number = line.load(word, offset=offset).spread()
             for vector, total in zip(vectors, sums[i * width :], strict=False):
