@@ -93,8 +93,8 @@ def _kokoro() -> Sample:
     return Sample(path, inputs | {"style": random.standard_normal((1, 256), np.float32) / 10}, 0.05)
 
 
-def _detector(name: str, **options: Any) -> Sample:
-    """With random weights."""
+def _detector(name: str, tolerance: float = 1e-4, **options: Any) -> Sample:
+    """With random weights. Boxes of nearly equal scores may swap places, so a model with many of them keeps few."""
     image = np.random.default_rng(0).random((3, 320, 320), np.float32)
 
     def write(path: Path) -> None:
@@ -110,7 +110,7 @@ def _detector(name: str, **options: Any) -> Sample:
             model.backbone.train()(model.transform([torch.tensor(image)] * 2)[0].tensors)
         torch.onnx.export(model.eval(), ([torch.tensor(image)],), path, input_names=["image"], dynamo=False)
 
-    return Sample(_made(name, write), {"image": image}, 1e-3)
+    return Sample(_made(name, write), {"image": image}, tolerance)
 
 
 def export_decoder(model: Any, path: Path) -> None:
@@ -164,8 +164,8 @@ SAMPLES: dict[str, Callable[[], Sample]] = {
     "kokoro": _kokoro,
     "faster-rcnn": partial(_detector, "fasterrcnn_mobilenet_v3_large_320_fpn"),
     "ssdlite": partial(_detector, "ssdlite320_mobilenet_v3_large"),
-    "retinanet": partial(_detector, "retinanet_resnet50_fpn", min_size=320, score_thresh=0.01),
-    "mask-rcnn": partial(
-        _detector, "maskrcnn_resnet50_fpn", min_size=320, rpn_post_nms_top_n_test=50, box_detections_per_img=10
+    "retinanet": partial(_detector, "retinanet_resnet50_fpn", min_size=320, score_thresh=0.01, detections_per_img=20),
+    "mask-rcnn": partial(  # its masks differ by 0.001 between two optimization levels of ONNX Runtime
+        _detector, "maskrcnn_resnet50_fpn", 5e-3, min_size=320, rpn_post_nms_top_n_test=50, box_detections_per_img=10
     ),
 }

@@ -7,13 +7,12 @@ is, so the model's own nodes still apply. `padding.py` lowers them for the padde
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Generator, Hashable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 
-from ..core.dtypes import Array
 from ..core.errors import TensorwireError
 from ..core.memory import MemoryDesc
 from ..programs import functions as F
@@ -25,6 +24,7 @@ from .tape import Tape
 from .values import Value, desc_of
 
 _LEAST_CAPACITY = 128
+_PASSING_ON = ("Concat", "Identity", "Cast", "Gather", "Split", "Squeeze")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,38 +40,26 @@ class Padded:
 
     @cached_property
     def desc(self) -> MemoryDesc:
-        dims = list(self.whole.desc.dims)
-        dims[self.axis] -= self.count
-        return MemoryDesc(dims, self.whole.desc.dtype)
+        return _grown(self.whole, self.axis, -self.count)
 
 
 class Decoder:
-    """A model that has caches. It is shared by all calls."""
+    """Runs a model's calls on padded caches, if it has any."""
 
     def __init__(self, graph: Graph, ports: Mapping[str, Port]) -> None:
         self._graph, self._ports = graph, ports
         self.caches = _caches(graph, ports)
         """The axis along which each grows, counted from the end."""
-        self._hopeless: set[Hashable] = set()
 
     def step(self, inputs: Mapping[str, Held]) -> Generator[Stage, None, list[Held] | None]:
         """The model's outputs. None if this call needs a program for its exact dims."""
         if not self.caches or any(own is None or isinstance(own, list) for own in inputs.values()):
             return None
         length, *others = {desc_of(inputs[name]).dims[axis] for name, axis in self.caches.items()}
-        branches = tuple(own.number for own in inputs.values() if isinstance(own, Value) and own.dtype == "bool")
-        if others or not length or branches in self._hopeless:
+        if others or not length:
             return None
         padding = _capacity(length) - length
-        axes = self.caches | self._mask_axes(inputs, length)
-        hosted = {
-            name: own
-            for name, own in inputs.items()
-            if isinstance(own, np.ndarray) and name not in self.caches and (name in axes or own.dtype.kind in "biu")
-        }
-        held = {name: own for name, own in inputs.items() if name not in hosted}
-        held |= {name: _padded(held[name], axis, padding + SPARE) for name, axis in axes.items() if name in held}
-        yield (stage := _PaddedStage(self._graph, held, hosted, axes, padding, partial(self._hopeless.add, branches)))
+        yield (stage := _PaddedStage(self._graph, inputs, self.caches, self._mask_axes(inputs, length), padding))
         if not stage.tape:
             return None
         outputs = stage.outcome[0]
@@ -88,23 +76,25 @@ class Decoder:
 
 
 class _PaddedStage(Stage):
-    """The whole model, on padded caches. The host computes masks and positions from the `hosted` inputs."""
+    """The whole model, on padded caches. The host computes the masks and positions from the arrays that they need."""
 
     def __init__(
         self,
         graph: Graph,
-        held: Mapping[str, Held],
-        hosted: Mapping[str, Array],
-        axes: Mapping[str, int],
+        inputs: Mapping[str, Held],
+        caches: Mapping[str, int],
+        masks: Mapping[str, int],
         padding: int,
-        give_up: Callable[[], None],
     ) -> None:
+        self._inputs, self._axes, self._padding = inputs, {**caches, **masks}, padding
+        arrays = {name: own for name, own in inputs.items() if isinstance(own, np.ndarray)}
+        self._hosted = {name: own for name, own in arrays.items() if name in masks or own.dtype.kind in "biu"}
+        # Nothing is copied until the program is known to serve.
+        padded = {name: Value(_grown(inputs[name], axis, padding + SPARE)) for name, axis in self._axes.items()}
+        held = {name: padded.get(name, own) for name, own in inputs.items() if name not in self._hosted}
         super().__init__(graph, held, is_outermost=True)
-        self._hosted, self._axes, self._padding, self._give_up = hosted, axes, padding, give_up
-        dims = (
-            (*own.shape[:-1], own.shape[-1] + padding) if name in axes else own.shape for name, own in hosted.items()
-        )
-        self.key = self.key, tuple(axes), tuple(zip(hosted, dims, strict=True))
+        hosted = tuple((name, desc_of(padded.get(name, own))) for name, own in self._hosted.items())
+        self.key = self.key, tuple(self._axes), hosted
         self.tape: Tape | None = None
         """Set if the program serves this call."""
 
@@ -112,18 +102,24 @@ class _PaddedStage(Stage):
         lowering = PaddedLowering(self._hosted, self._axes, self._padding)
         try:
             return self._lower(partial(lowering.evaluate, self._graph), compute_dtype)._replace(tape=lowering.tape)
-        except Unpaddable:
-            self._give_up()
-        except TensorwireError:  # the program for the exact dims will tell whether the inputs are at fault
-            pass
-        return Stage(Graph([], {}, [], []), {}, is_outermost=False).lower(compute_dtype)
+        except (Unpaddable, TensorwireError):  # the program for the exact dims will tell if the inputs are at fault
+            return Stage(Graph([], {}, [], []), {}, is_outermost=False).lower(compute_dtype)
 
     def arguments(self, lowered: Lowered, random: Callable[[], np.random.Generator]) -> dict[str, Held] | None:
         given = super().arguments(lowered, random)
         if given is None or not lowered.tape or (feeds := lowered.tape.run(self._hosted, self._padding)) is None:
             return None
         self.tape = lowered.tape
+        for argument, name in lowered.inputs.items():
+            if name in self._axes:
+                given[argument] = _padded(self._inputs[name], self._axes[name], self._padding + SPARE)
         return given | {name: array for name, array in feeds.items() if name in lowered.program.inputs}
+
+
+def _grown(x: Held, axis: int, count: int) -> MemoryDesc:
+    dims = list((desc := desc_of(x)).dims)
+    dims[axis] += count
+    return MemoryDesc(dims, desc.dtype)
 
 
 def _capacity(length: int) -> int:
@@ -155,11 +151,7 @@ def _caches(graph: Graph, ports: Mapping[str, Port]) -> dict[str, int]:
         constants.update(name for subgraph in node.subgraphs for name in subgraph.constants)
         operands = [name for name in node.inputs if name not in constants]
         first = origins.get(operands[0]) if operands else None
-        if (
-            first
-            and len(operands) == 1
-            and node.op_type in ("Concat", "Identity", "Cast", "Gather", "Split", "Squeeze")
-        ):
+        if first and len(operands) == 1 and node.op_type in _PASSING_ON:
             origins |= dict.fromkeys(node.outputs, first)
         elif first and node.op_type == "Concat":
             found[first] = node.attributes["axis"]

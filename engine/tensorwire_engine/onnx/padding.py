@@ -65,6 +65,8 @@ class PaddedLowering:
         self._steady_dims: dict[Value, Array] = {}
         """For the `Shape` of a padded value: which of its entries are the same at every step."""
         self._feeds: dict[int, Value] = {}
+        self._attends = False
+        """A model without attention is no decoder. Padding would only make it slower."""
 
     def evaluate(self, graph: Graph, nodes: Iterable[Node], values: Values) -> Unfinished:
         for name, array in self._inputs.items():
@@ -74,7 +76,7 @@ class PaddedLowering:
             self._axes[values[name]] = self._input_axes[name]
             self._zero_padded.add(values[name])
         unfinished = evaluate(nodes, values, self._results_of)
-        _require(not any(unfinished))
+        _require(self._attends and not any(unfinished))
         for name in graph.outputs:
             _require(isinstance(values[name], Value))
             if values[name] in self._axes:
@@ -91,9 +93,7 @@ class PaddedLowering:
             padded = []
         if padded:
             results, axis = self._rule(node)(node, inputs, padded[0])
-            for result in results if axis else ():
-                assert axis
-                self._axes[result] = axis
+            self._axes |= dict.fromkeys(results, axis) if axis else {}
             if node.op_type not in (*_ELEMENTWISE, "MatMul", "Softmax") and self._zero_padded.issuperset(padded):
                 self._zero_padded.update(own for own in results if own in self._axes)
             return results
@@ -271,7 +271,7 @@ class PaddedLowering:
 
     def _softmax(self, node: Node, inputs: Inputs, x: Value) -> Results:
         _require(self._axes[x] == _from_the_end(node.attributes["axis"], x) == -1)
-        places = np.arange(x.dims[-1])
+        self._attends, places = True, np.arange(x.dims[-1])
         register = self.tape.step(("is true", len(places)), lambda count: places >= count, Tape.PADDING)
         is_true = self._feed(register, MemoryDesc(places.shape, DType.BOOL))
         return results_of(node, results_of(_HIDING, [is_true, x, known(-math.inf, x.dtype)])), -1
@@ -292,6 +292,7 @@ class PaddedLowering:
         padding = self._feed(Tape.PADDING, MemoryDesc([], DType.S64))
         results = self._lowered(replace(node, attributes={**node.attributes, "padding": padding}), operands)
         self._axes |= dict.fromkeys(results[1:], -2)
+        self._attends = True
         return results, None
 
 
@@ -300,10 +301,8 @@ def _from_the_end(axis: int, x: Value) -> int:
 
 
 def _key(node: Node) -> Hashable:
-    attributes = node.attributes.items()
-    return node.op_type, repr(
-        [(name, (own.dtype, own.number) if isinstance(own, Value) else own) for name, own in attributes]
-    )
+    values = [(own.dtype, own.number) if isinstance(own, Value) else own for own in node.attributes.values()]
+    return node.op_type, *node.attributes, repr(values)
 
 
 def _computed(node: Node, *arrays: Array) -> Array | None:

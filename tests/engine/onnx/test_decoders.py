@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import tensorwire as tw
+
 from .models import assert_close, normal, reference, saved
 
 PORTS = """(int64[b, q] ids, int64[b, t] mask, float[b, 2, p, 16] keys, float[b, 2, p, 16] values)
@@ -40,11 +42,13 @@ PADDABLE = {
         <num_heads = 2, kv_num_heads = 2, do_rotary = 1, local_window_size = 9>
         (u, x, u, keys, values, l, n, cos, cos)""",
 }
+ATTENDED = f"{PROJECT} {MASK} {PLAIN.replace('y =', 'z =')}"
 UNPADDABLE = {
-    "a mean of the keys": f"{PROJECT} y = ReduceMean(new_keys, third)",
-    "the first key": f"{PROJECT} y = Slice(new_keys, front, axis, third)",
-    "a sum over shifted keys": f"""{PROJECT} a = Add(new_keys, size)  at2 = Transpose <perm = [0, 1, 3, 2]> (a)
-        y = MatMul(at2, a)""",
+    "a mean of the keys": f"{ATTENDED} m = ReduceMean(new_keys, third)  y = Add(z, m)",
+    "the first key": f"{ATTENDED} m = Slice(new_keys, front, axis, third)  y = Add(z, m)",
+    "a sum over shifted keys": f"""{ATTENDED} a = Add(new_keys, size)  at2 = Transpose <perm = [0, 1, 3, 2]> (a)
+        m = MatMul(at2, a)  y = MatMul(z, m)""",
+    "no attention": f"{PROJECT} y = Neg(new_keys)",
 }
 
 
@@ -92,7 +96,7 @@ def test_padding_that_would_change_the_result_is_not_used(session, tmp_path, nam
 
 
 def test_a_branch_on_the_length_is_followed(session, tmp_path):
-    body = f"""{PROJECT} {MASK} {PLAIN.replace("y =", "z =")}  long = Greater(past, two)
+    body = f"""{ATTENDED}  long = Greater(past, two)
         y = If <then_branch = a () => (float[] t1) {{ t1 = Neg(z) }},
                 else_branch = b () => (float[] t2) {{ t2 = Relu(z) }}> (long)"""
     decode(session, tmp_path, body, [1] * 5)
@@ -112,3 +116,23 @@ def test_a_cache_that_only_the_model_reads_is_not_copied_and_is_still_a_tensor(s
     assert_close(session.compile(lambda: keys[:, :, :2] * 2)(), 2 * past[0].numpy())
     values.assign(0 * keys + 7)
     assert (step(4, keys, values)[1].numpy()[:, :, :3] == 7).all()
+
+
+def test_a_wrong_call_does_not_slow_later_ones(session, tmp_path):
+    model, past = session.load_onnx(path_of(tmp_path, PADDABLE["spelled out"])), normal(1, 2, 9, 16)
+    with pytest.raises(tw.InvalidArguments, match="And 'seen'"):
+        model([[1]], np.ones((1, 3), int), past, past)
+    for length in (5, 6, 7):
+        model([[1]], np.ones((1, length + 1), int), past[:, :, :length], past[:, :, :length])
+    assert whole_programs(model) == 1
+
+
+def test_a_mask_and_ids_on_the_server(session, tmp_path):
+    model = session.load_onnx(path := path_of(tmp_path, PADDABLE["spelled out"]))
+    for length in (4, 5):
+        inputs = {"ids": np.int64([[7]]), "mask": np.int64([np.arange(length + 1) != 2])}
+        inputs |= dict.fromkeys(["keys", "values"], normal(1, 2, length, 16))
+        assert_close(
+            model({name: session.upload(own) for name, own in inputs.items()})["y"], reference(path, inputs)["y"]
+        )
+    assert whole_programs(model) == 1

@@ -22,8 +22,9 @@ def test_short_time_fourier_transform(check):
     check("y = STFT(x, step, window)", weights={"step": 5, "window": normal(20)}, x=normal(2, 64, 1))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("corners", [0, 1])
-@pytest.mark.parametrize("mode", ["nearest", "linear", pytest.param("cubic", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_grid_sample_far_outside_the_image(check, mode, corners):
     lines = (
         f'{rule} = GridSample <mode = "{mode}", padding_mode = "{rule}", align_corners = {corners}> (x, grid)'
