@@ -1,4 +1,7 @@
-"""What dynamic batching gains: concurrent clients of a MiniLM-sized model, each sending one text of ragged length.
+"""Concurrent clients of a MiniLM-sized model, each sending one text of ragged length after another.
+
+The batched model is a Triton repository with `dynamic_batching` and no padding settings. The target on a GPU is 3,000
+requests a second, with a 99th percentile under 25 ms, for 16 to 64 clients.
 
 python -m benchmarks.serving --engine gpu
 """
@@ -6,10 +9,13 @@ python -m benchmarks.serving --engine gpu
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import multiprocessing
+import socket
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
 from http.client import HTTPConnection
@@ -18,16 +24,33 @@ from typing import NamedTuple
 
 import httpx
 import numpy as np
+import psutil
 
 from .encoder import Encoder
 from .overheads import server
 
-LENGTHS = (64, 128)
+PADDED_LENGTHS = (16, 24, 32, 48, 64, 96, 128)
 SHORTEST = 8
 TEXTS = 64
-CHECKED_TEXTS = 8  # against float64; the others against their answers without batching
+CHECKED_TEXTS = 8  # against float64; the others against their first answers, which are unbatched
+INPUTS = ("input_ids", "attention_mask")
 JSON_LENGTH = "Inference-Header-Content-Length"
 TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 5e-2}
+
+Ask = Callable[[int], np.ndarray]
+"""Sends the text of this number, and gives its answer."""
+
+
+class Row(NamedTuple):
+    model: str
+    protocol: str
+    clients: int
+
+
+class Server(NamedTuple):
+    url: str
+    grpc_address: str
+    pid: int
 
 
 class Tally(NamedTuple):
@@ -38,40 +61,70 @@ class Tally(NamedTuple):
 
 def texts() -> list[np.ndarray]:
     random = np.random.default_rng(0)
-    return [random.integers(Encoder.words, size=size) for size in random.integers(SHORTEST, LENGTHS[-1] + 1, TEXTS)]
+    sizes = random.integers(SHORTEST, PADDED_LENGTHS[-1] + 1, TEXTS)
+    return [random.integers(Encoder.words, size=size) for size in sizes]
 
 
-def request(ids: np.ndarray) -> tuple[bytes, dict[str, str]]:
-    described = {"shape": [1, len(ids)], "datatype": "INT64", "parameters": {"binary_data_size": ids.nbytes}}
-    inputs = [{"name": name, **described} for name in ("input_ids", "attention_mask")]
-    text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
-    return text + ids.tobytes() + np.ones_like(ids).tobytes(), {JSON_LENGTH: str(len(text))}
+def by_rest(where: Server, model: str) -> Ask:
+    def request(ids: np.ndarray) -> tuple[bytes, dict[str, str]]:
+        described = {"shape": [1, len(ids)], "datatype": "INT64", "parameters": {"binary_data_size": ids.nbytes}}
+        inputs = [{"name": name, **described} for name in INPUTS]
+        text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+        return text + ids.tobytes() + np.ones_like(ids).tobytes(), {JSON_LENGTH: str(len(text))}
 
+    connection, requests = HTTPConnection(where.url.removeprefix("http://")), list(map(request, texts()))
 
-def client(url: str, model: str, start: float, end: float, seed: int) -> Tally:
-    """Sends one request after another until `end`, and counts those that end after `start`."""
-    connection, random = HTTPConnection(url.removeprefix("http://")), np.random.default_rng(seed)
-    requests, tally = list(map(request, texts())), Tally([], {})
-    while (sent := time.time()) < end:
-        connection.request("POST", f"/v2/models/{model}/infer", *requests[index := random.integers(TEXTS)])
+    def ask(index: int) -> np.ndarray:
+        connection.request("POST", f"/v2/models/{model}/infer", *requests[index])
         response = connection.getresponse()
         body = response.read()
         assert response.status == 200, body
+        return np.frombuffer(body, np.float32, offset=int(response.headers[JSON_LENGTH]))
+
+    return ask
+
+
+def by_grpc(where: Server, model: str) -> Ask:
+    import tritonclient.grpc as triton
+
+    def request(ids: np.ndarray) -> list[triton.InferInput]:
+        pairs = zip(INPUTS, (ids[None], np.ones_like(ids[None])), strict=True)
+        return [triton.InferInput(name, own.shape, "INT64").set_data_from_numpy(own) for name, own in pairs]
+
+    client, requests = triton.InferenceServerClient(where.grpc_address), list(map(request, texts()))
+    return lambda index: client.infer(model, requests[index]).as_numpy("hidden").ravel()
+
+
+PROTOCOLS = {"REST": by_rest, "gRPC": by_grpc}
+
+
+def client(where: Server, row: Row, start: float, end: float, seed: int) -> Tally:
+    """Sends one request after another until `end`, and counts those that end after `start`."""
+    ask, random, tally = PROTOCOLS[row.protocol](where, row.model), np.random.default_rng(seed), Tally([], {})
+    while (sent := time.time()) < end:
+        index = int(random.integers(TEXTS))
+        tally.answers[index] = ask(index)
         if start <= (received := time.time()) < end:
             tally.latencies.append(received - sent)
-        tally.answers[index] = np.frombuffer(body, np.float32, offset=int(response.headers[JSON_LENGTH]))
     return tally
 
 
 def write_models(folder: Path, encoder: Encoder, options: argparse.Namespace) -> None:
-    """Both pad alike and are built before the clock starts, so that they differ in batching alone."""
+    """Every shape is compiled before the clock starts."""
     (folder / "off.onnx").write_bytes(encoder.model().SerializeToString())
-    (folder / "on.onnx").hardlink_to(folder / "off.onnx")
+    (folder / "on/1").mkdir(parents=True)
+    (folder / "on/1/model.onnx").hardlink_to(folder / "off.onnx")
     precision = "" if options.dtype == "f32" else f'compute_dtype = "{options.dtype}"\n'
-    common = f'engine = "{options.engine}"\n{precision}warm_up = true\n'
-    common += f'[padding]\naxis = "sequence"\nlengths = {list(LENGTHS)}\n'
-    (folder / "off.toml").write_text(common)
-    (folder / "on.toml").write_text(f"{common}[batching]\nmax_batch_size = {options.max_batch_size}\n")
+    common = f'engine = "{options.engine}"\n{precision}'
+    padding = f'[padding]\naxis = "sequence"\nlengths = {list(PADDED_LENGTHS)}'
+    (folder / "off.toml").write_text(f"{common}warm_up = true\n{padding}")
+    (folder / "on/config.toml").write_text(common)
+    lines = [f"max_batch_size: {options.max_batch_size}", "dynamic_batching {}"]
+    sizes = {min(2**power, options.max_batch_size) for power in range(options.max_batch_size.bit_length() + 1)}
+    for rows, length in itertools.product(sizes, PADDED_LENGTHS):
+        inputs = " ".join(f'inputs {{ key: "{name}" value {{ dims: {length} }} }}' for name in INPUTS)
+        lines.append(f"model_warmup {{ batch_size: {rows} {inputs} }}")
+    (folder / "on/config.pbtxt").write_text("\n".join(lines))
 
 
 def largest_error(tallies: list[Tally], expected: dict[int, np.ndarray]) -> float:
@@ -83,43 +136,63 @@ def largest_error(tallies: list[Tally], expected: dict[int, np.ndarray]) -> floa
     return float(np.max(errors))
 
 
+def work_so_far(where: Server, model: str) -> np.ndarray:
+    """The model's rows, its batches and their seconds in the engine, and the server's CPU seconds."""
+    (counts,) = httpx.get(f"{where.url}/v2/models/{model}/stats", trust_env=False).json()["model_stats"]
+    running = sum(own["compute_infer"]["ns"] for own in counts["batch_stats"]) / 1e9
+    cpu_seconds = sum(psutil.Process(where.pid).cpu_times()[:2])
+    return np.array([counts["inference_count"], counts["execution_count"], running, cpu_seconds])
+
+
 def measure(
-    pool: Executor, url: str, model: str, expected: dict[int, np.ndarray], options: argparse.Namespace
-) -> float:
-    """Prints a row, and returns its requests a second."""
-    start = time.time() + max(options.seconds / 3, 1)
-    run = partial(client, url, model, start, start + options.seconds)
-    tallies = list(pool.map(run, range(options.clients)))
+    pool: Executor, where: Server, row: Row, expected: dict[int, np.ndarray], options: argparse.Namespace
+) -> None:
+    before, start = work_so_far(where, row.model), time.time() + max(options.seconds / 3, 2)
+    tallies = list(pool.map(partial(client, where, row, start, start + options.seconds), range(row.clients)))
     error = largest_error(tallies, expected)
-    assert error < TOLERANCES[options.dtype], f"with batching {model}, an answer is off by {error:.1e}"
-    (counts,) = httpx.get(f"{url}/v2/models/{model}/stats", trust_env=False).json()["model_stats"]
+    assert error < TOLERANCES[options.dtype], f"in {row}, an answer is off by {error:.1e}"
+    requests, batches, running, cpu_seconds = work_so_far(where, row.model) - before
     milliseconds = np.concatenate([tally.latencies for tally in tallies]) * 1e3
-    rate, (median, tail) = len(milliseconds) / options.seconds, np.percentile(milliseconds, [50, 99])
-    batch = counts["inference_count"] / counts["execution_count"]
-    print(f"| {model} | {rate:,.0f} | {median:.1f} ms | {tail:.1f} ms | {batch:.1f} | {error:.0e} |", flush=True)
-    return rate
+    figures = [
+        f"{len(milliseconds) / options.seconds:,.0f}",
+        *(f"{own:.1f} ms" for own in np.percentile(milliseconds, [50, 99])),
+        f"{requests / batches:.1f}",
+        f"{running / batches * 1e3:.1f} ms",
+        f"{cpu_seconds / requests * 1e6:,.0f} µs",
+        f"{error:.0e}",
+    ]
+    print("| " + " | ".join(map(str, (*row, *figures))) + " |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engine", default="auto")
     parser.add_argument("--dtype", default="f32", choices=TOLERANCES)
-    parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--max-batch-size", type=int, default=16)
+    parser.add_argument("--clients", type=int, nargs="+", default=[16, 32, 64])
+    parser.add_argument("--protocols", nargs="+", default=list(PROTOCOLS), choices=PROTOCOLS)
+    parser.add_argument("--max-batch-size", type=int, default=32)
+    parser.add_argument("--layers", type=int, default=Encoder.layers, help="0 leaves little but the server's own work")
     parser.add_argument("--seconds", type=float, default=3, help="measured, for each row")
-    options, encoder = parser.parse_args(), Encoder()
-    pool = ProcessPoolExecutor(options.clients, multiprocessing.get_context("spawn"))
+    options = parser.parse_args()
+    rows = [Row("on", *own) for own in itertools.product(options.protocols, options.clients)]
+    encoder = Encoder(layers=options.layers)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        grpc_port = free.getsockname()[1]
+    pool = ProcessPoolExecutor(max(options.clients), multiprocessing.get_context("spawn"))
     with tempfile.TemporaryDirectory() as folder, pool:
-        started = [pool.submit(texts) for _ in range(options.clients)]
+        started = [pool.submit(texts) for _ in range(max(options.clients))]
         write_models(Path(folder), encoder, options)
         loading = time.perf_counter()
-        with server("--models", folder) as (url, _):
+        with server("--models", folder, *(["--grpc-port", str(grpc_port)] * ("gRPC" in options.protocols))) as (
+            url,
+            pid,
+        ):
             print(f"The server loaded and built both models in {time.perf_counter() - loading:.1f} s.\n")
             expected = dict(enumerate(map(encoder.reference, started[-1].result()[:CHECKED_TEXTS])))
-            print("| Batching | Requests a second | Median | 99th percentile | Mean batch | Error |")
-            print("|---|--:|--:|--:|--:|--:|")
-            off, on = (measure(pool, url, model, expected, options) for model in ("off", "on"))
-    print(f"\nBatching gives {on / off:.2f} times the throughput.")
+            print("| Batching | Protocol | Clients | Requests a second | Median | 99th percentile ", end="")
+            print("| Mean batch | A batch runs for | Server's CPU time a request | Error |\n|---|---|" + "--:|" * 8)
+            for row in (rows[0]._replace(model="off"), *rows):
+                measure(pool, Server(url, f"127.0.0.1:{grpc_port}", pid), row, expected, options)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def create_app(service: Service) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route, RequestValidationError: _bad_parameter},
     )
-    app.add_middleware(execute.Shortcut)
+    app.add_middleware(execute.Shortcut, routes=[*execute.router.routes, *kserve.INFER_ROUTES])
     app.add_middleware(Gate, service=service)
     return app
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,6 +26,9 @@ _TIMER_STEP = 0.0005
 _QUICK_BYTES = 4 * SMALL_BYTES
 
 
+_Outcome = dict[str, Array] | TensorwireError
+
+
 @dataclass(eq=False)
 class _Entry:
     """A queued request. `wanted` names its outputs."""
@@ -34,9 +37,9 @@ class _Entry:
     wanted: Collection[str]
     deadline: float
     arrived_at: float = field(default_factory=time.monotonic)
-    outcome: asyncio.Future[dict[str, Array] | TensorwireError] = field(default_factory=asyncio.Future)
+    outcome: asyncio.Future[_Outcome] = field(default_factory=asyncio.Future)
 
-    def settle(self, outcome: dict[str, Array] | TensorwireError) -> None:
+    def settle(self, outcome: _Outcome) -> None:
         if not self.outcome.done():
             self.outcome.set_result(outcome)
 
@@ -113,30 +116,30 @@ class Batcher:
 
     async def _run_in_slot(self, batch: Sequence[_Entry]) -> None:
         try:
-            await self._serve(batch, self._shaper.size([entry.part for entry in batch]))
+            outcomes = await self._serve(batch, self._shaper.size([entry.part for entry in batch]))
         finally:
-            self._release_slot()
+            self._release_slot()  # first, so that the device runs the next batch while these answers are written
+        for entry, outcome in outcomes.items():
+            entry.settle(outcome)
 
     def _release_slot(self) -> None:
         self._free_slots += 1
         self._dispatch()
 
-    async def _serve(self, batch: Sequence[_Entry], size: BatchShape) -> None:
+    async def _serve(self, batch: Sequence[_Entry], size: BatchShape) -> Mapping[_Entry, _Outcome]:
         """If a batch fails, retries each request alone, and then without padding, so that only the faulty one fails."""
         try:
-            await self._run(batch, size)
-            return
+            return await self._run(batch, size)
         except Exception as exception:
             error = self._runner.engine.explain(exception)
         if len(batch) > 1:
-            for entry in batch:
-                await self._serve([entry], self._shaper.size([entry.part]))
-        elif size != (exact := BatchShape(batch[0].part.rows, batch[0].part.length)):
-            await self._serve(batch, exact)
-        else:
-            batch[0].settle(error)
+            alone = [await self._serve([entry], self._shaper.size([entry.part])) for entry in batch]
+            return {entry: outcome for outcomes in alone for entry, outcome in outcomes.items()}
+        if size != (exact := BatchShape(batch[0].part.rows, batch[0].part.length)):
+            return await self._serve(batch, exact)
+        return {batch[0]: error}
 
-    async def _run(self, batch: Sequence[_Entry], size: BatchShape) -> None:
+    async def _run(self, batch: Sequence[_Entry], size: BatchShape) -> Mapping[_Entry, _Outcome]:
         parts, began = [entry.part for entry in batch], time.monotonic()
         # Padding to the longest request may make the batch much larger than its parts.
         self._runner.check_room(joined_bytes := self._shaper.joined_bytes(parts[0], size))
@@ -150,18 +153,16 @@ class Batcher:
         for entry in batch:
             if time.monotonic() > entry.deadline:
                 entry.settle(too_late())
-        if wanted := {name for entry in batch if not entry.outcome.done() for name in entry.wanted}:
-            started = time.monotonic()
-            outputs = await self._runner.run(program, arrays, wanted)
-            ended = time.monotonic()
-            cuts = await offload(
-                partial(self._shaper.cut, outputs, parts, size), unless=_bytes(outputs) <= _QUICK_BYTES
-            )
-            phases = Phases(started - began, ended - started, time.monotonic() - ended)
-            waits = [began - entry.arrived_at for entry in batch]
-            self._statistics.count_batch(sum(part.rows for part in parts), waits, phases)
-            for entry, cut in zip(batch, cuts, strict=True):
-                entry.settle(cut)
+        if not (wanted := {name for entry in batch if not entry.outcome.done() for name in entry.wanted}):
+            return {}
+        started = time.monotonic()
+        outputs = await self._runner.run(program, arrays, wanted)
+        ended = time.monotonic()
+        cuts = await offload(partial(self._shaper.cut, outputs, parts, size), unless=_bytes(outputs) <= _QUICK_BYTES)
+        phases = Phases(started - began, ended - started, time.monotonic() - ended)
+        waits = [began - entry.arrived_at for entry in batch]
+        self._statistics.count_batch(sum(part.rows for part in parts), waits, phases)
+        return dict(zip(batch, cuts, strict=True))
 
 
 def _bytes(arrays: Arrays) -> int:

@@ -72,7 +72,7 @@ class Shaper:
             if isinstance(
                 self._padding, MaskedPadding
             ):  # padding can change the outputs at a text's own masked positions
-                may_be_padded = may_be_padded and length > 0 and bool((arrays["attention_mask"] == 1).all())
+                may_be_padded = may_be_padded and length > 0 and not np.count_nonzero(arrays["attention_mask"] != 1)
             elif not may_be_padded:
                 raise InvalidArguments(f"{brief(self._padding.axis)} may be at most {longest:,}, got {length:,}")
         common = BatchShape(0, -1 if may_be_padded else length)

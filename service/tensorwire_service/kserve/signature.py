@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tensorwire_engine.core.dtypes import Array
+from tensorwire_engine.core.dtypes import Array, DType
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented, brief
 from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.onnx import Port, blaming
@@ -20,6 +20,7 @@ DATATYPES = {
     "u8": "UINT8", "bool": "BOOL",
 }  # fmt: skip
 """KServe's name for each dtype that it has."""
+_BY_NUMPY_DTYPE = {DType(dtype).numpy: datatype for dtype, datatype in DATATYPES.items()}
 
 VARIABLE = -1
 
@@ -132,6 +133,10 @@ class Signature:
             sizes = (own if size == VARIABLE else size for size, own in zip(clients, open_sizes, strict=True))
             results[name] = Port(port.dtype, tuple(sizes))
         return results
+
+
+def datatype_of(array: Array) -> str:
+    return _BY_NUMPY_DTYPE[array.dtype]
 
 
 def shape_of(port: Port) -> list[int]:

@@ -1,7 +1,9 @@
 """Requests: upload, execute and download in one round trip."""
 
+from collections.abc import Iterable
+
 from fastapi import Request, Response
-from starlette.routing import Match
+from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api import execution
@@ -25,11 +27,11 @@ class DirectRoute(Route):
 
 
 class Shortcut:
-    """A middleware that calls this module's routes itself, which saves each call the layers of FastAPI's router."""
+    """A middleware that calls the busiest routes itself, which saves each call the layers of FastAPI's router."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
         self._app = app
-        self._routes = [(route, route.get_route_handler()) for route in router.routes if isinstance(route, Route)]
+        self._routes = [(route, route.get_route_handler()) for route in routes if isinstance(route, Route)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for route, handle in self._routes:

@@ -52,6 +52,9 @@ async def infer(call: ThisCall, name: str, version: str | None = None) -> Respon
     return await messages.answer(call, served, inference, await served.infer(arrays, inference.is_binary, deadline))
 
 
+INFER_ROUTES = tuple(router.routes)
+
+
 @router.get("/models/stats")
 async def all_model_statistics(call: ThisCall) -> Response:
     """The statistics of every model that is ready."""

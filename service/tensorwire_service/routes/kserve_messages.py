@@ -11,7 +11,8 @@ import numpy as np
 from fastapi import Response
 
 from tensorwire_engine.compiler.limits import check_limit
-from tensorwire_engine.core.dtypes import Array, DType
+from tensorwire_engine.core.dtypes import Array
+from tensorwire_engine.runtime.transfers import Piece
 from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER
 from tensorwire_engine.wire.json_values import estimated_bytes, to_data
 
@@ -21,11 +22,13 @@ from ..http import media
 from ..http.body import parse_json
 from ..kserve.inference import Inference, from_bytes, interpret
 from ..kserve.served import Served
-from ..kserve.signature import DATATYPES
+from ..kserve.signature import datatype_of
 from ..threads import QUICK_BYTES, in_turn
 
 _PIECE_BYTES = 2**20
 _LONGEST_CACHED_JSON = 2048
+
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
 async def receive(call: Call, served: Served) -> tuple[Inference, dict[str, Array]]:
@@ -63,7 +66,7 @@ async def answer(call: Call, served: Served, inference: Inference, outputs: Mapp
             {"id": inference.id} if inference.id else {}
         )
         listed = [_output(name, array, inference.is_binary[name]) for name, array in outputs.items()]
-        return json.dumps(fields | {"outputs": listed}, separators=(",", ":")).encode()
+        return _dumps(fields | {"outputs": listed}).encode()
 
     text = await in_turn(call.tenant, encode, unless=size <= QUICK_BYTES)
     total, pieces = len(text) + sum(array.nbytes for array in binary), _pieces(np.frombuffer(text, np.uint8), *binary)
@@ -77,13 +80,13 @@ def _charge(call: Call, served: Served, size: int) -> None:
 
 
 def _output(name: str, array: Array, is_binary: bool) -> dict[str, Any]:
-    fields = {"name": name, "datatype": DATATYPES[DType(array.dtype.name)], "shape": array.shape}
+    fields = {"name": name, "datatype": datatype_of(array), "shape": array.shape}
     return fields | (
         {"parameters": {"binary_data_size": array.nbytes}} if is_binary else {"data": to_data(array.ravel())}
     )
 
 
-def _pieces(*arrays: Array) -> Iterator[bytes]:
+def _pieces(*arrays: Array) -> Iterator[Piece]:
     for array in arrays:
         raw = array.ravel().view(np.uint8)
-        yield from (raw[start : start + _PIECE_BYTES].tobytes() for start in range(0, len(raw), _PIECE_BYTES))
+        yield from (raw[start : start + _PIECE_BYTES].data for start in range(0, len(raw), _PIECE_BYTES))

@@ -16,7 +16,7 @@ from tensorwire_engine.onnx import blaming
 
 from ..kserve.inference import Inference, from_bytes, interpret
 from ..kserve.served import Served
-from ..kserve.signature import DATATYPES
+from ..kserve.signature import DATATYPES, datatype_of
 from .schema import CLASSES
 
 # The field of `contents` that carries each dtype. The protocol has none for the 16-bit floats.
@@ -58,7 +58,7 @@ def inputs_of(request: Any, descs: Mapping[str, MemoryDesc]) -> dict[str, Array]
 def response_of(request: Any, served: Served, outputs: Mapping[str, Array]) -> Any:
     response = CLASSES["InferResponse"](model_name=served.name, model_version=served.version, id=request.id)
     for name, array in outputs.items():
-        response.outputs.add(name=name, datatype=DATATYPES[DType(array.dtype.name)], shape=array.shape)
+        response.outputs.add(name=name, datatype=datatype_of(array), shape=array.shape)
         response.raw_output_contents.append(array.tobytes())
     return response
 
