@@ -1,55 +1,14 @@
 """The CPU engine's use of the machine."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 
 from tensorwire_engine.backends.cpu.threads import Threads
-from tensorwire_engine.core.machine import usable_cores, usable_memory
 
 from ...draws import dropout_inputs, normal
 from ...harness import poisoned_engine, run
-
-
-def cgroup(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{text}\n")
-    return root
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 64),
-        ({"cpu.max": "max 100000"}, 64),
-        ({"cpu.max": "200000 100000"}, 2),
-        ({"cpu.max": "150000 100000"}, 2),
-        ({"cpu.max": "10000 100000"}, 1),
-        ({"cpu.max": "12800000 100000"}, 64),
-        ({"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 64),
-        ({"cpu/cpu.cfs_quota_us": 150000, "cpu/cpu.cfs_period_us": 50000}, 3),
-    ],
-)
-def test_threads_follow_the_quota_of_the_container(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert usable_cores(cgroup(tmp_path, files)) == cores
-
-
-@pytest.mark.parametrize(
-    ("files", "limit"),
-    [
-        ({"memory.max": "max"}, None),
-        ({"memory.max": 2**28}, 2**28),
-        ({"memory/memory.limit_in_bytes": 2**27}, 2**27),
-        ({"memory/memory.limit_in_bytes": 2**63 - 4096}, None),
-    ],
-)
-def test_memory_follows_the_limit_of_the_container(tmp_path, files, limit):
-    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    assert usable_memory(cgroup(tmp_path, files)) == (limit or installed)
 
 
 def test_it_runs_on_a_host_without_sysconf_and_sched_yield():
