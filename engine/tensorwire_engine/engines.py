@@ -16,10 +16,17 @@ from .runtime.engine import Engine
 
 HOW_TO_GET_OPENCL = (
     "Install your GPU's OpenCL driver: it comes with NVIDIA's driver (in a container, /etc/OpenCL/vendors/nvidia.icd "
-    "must hold the line libnvidia-opencl.so.1), and is rocm-opencl-icd or mesa-opencl-icd for AMD and "
-    "intel-opencl-icd for Intel. pocl-opencl-icd runs OpenCL on the CPU. Drivers also need a writable home or "
-    "XDG_CACHE_HOME."
+    "must hold the line libnvidia-opencl.so.1), and is rocm-opencl-icd for AMD (or mesa-opencl-icd, with "
+    "RUSTICL_ENABLE=radeonsi) and intel-opencl-icd for Intel. pocl-opencl-icd runs OpenCL on the CPU. Drivers also "
+    "need a writable home or XDG_CACHE_HOME."
 )
+
+
+def unusable_devices() -> list[str]:
+    """For each OpenCL device that is no engine, a sentence that says why."""
+    from .backends import opencl
+
+    return opencl.unusable_devices()
 
 
 class _Found(NamedTuple):

@@ -21,6 +21,7 @@ from platformdirs import user_cache_path
 from pyopencl.characterize import has_src_build_cache
 
 from ...core.disk_cache import DiskCache
+from ...core.errors import Unimplemented
 from ...core.lru import LRU
 from ...core.machine import usable_cores
 from ...core.workers import Workers
@@ -44,8 +45,8 @@ def kernel_file(name: str) -> str:
 
 
 def nvidia_generation(device: cl.Device) -> int:
-    """90 for sm_90; 0 for any other maker's device."""
-    if "cl_nv_device_attribute_query" not in device.extensions:
+    """90 for sm_90. 0 unless the compiler is NVIDIA's: PoCL's CUDA device has the extension too, but takes no PTX."""
+    if "NVIDIA" not in device.platform.name or "cl_nv_device_attribute_query" not in device.extensions:
         return 0
     return int(device.compute_capability_major_nv * 10 + device.compute_capability_minor_nv)
 
@@ -62,6 +63,8 @@ class Kernel(NamedTuple):
     compiled: cl.Kernel
     lock: threading.Lock
     """Held from setting the arguments until the launch."""
+    program: cl.Program
+    """Intel's CPU runtime forgets a program that only its kernels refer to."""
 
 
 class KernelCache:
@@ -98,9 +101,11 @@ class KernelCache:
             program = cl.Program(self._context, self._context.devices, [_reworked(ptx, source.resident)])
             program.build(self._options)
         kernel = cl.Kernel(program, source.name)
+        if not self._generation:  # NVIDIA's compiler fits each kernel to its work-group, or fails to build it
+            _check_fits(kernel, *self._context.devices)
         if source.value_bytes:  # otherwise pyopencl finds the type by trial, at every launch
             kernel.set_arg_types([*[None] * (kernel.num_args - 1), np.dtype((np.void, source.value_bytes))])
-        return Kernel(kernel, threading.Lock())
+        return Kernel(kernel, threading.Lock(), program)
 
     def _built(self, text: str) -> cl.Program:
         name = hashlib.sha256(repr((self._driver, self._options, text)).encode()).hexdigest()
@@ -114,6 +119,21 @@ class KernelCache:
         if self._disk:
             self._disk.write(name, cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0])
         return program
+
+
+def _check_fits(kernel: cl.Kernel, device: cl.Device) -> None:
+    """A driver may build a kernel that needs too many registers or too much local memory, and fail only its launch."""
+    info = cl.kernel_work_group_info
+    group, *_ = cast(list[int], kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, device))
+    for unit, needed, most in (
+        ("work-items in a work-group", group, kernel.get_work_group_info(info.WORK_GROUP_SIZE, device)),
+        ("bytes of local memory", kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device), device.local_mem_size),
+    ):
+        if needed > most:
+            name = device.name.strip()
+            raise Unimplemented(
+                f"the kernel {kernel.function_name} needs {needed:,} {unit}, but {name} allows {most:,}"
+            )
 
 
 def _reworked(ptx: bytes, resident: int) -> bytes:

@@ -113,7 +113,7 @@ class OpenClDevice(Device):
     def _launch(self, recipe: Recipe) -> Launch:
         name, is_last_resort = recipe.kernel, recipe.variant == "general"
 
-        def explain(error: cl.Error) -> Exception:
+        def explain(error: Exception) -> Exception:
             return error if is_last_resort or not self._is_alive() else self._refuse(name, error)
 
         return KernelLaunch.of(recipe, self._context, self.kernel_cache, self._tensor_maps, explain)

@@ -12,6 +12,7 @@ import pyopencl as cl
 from pyopencl import enqueue_nd_range_kernel
 
 from ...compiler.device import Buffers, Launch, Moves
+from ...core.errors import Unimplemented
 from .binaries import Kernel, KernelCache, Source, kernel_file
 from .skeleton import Offset, Recipe
 from .tensor_maps import TensorMap, TensorMaps
@@ -25,7 +26,7 @@ class _Shared:
 
     context: cl.Context
     compiling: Future[Kernel]
-    explain: Callable[[cl.Error], Exception]
+    explain: Callable[[Exception], Exception]
     """Gives the exception to raise for a failed compilation."""
     maps: TensorMaps
     tensor_maps: tuple[TensorMap, ...]
@@ -51,7 +52,7 @@ class KernelLaunch(Launch):
         context: cl.Context,
         kernel_cache: KernelCache,
         maps: TensorMaps,
-        explain: Callable[[cl.Error], Exception],
+        explain: Callable[[Exception], Exception],
     ) -> KernelLaunch:
         """Starts to compile the recipe's kernel."""
         table, by_value = recipe.table, recipe.is_table_by_value
@@ -84,7 +85,7 @@ class KernelLaunch(Launch):
         try:
             self._kernel = shared.compiling.result()
             maps = tuple(map(shared.maps.buffer, shared.tensor_maps))
-        except (cl.RuntimeError, cl.LogicError) as error:  # the second is how NVIDIA's assembler refuses
+        except (cl.RuntimeError, cl.LogicError, Unimplemented) as error:  # the second is how NVIDIA's assembler refuses
             raise shared.explain(error) from None
         if shared.is_table_by_value:
             self._constants: tuple[Any, ...] = (*maps, self._table)
@@ -92,7 +93,7 @@ class KernelLaunch(Launch):
             self._constants = (*maps, cl.Buffer(shared.context, _TABLE_FLAGS, hostbuf=self._table))
 
     def run(self, queue: Any, buffers: Buffers) -> None:
-        (kernel, lock), shared = self._kernel, self._shared
+        (kernel, lock, _), shared = self._kernel, self._shared
         with lock:
             kernel.set_args(*map(buffers.__getitem__, self._buffers), *self._constants)
             queue.record(enqueue_nd_range_kernel(queue.commands, kernel, shared.work_items, shared.group))

@@ -66,7 +66,7 @@ def widened(node: Expr, item: str) -> str:
     dtype = node.data.dtype
     if node.type is Type.BITS:
         return item
-    if dtype.is_floating:
+    if dtype.is_floating or (dtype, node.type) == (DType.S8, Type.REAL):
         return f"widen_{dtype}({item})"
     return f"({item} != 0)" if dtype is DType.BOOL or node.type is Type.TRUTH else item
 

@@ -46,7 +46,7 @@ class NativeLoop:
         """
         with self._lock:
             if (twin := self._twins.get(kernel.lock)) is None:
-                copy = cl.Kernel(kernel.compiled.program, kernel.compiled.function_name)
+                copy = cl.Kernel(kernel.program, kernel.compiled.function_name)
                 twin = self._twins[kernel.lock] = copy, array("q", [0])
         return twin[0].int_ptr, twin[1].buffer_info()[0]
 

@@ -39,7 +39,7 @@ class TensorMaps:
         return cl.CommandQueue(self._context)
 
     def _written(self, map: TensorMap) -> cl.Buffer:
-        kernel, lock = self._kernel_cache.kernel(Source("tensor_map", kernel_file("tensor_map"), 1, 0)).result()
+        kernel, lock, _ = self._kernel_cache.kernel(Source("tensor_map", kernel_file("tensor_map"), 1, 0)).result()
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         buffer = cl.Buffer(self._context, flags, hostbuf=np.zeros(_MAP_BYTES, np.uint8))
         with lock:

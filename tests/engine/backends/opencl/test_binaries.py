@@ -1,11 +1,16 @@
-"""The rewrite of NVIDIA's PTX, on stored PTX, so that it is tested without an NVIDIA GPU."""
+"""The building of kernels. The rewrite of NVIDIA's PTX is tested on stored PTX, and so without an NVIDIA GPU."""
 
 import difflib
 from pathlib import Path
 
+import pyopencl as cl
 import pytest
 
-from tensorwire_engine.backends.opencl.binaries import _reworked
+from tensorwire_engine.backends.opencl.binaries import _reworked, nvidia_generation
+from tensorwire_engine.core.errors import Unimplemented
+from tests.engine.backends.opencl.workload import retuned_engine
+from tests.engine.draws import normal
+from tests.engine.model import check
 
 HOPPER = (Path(__file__).with_name("golden") / "fence.ptx").read_bytes()
 PORTABLE = b"".join(line for line in HOPPER.splitlines(keepends=True) if b"wgmma" not in line)
@@ -42,3 +47,20 @@ def test_a_target_that_is_already_sm_90a_stays():
 @pytest.mark.parametrize("directive", [b".reqntid", b".maxntid"])
 def test_the_resident_work_groups_follow_the_work_group_size(directive):
     assert directive + b" 128, 1, 1\n.minnctapersm 4\n{" in _reworked(HOPPER.replace(b".reqntid", directive), 4)
+
+
+@pytest.mark.opencl
+def test_a_kernel_beyond_its_own_limits_gives_way_or_is_refused_by_name(monkeypatch):
+    engine, query = retuned_engine("tuned"), cl.Kernel.get_work_group_info
+    if nvidia_generation(engine.device.driver_device):
+        pytest.skip("NVIDIA's compiler checks this itself")
+    limits = iter([128, 256, 128])  # of each kernel that is built
+
+    def limited(kernel, info, device):
+        return next(limits) if info == cl.kernel_work_group_info.WORK_GROUP_SIZE else query(kernel, info, device)
+
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", limited)
+    check(engine, {"kind": "eltwise", "algorithm": "relu"}, src=normal([4, 8]))
+    assert engine.device.tuning.refused == {"tuned_map"}
+    with pytest.raises(Unimplemented, match=r"map needs 256 work-items in a work-group, but .* allows 128"):
+        check(engine, {"kind": "eltwise", "algorithm": "abs"}, src=normal([4, 8]))

@@ -67,8 +67,15 @@ INLINE f16 narrow_f16(float x) {
     INLINE NAME saturate_##NAME(long x) { return convert_##TYPE##_sat(x); }
 INTEGER(s64, long)
 INTEGER(s32, int)
-INTEGER(s8, char)
 INTEGER(u8, uchar)
+#if NVIDIA_SM
+INTEGER(s8, char)
+#define widen_s8(stored) (stored)
+#else  // the plain conversions between char and float crash Mesa's compiler
+INLINE real widen_s8(s8 stored) { return (real)(as_uchar(stored) ^ 128) - 128; }
+INLINE s8 narrow_s8(real x) { return isnan(x) ? 0 : (int)rint(clamp(x, (real)-128, (real)127)); }
+INLINE s8 saturate_s8(long x) { return convert_char_sat(x); }
+#endif
 
 // In maximum and minimum NaN wins, which it does not in fmax and fmin. At two bytes an element, these few instructions
 // decide whether a kernel keeps up with memory: they take no branch, and are the hardware's own where it has them.
