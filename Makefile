@@ -4,7 +4,7 @@ BIN := .venv/bin
 # A worker for each core, so the references (PyTorch, NumPy's BLAS) get one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all quick lint bench fuzz opinfo zoo soak image pins check-images check-cluster check-kserve drivers deploy-tools
+.PHONY: demo test test-all quick lint bench fuzz opinfo zoo soak image pins check-images check-cluster check-kserve check-drivers drivers deploy-tools
 
 demo: .venv/.product
 	$(BIN)/tensorwire demo
@@ -68,6 +68,11 @@ check-cluster: .venv/.dev
 	sh tests/get-deploy-tools.sh cluster
 	$(BIN)/pytest tests/deploy/check_cluster.py tests/deploy/check_compose.py --verbose
 
+# Runs on Intel's and Mesa's OpenCL and on an emulated aarch64, and compiles for AMD's and Intel's GPUs.
+check-drivers: .venv/.dev drivers
+	sh tests/get-other-drivers.sh all
+	POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable $(BIN)/pytest tests/drivers/check_*.py --timeout 1800
+
 # KServe's own clients, whose pins conflict with ours.
 check-kserve: .venv/.dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/kserve
@@ -77,6 +82,7 @@ check-kserve: .venv/.dev
 # Without them the tests still run, and list those that they skipped.
 drivers:
 	-@sh tests/get-drivers.sh
+	-@sh tests/get-other-drivers.sh
 
 # After the drivers, since both may call apt.
 deploy-tools: drivers | $(BIN)/python

@@ -151,7 +151,7 @@ def test_the_health_check_follows_tls(image):
 
 
 def test_the_doctor_runs(image):
-    assert "  ok: " in run(*image.command(*image.config["Entrypoint"], "doctor"))
+    assert ": ok\n" in run(*image.command(*image.config["Entrypoint"], "doctor"))
 
 
 def test_it_serves_a_model(image):

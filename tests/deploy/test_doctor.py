@@ -1,12 +1,16 @@
 import os
 import subprocess
 import sys
+from importlib.resources import files
 
 import pytest
 
 import tensorwire as tw
 from tensorwire._cli import main
 from tensorwire._cli.driver_checks import diagnose, unwritable_cache
+from tensorwire._cli.self_test import FAMILIES
+from tensorwire_engine.backends import opencl
+from tensorwire_engine.backends.opencl.binaries import KernelCache
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
 
@@ -20,19 +24,29 @@ def doctor(*words, **environment):
 
 
 @pytest.mark.opencl
-@pytest.mark.slow
-def test_each_engine_is_checked():
-    done = doctor()
-    assert (done.returncode, done.stderr) == (0, "")
-    lines = done.stdout.splitlines()
-    assert [line.split()[0] for line in lines[:4]] == ["cpu:", "ok:", "opencl:0:", "ok:"]
+@pytest.mark.exhaustive
+def test_the_self_test_passes_and_runs_every_kernel(monkeypatch, capsys):
+    sources, compile = [], KernelCache.kernel
+    monkeypatch.setattr(KernelCache, "kernel", lambda cache, source: sources.append(source) or compile(cache, source))
+    monkeypatch.setattr(sys, "argv", ["tensorwire", "doctor", "--engine", "opencl"])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main()
+    assert capsys.readouterr().out.count(": ok\n") == len(FAMILIES)
+    texts = {file.name: file.read_text() for file in files(opencl).joinpath("kernels").iterdir()}
+    kernels = {name.removesuffix(".cl") for name, text in texts.items() if "\nkernel " in text}
+    assert kernels - {source.name for source in sources} <= {
+        "attention",
+        "core_product",
+        "persistent_product",
+        "tensor_map",
+    }
 
 
 def test_a_required_gpu_that_is_missing_fails_and_saved_sessions_are_left_alone(tmp_path):
     state = tmp_path / "state"
     done = doctor("--require-gpu", OCL_ICD_VENDORS=str(tmp_path), OCL_ICD_FILENAMES="", TENSORWIRE_STATE_DIR=str(state))
     assert (done.returncode, done.stderr) == (1, "error: there is no GPU, and --require-gpu asks for one\n")
-    assert "  ok: " in done.stdout and "OpenCL shows no GPU.\n" in done.stdout
+    assert done.stdout.count(": ok\n") == len(FAMILIES) and "OpenCL shows no GPU.\n" in done.stdout
     assert not state.exists()
 
 
@@ -40,6 +54,9 @@ def test_a_required_gpu_that_is_missing_fails_and_saved_sessions_are_left_alone(
 def check(monkeypatch, capsys):
     """Runs the doctor against a server's cpu engine, expecting it to fail, and gives what it printed."""
     monkeypatch.setattr("tensorwire_engine.backends.opencl.find_devices", list)
+    monkeypatch.setattr(
+        sys.modules["tensorwire._cli.doctor"], "FAMILIES", {"products": FAMILIES["matrix products"][:1]}
+    )
 
     def check(**settings):
         with EmbeddedServer(Settings(**settings)) as server:
@@ -54,8 +71,8 @@ def check(monkeypatch, capsys):
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_a_wrong_answer_fails(check, monkeypatch, factor):
     honest = tw.Tensor.numpy
-    monkeypatch.setattr(tw.Tensor, "numpy", lambda tensor: honest(tensor) * factor)
-    assert "FAILED: a matmul and a softmax are wrong by" in check()
+    monkeypatch.setattr(tw.Tensor, "numpy", lambda own: honest(own) * (factor if own._session.engine == "cpu" else 1))
+    assert "products: FAILED: the float32 dst of matmul is wrong by" in check()
 
 
 def test_an_engine_that_refuses_fails_with_its_reason(check):

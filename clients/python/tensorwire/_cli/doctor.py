@@ -5,32 +5,33 @@ from __future__ import annotations
 import sys
 from typing import Annotated
 
-import numpy as np
 import typer
 
-import tensorwire as tw
 from tensorwire_engine.core.errors import EngineNotFound, TensorwireError
 
 from .._session.connect import Server, connect
 from .driver_checks import Finding, diagnose, unwritable_cache
 from .engines import engines_of
 from .options import Token, Url, console, server_at
+from .self_test import FAMILIES, Case, Results, differences, results_of
 
 RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Fail unless there is a GPU.")]
-
-# Thirty times f32's own error in this computation, but less than the error of a 16-bit matmul.
-_TOLERANCE = 1e-5
+Only = Annotated[str | None, typer.Option("--engine", help="Check only this engine: cpu, gpu, opencl or opencl:N.")]
 
 
-def doctor(url: Url = None, token: Token = None, require_gpu: RequireGpu = False) -> None:
-    """Check each engine with a small computation, and say why a GPU is not seen."""
+def doctor(url: Url = None, token: Token = None, engine: Only = None, require_gpu: RequireGpu = False) -> None:
+    """Check each engine's kernels against the reference engine, and say why a GPU is not seen."""
     with server_at(url, token) as server:
         engines, failed = engines_of(server), []
-        for engine in engines:
-            _say(f"{engine['id']}: {engine['name']} ({engine['device_type']})")  # first, in case the driver hangs
-            if fault := _check_engine(server, engine["id"]):
-                failed.append(engine["id"])
-            _say(f"  FAILED: {fault}" if fault else "  ok: a matmul and a softmax agree with float64")
+        chosen = {own["id"] for own in engines} - {"numpy"}
+        if engine:
+            with connect(server.url, token=server.token, engine=engine, retry_seconds=5) as session:
+                chosen = {session.engine}
+        for own in engines:
+            if own["id"] in chosen:
+                _say(f"{own['id']}: {own['name']} ({own['device_type']})")
+                if not _passes(server, own["id"]):
+                    failed.append(own["id"])
 
     has_gpu = any(engine["device_type"] == "gpu" for engine in engines)
     if not has_gpu:
@@ -42,31 +43,39 @@ def doctor(url: Url = None, token: Token = None, require_gpu: RequireGpu = False
                 _explain(finding)
         else:
             _say("Install the GPU's driver from its maker: OpenCL comes with it.")
+    if not url:
+        from tensorwire_engine.engines import unusable_devices  # imported late, so that other commands start faster
+
+        for reason in unusable_devices():
+            _say(f"- {reason}")
     if not url and (cache := unwritable_cache()):
         _explain(cache)
 
     if failed:
-        raise TensorwireError(f"the check failed on {', '.join(failed)}")
+        raise TensorwireError(f"the check failed on {', '.join(failed)}: use another engine or driver")
     if require_gpu and not has_gpu:
         raise EngineNotFound("there is no GPU, and --require-gpu asks for one")
 
 
-def _check_engine(server: Server, engine: str) -> str | None:
-    random = np.random.default_rng(0)
-    # No tile size divides these.
-    a, b = (random.uniform(-1, 1, dims).astype(np.float32) for dims in ((37, 53), (53, 29)))
+def _passes(server: Server, engine: str) -> bool:
+    is_sound = True
+    for family, cases in FAMILIES.items():
+        console.print(f"  {family}: ", end="")  # first, in case the driver hangs or crashes
+        faults = [fault for case in cases for fault in _faults(server, engine, case)]
+        _say(f"FAILED: {'; '.join(dict.fromkeys(faults))}" if faults else "ok")
+        is_sound &= not faults
+    return is_sound
+
+
+def _faults(server: Server, engine: str, case: Case) -> list[str]:
+    def results_on(own: str) -> Results:
+        with connect(server.url, token=server.token, engine=own, retry_seconds=5) as session:
+            return results_of(case, session)
+
     try:
-        with connect(server.url, token=server.token, engine=engine, retry_seconds=5) as session:
-            x, w = session.upload(a), session.upload(b)
-            logits = session.primitive(tw.Matmul(src=x.desc, weights=w.desc))(src=x, weights=w).dst
-            answer = session.primitive(tw.Softmax(src=logits.desc, axis=1))(src=logits).dst.numpy()
+        return list(differences(case, results_on(engine), results_on("numpy")))
     except TensorwireError as error:
-        return error.detail
-    weights = np.exp(a.astype(np.float64) @ b)
-    difference = np.abs(answer - weights / weights.sum(axis=1, keepdims=True)).max()
-    if difference <= _TOLERANCE:
-        return None
-    return f"a matmul and a softmax are wrong by {difference:.2g}. Do not use this engine; try another driver."
+        return [error.detail]
 
 
 def _explain(finding: Finding) -> None:
