@@ -15,8 +15,10 @@ COPY docker/constraints.txt .
 RUN --mount=type=secret,id=ca [ ! -s /run/secrets/ca ] || export PIP_CERT=/run/secrets/ca; \
     pip install --no-deps --only-binary :all: --requirement constraints.txt
 COPY . .
+# Add `distributed` for training on several GPUs.
+ARG EXTRAS=generation,onnx
 RUN --mount=type=secret,id=ca [ ! -s /run/secrets/ca ] || export PIP_CERT=/run/secrets/ca; \
-    pip install --constraint constraints.txt '.[generation,onnx]'
+    pip install --constraint constraints.txt ".[$EXTRAS]"
 
 FROM python AS cpu
 RUN useradd --uid 10001 --user-group --no-log-init --create-home --skel /dev/null --home-dir /var/lib/tensorwire tensorwire

@@ -54,6 +54,10 @@ models:
   # With a volume, the models are also served by gRPC, on this port.
   grpcPort: 8471
 
+groups:
+  # Lets sessions on different replicas train together. The image needs the extra `distributed`.
+  enabled: false
+
 resources:
   requests: {cpu: "2", memory: 4Gi}
 nodeSelector: {}

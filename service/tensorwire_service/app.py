@@ -11,13 +11,13 @@ from tensorwire_engine.core.errors import MalformedRequest, NotFound
 
 from .api.gate import Gate
 from .http.problems import problem
-from .routes import checkpoint, execute, kserve, openai, primitives, server, sessions, streams, tensors
+from .routes import checkpoint, execute, groups, kserve, openai, primitives, server, sessions, streams, tensors
 from .service import Service
 
 
 def create_app(service: Service) -> FastAPI:
     # Routes are tried in order, so the busiest come first.
-    modules = (execute, kserve, openai, tensors, primitives, sessions, streams, checkpoint, server)
+    modules = (execute, kserve, openai, tensors, primitives, sessions, streams, groups, checkpoint, server)
     app = FastAPI(
         title="tensorwire",
         summary="Deep-learning primitives as a network service",

@@ -102,6 +102,7 @@ class EmbeddedServer:
             tls_key=None,
             state_dir=None,
             models=None,
+            peer=(),
         )
         if settings.verbose:
             logs.log_verbose_lines(settings.log_format)

@@ -15,6 +15,7 @@ from tensorwire_engine.runtime.engine import Engine
 from .auth.access import Access
 from .generation.catalog import Catalog
 from .generation.metrics import GenerationMetrics
+from .groups.memberships import Memberships
 from .kserve.metrics import ModelMetrics
 from .kserve.repository import Repository
 from .metrics import Metrics
@@ -39,6 +40,7 @@ class Service:
         self.engines = Engines(engine_limits(settings), settings.cpu_threads)
         self.leases = Leases(settings.max_sessions)
         self.parking = Parking(state, settings, self.leases, self.engine) if state else None
+        self.memberships = Memberships(settings)
         self.models = Repository(settings, self.engines)
         self.catalog = Catalog(settings, self.engines)
         collectors = ModelMetrics(self.models, self.catalog.states), GenerationMetrics(self.catalog)

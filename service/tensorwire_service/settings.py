@@ -7,8 +7,10 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -28,6 +30,7 @@ from tensorwire_engine.core.errors import brief
 from .logs import Format
 from .quantities import parse_bytes, parse_count, parse_percentage, parse_seconds
 
+_PORT = 8470
 _SMALLEST_TENSOR_BYTES = 512  # the pool's smallest block
 
 
@@ -51,17 +54,33 @@ def _size_or_percentage(value: object, as_size: Callable[[object], int]) -> int 
 
 
 def _host_names(names: object) -> object:
-    """Takes names with commas or spaces between them, or as a JSON list, each with or without a scheme and a port."""
+    """Each may come with a scheme and a port."""
     if not isinstance(names, str):
         return names
-    listed = re.sub(r"""^\[(\s*(?:["'].*)?)\]$""", r"\1", names)
-    return [host_of(entry.rpartition("://")[2].rstrip("/")) or entry for entry in re.findall(r"""[^\s,;"']+""", listed)]
+    return [host_of(entry.rpartition("://")[2].rstrip("/")) or entry for entry in _entries(names)]
 
 
 def _host_name(name: str) -> str:
     if not re.fullmatch(r"\*|[\w.:-]+", name):
         raise ValueError(f"needs whole host names, or * alone for any name, got {brief(name)}")
     return name.lower()
+
+
+def _entries(text: str) -> list[str]:
+    """Takes entries with commas or spaces between them, or as a JSON list."""
+    return re.findall(r"""[^\s,;"']+""", re.sub(r"""^\[(\s*(?:["'].*)?)\]$""", r"\1", text))
+
+
+def _peer_url(peer: str) -> str:
+    """`node-2` is `http://node-2:8470`. With a scheme, a missing port is that scheme's own."""
+    with suppress(ValueError):
+        parts = urlsplit(peer if "://" in peer else f"http://{peer}")
+        port = f":{_PORT}" if "://" not in peer and parts.port is None else ""
+        is_plain = not (parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc)
+        has_host = re.fullmatch(r"[\w.:-]+", parts.hostname or "", re.ASCII)
+        if is_plain and has_host and parts.scheme in ("http", "https") and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc.lower().rstrip(':')}{port}"
+    raise ValueError(f"needs servers, such as node-2:8470 or https://node-2:8470, got {brief(peer)}")
 
 
 def _without_brackets(host: str) -> str:
@@ -87,6 +106,11 @@ CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_seconds)]
 SecondsOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(parse_seconds)]
 HostNames = Annotated[tuple[Annotated[str, AfterValidator(_host_name)], ...], NoDecode, BeforeValidator(_host_names)]
+PeerUrls = Annotated[
+    tuple[Annotated[str, AfterValidator(_peer_url)], ...],
+    NoDecode,
+    BeforeValidator(lambda peers: _entries(peers) if isinstance(peers, str) else peers),
+]
 # No shell has expanded the ~ of --state-dir=~/sessions, or of a variable in a unit file.
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
@@ -101,7 +125,7 @@ class Settings(BaseSettings):
     host: Annotated[str, AfterValidator(_without_brackets)] = Field(
         default="127.0.0.1", description="The address to listen on; :: is all. Beyond loopback it needs a token."
     )
-    port: int = Field(default=8470, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+    port: int = Field(default=_PORT, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
     grpc_port: int | None = Field(
         default=None, ge=0, le=65535, description="A port on which to serve the models by gRPC too; 0 takes a free one."
     )
@@ -117,6 +141,8 @@ class Settings(BaseSettings):
     )
     tls_cert: UserPath | None = Field(default=None, description="A PEM certificate chain, with which to serve HTTPS.")
     tls_key: UserPath | None = Field(default=None, description="Its PEM private key, unless that is in the same file.")
+    peer: PeerUrls = Field(default=(), description="The servers whose sessions may form groups with this one's.")
+    peer_ca_file: UserPath | None = Field(default=None, description="PEM certificates by which to trust HTTPS peers.")
     models: UserPath | None = Field(
         default=None, description="A folder of models: ONNX for KServe, and Hugging Face for the OpenAI API."
     )
@@ -167,6 +193,7 @@ class Settings(BaseSettings):
     max_build_seconds: Seconds = _limit("max_build_seconds", "The longest that one build may take.")
     max_built_launches: Count = _limit("max_built_launches", "The most launches in an engine's large primitives.")
     max_sessions: Count = Field(default=1024, description="The most sessions open at once.")
+    max_group_members: Count = Field(default=64, description="The most sessions in groups at once.")
     max_requests: Count = Field(default=1024, description="The most requests that one token has in flight.")
     max_tensors: Count = _limit("max_tensors", "The most tensors in one session.")
     max_primitives: Count = _limit("max_primitives", "The most primitives that a session pins.")

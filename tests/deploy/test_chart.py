@@ -93,6 +93,20 @@ def test_grpc_is_open_from_the_ingress_to_the_replicas():
     assert "grpc" not in manifest(auth={"token": "t"}).lower()
 
 
+def test_with_groups_the_replicas_are_peers_and_reach_only_each_other():
+    objects = render(groups={"enabled": True}, port=9000)
+    variables = {own["name"]: own.get("value") for own in pod(objects)["containers"][0]["env"]}
+    (peer,) = Settings(peer=variables["TENSORWIRE_PEER"]).peer
+    service = objects["Service", re.fullmatch(r"http://([\w-]+)\.[\w-]+\.svc\.cluster\.local:9000", peer)[1]]["spec"]
+    assert service["clusterIP"] == "None" and service["publishNotReadyAddresses"]
+    policy = objects["NetworkPolicy", f"{NAME}-server"]["spec"]
+    (_, incoming), (dns, outgoing) = policy["ingress"], policy["egress"]
+    assert incoming["from"] == outgoing["to"] == [{"podSelector": policy["podSelector"]}]
+    assert {own["port"] for own in dns["ports"]} == {53}
+    assert "egress" not in render()["NetworkPolicy", f"{NAME}-server"]["spec"]
+    assert "TENSORWIRE_PEER" not in manifest()
+
+
 def test_the_options_are_off_by_default():
     added = {kind for kind, _ in render(**EVERY_OPTION)} - {kind for kind, _ in render()}
     assert added == {"Ingress", "ServiceMonitor", "PrometheusRule", "HorizontalPodAutoscaler"}

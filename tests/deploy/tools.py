@@ -21,6 +21,7 @@ EVERY_OPTION = {
     "replicas": 3,
     "settings": {"max_ops": 1_000_000, "memory_limit": "60GiB"},
     "gpu": {"groups": [109]},
+    "groups": {"enabled": True},
     "auth": {"existingSecret": "users", "tokenFileKey": "tokens"},
     "persistence": {"storageClass": "fast"},
     "models": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}},

@@ -21,7 +21,8 @@ def examples(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["sdk.md", "training.md", "monitoring.md", pytest.param("tutorial.md", marks=pytest.mark.slow)]
+    "page",
+    ["sdk.md", "training.md", "monitoring.md", "distributed.md", pytest.param("tutorial.md", marks=pytest.mark.slow)],
 )
 def test_a_python_page(page, tmp_path, monkeypatch, capsys, server):
     monkeypatch.chdir(tmp_path)

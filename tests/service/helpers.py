@@ -152,6 +152,16 @@ def served(*options, prelude="", stderr=None):
             process.kill()
 
 
+@contextlib.contextmanager
+def served_as_peers(count, *options):
+    """Yields servers in processes of their own, each of which lists them all as its peers."""
+    with contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    peers = [word for port in ports for word in ("--peer", f"127.0.0.1:{port}")]
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(served("--port", port, "--no-state-dir", *peers, *options)) for port in ports]
+
+
 def tensor(name, values, **desc):
     return {"name": name, "data": values, **desc}
 

@@ -12,6 +12,7 @@ from tensorwire_engine.core.errors import (
     DeviceLost,
     EngineNotFound,
     Forbidden,
+    GroupFailed,
     IndexOutOfRange,
     InvalidArguments,
     LimitExceeded,
@@ -49,6 +50,7 @@ from ._core.stream import Stream
 from ._core.tensor import Tensor
 from ._session.checkpoint import Checkpoint
 from ._session.connect import connect, connect_async
+from ._session.groups import form_group
 from ._session.onnx import OnnxModel
 from ._session.profile import Profile
 from ._session.session import Session
@@ -71,6 +73,7 @@ __all__ = [
     "EltwisePostOp",
     "EngineNotFound",
     "Forbidden",
+    "GroupFailed",
     "IndexOutOfRange",
     "InvalidArguments",
     "LimitExceeded",
@@ -104,6 +107,7 @@ __all__ = [
     "UnsupportedMediaType",
     "connect",
     "connect_async",
+    "form_group",
     "ops",
     "optim",
     "value_and_grad",

@@ -73,6 +73,11 @@ volumeMounts:
 {{- with .Values.auth.tokenFileKey }}{{ $_ := set $own "token_file" (print "/etc/tensorwire/" .) }}{{ end -}}
 {{- if .Values.models.volume }}{{ $_ := set $own "models" "/models" }}{{ end -}}
 {{- with include "tensorwire.grpcPort" . }}{{ $_ := set $own "grpc_port" . }}{{ end -}}
+{{- if .Values.groups.enabled -}}
+  {{- /* The headless Service has an address for each replica, however many there are. */ -}}
+  {{- $replicas := printf "%s-replicas.%s.svc.%s" (include "tensorwire.name" .) .Release.Namespace .Values.proxy.clusterDomain -}}
+  {{- $_ := set $own "peer" (printf "%s:%d" $replicas (int .Values.port)) -}}
+{{- end -}}
 {{- range $name, $value := merge (deepCopy (.Values.settings | default dict)) $own }}
 {{- if not (kindIs "invalid" $value) }}
 - name: TENSORWIRE_{{ upper $name }}

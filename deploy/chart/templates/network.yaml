@@ -9,7 +9,7 @@ metadata:
 spec:
   podSelector:
     matchLabels: {{- include "tensorwire.serverLabels" . | nindent 6 }}
-  policyTypes: [Ingress, Egress]  # a replica opens no connection
+  policyTypes: [Ingress, Egress]  # a replica opens no connection, except to its peers
   ingress:
     - ports: [{port: {{ .Values.port }}}{{ with $grpc }}, {port: {{ . }}}{{ end }}]
       from:
@@ -18,6 +18,18 @@ spec:
         {{- range .Values.networkPolicy.scrapers }}
         - {{ toJson . }}
         {{- end }}
+    {{- if .Values.groups.enabled }}
+    - ports: [{protocol: TCP}]  # any port, since the system chooses Gloo's
+      from:
+        - podSelector:
+            matchLabels: {{- include "tensorwire.serverLabels" . | nindent 14 }}
+  egress:
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+    - ports: [{protocol: TCP}]
+      to:
+        - podSelector:
+            matchLabels: {{- include "tensorwire.serverLabels" . | nindent 14 }}
+    {{- end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

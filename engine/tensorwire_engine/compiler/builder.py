@@ -14,6 +14,7 @@ from ..primitives import Descriptor
 from ..primitives.contract.operation import Operation, resolve
 from ..primitives.contract.signature import IndexRule
 from .attention import FusedAttention
+from .collective import CollectiveLaunch, Message
 from .device import Address, Declined, Device, Launch, PythonLaunch
 from .expression import Expr, Type, largest, load, parameter, total
 from .primitive import FLAG, STATUS, Outline, Primitive, Stage, previous
@@ -142,6 +143,14 @@ class Plan:
     def run(self, job: SortScanJob) -> None:
         """Sorts, scans, locates or appends."""
         self._schedule.add_sort_scan(job)
+
+    def send(self, message: Message, pieces: Sequence[View]) -> None:
+        """Starts a collective on these dense, row-major tensors."""
+        self._schedule.launches.append(CollectiveLaunch.of(message, pieces, is_start=True))
+
+    def receive(self, message: Message, pieces: Sequence[View]) -> None:
+        """Waits for the oldest collective that has been started, and stores its result."""
+        self._schedule.launches.append(CollectiveLaunch.of(message, pieces, is_start=False))
 
     @contextmanager
     def attending(self, job: FusedAttention) -> Iterator[None]:

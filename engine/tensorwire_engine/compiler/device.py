@@ -39,13 +39,17 @@ class Queue(ABC):
     def read(self, memory: Memory, offset: int, into: Array) -> None:
         """Copies bytes from the device, and returns when they are here."""
 
-    def start_write(self, memory: Memory, data: Array) -> None:
-        """Queues a `write` to the start of the memory. The bytes must stay as they are until `finish`."""
-        self.write(memory, 0, data)
+    def start_write(self, memory: Memory, data: Array, offset: int = 0) -> None:
+        """Queues a `write`. The bytes must stay as they are until it has run, as it has after `finish`."""
+        self.write(memory, offset, data)
 
-    def start_read(self, memory: Memory, into: Array) -> None:
-        """Queues a `read` from the start of the memory. The bytes are here after `finish`."""
-        self.read(memory, 0, into)
+    def start_read(self, memory: Memory, into: Array, offset: int = 0) -> None:
+        """Queues a `read`. The bytes are here after `finish`."""
+        self.read(memory, offset, into)
+
+    def marker(self) -> Callable[[], None]:
+        """A function with which any thread can wait for all that is queued so far."""
+        return lambda: None
 
     @abstractmethod
     def clear(self, memory: Memory, size: int) -> None: ...
@@ -229,6 +233,10 @@ class Device(ABC):
 
     def host_memory(self, size: int) -> Array:
         """Room for one small transfer, which the device copies at full speed where it can. Never blocks."""
+        return np.empty(size, np.uint8)
+
+    def pinned_memory(self, size: int) -> Array:
+        """New host memory that the device copies at full speed, for a caller that will keep it. May block."""
         return np.empty(size, np.uint8)
 
     def replay(self, launches: Sequence[Launch]) -> Replay:

@@ -17,6 +17,8 @@ from .in_place import Aliases, InPlace, find_in_place
 STATUS = "(status)"
 """The buffer for checks that run on the device: a `FLAG` for each index rule or `check` op, 0 if it held."""
 FLAG = MemoryDesc([1], DType.S32)
+GROUP = "(group)"
+"""Not memory, but the `Exchange` through which collectives reach the other members of the session's group."""
 
 
 def previous(argument: str) -> str:
@@ -77,6 +79,10 @@ class Primitive:
     def replay(self) -> Replay:
         """Made at the first run, so that a program which is built and never run does not pay for it."""
         return self.make_replay(self.launches)
+
+    @cached_property
+    def has_collectives(self) -> bool:
+        return any(GROUP in launch.buffers for launch in self.launches)
 
     @cached_property
     def in_place(self) -> InPlace:

@@ -149,6 +149,12 @@ class DeviceLost(TensorwireError):
     code = "device_lost"
 
 
+class GroupFailed(TensorwireError):
+    """The session has no working group: a member failed, left, died or was silent for too long. Form a new one."""
+
+    code = "group_failed"
+
+
 class LimitExceeded(TensorwireError):
     """The request passes `limit`; the detail names the setting that raises it."""
 

@@ -6,6 +6,7 @@ from . import (
     batch_normalization,
     check,
     clip_by_global_norm,
+    collectives,
     convolution,
     cross_entropy,
     cumsum,
@@ -39,9 +40,12 @@ _CONVOLUTIONS = [
     Implementation("implicit_product", convolution.by_phases),
     Implementation("general", convolution.for_any_stride),
 ]
+_COLLECTIVES = [Implementation("message", collectives.collective)]
 
 IMPLEMENTATIONS: Implementations = {
     "adamw": [Implementation("sweep", optimizers.adamw)],
+    "all_gather": _COLLECTIVES,
+    "all_reduce": _COLLECTIVES,
     "argmax": [Implementation("sweep", ranking.argmax)],
     "attention": [Implementation("fused", attention.fused), Implementation("blocks", attention.in_blocks)],
     "batch_normalization": [Implementation("sweep", batch_normalization.batch_normalization)],
@@ -59,6 +63,7 @@ IMPLEMENTATIONS: Implementations = {
     "embedding": [Implementation("indexed", gather.embedding)],
     "fill": [Implementation("sweep", moves.fill)],
     "gather": [Implementation("indexed", gather.gather)],
+    "group_broadcast": _COLLECTIVES,
     "group_normalization": [Implementation("sweep", normalization.group_normalization)],
     "inner_product": [Implementation("product", inner_product.inner_product)],
     "iota": [Implementation("sweep", moves.iota)],

@@ -6,7 +6,7 @@ from functools import cache
 
 from ..compiler.builder import Plan
 from ..compiler.device import Address
-from ..compiler.fusion import CPU, GPU, Step, fused_steps, locations, unfused_steps
+from ..compiler.fusion import CPU, GPU, Step, fused_steps, locations, receive_late, unfused_steps
 from ..compiler.primitive import Preparation, previous
 from ..compiler.stages import Identity
 from ..core.errors import TensorwireError
@@ -27,7 +27,7 @@ def program(op: Program, plan: Plan) -> None:
     def planned_and_fused(program: Program) -> tuple[ProgramPlan, list[Step]]:
         planned = plan_program(program)
         steps = fused_steps(planned, implementations, costs, is_strict) if program.fuse else unfused_steps(planned)
-        return planned._replace(nodes=[]), steps
+        return planned._replace(nodes=[]), list(receive_late(steps))
 
     planned, steps = _PLANS.get((costs, Identity(implementations), is_strict), planned_and_fused, op)
     arena = allocate([[value.root for value in step.values.values()] for step in steps], plan.segment_bytes)

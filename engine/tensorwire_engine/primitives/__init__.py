@@ -13,6 +13,7 @@ from .kinds.binary import Binary
 from .kinds.broadcast import Broadcast
 from .kinds.check import Check
 from .kinds.clip_by_global_norm import ClipByGlobalNorm
+from .kinds.collectives import AllGather, AllReduce, GroupBroadcast
 from .kinds.concat import Concat
 from .kinds.convolution import Convolution, Deconvolution, InnerProduct
 from .kinds.cross_entropy import CrossEntropy
@@ -52,6 +53,8 @@ __all__ = [
     "MSE",
     "SGD",
     "AdamW",
+    "AllGather",
+    "AllReduce",
     "Argmax",
     "Attention",
     "BatchNormalization",
@@ -70,6 +73,7 @@ __all__ = [
     "Embedding",
     "Fill",
     "Gather",
+    "GroupBroadcast",
     "GroupNormalization",
     "InnerProduct",
     "Iota",

@@ -15,6 +15,7 @@ from .passes import constants, layouts
 from .passes.batch_norm import absorb_relus, fold_into_weights
 from .passes.inlining import build_graph
 from .passes.nodes import ArgumentSlot, Node, Value, Writer, live_nodes, substituted
+from .passes.overlap import start_collectives_early
 from .passes.simplify import simplify
 from .passes.training import training_of
 
@@ -49,7 +50,7 @@ def plan_program(program: Program) -> ProgramPlan:
     nodes, prepared = constants.split(nodes, fixed)
     nodes = layouts.choose_layouts(nodes) if program.fuse else layouts.as_written(nodes)
     literals = _literals(nodes) if program.fuse else {}
-    nodes = [node for node in nodes if node.writes.get("dst") not in literals]
+    nodes = start_collectives_early([node for node in nodes if node.writes.get("dst") not in literals])
     read = {value.root for node in nodes for value in node.reads.values()}
     masks = (node.writes["dropout_mask"] for node in nodes if node.op.dropout)
     unread = {mask for mask in masks if mask not in read and not mask.slot}

@@ -16,11 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiler.device import NEVER, Queue
-from ..compiler.primitive import STATUS, previous
+from ..compiler.primitive import GROUP, STATUS, previous
 from ..core.dtypes import Array
 from ..core.errors import CheckFailed, DeadlineExceeded, TensorInvalid, TensorwireError, brief
 from .checked_call import BoundArguments, Frame
 from .engine import Engine
+from .group import Group
 from .state import State
 from .tensor import Tensor
 from .timing import Barrier, Profiler, Stopwatch, Timing, report
@@ -85,7 +86,7 @@ class Job:
             tensor.written = self._written
         self.size_bytes = sum(block.size for block in {tensor.block for tensor in made})
         """The memory that was taken for it on acceptance."""
-        seconds = sum(step.bound.checked.seconds if step.bound else math.inf for step in work.steps)
+        seconds = sum(step.bound.checked.seconds if step.bound and not work.group else math.inf for step in work.steps)
         self.is_brief = seconds < _BRIEF_SECONDS and self.size_bytes <= _COPIED_BYTES and not self._is_profiled(work)
         """Whether it is known to end within a few milliseconds, on an idle device."""
         self._context = copy_context()  # carries the request's id to the log
@@ -122,6 +123,8 @@ class Job:
                     self._finish(queue)
         except Exception as exception:
             error = self._engine.explain(exception)
+            if work.group:
+                work.group.fail(f"a request of this member failed: {error.detail}")
             self._undo(work, error)
             return Answer(error=error._copy(accepted=True))
         finally:
@@ -217,6 +220,9 @@ class Job:
             if unchecked and step.updates:
                 self._check_indices(work, unchecked, queue)
             buffers = Frame(step.bound, scratchpad)
+            group = work.group if work.group and step.primitive.has_collectives else None
+            if group:
+                buffers[GROUP] = group
             for buffer, tensor in step.reads.items():
                 buffers[buffer] = tensor.block.memory
             for buffer, tensor in step.writes.items():
@@ -225,14 +231,17 @@ class Job:
                 unchecked.append(index)
             known = step.bound.addresses(step.primitive, queue) if step.bound else ()
             if step.bound and (state := step.bound.state):
-                commit = partial(self._commit, state, work, unchecked, queue, watch)
+                commit = partial(self._commit, state, work, unchecked, queue, watch, group)
                 watch.run(step.primitive, buffers, known, Barrier(step.primitive.in_place.commit, commit))
                 state.side ^= 1
                 self._overwriting = None
                 self._overwritten += [state] if state.in_place else []
                 continue
             watch.run(step.primitive, buffers, known)
-            if unchecked and step.updates:  # the next steps may reuse the memory of the values to fall back on
+            if group and step.updates:
+                self._check_indices(work, unchecked, queue)
+                group.vote()
+            elif unchecked and step.updates:  # the next steps may reuse the memory of the values to fall back on
                 self._check_indices(work, unchecked, queue)
         self._start_copies([fetch for fetch in work.fetches if self._is_ready(fetch.source)], queue)
         self._check_indices(work, unchecked, queue)
@@ -246,10 +255,14 @@ class Job:
             report(engine.id, timings)
         return tuple(timing for step, timing in zip(work.steps, timings, strict=False) if step.is_an_op)
 
-    def _commit(self, state: State, work: Work, unchecked: list[int], queue: Queue, watch: Stopwatch) -> None:
+    def _commit(
+        self, state: State, work: Work, unchecked: list[int], queue: Queue, watch: Stopwatch, group: Group | None
+    ) -> None:
         """The last moment at which a step can fail and leave its state unchanged. After it, nothing halts the job."""
         self._check_indices(work, unchecked, queue)
         watch.halt.check()
+        if group:
+            group.vote()
         watch.halt, self._overwriting = NEVER, state
 
     def _check_indices(self, work: Work, unchecked: list[int], queue: Queue) -> None:

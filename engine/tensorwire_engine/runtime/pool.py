@@ -130,9 +130,9 @@ class Pool:
             return Block(self, account, memory, size, is_fresh)
 
     @contextmanager
-    def reserved(self, size: int, budget: Budget) -> Iterator[None]:
+    def reserved(self, size: int, *budgets: Budget) -> Iterator[None]:
         """Counts bytes that are held elsewhere, and allocates nothing."""
-        account = Account((budget,))
+        account = Account(budgets)
         self.check_room(size, account)
         with self._lock:
             self._check_fits(size, account)

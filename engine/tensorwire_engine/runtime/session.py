@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ from ..compiler.limits import check_limit, option
 from ..compiler.primitive import Primitive
 from ..core.errors import (
     Busy,
+    GroupFailed,
     InvalidArguments,
     OutOfMemory,
     SessionNotFound,
@@ -33,7 +34,9 @@ from .binder import Binder, StateInUse, TakesLong
 from .cache import Build
 from .calls import BoundCall
 from .engine import Engine
+from .group import Group, Transport
 from .job import Answer, Job, JobOptions, too_late
+from .message_buffers import MessageBuffers
 from .pins import Pin, PinTable
 from .pool import Account, Block, Budget
 from .stream import Stream, StreamState, answered, cancelled
@@ -85,6 +88,7 @@ class Session:
     def __init__(self, engine: Engine, shared: Budget | None = None) -> None:
         """`shared` is the memory budget of the session's token, which is also charged for its builds and pins."""
         self.engine = engine
+        self.group: Group | None = None
         self._lock = threading.Lock()
         self._budget = Budget(engine.limits.session_memory_limit, option("session_memory_limit"))
         self._account = Account((self._budget, shared) if shared else (self._budget,))
@@ -176,6 +180,22 @@ class Session:
             if end := self.stream(name).last_pending():
                 self._deleted.append(end)
             del self._streams[name]
+
+    def join(self, rank: int, size: int, connect: Callable[[Group], Transport]) -> Group:
+        """Takes a place in a new group, and leaves any other."""
+        pool, budgets = self.engine.pool, self._account.budgets
+        with self._lock:
+            self._check_open()
+            self.leave()
+            buffers = MessageBuffers(self.engine.device.pinned_memory, lambda size: pool.reserved(size, *budgets))
+            self.group = Group(self.engine, buffers, rank, size, connect)
+            return self.group
+
+    def leave(self) -> None:
+        """Fails the collectives that have been accepted, here and on the other members."""
+        group, self.group = self.group, None
+        if group:
+            group.fail("the session has left its group")
 
     def build_pinned(self, pin: Pin, operation: Operation | None = None) -> tuple[Build, bool]:
         """`Engine.build_pinned`, in this session's turn and at its token's expense."""
@@ -290,6 +310,7 @@ class Session:
             self._tensors, self._streams = {}, {}  # a check under way still reads the old ones
             self._pins.clear()
             self._binder.clear()
+            self.leave()
         self._wake_all()
 
     def _check_open(self) -> None:
@@ -364,8 +385,19 @@ class Session:
         if admission.unfinished_build():
             return submission.unfinished_build() or _AT_ONCE
         work = admission.finish(self.engine.pool, self._take, self._check_work)
+        work.group = self._group_for(work, submission)
         work.scratchpad = stream.scratchpad.blocks_for(work, self._take)
         return None if self._commit(submission, stream, admission, work) else _AT_ONCE
+
+    def _group_for(self, work: Work, submission: Submission) -> Group | None:
+        if not any(step.primitive.has_collectives for step in work.steps):
+            return None
+        if submission.stream != DEFAULT_STREAM:
+            raise InvalidArguments("collectives run only on a session's default stream, which keeps them in order")
+        if not (group := self.group):
+            raise GroupFailed("the request has collectives, but the session is in no group")
+        group.check()
+        return group
 
     def _report_failure(self, submission: Submission, stream: Stream) -> bool:
         with self._lock:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..compiler.primitive import Primitive
 from ..core.memory import MemoryDesc
 from .checked_call import BoundArguments
+from .group import Group
 from .pool import Block, Use
 from .state import State
 from .tensor import Tensor
@@ -55,6 +56,8 @@ class Work:
     """Those that its steps update."""
     scratchpad: dict[str, Block] = field(default_factory=dict)
     """The block of each segment."""
+    group: Group | None = None
+    """The session's group at the time of acceptance, if any step has collectives."""
     use: Use = field(default_factory=Use)
 
     def __post_init__(self) -> None:

@@ -161,6 +161,15 @@ class StreamInfo(TypedDict):
     sequence: int | None
 
 
+class GroupInfo(TypedDict):
+    name: str
+    rank: int
+    size: int
+    timeout_seconds: float
+    state: Literal["joining", "connected", "failed"]
+    failure: str | None
+
+
 class Cancellation(TypedDict):
     """How many accepted requests will not run."""
 

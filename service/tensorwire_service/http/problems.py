@@ -25,6 +25,7 @@ _STATUS: dict[type, int] = {
     errors.DeadlineExceeded: 409,
     errors.AlreadyExecuted: 409,
     errors.OutOfOrder: 409,
+    errors.GroupFailed: 409,
     errors.DeviceLost: 410,
     errors.LimitExceeded: 413,
     errors.UnsupportedMediaType: 415,

@@ -16,7 +16,8 @@ def serve(**options: Any) -> None:
     from tensorwire_service import server
 
     # Settings parses the text, so an option and its variable take the same spellings.
-    server.serve(Settings(**{name: value for name, value in options.items() if value is not None}))
+    given: dict[str, Any] = {name: ",".join(own) if isinstance(own, list) else own for name, own in options.items()}
+    server.serve(Settings(**{name: value for name, value in given.items() if value is not None}))
 
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
@@ -24,6 +25,8 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     default = "" if is_flag or field.default in (None, ()) else f" Default: {field.default}."
     option = typer.Option(f"--{name.replace('_', '-')}", help=f"{field.description}{default}", metavar="VALUE")
     annotation = Annotated[bool | None, option] if is_flag else Annotated[str | None, option]
+    if field.default == ():  # a list, whose option may be repeated
+        annotation = Annotated[list[str] | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

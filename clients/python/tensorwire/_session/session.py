@@ -30,8 +30,9 @@ from .._requests.heartbeat import Heartbeat
 from .._requests.queue import UNNAMED, Queue
 from .._tracing.compiled import Compiled
 from .._tracing.eager import Eager
-from .._transport.effects import Blocking, Steps, disconnect
+from .._transport.effects import Blocking, Call, Steps, disconnect
 from .._transport.reply import described
+from .._transport.retry import Endpoint
 from . import checkpoint as _checkpoint
 from .optimizer_state import name_all_state
 from .profile import Profile
@@ -170,6 +171,20 @@ class Session(SessionCore[Mode]):
         return Stream(self, name)
 
     @io
+    def join_group(self, name: str, *, rank: int, size: int, timeout_seconds: float = 60) -> Steps[None]:
+        """Leaves any other group, and returns when all the members have joined this one.
+
+        It is for a process for each member. One process that holds all the sessions calls `form_group`.
+        """
+        yield from self._join(name, rank, size, timeout_seconds)
+        yield from self._await_group(is_complete=False)
+
+    @io
+    def leave_group(self) -> Steps[None]:
+        """Breaks the session's group, if it has one. Unfinished collectives fail on every member."""
+        yield from self._leave(self._queue.endpoint.retry_seconds)
+
+    @io
     def load_onnx(self, /, path: str | os.PathLike[str], **options: Any) -> Steps[OnnxModel[Mode]]:
         """Imports an ONNX model and uploads its weights. Needs the extra `onnx`."""
         from .onnx import load
@@ -222,6 +237,18 @@ class Session(SessionCore[Mode]):
         if trace and trace.session is not self:
             raise InvalidArguments("a traced function can use the tensors of one session only")
         return trace or Eager(self)
+
+    def _join(self, name: str, rank: int, size: int, timeout_seconds: float) -> Steps[None]:
+        queue, fields = self._queue, {"name": name, "rank": rank, "size": size, "timeout_seconds": timeout_seconds}
+        yield from queue.wait([queue.default_stream])  # queued collectives belong to the old group
+        yield from queue.endpoint.ask("PUT", f"{queue.path}/group", fields)
+
+    def _await_group(self, is_complete: bool) -> Steps[None]:
+        call = Call("POST", f"{self._queue.path}/group/wait{'?complete=true' * is_complete}", {})
+        yield from self._queue.endpoint.exchange(call, is_replayed=True)
+
+    def _leave(self, retry_seconds: float) -> Steps[None]:
+        yield from Endpoint(retry_seconds).ask("DELETE", f"{self._queue.path}/group")
 
     def _named_tensors(self) -> Steps[dict[str, Tensor[Mode]]]:
         yield from self._queue.flush(list(self._queue.streams.values()))

@@ -10,6 +10,6 @@ except ModuleNotFoundError as error:
 from ._buckets import pad_to_bucket
 from ._device import FallbackWarning, device, lightning_strategy
 from ._model import RemoteModel, load
-from ._trainer import Trainer
+from ._parallel.trainer import Trainer
 
 __all__ = ["FallbackWarning", "RemoteModel", "Trainer", "device", "lightning_strategy", "load", "pad_to_bucket"]

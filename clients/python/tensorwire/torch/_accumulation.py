@@ -106,7 +106,7 @@ class Accumulator:
             sums[key] = sums[key] + self._sums[key] if key in sums else self._sums[key]
         for objective, kept in kept_counts.items():
             counts[objective] = kept + counts.get(objective, 0)
-        shares = {objective: _reciprocal(count) for objective, count in counts.items()}
+        shares = {objective: reciprocal(count) for objective, count in self._whole_counts(counts).items()}
         gradients: dict[str, AnyTensor] = {}
         for (divisor, name), total in sums.items():
             part = total * (1 if divisor is None else shares[divisor])
@@ -114,6 +114,13 @@ class Accumulator:
         for tensor in (*(self._sums[key] for key in earlier), *kept_counts.values()):
             tensor.assign(functions.full_like(tensor, 0))
         return outputs, gradients
+
+    def _whole_counts(self, counts: dict[int, Any]) -> dict[int, Any]:
+        """Those of the whole batch. They differ from this session's only in a group, as does the next method's loss."""
+        return counts
+
+    def _whole_loss(self, loss: AnyTensor, numerators: Sequence[AnyTensor], counts: Sequence[Any]) -> AnyTensor:
+        return loss
 
     def _terms_of(self, export: Export) -> LossTerms:
         if export not in self._terms:
@@ -146,11 +153,11 @@ class Accumulator:
             seeds = {f"diff_{own}": functions.full_like(outputs[own], int(own == chosen)) for own in of}
             results = outer.run(backward, arguments | seeds | {WORKSPACE: outputs[WORKSPACE]})
             gradients |= {(objective, name): results[f"diff_{symbol}"] for name, symbol in wrt.items()}
-        _, counts, loss, new_inputs = returned.filled(outputs)
+        numerators, counts, loss, new_inputs = returned.filled(outputs)
         counted = {
             objective: count for objective, count in zip(terms.keys, counts, strict=True) if objective is not None
         }
-        return (loss, new_inputs), gradients, counted
+        return (self._whole_loss(loss, numerators, counts), new_inputs), gradients, counted
 
 
 @lru_cache(64)
@@ -168,7 +175,7 @@ def _union(first: frozenset[SumKey], second: frozenset[SumKey]) -> frozenset[Sum
     return first | second
 
 
-def _reciprocal(count: Any) -> Any:
+def reciprocal(count: Any) -> Any:
     """A batch with no label at all has a gradient of 0, as in PyTorch."""
     if isinstance(count, int | float):
         return 1 / (count or 1)

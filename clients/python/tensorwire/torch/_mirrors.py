@@ -85,6 +85,8 @@ class Mirror:
         self.copies: WeakSet[Copy] = WeakSet()
         self.newest: AnyTensor | None = None
         """The server's tensor, while the local values are stale."""
+        self.followers: frozenset[str] = frozenset()
+        """The ids of the other sessions in which the last program wrote the same values as in that one."""
         self.writer: Callable[[], WriteSet | None] = lambda: None
         self._digest: bytes | None = None
         """Of the local values at this revision, if it has been computed."""
@@ -264,9 +266,10 @@ class Replica(Copy):
 
 
 class WriteSet:
-    """The replicas that one program writes."""
+    """The replicas that one program writes. In a group, the sessions with the ids `followers` write theirs alike."""
 
-    def __init__(self, replicas: Iterable[Replica]) -> None:
+    def __init__(self, replicas: Iterable[Replica], followers: frozenset[str] = frozenset()) -> None:
+        self._followers = followers
         self._replicas = list(dict.fromkeys(replicas))
         self._marked_at = -1
         self._read_bytes = 0
@@ -281,8 +284,12 @@ class WriteSet:
         for replica in self._replicas:
             mirror = replica.mirror
             mirror.writer = weakref.ref(self)
-            if mirror.newest is not replica.remote:
+            if mirror.newest is not replica.remote or mirror.followers != self._followers:
                 mirror.revision = replica.revision = mirror.revision + 1
+                mirror.followers = self._followers
+                for copy in mirror.copies if self._followers else ():
+                    if isinstance(copy, Replica) and copy.session.id in self._followers:
+                        copy.revision = mirror.revision
                 mirror._set_newest(replica.remote)
                 sharing = observers_of(mirror.tensor())
                 if len(sharing) > 1 or mirror in _CHECKED_OUT:  # under an array, or in another mirror's memory

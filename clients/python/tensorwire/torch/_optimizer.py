@@ -64,6 +64,8 @@ class Optimizer:
             raise Unimplemented(f"the optimizer must be torch.optim's SGD, Adam or AdamW; got {type(local).__name__}")
         self.local = local
         self.state: dict[StateKey, Replica] = {}
+        self.blanks: dict[StateKey, torch.Tensor] = {}
+        """The local tensors of state that no step has used yet. The members of a group share them."""
         self._model = model
         self._unpublished: dict[StateKey, torch.Tensor] = {}
         """State that exists on the server, but that `local.state` gets only once a step has used it."""
@@ -100,6 +102,7 @@ class Optimizer:
                 if field in _FIELDS and values is not None:
                     tensors[name, field] = values
                     self._unpublished.pop((name, field), None)
+                    self.blanks.pop((name, field), None)
         before = {key: own.remote for key, own in self.state.items()}
         state = {key: self._replica(key[0], own) for key, own in tensors.items() if key[0] in self._model.parameters}
         steps = Replica.of(self._counts.vector, session, DType.S64)
@@ -152,7 +155,9 @@ class Optimizer:
             return
         _mirrors.wait_for(self._model.session)
         with torch.inference_mode(False):
-            tensors = {key: torch.empty_like(self._model.parameters[key[0]]) for key in zeros}
+            tensors = {
+                key: self.blanks.setdefault(key, torch.empty_like(self._model.parameters[key[0]])) for key in zeros
+            }
         replicas = {key: self._replica(key[0], tensor) for key, tensor in tensors.items()}
         _mirrors.check_in()
         for key, replica in replicas.items():
@@ -176,6 +181,10 @@ class Optimizer:
                 state = self.local.state[parameter := self._model.parameters[name]]
                 self._counts.publish(parameter, state, has_step=field != "momentum_buffer")
                 state[field] = tensor
+                self.blanks.pop((name, field), None)
+
+    def replicas(self) -> list[Replica]:
+        return [*self.state.values(), *filter(None, [self._steps])]
 
     def written_by(self, update: Update) -> list[list[Replica]]:
         assert self._steps

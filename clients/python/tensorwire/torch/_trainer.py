@@ -38,11 +38,16 @@ class Trainer:
     The loss is `loss_fn(model(*inputs), target)`, or with `loss_fn=None` the one that the model gives. Each step reads
     the modules' modes, each `requires_grad` and the optimizer's settings, so schedulers work as usual. `max_grad_norm`
     clips as `clip_grad_norm_` does. The other options are those of `load`; `outputs` is for `predict`.
+
+    Given a list of sessions, it splits each batch among them. It then also takes `gradient_dtype`, in which gradients
+    travel, and `timeout_seconds`, for which a session waits for the others.
     """
+
+    _model_class = UploadedModel
 
     def __init__(
         self,
-        session: Session,
+        session: Session | Sequence[Session],
         model: torch.nn.Module,
         loss_fn: Callable[[Any, Any], torch.Tensor] | None,
         optimizer: torch.optim.Optimizer,
@@ -61,7 +66,7 @@ class Trainer:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise InvalidArguments(f"max_grad_norm needs a number above 0, or None; got {brief(max_grad_norm)}")
         modules = {"model": model} | ({"loss_fn": loss_fn} if isinstance(loss_fn, torch.nn.Module) else {})
-        self._model = uploaded = UploadedModel(session, modules, dtype, progress)
+        self._model = uploaded = self._model_class(cast(Session, session), modules, dtype, progress)
         self._optimizer = Optimizer(uploaded, optimizer)
         self._micro_batches = Accumulator(uploaded, self._optimizer.zeros)
         self._loss = _loss_function(model, loss_fn)
@@ -76,7 +81,7 @@ class Trainer:
         self._reached: tuple[object, frozenset[str]] = None, frozenset()
         """The optimizer's parameters that get a gradient, and the state of affairs for which that was worked out."""
         with LOCK:
-            self._prepare_step(example_call(example_inputs, *[example_target] * (loss_fn is not None)))
+            self._prepare_example(example_call(example_inputs, *[example_target] * (loss_fn is not None)))
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Updates the weights by one batch, in one request, and gives its loss. The target is the last of `args`.
@@ -107,14 +112,11 @@ class Trainer:
         The next `step` uses the gradient of the whole batch: these micro-batches and its own. Each mean in the loss
         counts by its number of labels or elements, and each sum is added up.
         """
-        call, micro_batches = Call(args, kwargs), self._micro_batches
+        call = Call(args, kwargs)
         with LOCK:
-            export, names = self._differentiable(call)
-            added = micro_batches.prepare(export, names)
-            key = export, names, "accumulate"
-            queue = self._model.program(key, lambda *inputs: micro_batches.add(export, names, inputs), export, call)
+            export, added, queue = self._prepare_micro_batch(call)
             queued = queue(f"a micro-batch before step {self._step_count + 1} of {self._name}")
-            micro_batches.pending.note(queued, added)
+            self._micro_batches.pending.note(queued, added)
         loss = self._loss_of(queued, export, call)
         self._model.session._queue.sender.report_unseen()
         return loss
@@ -182,6 +184,15 @@ class Trainer:
             self._optimizer.refresh()
             self._reached = (export, Clock.now), names
         return export, self._reached[1]
+
+    def _prepare_example(self, call: Call) -> None:
+        self._prepare_step(call)
+
+    def _prepare_micro_batch(self, call: Call) -> tuple[Export, frozenset[SumKey], Callable[[str], Queued]]:
+        export, names = self._differentiable(call)
+        added, add = self._micro_batches.prepare(export, names), self._micro_batches.add
+        key = export, names, "accumulate"
+        return export, added, self._model.program(key, lambda *inputs: add(export, names, inputs), export, call)
 
     def _prepare_step(self, call: Call) -> tuple[Export, Update, frozenset[SumKey], Callable[[str], Queued]]:
         model, micro_batches = self._model, self._micro_batches

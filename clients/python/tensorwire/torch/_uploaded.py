@@ -14,11 +14,13 @@ from torch.fx import Node
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented, brief
 from tensorwire_engine.core.lru import LRU
+from tensorwire_engine.primitives.contract.operation import Operation
 from tensorwire_engine.programs import functions
 
 from .._core.bound import BoundProgram
 from .._core.modes import refuse_in_trace
 from .._core.scope import AnyTensor
+from .._requests.pins import Built
 from .._session.session import Session
 from .._tracing.recording import Arguments, Recording
 from . import _mirrors
@@ -178,11 +180,11 @@ class UploadedModel:
             self._is_remote = call.are_remote
             with progress("building the program", self._shows_progress):
                 recording = Recording(body, arguments, {"math_mode": math_mode()})
-                built = session._queue.driver.run(session._built_for(recording.operation))
+                built = self._build(recording.operation)
             groups = [[self.replicas[name] for name in export.mutated_state], *writes()]
             output_bytes = sum(desc.size_bytes for desc in recording.operation.outputs.values())
             bound = recording.bind(session, built.reference)
-            return _CachedProgram(recording, bound, list(map(WriteSet, groups)), output_bytes)
+            return _CachedProgram(recording, bound, list(map(self._write_set, groups)), output_bytes)
 
         self.upload()
         program = self._programs.get_or_make(_program_key(key, call, arguments), build)
@@ -216,6 +218,13 @@ class UploadedModel:
     def forget_programs(self) -> None:
         """For when a tensor that they hold has been replaced."""
         self._programs.clear()
+
+    def _build(self, operation: Operation) -> Built:
+        built: Built = self.session._queue.driver.run(self.session._built_for(operation))
+        return built
+
+    def _write_set(self, replicas: Iterable[Replica]) -> WriteSet:
+        return WriteSet(replicas)
 
     def _variant(self, function: Function, call: Call, differentiates: bool, evaluates: bool) -> Variant:
         modes = tuple(map(_TRAINING, self._attributes))

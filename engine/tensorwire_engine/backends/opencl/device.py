@@ -84,6 +84,9 @@ class OpenClDevice(Device):
     def host_memory(self, size: int) -> Array:
         return self._pinned.take(size)
 
+    def pinned_memory(self, size: int) -> Array:
+        return pin(self._mapping_queue, size) if 0 < size <= self.largest_allocation else super().pinned_memory(size)
+
     def replay(self, launches: Sequence[Launch]) -> Replay:
         return KernelReplay(launches, self._loop)
 

@@ -47,15 +47,20 @@ class OpenClQueue(Queue):
         if len(into):
             cl.enqueue_copy(self.commands, into, memory, src_offset=offset)
 
-    def start_write(self, memory: cl.Buffer, data: Array) -> None:
+    def start_write(self, memory: cl.Buffer, data: Array, offset: int = 0) -> None:
         if len(data):
             self._is_busy = True
-            self._transfers.append(cl.enqueue_copy(self.commands, memory, data, is_blocking=False))
+            self._transfers.append(cl.enqueue_copy(self.commands, memory, data, dst_offset=offset, is_blocking=False))
 
-    def start_read(self, memory: cl.Buffer, into: Array) -> None:
+    def start_read(self, memory: cl.Buffer, into: Array, offset: int = 0) -> None:
         if len(into):
             self._is_busy = True
-            self._transfers.append(cl.enqueue_copy(self.commands, into, memory, is_blocking=False))
+            self._transfers.append(cl.enqueue_copy(self.commands, into, memory, src_offset=offset, is_blocking=False))
+
+    def marker(self) -> Callable[[], None]:
+        event = cl.enqueue_marker(self.commands)
+        self.commands.flush()
+        return event.wait
 
     def clear(self, memory: cl.Buffer, size: int) -> None:
         pattern = _ZERO_BYTE if size % _ZERO_WORD.nbytes else _ZERO_WORD

@@ -5,7 +5,8 @@ It knows no kind of op. `recording` lowers each op to sweeps over whole values, 
 sweeps share launches. An op that is more than a few sweeps, such as attention or a sort, stays as it is.
 """
 
+from .halves import receive_late
 from .profit import CPU, GPU, Costs
 from .steps import Step, fused_steps, locations, unfused_steps
 
-__all__ = ["CPU", "GPU", "Costs", "Step", "fused_steps", "locations", "unfused_steps"]
+__all__ = ["CPU", "GPU", "Costs", "Step", "fused_steps", "locations", "receive_late", "unfused_steps"]

@@ -47,9 +47,9 @@ def fused_steps(planned: ProgramPlan, implementations: Implementations, costs: C
 
 
 def locations(node: Node, planned: ProgramPlan, address: Callable[[Value], Address]) -> dict[str, Location]:
-    """Of the op's arguments, given the address of each value that has memory."""
+    """Of the op's arguments, given the address of each value that has memory. Half a collective lacks some."""
     values = {previous(name) if name in node.writes else name: value for name, value in node.reads.items()}
-    found: dict[str, Location] = {}
+    found: dict[str, Location] = dict.fromkeys(node.operation.arguments) if node.is_collective else {}
     for name, value in (values | node.writes).items():
         if (number := planned.literals.get(root := value.root)) is not None:
             found[name] = Number(number if isinstance(number, int) else float(number))

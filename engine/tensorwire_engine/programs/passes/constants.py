@@ -26,7 +26,7 @@ def constant_values(nodes: Iterable[Node], constants: Collection[Value]) -> set[
     for node in nodes:
         if (
             constant.issuperset(node.reads.values())
-            and not node.operation.index_rule
+            and not (node.operation.index_rule or node.always_runs)
             and not node.reads.keys() & node.writes
         ):
             grows = node.reads and _elements(node.writes.values()) > _elements(node.reads.values())
@@ -73,7 +73,7 @@ def split(nodes: Sequence[Node], constants: Collection[Value]) -> tuple[list[Nod
     wanted: set[Value] = set()
     rest = []
     for node in reversed(nodes):
-        if not node.writes or any(value in wanted or value.slot for value in node.writes.values()):
+        if node.always_runs or any(value in wanted or value.slot for value in node.writes.values()):
             reads = {name: prepared_input(value) for name, value in node.reads.items()}
             wanted.update(reads.values())
             rest.append(replace(node, reads=reads))

@@ -14,6 +14,7 @@ from ...core.errors import InvalidArguments
 from ...core.memory import MemoryDesc, MemorySpec
 from ...primitives import Descriptor, Reorder
 from ...primitives.contract.attribute_rules import has_attributes
+from ...primitives.contract.collective import Collective
 from ...primitives.contract.operation import WORKSPACE, Operation, resolve
 from ...primitives.contract.tensor_lists import OverTensorLists
 
@@ -65,6 +66,16 @@ class Node:
     @property
     def is_forward(self) -> bool:
         return self.operation.descriptor.prop.startswith("forward")
+
+    @property
+    def is_collective(self) -> bool:
+        """Whether it exchanges tensors with other sessions."""
+        return isinstance(op := self.operation.descriptor, Collective) and op.members > 1
+
+    @property
+    def always_runs(self) -> bool:
+        """An op without results is a check, and other sessions wait for a collective. No pass may drop either."""
+        return not self.writes or self.is_collective
 
     def is_plain(self, *kinds: str) -> bool:
         """Whether it is a forward op of one of these kinds, without attributes."""
@@ -207,10 +218,10 @@ def substituted(node: Node, values: dict[Value, Value], **changes: Any) -> Node:
 
 
 def live_nodes(nodes: Sequence[Node], values: Iterable[Value] = ()) -> list[Node]:
-    """The nodes that lead to these values or to a result. An op without results is a check, and always runs."""
+    """The nodes that lead to these values or to a result, and those that always run."""
     wanted, kept = set(values), []
     for node in reversed(nodes):
-        if not node.writes or any(value in wanted or value.slot for value in node.writes.values()):
+        if node.always_runs or any(value in wanted or value.slot for value in node.writes.values()):
             kept.append(node)
             wanted.update(node.reads.values())
     return kept[::-1]

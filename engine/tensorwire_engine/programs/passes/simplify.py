@@ -28,7 +28,7 @@ def simplify(nodes: Sequence[Node]) -> list[Node]:
             if target.desc.dtype is DType.F32 and source.desc.dtype in _EXACT_IN_F32:
                 narrow[target] = source
         key = node.operation.key, node.rounds, node.region, *reads.values()
-        equal = node if is_result else known.setdefault(key, node)
+        equal = node if is_result or node.is_collective else known.setdefault(key, node)
         if equal is node:
             writer.rebind(node, reads, node.writes)
         else:

@@ -1,0 +1,76 @@
+"""The two launches of a collective. One sends a message and the other takes the result, so kernels can run between."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+from ..core.dtypes import DType
+from .device import Address, Buffers, Launch, Memory, Moves, Queue
+from .primitive import GROUP, STATUS
+from .view import View
+
+
+class Message(NamedTuple):
+    """What travels: tensors in row-major order, one after another. Every member's must be equal in these fields."""
+
+    kind: str
+    members: int
+    dtype: DType
+    dims: tuple[tuple[int, ...], ...]
+    root: int = 0
+
+
+class Piece(NamedTuple):
+    """Some consecutive bytes of a message, in the device's memory."""
+
+    memory: Memory
+    offset: int
+    size: int
+
+
+class Exchange(Protocol):
+    def start(self, queue: Queue, message: Message, sources: Sequence[Piece]) -> None:
+        """Queues copies of the sources, and returns while the message travels."""
+
+    def finish(self, queue: Queue, targets: Sequence[Piece]) -> None:
+        """Waits for the oldest unfinished message, and queues the copies of its result."""
+
+
+@dataclass(frozen=True)
+class CollectiveLaunch(Launch):
+    message: Message
+    is_start: bool
+    places: tuple[tuple[Address, int], ...]
+    """Where each piece lies, and its size in bytes."""
+
+    @classmethod
+    def of(cls, message: Message, pieces: Sequence[View], *, is_start: bool) -> CollectiveLaunch:
+        width = message.dtype.itemsize
+        places = ((Address(own.buffer, own.offset * width), own.elements * width) for own in pieces if own.elements)
+        return cls(message, is_start, tuple(places))
+
+    @property
+    def kernel(self) -> str:  # type: ignore[override]
+        return "send" if self.is_start else "receive"
+
+    @property
+    def buffers(self) -> Sequence[str]:
+        """It can fail, as a check can. Listing `STATUS` keeps every update in place after it."""
+        return [GROUP, STATUS, *(address.buffer for address, _ in self.places)]
+
+    def run(self, queue: Queue, buffers: Buffers) -> None:
+        exchange: Exchange = buffers[GROUP]
+        pieces = [Piece(buffers[buffer], offset, size) for (buffer, offset), size in self.places]
+        if self.is_start:
+            exchange.start(queue, self.message, pieces)
+        else:
+            exchange.finish(queue, pieces)
+
+    def relocated(self, moves: Moves) -> Launch:
+        def moved(address: Address) -> Address:
+            buffer, start = moves[address.buffer]
+            return Address(buffer, start + address.offset)
+
+        return replace(self, places=tuple((moved(address), size) for address, size in self.places))

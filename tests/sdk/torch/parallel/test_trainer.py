@@ -1,0 +1,210 @@
+"""`Trainer` over sessions of the shared server, against PyTorch on one device."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tensorwire as tw
+import tensorwire.torch as twt
+from tests.sdk.torch import models
+from tests.sdk.torch.comparing import assert_close, check_training, local_step, sgd, trainer_for
+from tests.sdk.torch.parallel.replicas import assert_identical
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), 0.01)
+
+
+@pytest.fixture
+def sessions(connect):
+    return lambda count, **options: [connect(**options) for _ in range(count)]
+
+
+@pytest.mark.opencl_sample()
+def test_uneven_and_short_batches_with_ignored_labels_and_clipping(sessions, engine_name):
+    batches = [models.points(count) for count in (7, 7, 2, 7)]
+    batches[1][1][:3] = -100  # the first member has no label at all
+    group = [*sessions(1, engine=engine_name), *sessions(2)] if engine_name != "cpu" else sessions(3)
+    trainer = check_training(group, models.mlp(), F.cross_entropy, batches, adamw, max_grad_norm=0.1)
+    assert trainer.grad_norm() > 0.1
+    if engine_name == "cpu":
+        assert_identical(trainer)
+
+
+@pytest.mark.exhaustive
+def test_a_loss_of_means_sums_penalties_and_constants(sessions):
+    model = models.mlp()
+
+    def loss_fn(logits, labels):
+        mean, total = F.cross_entropy(logits, labels), logits.square().sum()
+        return mean + 0.01 * total + logits.abs().mean() + 2 + labels.float().mean()
+
+    check_training(sessions(2), model, loss_fn, [models.points(5), models.points(5), models.points(1)])
+
+
+def test_accumulation_gives_the_gradient_of_the_whole_batch(sessions):
+    model = models.mlp()
+    local = copy.deepcopy(model)
+    trainer = trainer_for(sessions(2), model, F.cross_entropy, sgd(model), models.points(4))
+    optimizer = sgd(local)
+    for _ in range(2):
+        x, y = models.points(9)
+        assert_close(trainer.accumulate(x[:5], y[:5]), F.cross_entropy(local(x[:5]), y[:5]).detach())
+        trainer.step(x[5:], y[5:])
+        local_step(local, F.cross_entropy, optimizer, (x, y))
+    assert_close(model.state_dict(), local.state_dict())
+    assert_identical(trainer)
+
+
+@pytest.mark.exhaustive
+def test_a_run_resumes_on_another_number_of_devices(sessions, tmp_path):
+    local, batches = models.mlp(), [models.points(6) for _ in range(6)]
+    optimizer, path = adamw(local), tmp_path / "run.safetensors"
+    for index, group in enumerate([sessions(2), sessions(3), sessions(1)[0]]):
+        model = models.mlp() if index else copy.deepcopy(local)
+        trainer = trainer_for(group, model, F.cross_entropy, adamw(model), batches[0])
+        if index:
+            assert trainer.resume(path) == {"done": str(index)}
+        for batch in batches[2 * index : 2 * index + 2]:
+            assert_close(trainer.step(*batch), local_step(local, F.cross_entropy, optimizer, batch))
+        trainer.save(path, metadata={"done": str(index + 1)})
+    assert_close(model.state_dict(), local.state_dict())
+
+
+@pytest.mark.exhaustive
+def test_batch_norm_uses_each_shards_statistics_and_keeps_the_first_ones(sessions):
+    model = models.mlp(nn.BatchNorm1d(6))
+    local = copy.deepcopy(model)
+    trainer = trainer_for(sessions(2), model, F.cross_entropy, sgd(model), models.points(8))
+    optimizer = sgd(local)
+
+    def sharded(x):
+        first, buffers = local(x[:4]), {name: own.clone() for name, own in local.named_buffers()}
+        return torch.cat([first, torch.func.functional_call(local, buffers, x[4:])]) if len(x) > 4 else first
+
+    for x, y in models.points(8), models.points(3):  # three rows are too few to split
+        assert_close(trainer.step(x, y), local_step(sharded, F.cross_entropy, optimizer, (x, y)))
+    assert_identical(trainer)
+    assert_close(model.state_dict(), local.state_dict())
+
+
+@pytest.mark.exhaustive
+def test_local_writes_and_another_trainers_steps_reach_every_member(sessions):
+    group, model, batch = sessions(2), models.mlp(), models.points(4)
+    local = copy.deepcopy(model)
+    optimizer, local_optimizer = sgd(model), sgd(local)
+    together, alone = (trainer_for(own, model, F.cross_entropy, optimizer, batch) for own in (group, group[0]))
+    for trainer in together, together, alone, together, None, together:
+        if trainer:
+            assert_close(trainer.step(*batch), local_step(local, F.cross_entropy, local_optimizer, batch))
+        else:
+            for own in model, local:
+                own[0].weight.data.mul_(0.5)
+    assert_identical(together)
+    assert_close(together.predict(batch[0]), local(batch[0]).detach())
+
+
+@pytest.mark.exhaustive
+def test_no_weight_or_state_passes_through_the_client_after_the_first_upload(sessions, monkeypatch):
+    model, batch = models.mlp(), models.points(4)
+    trainer = trainer_for(sessions(2), model, F.cross_entropy, adamw(model), batch)
+    monkeypatch.setattr(tw.Session, "fetch", None)
+    monkeypatch.setattr(twt._mirrors.Replica, "_send", None)
+    losses = [trainer.step(*batch) for _ in range(12)]
+    assert losses[-1] < losses[0]
+    monkeypatch.undo()
+
+
+@pytest.mark.exhaustive
+def test_members_draw_their_own_dropout_and_a_seed_repeats_the_run(sessions):
+    group, batch = sessions(2), (torch.ones(2, 256), torch.zeros(2))
+
+    def run():
+        model = nn.Sequential(nn.Dropout(0.5), nn.Linear(256, 1, bias=False))
+        nn.init.zeros_(model[1].weight)
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        group[0].seed(1)
+        trainer_for(group, model, lambda out, _: -out.mean(), optimizer, batch).step(*batch).item()
+        return model[1].weight.detach().clone()
+
+    assert torch.equal(kept := run(), run())
+    assert kept.unique().tolist() == [0, 1, 2]
+
+
+@pytest.mark.exhaustive
+def test_gradients_may_travel_as_bf16(sessions):
+    model, batches = models.mlp(), [models.points(6) for _ in range(2)]
+    assert_identical(
+        check_training(sessions(2), model, F.cross_entropy, batches, tolerance=2**-7, gradient_dtype=torch.bfloat16)
+    )
+
+
+def test_buckets_start_during_the_backward_pass_and_end_before_the_update(sessions):
+    group, model = sessions(2), nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 600), nn.Linear(600, 600))
+    batch = models.points(4)
+    trainer = trainer_for(group, model, F.cross_entropy, sgd(model), batch)
+    with group[0].profile() as profile:
+        trainer.step(*batch).item()
+    (program,) = [own for own in profile.timings if own["kind"] == "program"]
+    steps = [(own["kind"], "backward" in own["prop"]) for own in program["steps"]]
+    order = "".join(
+        "r" if kind == "all_reduce" else "b" if back else "u" if kind == "sgd" else "" for kind, back in steps
+    )
+    assert "brb" in order and order.endswith("rrru"), order
+
+
+def test_a_bad_label_in_one_shard_fails_the_step_on_all_and_training_goes_on(sessions):
+    model, good = models.mlp(), models.points(6)
+    local = copy.deepcopy(model)
+    trainer, optimizer = trainer_for(sessions(3), model, F.cross_entropy, adamw(model), good), adamw(local)
+    for _ in range(2):
+        with pytest.raises(tw.IndexOutOfRange, match=r"step \d of Sequential failed"):
+            trainer.step(good[0], torch.tensor([0, 0, 0, 0, 0, 9])).item()
+        assert_close(trainer.step(*good), local_step(local, F.cross_entropy, optimizer, good))
+    assert_identical(trainer)
+    assert_close(model.state_dict(), local.state_dict())
+
+
+def test_a_member_that_skips_a_step_never_mixes_two_batches(sessions):
+    """As when its server refuses one request, and accepts the next."""
+    model, batch = models.mlp(), models.points(4)
+    trainer = trainer_for(sessions(2), model, F.cross_entropy, sgd(model), batch)
+    trainer.step(*batch).item()
+    before, follower = trainer.state_dict(), trainer._members[1]
+    follower.queue = lambda call, serial, label: type(follower).queue(follower, call, serial + 1, label)
+    with pytest.raises(tw.CheckFailed, match="skipped a step"):
+        trainer.step(*batch).item()
+    assert_close(trainer.state_dict(), before, 0)
+
+
+@pytest.mark.exhaustive
+def test_a_failure_says_that_it_discards_micro_batches(sessions):
+    model, (x, y) = models.mlp(), models.points(4)
+    local = copy.deepcopy(model)
+    trainer = trainer_for(sessions(2), model, F.cross_entropy, sgd(model), (x, y))
+    trainer.accumulate(x + 1, y)
+    with pytest.raises(tw.IndexOutOfRange, match="micro-batches since the last completed step are discarded"):
+        trainer.step(x, y + 9).item()
+    trainer.step(x, y)
+    local_step(local, F.cross_entropy, sgd(local), (x, y))
+    assert_close(model.state_dict(), local.state_dict())
+
+
+@pytest.mark.exhaustive
+def test_inputs_that_cannot_be_split_are_refused(sessions):
+    group, model, (x, y) = sessions(2), models.mlp(), models.points(4)
+    trainer = trainer_for(group, model, F.cross_entropy, sgd(model), (x, y))
+    with pytest.raises(tw.InvalidArguments, match=r"batch size or 1; got \[4, 4\], \[3\]"):
+        trainer.step(x, y[:3])
+    with pytest.raises(tw.InvalidArguments, match="local tensors"):
+        trainer.step(group[0].upload(x), y)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("model", "labels"), [(models.bert, "classes"), (models.llama, "tokens")])
+def test_transformers_on_ragged_text(sessions, model, labels):
+    batches = [models.text(count, 6, labels) for count in (6, 5, 3)]
+    assert_identical(check_training(sessions(3), model(), None, batches))
