@@ -1,7 +1,7 @@
 """Times the CPU engine beside oneDNN, in one run, after checking its results against oneDNN's.
 
 ONEDNN_LIBRARY=.../libdnnl.so python -m benchmarks.cpu
-python -m benchmarks.cpu threads size    # these two tables need no oneDNN
+python -m benchmarks.cpu decoding threads size    # these tables need no oneDNN
 """
 
 from __future__ import annotations
@@ -16,8 +16,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorwire_engine.core.machine import usable_cores
 from tensorwire_engine.engines import Engines
+from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime.engine import Engine
 
 from . import onednn
@@ -26,6 +29,7 @@ from .cpu_cases import (
     LAYOUTS,
     Case,
     convolutions,
+    decoding,
     depthwise_convolutions,
     matmuls,
     memory_bound,
@@ -124,6 +128,15 @@ class Tables:
 
     def depthwise(self) -> None:
         self._convolutions("MobileNetV2's depthwise convolutions at batch 8", depthwise_convolutions)
+
+    def decoding(self) -> None:
+        """Beside the rate at which NumPy reads memory, on one thread."""
+        heading("Decoding", "Our ms", "GB/s", "NumPy's GB/s")
+        memory = np.ones(2**26, np.float32)
+        for case in self._chosen(decoding()):
+            size = max(argument.desc.size_bytes for argument in resolve_json(case.steps[0]).arguments.values())
+            own, peer = race([ours(self._engine, case).again, memory.max], self.repeats, self.clock)
+            row(case.name, f"{own * 1e3:.2f}", f"{size / own / 1e9:.0f}", f"{memory.nbytes / peer / 1e9:.0f}")
 
     def threads(self) -> None:
         """The results must be those of one thread, to the bit."""

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorwire_engine.core.dtypes import Array
 
 Descriptor = dict[str, Any]
 LAYOUTS = ("nchw", "nhwc")
@@ -17,6 +21,8 @@ class Case(NamedTuple):
     """The last is timed. A backward one follows the forward one whose results it reads."""
     count: int = 1
     """How often its model has it."""
+    given: Mapping[str, Array] = {}
+    """The inputs that are not random."""
 
 
 def _tensor(dims: list[int], dtype: str = "f32", format: str | None = None) -> Descriptor:
@@ -69,6 +75,25 @@ def narrow_matmuls(rows: int = 8 * 128) -> Iterator[Case]:
         for k, n in [(768, 768), (768, 3072), (3072, 768)]:
             tensors = {"src": _tensor([rows, k], left), "weights": _tensor([k, n], right), "dst": {"dtype": "f32"}}
             yield Case(f"{left} × {right}, {rows} × {k} × {n}", [{"kind": "matmul", **tensors}])
+
+
+def decoding(inputs: int = 2048, outputs: int = 32768) -> Iterator[Case]:
+    """What a language model does for each token. The weights and the cache are larger than the processor's caches."""
+    for rows, dtype in [(1, "f32"), (1, "bf16"), (4, "bf16"), (8, "bf16")]:
+        tensors = {"src": _tensor([rows, inputs]), "weights": _tensor([outputs, inputs], dtype)}
+        yield Case(f"{rows} × {dtype} weights", [{"kind": "inner_product", **tensors}])
+    for bits in (8, 4):
+        tensors = {"src": _tensor([1, inputs]), "weights": _tensor([outputs, inputs * bits // 8], "u8")}
+        scales = _tensor([outputs, inputs // 128], "bf16")
+        yield Case(
+            f"1 × {bits}-bit weights", [{"kind": "quantized_matmul", "bits": bits, "weight_scales": scales, **tensors}]
+        )
+    pages = np.random.default_rng(0).permutation(1024).astype(np.int32).reshape(8, 128)
+    given = {"page_table": pages, "positions": np.full((8, 1), 2047, np.int32)}
+    for heads in (8, 32):
+        tensors = {"query": _tensor([8, 1, heads, 128]), "cache": _tensor([1024, 2, 8, 16, 128], "bf16")}
+        tensors |= {name: _tensor(list(values.shape), "s32") for name, values in given.items()}
+        yield Case(f"paged attention, {heads} heads on 8", [{"kind": "paged_attention", **tensors}], given=given)
 
 
 def _resnet50_layers() -> Iterator[tuple[int, int, int, int, int]]:

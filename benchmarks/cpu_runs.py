@@ -63,7 +63,8 @@ def ours(engine: Engine, case: Case) -> Run:
                 if name not in buffers:
                     buffers[name] = engine.device.allocate(desc.size_bytes)
                     if role == "input":
-                        queue.write(buffers[name], 0, pack(_input(name, desc.dims, desc.dtype), desc))
+                        values = case.given[name] if name in case.given else _input(name, desc.dims, desc.dtype)
+                        queue.write(buffers[name], 0, pack(values, desc))
             primitive.execute(queue, buffers)
     return Run(
         functools.partial(primitive.execute, queue, buffers),

@@ -26,6 +26,8 @@ YIELD = "tensorwire_yield"
 """The symbol of the system's function that lets another thread run."""
 _SOURCES = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 _VERSION = (__version__, llvmlite.__version__, hashlib.sha256(_SOURCES).hexdigest())
+_CPU_INFO = Path("/proc/cpuinfo")
+_ARM_DOT_PRODUCTS = {"asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
 _lock = threading.Lock()
 
 
@@ -100,10 +102,18 @@ def _yield_function() -> Any:
 
 def host() -> Processor:
     try:
-        features = llvm.get_host_cpu_features().flatten()
+        features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot list them on every system, and then goes by the processor's name
-        features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        features = llvm.FeatureMap()
+    if "neon" in features and _CPU_INFO.exists():
+        features.update(_arm_features(_CPU_INFO.read_text()))
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
+
+
+def _arm_features(cpu_info: str) -> dict[str, bool]:
+    """The dot products that every core has. Linux lists them, but LLVM does not pass them on."""
+    cores = [line.split() for line in cpu_info.splitlines() if line.startswith("Features")]
+    return {name: all(flag in core for core in cores) for flag, name in _ARM_DOT_PRODUCTS.items() if cores}
 
 
 @cache
