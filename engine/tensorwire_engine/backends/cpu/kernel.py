@@ -20,8 +20,8 @@ from .routine import Routine
 from .steps import span, steps_of
 from .tiling import tiling
 
-COMPILED_FROM = 2**18
-"""Work from which a sweep is compiled. Below it, LLVM would take as long as thousands of interpreted runs."""
+COMPILED_FROM = 2**17
+"""Work from which a sweep is compiled. Below it, LLVM would take as long as a thousand interpreted runs."""
 _MOST_STEPS = 300  # in a compiled nest, as LLVM's time grows faster than the formula
 _ELEMENTS_FOR_A_THREAD = 2**15  # less work than this is faster than waking a thread
 _NODES_OF_A_SIMPLE_SWEEP = 8
@@ -67,7 +67,8 @@ def address_of(words: array[int]) -> int:
 
 def work_of(sweep: Sweep) -> int:
     """The number of elements in a simple sweep that takes as long."""
-    return sweep.rows * sweep.row_length * -(-len(sweep.nodes) // _NODES_OF_A_SIMPLE_SWEEP)
+    walks = max(sweep.depth.values())
+    return sweep.rows * sweep.row_length * (-(-len(sweep.nodes) // _NODES_OF_A_SIMPLE_SWEEP) + max(walks - 1, 0))
 
 
 def routine_of(sweep: Sweep, tile: Dims, buffers: list[str], work: int, in_place: bool = False) -> Routine:
