@@ -13,13 +13,17 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import subprocess
+import sys
 import tempfile
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.client import HTTPConnection
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -27,6 +31,9 @@ from typing import NamedTuple
 import tokenizers
 import torch
 import transformers as hf
+
+from tensorwire_service.server import EmbeddedServer
+from tensorwire_service.settings import Settings
 
 from .overheads import server
 
@@ -41,6 +48,7 @@ ROPE = {
     "original_max_position_embeddings": 8192,
 }
 PROMPT_TOKENS = 128
+PROFILED_STEPS = 10
 MOST_REGRET = 0.1
 """Rounding swaps tokens that are almost tied, which costs hundredths. A wrong token costs several units."""
 
@@ -154,6 +162,26 @@ def peer(model: hf.PreTrainedModel, work: Work, repeats: int) -> float:
     return timed(run, 1 + is_compiled, repeats)
 
 
+def profile(models: str, model: hf.PreTrainedModel, works: list[Work]) -> None:
+    """Prints the device's time in each kind of step, which a verbose server logs."""
+    log, records = logging.getLogger("tensorwire.verbose"), BufferingHandler(sys.maxsize)
+    with EmbeddedServer(Settings(models=Path(models), no_auth=True, verbose=True)) as embedded:
+        log.handlers, log.propagate = [records], False
+        for work in works:
+            ours(embedded.url, model, work._replace(new_tokens=min(work.new_tokens, 2)), 1)
+            records.flush()
+            with ThreadPoolExecutor(work.streams) as threads:
+                list(threads.map(partial(stream, embedded.url, work.new_tokens), work.prompts(model).tolist()))
+            seconds, counts = defaultdict(float), Counter()
+            for fields in (record.fields for record in records.buffer if record.fields["event"] == "step"):
+                seconds[key := f"{fields['kind']} | {fields['shapes']}"] += fields["device_seconds"]
+                counts[key] += 1
+            print(f"\n{work}: {sum(seconds.values()) * 1e3:,.1f} ms in steps\n")
+            print("| ms | Runs | µs each | Kind | Shapes |\n|--:|--:|--:|---|---|")
+            for key in sorted(seconds, key=seconds.get, reverse=True)[:PROFILED_STEPS]:
+                print(f"| {seconds[key] * 1e3:.1f} | {counts[key]} | {seconds[key] / counts[key] * 1e6:.1f} | {key} |")
+
+
 def llama_cpp(gguf: Path, work: Work, repeats: int) -> float:
     """Without HTTP, and without sampling."""
     sizes = ["-p", "0", "-n", "0", "-pg", f"{work.prompt_tokens},{work.new_tokens}"]
@@ -181,6 +209,7 @@ def main() -> None:
     parser.add_argument("--quantizations", nargs="*", default=[], choices=["int8", "int4"], help="for one stream")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="shows where the device's time goes, and times nothing")
     parser.add_argument("--gguf", type=Path, help="the same model for llama-bench, which must be on the PATH")
     options = parser.parse_args()
     hf.logging.disable_progress_bar()
@@ -191,7 +220,8 @@ def main() -> None:
     works += [single._replace(streams=count) for count in sorted({1, *options.streams})]
     seconds: dict[Work, float] = {}
 
-    print("| Work | Run by | Result | Our speed beside it | Notes |\n|---|---|--:|--:|---|")
+    if not options.profile:
+        print("| Work | Run by | Result | Our speed beside it | Notes |\n|---|---|--:|--:|---|")
 
     def show(work: Work, name: str, own: float, notes: str, is_peer: bool = True) -> None:
         ratio = f"{own / seconds[work]:.2f}×" if is_peer else ""
@@ -202,6 +232,9 @@ def main() -> None:
         for quantization in [None, *options.quantizations]:
             settings = f'engine = "{options.engine}"\n' + (f'quantization = "{quantization}"' if quantization else "")
             (folder / "generation.toml").write_text(settings)
+            if options.profile:
+                profile(models, model, [single] if quantization else works)
+                continue
             with server("--models", models, "--cpu-threads", str(torch.get_num_threads())) as (url, _):
                 for work in [single] if quantization else works:
                     own, lost = ours(url, model, work, options.repeats)
@@ -214,7 +247,7 @@ def main() -> None:
                     seconds.setdefault(work, own)
 
     dtypes = [model.dtype] if model.device.type == "cuda" else [torch.bfloat16, torch.float32]
-    for work in [] if options.no_peer else works:
+    for work in [] if options.no_peer or options.profile else works:
         own, dtype = min((peer(model.to(dtype), work, options.repeats), str(dtype)) for dtype in dtypes)
         show(work, "Transformers", own, dtype)
     if options.gguf:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt, ValidationError
 
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented, brief, from_validation
 from tensorwire_engine.core.memory import Model
@@ -24,6 +24,12 @@ def _unicode(text: str) -> str:
     return text
 
 
+def _prompt(value: object) -> object:
+    if not (isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})):
+        raise ValueError(f"needs a text or a list of token ids, got {brief(value)}")
+    return _unicode(value) if isinstance(value, str) else value
+
+
 def _listed(value: object) -> object:
     """One text, or one list of tokens, stands for a list of it."""
     is_one = not isinstance(value, list) or (value and isinstance(value[0], int))
@@ -40,10 +46,10 @@ def _joined(content: object) -> object:
 
 
 Text = Annotated[str, AfterValidator(_unicode)]
-Prompt = Text | Annotated[list[StrictInt], Field(fail_fast=True)]
+Prompt = Annotated[str | list[int], PlainValidator(_prompt, json_schema_input_type=str | list[int])]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 LogprobCount = Annotated[StrictInt, Field(ge=0, le=MOST_LOGPROBS)]
-Stop = Annotated[Text, Field(min_length=1, max_length=1024)]
+Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class Body(Model):

@@ -10,8 +10,10 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.engine.backends.opencl.cores import engine_with
+
 from ..helpers import eventually
-from .helpers import complete, logprobs_of, random_tokens, save_decoder, serving
+from .helpers import complete, greedy, logprobs_of, random_tokens, save_decoder, serving
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 256, "rope_theta": 1000.0}
@@ -77,15 +79,32 @@ def test_every_engine_generates(tmp_path, engine):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
-def test_16_bits_err_no_more_than_in_transformers(tmp_path, name, dtype):
-    model, tokens = save_decoder(tmp_path / "model", settings=f'engine = "cpu"\ndtype = "{name}"'), random_tokens(200)
+@pytest.mark.parametrize(
+    ("engine", "name", "dtype"),
+    [
+        ("cpu", "bf16", torch.bfloat16),
+        ("cpu", "f16", torch.float16),
+        pytest.param("opencl", "bf16", torch.bfloat16, marks=pytest.mark.opencl),
+    ],
+)
+def test_16_bits_err_no_more_than_in_transformers(tmp_path, monkeypatch, engine, name, dtype):
+    """On OpenCL, with the kernels that a large model gets on a GPU."""
+    if engine == "opencl":
+        tuning = engine_with(monkeypatch, "mma").device.tuning
+        monkeypatch.setattr("tensorwire_engine.backends.opencl.device.tuning_for", lambda _: tuning)
+    model = save_decoder(tmp_path / "model", settings=f'engine = "{engine}"\ndtype = "{name}"', head_dim=16)
+    tokens = random_tokens(193)
     with serving(tmp_path) as client:
         found = scored(client, "model", tokens, 0)[0]
+        decoded = [
+            own.logprobs.token_logprobs for own in complete(client, "model", [tokens[:20]] * 2, 3, logprobs=0).choices
+        ]
+    continued = logprobs_of(model, tokens[:20] + greedy(model, tokens[:20], 2))[-3:].max(1).values
     wanted, theirs = (
-        logprobs_of(model.to(own), tokens)[range(199), tokens[1:]].numpy() for own in (torch.float32, dtype)
+        logprobs_of(model.to(own), tokens)[range(192), tokens[1:]].numpy() for own in (torch.float32, dtype)
     )
     assert 1e-4 < abs(found - wanted).mean() < abs(theirs - wanted).mean()
+    np.testing.assert_allclose(decoded, [continued] * 2, atol=abs(theirs - wanted).max())
 
 
 @pytest.mark.parametrize("bits", [4, more(8)])

@@ -63,21 +63,23 @@ def test_a_client_that_leaves_frees_its_pages(tiny, stream):
     assert metric(client, "tokens_total") - before < 1500
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("engine", ["cpu", pytest.param("opencl", marks=pytest.mark.opencl)])
+@pytest.mark.parametrize("engine", ["cpu", pytest.param("opencl", marks=[pytest.mark.opencl, pytest.mark.exhaustive])])
 def test_a_seeded_request_has_the_same_bits_whatever_its_neighbours(tmp_path, engine):
-    settings = f'engine = "{engine}"\ndtype = "bf16"\ncache_size = "48KiB"\nmax_prefill_tokens = 16'
+    """Among others, it has another row of a fuller batch, and may be preempted."""
+    settings = f'engine = "{engine}"\ndtype = "bf16"\ncache_size = "16KiB"\nmax_batch_size = 4'
     save_decoder(tmp_path / "model", settings=settings)
+    prompts = [random_tokens(length) for length in (9, 14, 12, 15)]
     with serving(tmp_path) as client:
 
-        def run(index):
-            seed, prompt = index if index % 3 else None, random_tokens(10 + 3 * index)
-            (choice,) = complete(client, "model", prompt, 60, temperature=1, seed=seed, logprobs=0).choices
-            return choice.text, choice.logprobs.token_logprobs
+        def run(prompts, seed=1):
+            choices = complete(client, "model", prompts, 24, temperature=1, seed=seed, logprobs=0).choices
+            return [(own.text, own.logprobs.token_logprobs) for own in choices]
 
-        together = at_once(run, range(12))
+        together, unseeded = at_once(run, [prompts, prompts[:1]], [1, None])
         assert metric(client, "preemptions_total") > 0
-        assert [run(index) == together[index] for index in range(12)] == [bool(index % 3) for index in range(12)]
+        assert run(prompts[::-3]) == together[::-3]
+        assert run(prompts[2:3]) == together[2:3]
+        assert unseeded != together[:1]
 
 
 def test_the_loop_recovers_from_a_step_that_fails_on_the_device(tiny, monkeypatch):

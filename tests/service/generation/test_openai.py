@@ -159,6 +159,8 @@ def test_a_prompt_is_echoed_with_its_offsets(tiny):
         ("completions", {"prompt": [1] * 2000, "max_tokens": 201}, "prompt", "201 to generate exceed"),
         ("completions", {"prompt": "a" * 10**6}, "prompt", "1,000,000 characters"),
         ("completions", {"prompt": ["a", ""]}, "prompt", "prompt[1] is empty"),
+        ("completions", {"prompt": [1, 2.5]}, "prompt", "needs a text or a list of token ids"),
+        ("completions", {"prompt": "a", "stop": ""}, "stop", "at least 1 character"),
         ("completions", {"prompt": [320]}, "prompt", "the model's are 0 to 319"),
         ("completions", {"prompt": "\ud800"}, "prompt", "surrogate"),
         ("completions", {"prompt": "a", "best_of": 2}, "best_of", "'best_of' is not supported"),
