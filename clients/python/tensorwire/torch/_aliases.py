@@ -29,6 +29,9 @@ class Span(NamedTuple):
         start = base + int(tensor.storage_offset()) * tensor.element_size()
         return cls(start, start + (last + 1) * tensor.element_size() if tensor.numel() else start)
 
+    def contains(self, other: Span) -> bool:
+        return self.start <= other.start and other.stop <= self.stop
+
     def overlaps(self, other: Span) -> bool:
         return self.start < other.stop and other.start < self.stop
 

@@ -18,16 +18,17 @@ _CAN_UNBLOCK_STORAGE = hasattr(torch._C, "_clear_storage_data_ptr_access_error_m
 
 
 def block_reads(storage: torch.UntypedStorage, span: Span, tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
-    """Blocks the `tensors`, which lie in `span` of the storage. Returns the function that unblocks them.
+    """Blocks the `tensors`, which overlap `span` of the storage. Returns the function that unblocks them.
 
     Blocking the storage also stops aliases that nobody has seen being made. If the storage has other users, or could
-    not be unblocked again, the tensors are pointed at blocked, empty storages in the meantime.
+    not be unblocked again, the tensors are pointed at blocked, empty storages in the meantime. A tensor that
+    reaches beyond the span is left alone, since another span's block and this one could be undone in the wrong order.
     """
     if _CAN_UNBLOCK_STORAGE and span == (0, storage.nbytes()):
         _block(storage)
         return lambda: torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
     originals = []
-    for tensor in tensors:
+    for tensor in filter(lambda own: span.contains(Span.of(own)), tensors):
         with torch.inference_mode(tensor.is_inference()):
             originals.append((weakref.ref(tensor), tensor.data))
             empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
