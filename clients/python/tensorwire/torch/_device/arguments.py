@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
-from .memory import layout
+from .memory import layout, layouts_of
 from .transfers import to_device
 
 _EXACT_IN_FLOAT64 = 2**53
+_FEW = 4
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_IS_CPU = attrgetter("is_cpu")
 
 
 class Operand(NamedTuple):
@@ -48,15 +52,21 @@ class Call:
     def _scan(self, values: Iterable[Any], key: list[Any], is_free: bool) -> None:
         for value in values:
             kind = type(value)
-            if isinstance(value, torch.Tensor):
+            if kind in PLAIN or isinstance(value, torch.Tensor):
                 if value.is_cpu:
                     self.has_cpu_tensor |= value.ndim > 0
                     value = to_device(value)
                 self.tensors.append(value)
                 key.append(layout(value.shape, value.stride(), value.dtype))
+            elif value is None:
+                key.append(None)
             elif kind is list or kind is tuple:
                 key.append((list, len(value)))
-                self._scan(value, key, is_free)
+                if len(value) > _FEW and PLAIN.issuperset(map(type, value)) and not any(map(_IS_CPU, value)):
+                    self.tensors += value
+                    key += layouts_of(value)
+                else:
+                    self._scan(value, key, is_free)
             elif is_free and _can_be_fed(value):
                 self.numbers.append(value)
                 key.append(kind)

@@ -21,7 +21,7 @@ from .._dtypes import stored_as
 from .._values import Constant, Value
 from .graph import Gradient, Graph, GraphWriter, Kernel, Numbers, zeros
 from .layers import are_plain, by_autograd
-from .memory import LOCK, NAME, Contents, Layout, empty, is_whole, layout_of, new_tensor, storage_of
+from .memory import LOCK, NAME, Contents, Layout, empty, is_whole, layout_of, layouts_of, new_tensor, storage_of
 from .randomness import GENERATOR, Seed
 from .tape import RECORDER, NeedsValues, Place, Tape
 
@@ -68,7 +68,7 @@ class _CompiledGraph:
         is_plain = all(type(own) is int for own in others) and are_plain(tensors) and not saves_by_hooks
         if not (tensors and is_plain and all(hasattr(storage_of(own), "contents") for own in tensors)):
             return self._function(*args)
-        layouts, trainable = tuple(map(layout_of, tensors)), tuple([own.requires_grad for own in tensors])
+        layouts, trainable = layouts_of(tensors), tuple([own.requires_grad for own in tensors])
         key = layouts, trainable, others, torch.is_grad_enabled(), _Autocast.now(), torch.get_default_dtype()
         kernel = self._kernels.get_or_make(key, lambda: self._recorded(args))
         if isinstance(kernel, str) or kernel.writes_shared_storage(tensors):
@@ -155,7 +155,7 @@ class _Forward(Kernel):
             return seeds(self.seeds[recorded], dtype) if type(recorded) is Seed else recorded
 
         writer, constants = GraphWriter(graph, number), RECORDER.server.constants
-        for place, (seen, values, _) in enumerate(self.tape.inputs[: len(graph.inputs)]):
+        for place, (seen, values) in enumerate(zip(graph.inputs, self.tape.sources, strict=False)):
             if place < len(operands):
                 writer.bind(~place, operands[place])
             else:
@@ -245,7 +245,7 @@ class _Saved(NamedTuple):
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: _Forward, args: Sequence[Any], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        contents, offsets = RECORDER.contents_of(tensors, kernel.operands), [own.storage_offset() for own in tensors]
+        contents, offsets = RECORDER.contents_of(tensors), [own.storage_offset() for own in tensors]
         position, seeds = GENERATOR.position(), GENERATOR.next_seeds(kernel.seed_count)
         results = RECORDER.record(kernel, tensors, seeds)
         ctx.call = _Saved(
@@ -273,7 +273,7 @@ class _Recorded(torch.autograd.Function):
         if of and not torch.is_grad_enabled() and (gradient := kernel.gradient(of, layouts)):
             with LOCK:
                 RECORDER.cut_before(gradient, given)
-                contents = saved.contents + RECORDER.contents_of(given, layouts)
+                contents = saved.contents + RECORDER.contents_of(given)
                 numbers = [*saved.offsets, *[own.storage_offset() for own in given], *saved.seeds]
                 found.update(zip(gradient.wrt, RECORDER.append(gradient, contents, numbers, saved.place), strict=True))
         elif of:

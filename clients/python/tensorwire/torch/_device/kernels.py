@@ -123,7 +123,7 @@ def results_on_meta(operator: Any, arguments: list[Any], operands: Sequence[Layo
     return results
 
 
-def layouts_of(results: Any) -> list[Layout]:
+def result_layouts(results: Any) -> list[Layout]:
     return [layout_of(own).dense for own in tree_leaves(results) if own is not None]
 
 

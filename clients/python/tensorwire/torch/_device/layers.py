@@ -17,15 +17,14 @@ from .._autocast import ELIGIBLE
 from .._dtypes import stored_as
 from .._pullback import Pullback
 from .._values import Value
-from .arguments import Call, call_by_schema, filled
+from .arguments import PLAIN, Call, call_by_schema, filled
 from .graph import Gradient, Numbers
-from .kernels import Application, Ruled, layouts_of, rehearsal, results_on_meta
+from .kernels import Application, Ruled, rehearsal, result_layouts, results_on_meta
 from .memory import LOCK, Layout, layout, layout_of
 from .randomness import GENERATOR
 from .tape import RECORDER
 
 _MOST_KERNELS = 2**12
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NARROWED = {"linear": 2, "conv1d": 2, "conv2d": 2, "conv3d": 2, "scaled_dot_product_attention": 3}
 """How many leading operands autocast narrows. A bias or a mask stays as it is, since the server adds it in f32."""
 
@@ -119,7 +118,7 @@ def by_autograd(
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether nothing wants to see the operators: no subclass, dispatch mode, `torch.func` or forward-mode gradient."""
     is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    return not is_watched and forward_ad._current_level < 0 and all(type(own) in _PLAIN for own in tensors)
+    return not is_watched and forward_ad._current_level < 0 and PLAIN.issuperset(map(type, tensors))
 
 
 class Layer:
@@ -163,7 +162,7 @@ class Layer:
         if self.narrowed and len({own.dtype for own in cast[: self.narrowed]}) > 1:
             return None
         try:
-            results = layouts_of(results_on_meta(self._overload, arguments, cast, []))
+            results = result_layouts(results_on_meta(self._overload, arguments, cast, []))
         except Exception:  # splitting it up raises PyTorch's error
             return None
         trains = self._overload is torch.ops.aten.batch_norm.default and arguments[5]

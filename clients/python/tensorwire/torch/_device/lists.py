@@ -12,7 +12,7 @@ from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 
 from .._rules import ELEMENT_RULES
 from .arguments import Call, Operand, by_position, call_by_schema, is_written
-from .kernels import Application, Ruled, layouts_of, results_on_meta
+from .kernels import Application, Ruled, result_layouts, results_on_meta
 from .memory import Layout, layout_of, storage_of
 from .operators import holds_any_number, operator_for
 from .tape import RECORDER
@@ -55,7 +55,7 @@ class ListOperator:
             key = tuple(operands[own.position] for own in arguments if type(own) is Operand)
             try:
                 if key not in known and self._is_foreach:  # a fused optimizer has no results, and no shape function
-                    known[key] = layouts_of(results_on_meta(self._overload, lists, operands, call.numbers))
+                    known[key] = result_layouts(results_on_meta(self._overload, lists, operands, call.numbers))
             except Exception:
                 return None
             targets = [arguments[place].position for place in written if arguments[place] is not None]

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ LOCK = threading.RLock()
 CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 """The CPU's kernels for views change only metadata, so they serve any device."""
 
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _new_tensor = torch._C._acc.create_empty_tensor
 _new_storage = torch._C._construct_storage_from_data_pointer
@@ -75,6 +77,11 @@ layout = lru_cache(2**16)(Layout)
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     return layout(tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def layouts_of(tensors: Sequence[torch.Tensor]) -> tuple[Layout, ...]:
+    """With no loop in Python, since an optimizer's lists are long."""
+    return tuple(map(layout, map(_SHAPE, tensors), map(torch.Tensor.stride, tensors), map(_DTYPE, tensors)))
 
 
 class Contents:

@@ -16,7 +16,7 @@ from .._rules import DEVICE_RULES, RULES
 from .arguments import Call, is_written
 from .decompositions import decomposition_of, needs_values
 from .graph import Kernel
-from .kernels import Application, Ruled, layouts_of, results_on_meta
+from .kernels import Application, Ruled, result_layouts, results_on_meta
 from .memory import NAME, Layout, empty, layout_of, storage_of
 from .on_client import run_on_client
 from .randomness import GENERATOR
@@ -101,7 +101,7 @@ class Operator:
         except Exception as error:
             return None, [True] * (isinstance(error, NotImplementedError) or needs_values(self._functional))
         leaves = [] if results is None else tree_leaves(results)
-        plan: Plan = layouts_of(results) if all(isinstance(own, torch.Tensor | None) for own in leaves) else None
+        plan: Plan = result_layouts(results) if all(isinstance(own, torch.Tensor | None) for own in leaves) else None
         if isinstance(plan, list) and not all(own.fits_server for own in plan):
             return None, []
         if self.rule and isinstance(plan, list):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -31,6 +32,12 @@ _LEFT_TO_PYTORCH = ("copy", "copy_", "_unsafe_view", "_assert_scalar")
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
+class _Guard(torch._C._acc.DeviceGuard):
+    """Autograd asks for its type several times for each gradient, so the answer takes no frame of Python."""
+
+    type_: Any = staticmethod(repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__)
+
+
 @cache
 def register() -> object:
     """PyTorch drops a library's kernels with the library, so the cache keeps the result."""
@@ -38,7 +45,7 @@ def register() -> object:
         raise InvalidArguments(f"PyTorch has room for one device of another package, and {taken} has taken it")
     if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
         raise Unimplemented(f"PyTorch {torch.__version__} has no devices written in Python")
-    backend_registration._setup_privateuseone_for_python_backend(NAME, module)
+    backend_registration._setup_privateuseone_for_python_backend(NAME, module, device_guard=_Guard())
     set_device(torch.device(NAME, 0))
 
     library_of: Callable[[str], Any] = cache(partial(torch.library.Library, kind="IMPL"))

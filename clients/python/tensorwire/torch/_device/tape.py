@@ -8,7 +8,8 @@ import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -26,19 +27,14 @@ _SMALL_BYTES = 2**14
 """The client keeps a copy of contents up to this size."""
 _LIBRARIES = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<"
 
+_CONTENTS, _STORED_DTYPE, _ORIGIN = attrgetter("contents"), attrgetter("layout.dtype"), attrgetter("origin")
+_weak = weakref.ref
 _storage_offset = torch.Tensor.storage_offset
 _graph_task = torch._C._current_graph_task_id
 
 
 class NeedsValues(Exception):
     """Code that is being recorded for reuse has asked for a tensor's values."""
-
-
-class _Input(NamedTuple):
-    layout: Layout
-    source: AnyTensor | torch.Tensor | None
-    """Its tensor on the server, or within a subgraph its values. None if nothing has written it."""
-    contents: weakref.ref[Contents]
 
 
 Place = tuple[int, int]
@@ -51,7 +47,10 @@ class Tape:
     def __init__(self, is_subgraph: bool = False) -> None:
         self.serial = next(self._serials)
         self.is_subgraph = is_subgraph
-        self.inputs: list[_Input] = []
+        self.inputs: list[weakref.ref[Contents]] = []
+        self.layouts: list[Layout] = []
+        self.sources: list[Any] = []
+        """Each input's tensor on the server, or within a subgraph its values. None if nothing has written it."""
         self.nodes: list[Node] = []
         self.numbers: list[Any] = []
         self.made: list[weakref.ref[Contents]] = []
@@ -66,17 +65,33 @@ class Tape:
     def number_of(self, contents: Contents) -> int:
         """Makes an input of contents that this tape has not met."""
         if contents.tape != self.serial:
-            if self.is_subgraph and (contents.tape >= 0 or contents.remote is not None):
-                raise NeedsValues  # a tensor from outside, which may change before the subgraph is used again
-            source = contents.host if self.is_subgraph else RECORDER.resident(contents)
-            self.inputs.append(_Input(contents.layout, source, weakref.ref(contents)))
+            self.sources.append(_values_for_subgraph(contents) if self.is_subgraph else RECORDER.resident(contents))
+            self.layouts.append(contents.layout)
+            self.inputs.append(_weak(contents))
             contents.tape = self.serial
             contents.index = contents.origin = -len(self.inputs)
         return contents.index
 
     def graph(self, outputs: Sequence[Contents]) -> Graph:
-        indices = tuple(map(self.number_of, outputs))
-        return Graph(tuple([own.layout for own in self.inputs]), tuple(self.nodes), indices)
+        indices = tuple([own.index if own.tape == self.serial else self.number_of(own) for own in outputs])
+        return Graph(tuple(self.layouts), tuple(self.nodes), indices)
+
+    def outputs(self) -> list[Contents]:
+        return list(filter(None, map(_weak.__call__, self.made)))
+
+    def updates(self, outputs: Sequence[Contents]) -> tuple[int, ...]:
+        """An output takes the place of the input that it came from, if nothing else can read that any more."""
+        is_free = [
+            source is not None and held() is None for source, held in zip(self.sources, self.inputs, strict=True)
+        ]
+        updates = []
+        for origin in map(_ORIGIN, outputs):
+            if origin and is_free[~origin]:
+                is_free[~origin] = False
+                updates.append(origin)
+            else:
+                updates.append(0)
+        return tuple(updates)
 
 
 class Recorder:
@@ -118,22 +133,22 @@ class Recorder:
         self, kernel: Kernel, tensors: Sequence[torch.Tensor], numbers: list[Any], forward: Place | None = None
     ) -> list[torch.Tensor]:
         """Gives the kernel's results, and gives the operands that it writes new contents. The caller holds `LOCK`."""
-        contents = self.contents_of(tensors, kernel.operands)
-        results = self.append(kernel, contents, list(map(_storage_offset, tensors)) + numbers, forward)
+        storages = list(map(storage_of, tensors))
+        contents = list(map(_CONTENTS, storages))
+        if list(map(_STORED_DTYPE, contents)) != kernel.dtypes:
+            contents = self.contents_of(tensors)
+        results = self.append(kernel, contents, [*map(_storage_offset, tensors), *numbers], forward)
         serial, made = self.tape.serial, self.tape.made
         for place in kernel.written:
             old = contents[place]
-            new = storage_of(tensors[place]).contents = Contents(old.layout, serial, len(made), old.origin)
-            made.append(weakref.ref(new))
+            new = storages[place].contents = Contents(old.layout, serial, len(made), old.origin)
+            made.append(_weak(new))
         return results
 
-    def contents_of(self, tensors: Sequence[torch.Tensor], layouts: Sequence[Layout]) -> list[Contents]:
+    def contents_of(self, tensors: Sequence[torch.Tensor]) -> list[Contents]:
         """The contents of each tensor's storage, in the tensor's dtype."""
-        found = []
-        for tensor, seen in zip(tensors, layouts, strict=True):
-            contents = storage_of(tensor).contents
-            found.append(contents if contents.layout.dtype is seen.dtype else self._reinterpreted(tensor))
-        return found
+        pairs = zip(map(_CONTENTS, map(storage_of, tensors)), tensors, strict=True)
+        return [own if own.layout.dtype is tensor.dtype else self._reinterpreted(tensor) for own, tensor in pairs]
 
     def append(
         self, kernel: Kernel, contents: Sequence[Contents], numbers: list[Any], forward: Place | None
@@ -150,7 +165,7 @@ class Recorder:
         results = []
         for own in kernel.results:
             result = Contents(own, serial, len(made))
-            made.append(weakref.ref(result))
+            made.append(_weak(result))
             results.append(new_tensor(result))
         return results
 
@@ -187,12 +202,11 @@ class Recorder:
             if tape.is_subgraph:
                 raise NeedsValues
             tape.has_stepped, tape.first_weight = False, None
-            outputs = [own for own in map(weakref.ref.__call__, tape.made) if own is not None]
+            outputs = tape.outputs()
             if not (outputs or any(node[0].has_effect for node in tape.nodes)):
                 self.tape = Tape()
                 return
-            sources: list[Any] = [own.source for own in tape.inputs]
-            updates = _updates(tape, outputs)
+            sources, updates = tape.sources, tape.updates(outputs)
             undefined = tuple([~place for place, source in enumerate(sources) if source is None])
             step, inputs = Step(tape.graph(outputs), undefined, updates), [own for own in sources if own is not None]
             try:
@@ -210,7 +224,7 @@ class Recorder:
 
     def resident(self, contents: Contents) -> AnyTensor | None:
         """The contents in the current session. They come from another one through the client."""
-        server, remote = self.server, contents.remote
+        server, remote = self._server or self.server, contents.remote
         if error := contents.error or (remote is not None and remote._slot.outcome.error):
             raise error._copy()
         if remote is not None and remote._session is server.session:
@@ -279,10 +293,10 @@ class Recorder:
         """As when a program fails on the server: what it would update keeps its value, and its outputs are invalid."""
         tape, self.tape = self.tape, Tape()
         tape.first_weight = None
-        outputs = [own for own in map(weakref.ref.__call__, tape.made) if own is not None]
-        for contents, index in zip(outputs, _updates(tape, outputs), strict=True):
+        outputs = tape.outputs()
+        for contents, index in zip(outputs, tape.updates(outputs), strict=True):
             if index:
-                contents.remote = tape.inputs[~index].source  # type: ignore[assignment]
+                contents.remote = tape.sources[~index]
             else:
                 contents.error = error._copy()
 
@@ -293,14 +307,10 @@ class Recorder:
                 self._server = None
 
 
-def _updates(tape: Tape, outputs: Sequence[Contents]) -> tuple[int, ...]:
-    """An output takes the place of the input that it came from, if nothing else can read that any more."""
-    free = {~place for place, own in enumerate(tape.inputs) if own.source is not None and own.contents() is None}
-    updates = []
-    for contents in outputs:
-        updates.append(contents.origin if contents.origin in free else 0)
-        free.discard(contents.origin)
-    return tuple(updates)
+def _values_for_subgraph(contents: Contents) -> torch.Tensor | None:
+    if contents.tape >= 0 or contents.remote is not None:
+        raise NeedsValues  # a tensor from outside, which may change before the subgraph is used again
+    return contents.host
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
