@@ -107,9 +107,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--foreach", action="store_true")
     options = parser.parse_args()
-    print(
-        "| Workload | Side | Step, ms | Speed over local eager | over Trainer | Client, ms | Operators | Warm-up, s |"
-    )
+    print("| Workload | Side | Step, ms | Speed: × eager | × Trainer | Client, ms | Operators | Warm-up, s |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for name in options.workloads:
         results = {}
@@ -119,9 +117,7 @@ def main() -> None:
         eager, trainer = results["local eager"], results["Trainer"]
         for side, own in results.items():
             if not abs(own.first_loss / eager.first_loss - 1) < _ALLOWED_ERROR:
-                raise ValueError(
-                    f"{name}, {side}: the first loss is {own.first_loss}, and PyTorch's {eager.first_loss}"
-                )
+                raise ValueError(f"{name}, {side}: the first loss is {own.first_loss}, not {eager.first_loss}")
             speeds = " | ".join(f"{peer.seconds / own.seconds:.2f}×" for peer in (eager, trainer))
             client = f"{own.client_seconds * 1e3:.1f} | {own.operators or ''} | {own.warm_up_seconds:.0f}"
             print(f"| {name} | {side} | {own.seconds * 1e3:.1f} | {speeds} | {client} |", flush=True)

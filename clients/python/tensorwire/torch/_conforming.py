@@ -15,7 +15,20 @@ from ._dtypes import stored_as
 from ._values import Value
 
 _STORED_WIDER = (torch.int16, torch.uint16, torch.uint32)
-_PRODUCTS = {"addmm", "bmm", "conv1d", "conv2d", "conv3d", "convolution", "dot", "linear", "matmul", "mm", "mv"}
+_PRODUCTS = {
+    "addmm",
+    "baddbmm",
+    "bmm",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "convolution",
+    "dot",
+    "linear",
+    "matmul",
+    "mm",
+    "mv",
+}
 _SMOOTH = {"_log_softmax", "_softmax", "elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "silu", "softplus"}
 
 

@@ -174,6 +174,8 @@ def _one_hot(indices: Value, classes: int) -> Value:
 
 def _put_slices(x: Value, axis: int, indices: Value, source: Value, how: str, keeps: bool = True) -> Value:
     rows, source = F.with_rank(x, 1), F.with_rank(source, 1)
+    if len(source.dims) != len(rows.dims):
+        raise InvalidArguments(f"needs a source of the rank of dims {list(x.dims)}, got {list(source.dims)}")
     return F.reshape(_combined(rows, F.flatten(indices), source, "slices", axis, how, keeps), x.dims)
 
 
