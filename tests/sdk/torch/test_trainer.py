@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, RMSprop
+from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
 import tensorwire as tw
@@ -227,7 +227,6 @@ def clamping(output, labels):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"optimizer": lambda model: RMSprop(model.parameters())}, tw.Unimplemented, "got RMSprop"),
         ({"optimizer": lambda model: sgd(mlp())}, tw.InvalidArguments, "neither the model's"),
         ({"loss_fn": lambda output, _: output}, tw.InvalidArguments, r"one element, got torch.float32 \[5, 3\]"),
         ({"loss_fn": lambda output, _: output.sum().detach()}, tw.InvalidArguments, "depends on none"),

@@ -16,6 +16,7 @@ from .._session.session import Session
 from ._calls import Call, example_call
 from ._export import Export, Function
 from ._mirrors import LOCK
+from ._on_device import Compiled, is_on_device
 from ._queued import Queued
 from ._results import refusing_gradients
 from ._uploaded import UploadedModel, copied_state
@@ -37,6 +38,8 @@ def load(
     `outputs` keeps one of the model's outputs by name, several as a dict, or what a function makes of them all.
     `dtype` turns on mixed precision, as autocast does. Later changes to the model reach the server by themselves.
     """
+    if is_on_device(model):
+        return _DeviceModel(model, Compiled(session, choosing(model, outputs), dtype))
     remote = RemoteModel(UploadedModel(session, {"model": model}, dtype, progress), choosing(model, outputs))
     with LOCK:
         remote._prepare(example_call(example_inputs))
@@ -75,6 +78,20 @@ class RemoteModel:
         model = self._model
         export = model.export(self._function, call, evaluates=self._evaluates)
         return export, model.program(export, lambda *inputs: model.write(export, inputs)[:2], export, call)
+
+
+class _DeviceModel(RemoteModel):
+    def __init__(self, model: torch.nn.Module, compiled: Compiled) -> None:
+        self._module, self._compiled = model, compiled
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(args, kwargs)
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        return copied_state(self._module)
+
+    def __repr__(self) -> str:
+        return f"<RemoteModel {type(self._module).__name__} on the device>"
 
 
 def choosing(model: torch.nn.Module, outputs: Outputs) -> Function:

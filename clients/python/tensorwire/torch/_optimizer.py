@@ -28,6 +28,7 @@ from ._uploaded import CAPTURED, UploadedModel
 StateKey = tuple[str, str]
 """A parameter's name, and a field of its state such as `exp_avg`."""
 
+EXPORTED_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 _MAX_SETTINGS = 2
 """More distinct settings than this mean that a scheduler changes more than the learning rate."""
 _FLAGS = ("maximize", "nesterov", "amsgrad", "decoupled_weight_decay")
@@ -60,7 +61,7 @@ class Update:
 
 class Optimizer:
     def __init__(self, model: UploadedModel, local: torch.optim.Optimizer) -> None:
-        if type(local) not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        if type(local) not in EXPORTED_OPTIMIZERS:
             raise Unimplemented(f"the optimizer must be torch.optim's SGD, Adam or AdamW; got {type(local).__name__}")
         self.local = local
         self.state: dict[StateKey, Replica] = {}

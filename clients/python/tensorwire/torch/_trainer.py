@@ -23,7 +23,8 @@ from ._deferred import DeferredLoss, Value
 from ._export import Export, Function
 from ._mirrors import LOCK, Clock
 from ._model import Outputs, RemoteModel, choosing, fields_of
-from ._optimizer import Optimizer, Update
+from ._on_device import Loop, is_on_device
+from ._optimizer import EXPORTED_OPTIMIZERS, Optimizer, Update
 from ._queued import Queued
 from ._uploaded import UploadedModel, copied_state
 
@@ -59,13 +60,7 @@ class Trainer:
         dtype: torch.dtype | None = None,
         progress: bool = True,
     ) -> None:
-        if (loss_fn is None) != (example_target is None):
-            raise InvalidArguments("a loss_fn needs an example_target; without one, the labels go among the inputs")
-        if dtype is torch.float16:
-            raise Unimplemented("nothing scales the loss, so float16 would lose gradients: train with torch.bfloat16")
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise InvalidArguments(f"max_grad_norm needs a number above 0, or None; got {brief(max_grad_norm)}")
-        modules = {"model": model} | ({"loss_fn": loss_fn} if isinstance(loss_fn, torch.nn.Module) else {})
+        modules = _checked_modules(model, loss_fn, example_target, max_grad_norm, dtype)
         self._model = uploaded = self._model_class(cast(Session, session), modules, dtype, progress)
         self._optimizer = Optimizer(uploaded, optimizer)
         self._micro_batches = Accumulator(uploaded, self._optimizer.zeros)
@@ -239,6 +234,45 @@ class Trainer:
         self._model.refresh()
         self._model.upload()
         self._optimizer.refresh()
+
+
+class DeviceTrainer(Loop):
+    """Takes the place of `Trainer` for a model on the device, or an optimizer that an exported step cannot have."""
+
+    def __init__(
+        self,
+        session: Session,
+        model: torch.nn.Module,
+        loss_fn: Callable[[Any, Any], torch.Tensor] | None,
+        optimizer: torch.optim.Optimizer,
+        example_inputs: Any,
+        example_target: Any = None,
+        *,
+        max_grad_norm: float | None = None,
+        outputs: Outputs = None,
+        dtype: torch.dtype | None = None,
+        progress: bool = True,
+    ) -> None:
+        modules = torch.nn.ModuleDict(_checked_modules(model, loss_fn, example_target, max_grad_norm, dtype))
+        functions = _loss_function(model, loss_fn), choosing(model, outputs)
+        super().__init__(session, modules, functions, optimizer, max_grad_norm, dtype)
+
+    @staticmethod
+    def is_needed(model: Any = None, loss_fn: Any = None, optimizer: Any = None, *_: Any, **__: Any) -> bool:
+        is_other = isinstance(optimizer, torch.optim.Optimizer) and type(optimizer) not in EXPORTED_OPTIMIZERS
+        return is_on_device(model) or (is_other and isinstance(model, torch.nn.Module))
+
+
+def _checked_modules(
+    model: torch.nn.Module, loss_fn: Any, example_target: Any, max_grad_norm: float | None, dtype: torch.dtype | None
+) -> dict[str, torch.nn.Module]:
+    if (loss_fn is None) != (example_target is None):
+        raise InvalidArguments("a loss_fn needs an example_target; without one, the labels go among the inputs")
+    if dtype is torch.float16:
+        raise Unimplemented("nothing scales the loss, so float16 would lose gradients: train with torch.bfloat16")
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise InvalidArguments(f"max_grad_norm needs a number above 0, or None; got {brief(max_grad_norm)}")
+    return {"model": model} | ({"loss_fn": loss_fn} if isinstance(loss_fn, torch.nn.Module) else {})
 
 
 def _loss_function(model: torch.nn.Module, loss_fn: Callable[[Any, Any], Any] | None) -> Function:

@@ -26,6 +26,7 @@ from .._tracing.recording import Arguments, Recording
 from . import _mirrors
 from ._attributes import AttributeGuard, OutsideState, Reads
 from ._calls import Call
+from ._device.memory import NAME as DEVICE
 from ._dtypes import stored_as
 from ._export import Export, Function, Variant
 from ._math_mode import math_mode
@@ -362,6 +363,8 @@ def _fetches(program: _CachedProgram, call: Call) -> bool:
 def _check(name: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise InvalidArguments(f"{name} has no values yet: load the model's weights, or run it once")
+    if tensor.device.type == DEVICE:
+        raise InvalidArguments(f"{name} is on the device, but an export needs the whole model on the CPU")
     if not _is_dense(tensor):
         raise Unimplemented(f"{name} is sparse, but the server's tensors are dense: call to_dense()")
 

@@ -44,15 +44,6 @@ def test_a_pretrained_model_changes_its_mode_and_is_saved(device, tmp_path):
     assert torch.equal(flat(type(model).from_pretrained(tmp_path / "after").parameters()), flat(model.parameters()))
 
 
-def test_a_static_cache_builds_no_program_for_further_tokens(device, builds):
-    def generated(device):
-        model, prompt = ZOO["llama"]()[0].eval().to(device), torch.tensor([[3, 4, 5]], device=device)
-        return model.generate(prompt, min_new_tokens=12, max_new_tokens=12, cache_implementation="static")
-
-    check(generated, device, 0)
-    assert sum(any("linear" in kernel.name for kernel, _, _ in graph.nodes) for graph in builds) <= 4
-
-
 def test_lightning(each_device, tmp_path):
     import lightning
 

@@ -145,6 +145,31 @@ def test_tensors_follow_the_device_to_another_session_but_not_past_a_close(conne
         y.cpu()
 
 
+def test_lists_with_a_cpu_tensor_or_with_views_of_one_storage(device):
+    def written(device):
+        base, count = torch.arange(6.0, device=device), torch.tensor(1.0)
+        torch._foreach_add_([base[:4], base[2:]], 1)
+        torch._foreach_mul_([base, count], 2)
+        return base, count
+
+    check(written, device)
+
+
+def test_a_default_device_and_inference_mode(device):
+    with device, torch.inference_mode():
+        layer, x = torch.nn.Conv2d(1, 2, 3), torch.rand(1, 1, 5, 5)
+        y = F.interpolate(layer(x), 4, mode="bicubic")
+        torch.tensorwire.synchronize()
+    assert_close(y.cpu(), F.interpolate(F.conv2d(x.cpu(), layer.weight.cpu(), layer.bias.cpu()), 4, mode="bicubic"))
+
+
+def test_a_model_keeps_its_parameters_and_their_ties(device):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    weight = model[1].weight = model[0].weight
+    model.to(device)
+    assert model[0].weight is model[1].weight is weight and weight.device == device
+
+
 def test_a_loader_may_pin_its_batches(device):
     batches = DataLoader(torch.arange(4.0), batch_size=2, pin_memory=True)
     assert [own.to(device, non_blocking=True).sum().to("cpu", non_blocking=True).item() for own in batches] == [1, 5]

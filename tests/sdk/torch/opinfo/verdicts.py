@@ -24,7 +24,7 @@ _UNINITIALIZED = re.compile(r"(new_)?empty.*|resize_(as_)?")
 _ORDER_OF_TIES_IS_OPEN = ("topk", "sort", "argsort", "msort", "kthvalue")
 _NAN_BY_ACCIDENT = re.compile(
     r"nn.functional.(gelu|silu|mish|hardswish|conv.d|(group|instance)_norm|scaled_dot.*|interpolate|upsample.*)"
-    r"|(std|var)_mean|masked.prod|xlogy|special.xlog1py"
+    r"|(std|var)_mean|native_(group|layer)_norm|masked.prod|xlogy|special.xlog1py"
 )
 """PyTorch's kernels for these meet 0 · ∞ or ∞ − ∞ where the result has a limit, such as silu(−∞) = 0, or an infinite
 mean. tensorwire gives that limit, so their elements that are NaN in PyTorch are not compared."""

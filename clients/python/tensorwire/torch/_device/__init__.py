@@ -10,7 +10,7 @@ from tensorwire_engine.core.errors import InvalidArguments
 
 from ..._session.connect import Options, connect
 from ..._session.session import Session
-from .lightning import lightning_strategy
+from .libraries import lightning_strategy
 from .memory import NAME
 from .on_client import FallbackWarning
 from .registration import register

@@ -33,15 +33,15 @@ class Number(NamedTuple):
 class Call:
     """The arguments of one call. Calls with equal keys are served by the same kernel."""
 
-    __slots__ = ("args", "has_cpu_tensor", "key", "kwargs", "numbers", "tensors")
+    __slots__ = ("args", "has_cpu_scalar", "has_cpu_tensor", "key", "kwargs", "numbers", "tensors")
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], frees: Collection[str] | None = None) -> None:
         """With `frees`, the key leaves out the positional numbers, and those of the keywords that it names."""
         self.args, self.kwargs = args, kwargs
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
-        self.has_cpu_tensor = False
-        """Not counting those of rank 0, which PyTorch takes beside any device."""
+        self.has_cpu_tensor = self.has_cpu_scalar = False
+        """PyTorch takes a CPU tensor of rank 0 beside any device. `tensors` has a copy of it on the device."""
         key: list[Any] = []
         self._scan(args, key, frees is not None)
         for name, value in kwargs.items():
@@ -55,6 +55,7 @@ class Call:
             if kind in PLAIN or isinstance(value, torch.Tensor):
                 if value.is_cpu:
                     self.has_cpu_tensor |= value.ndim > 0
+                    self.has_cpu_scalar |= value.ndim == 0
                     value = to_device(value)
                 self.tensors.append(value)
                 key.append(layout(value.shape, value.stride(), value.dtype))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from tensorwire_engine.core.dtypes import DType
+from tensorwire_engine.core.errors import TensorwireError
 from tensorwire_engine.primitives import Fill, Iota, Slice
 
 from ..._core.modes import TRACE
@@ -184,7 +185,10 @@ class GraphWriter:
         for kernel, indices, forward in self._graph.nodes[self._next_node : stop]:
             if self._needed[self._next_node]:
                 self.starts.append((current_trace().op_count, self._next_node))
-                self._write_node(kernel, indices, forward)
+                try:
+                    self._write_node(kernel, indices, forward)
+                except TensorwireError as error:
+                    raise error._copy(detail=f"{kernel.name}: {error.detail}") from None
             self._next_node += 1
             self._next_index += len(kernel.results) + len(kernel.written)
             self._next_number += len(indices) + kernel.number_count + kernel.seed_count

@@ -108,7 +108,7 @@ def rehearsal(operands: Sequence[Layout], numbers: Sequence[Any]) -> Iterator[tu
     def given(position: int, _: DType) -> Any:
         return numbers[position] if position < len(numbers) else Value(server.constants, trace.input(_SEED))
 
-    with trace.active():
+    with trace.active(), torch._C.DisableTorchFunction():  # a default device must not reach the rules
         yield [Value(server.constants, trace.input(own.desc)) for own in operands], given
     trace.release()
 

@@ -37,7 +37,8 @@ class ListOperator:
             if len(self._kernels) >= _MOST_KERNELS:
                 self._kernels.clear()
             kernel = self._kernels[call.key] = self._kernel(call)
-        if not isinstance(kernel, Ruled) or call.has_cpu_tensor or _writes_shared_storage(kernel, call.tensors):
+        is_on_cpu = call.has_cpu_tensor or (call.has_cpu_scalar and any(own.is_cpu for own in args[0]))
+        if not isinstance(kernel, Ruled) or is_on_cpu or _writes_shared_storage(kernel, call.tensors):
             return self._one_by_one(args, kwargs)
         results = RECORDER.run(kernel, call.tensors, call.numbers)
         return results if self._schema.returns else None

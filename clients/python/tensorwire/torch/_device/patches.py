@@ -1,9 +1,7 @@
-"""Replaces the few parts of PyTorch and its libraries that assume more of a device than this one has."""
+"""Replaces the few parts of PyTorch that expect a device to have an allocator or fused kernels in C++."""
 
 from __future__ import annotations
 
-import importlib.metadata
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,21 +18,6 @@ def patch_pytorch() -> None:
     torch._C._accelerator_isAllocatorInitialized = lambda: False  # so `torch.accelerator.empty_cache` does nothing
     torch._C._accelerator_synchronizeDevice = module.synchronize  # type: ignore[assignment]
     torch.backends.mha.set_fastpath_enabled(False)  # else `nn.Transformer` calls fused kernels in eval mode
-
-
-def patch_hub_kernels() -> None:
-    """A pretrained model of Transformers calls `kernels` in `train()` and `eval()`, which refuses an unknown device.
-
-    Once past that check, it finds no kernels for this device, and leaves the model's own PyTorch code in place.
-    """
-    if not any(importlib.metadata.distributions(name="kernels")):  # a script's own kernels.py must not be run
-        return
-    try:
-        owner: Any = sys.modules[importlib.import_module("kernels").kernelize.__module__]
-        check = owner._validate_device_type
-    except (ImportError, AttributeError):
-        return
-    owner._validate_device_type = lambda device_type: None if device_type == NAME else check(device_type)
 
 
 def _replace_storage_methods() -> None:

@@ -20,10 +20,11 @@ from .autocast import Autocast, policy_of
 from .composites import COMPOSITES, Composite
 from .decompositions import BY_VALUES, OWN
 from .layers import Layer
+from .libraries import patch_libraries
 from .lists import ListOperator, list_operators
 from .memory import CPU_KERNELS, NAME, set_device
 from .operators import Operator, functional_of, operator_for, rule_for
-from .patches import patch_hub_kernels, patch_pytorch
+from .patches import patch_pytorch
 from .tape import RECORDER
 
 _BACKEND, _AUTOGRAD, _AUTOCAST = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
@@ -55,7 +56,7 @@ def register() -> object:
     library_of("_").fallback(torch.library.fallthrough_kernel, _AUTOCAST)
     torch.serialization.register_package(19, lambda storage: None, _restored)
     patch_pytorch()
-    patch_hub_kernels()
+    patch_libraries()
     register_optimizer_step_post_hook(_note_step)
     _register_with_dynamo()
     return library_of

@@ -155,7 +155,7 @@ class Server:
                     trace.update(symbols[index], output)
             return [output for index, output in zip(step.updates, outputs, strict=True) if not index]
 
-        with progress("building the program", True):
+        with progress("building the program", True), torch._C.DisableTorchFunction():
             outputs = list(trace.returned(trace.call(body)).names.values())
             held = {name: source for name, source in trace.sources.items() if isinstance(source, Tensor)}
             operation = trace.operation(constants=held, math_mode=math_mode())

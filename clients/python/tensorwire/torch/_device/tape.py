@@ -213,8 +213,8 @@ class Recorder:
                 fresh = iter(self.server.run(step, inputs, tape.numbers, tape.lines)())
             except (Busy, Unavailable):
                 raise
-            except TensorwireError as error:
-                self._abandon(error)
+            except Exception as error:
+                self._abandon(error if isinstance(error, TensorwireError) else TensorwireError(repr(error)))
                 raise
             self.tape = Tape()
             for contents, index in zip(outputs, updates, strict=True):

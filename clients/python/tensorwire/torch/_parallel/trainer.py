@@ -46,9 +46,17 @@ _MOST_THREADS = 1024
 class Trainer(_trainer.Trainer):
     __doc__ = _trainer.Trainer.__doc__
 
-    def __new__(cls, session: Any, *_: Any, **__: Any) -> Self:
-        is_group = cls is Trainer and isinstance(session, list | tuple)
-        return cast(Self, super().__new__(GroupTrainer if is_group else cls))
+    def __new__(cls, session: Any, *args: Any, **options: Any) -> Self:
+        kind: type[Trainer] = cls
+        if cls is Trainer and isinstance(session, list | tuple):
+            kind = GroupTrainer
+        elif cls is Trainer and _trainer.DeviceTrainer.is_needed(*args, **options):
+            kind = _OnDevice
+        return cast(Self, super().__new__(kind))
+
+
+class _OnDevice(_trainer.DeviceTrainer, Trainer):
+    pass
 
 
 class GroupTrainer(Trainer):
