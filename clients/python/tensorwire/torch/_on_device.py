@@ -72,8 +72,13 @@ class Loop:
         dtype: torch.dtype | None,
     ) -> None:
         """`functions` give the loss and the prediction."""
-        self._session, self._modules, self._optimizer, self._max_grad_norm = session, modules, optimizer, max_grad_norm
-        self._loss, self._prediction = (Compiled(session, own, dtype) for own in functions)
+        self._session, self._modules, self._local_optimizer, self._max_grad_norm = (
+            session,
+            modules,
+            optimizer,
+            max_grad_norm,
+        )
+        self._compiled_loss, self._prediction = (Compiled(session, own, dtype) for own in functions)
         self._norm: torch.Tensor | None = None
         if not is_on_device(modules["model"]):
             references = [weakref.ref(own) for own in (optimizer, *modules.values())]
@@ -84,16 +89,16 @@ class Loop:
         losses = []
 
         def closure() -> Any:
-            self._optimizer.zero_grad()
+            self._local_optimizer.zero_grad()
             with torch.enable_grad():
-                losses.append(self._loss.on_device(args, kwargs))
+                losses.append(self._compiled_loss.on_device(args, kwargs))
                 losses[-1].backward()
             if self._max_grad_norm is not None:
-                parameters = [own for group in self._optimizer.param_groups for own in group["params"]]
+                parameters = [own for group in self._local_optimizer.param_groups for own in group["params"]]
                 self._norm = torch.nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
             return losses[-1]
 
-        self._optimizer.step(closure)
+        self._local_optimizer.step(closure)
         self._modules.zero_grad()
         return brought_back(losses[0].detach(), (args, kwargs))
 
@@ -103,7 +108,7 @@ class Loop:
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._evaluating():
-            return self._loss(args, kwargs)
+            return self._compiled_loss(args, kwargs)
 
     def predict(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._evaluating():
@@ -124,8 +129,8 @@ class Loop:
             tensors[name := f"state/{len(tensors)}"] = self._session.upload(tensor.cpu(), dtype=stored_as(tensor.dtype))
             return name
 
-        state = [self._modules.state_dict(), self._optimizer.state_dict(), torch.get_rng_state(), GENERATOR.state]
-        record = json.dumps([type(self._optimizer).__name__, _encoded(state, stored)])
+        state = [self._modules.state_dict(), self._local_optimizer.state_dict(), torch.get_rng_state(), GENERATOR.state]
+        record = json.dumps([type(self._local_optimizer).__name__, _encoded(state, stored)])
         self._session.save(path, tensors, metadata={**(metadata or {}), _KEY: record})
 
     def resume(self, path: str | os.PathLike[str]) -> dict[str, str]:
@@ -139,9 +144,9 @@ class Loop:
             for tensor in loaded.values():
                 tensor.free()
         found, wanted = (tree_map(_shape, dict(own)) for own in (weights, self._modules.state_dict()))
-        if kind != type(self._optimizer).__name__ or found != wanted:
+        if kind != type(self._local_optimizer).__name__ or found != wanted:
             raise InvalidArguments(f"{os.fspath(path)}: the checkpoint has another optimizer or other weights")
-        self._optimizer.load_state_dict(optimizer)
+        self._local_optimizer.load_state_dict(optimizer)
         self._modules.load_state_dict(weights)
         torch.set_rng_state(of_cpu)
         GENERATOR.state = of_device

@@ -136,6 +136,12 @@ def _are_ctc_lengths(scores: Tensor, targets: Tensor, lengths: Tensor, counts: T
     return bool(lengths.max() <= len(scores) and (are_rows or targets.shape == (int(counts.sum()),)))
 
 
+def _check_quantiles(x: Tensor, fractions: Tensor, *_: Any, **__: Any) -> Any:
+    """PyTorch makes this check only on the CPU."""
+    torch._assert_async(((fractions >= 0) & (fractions <= 1)).all(), "quantile() q values must be in the range [0, 1]")
+    return NotImplemented
+
+
 class Composite:
     """Tries a function of this module. If that declines, the operator takes the way that it would have taken."""
 
@@ -155,6 +161,8 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten._cdist_forward.default: _distances,
     aten._pdist_forward.default: _pairwise_distances,
     aten.embedding_bag.padding_idx: _embedding_bag,
+    aten.quantile.default: _check_quantiles,
+    aten.nanquantile.default: _check_quantiles,
     aten.ctc_loss.IntList: _ctc_loss,
     aten.ctc_loss.Tensor: _ctc_loss,
     **{own: DECOMPOSITIONS[own] for own in (aten.grid_sampler_2d.default, aten._grouped_mm.default)},

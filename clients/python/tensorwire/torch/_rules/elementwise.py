@@ -103,9 +103,6 @@ rules(
         "log10": lambda x: F.logarithm(x, 10.0),
         "exp2": lambda x: F.power(2.0, x),
         "signbit": lambda x: F.logical_or(F.less(x, 0), F.less(F.divide(1, x), 0)),
-        "angle": lambda x: F.where(
-            F.not_equal(x, x), math.nan, F.multiply(F.convert(F.less(x, 0), F.widened(x).dtype), math.pi)
-        ),
         "isnan": lambda x: F.not_equal(x, x),
         "isinf": lambda x: F.equal(F.abs(F.as_floating(x)), math.inf),
         "log_sigmoid_forward": lambda x: (F.eltwise("soft_relu", x, -1.0), None),
