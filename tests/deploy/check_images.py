@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import tritonclient.grpc
 import trustme
 
 import tensorwire as tw
@@ -154,13 +155,18 @@ def test_the_doctor_runs(image):
     assert ": ok\n" in run(*image.command(*image.config["Entrypoint"], "doctor"))
 
 
-def test_it_serves_a_model(image):
+def test_it_serves_a_model_on_ipv6(image):
     text = '<ir_version: 9, opset_import: ["" : 18]> relu (float[2] x) => (float[2] y) { y = Relu(x) }'
     (image.volume / "models").mkdir()
     onnx.save(onnx.parser.parse_model(text), image.volume / "models/relu.onnx")
     request = {"inputs": [{"name": "x", "shape": [2], "datatype": "FP32", "data": [-1, 2]}]}
-    with image.serving("TENSORWIRE_MODELS=models") as url, Client(url, TOKEN) as client:
+    port = free_port()
+    settings = ("TENSORWIRE_MODELS=models", "TENSORWIRE_HOST=::", f"TENSORWIRE_GRPC_PORT={port}")
+    with image.serving(*settings) as url, Client(url.replace("127.0.0.1", "[::1]"), TOKEN) as client:
+        assert image.is_healthy(*settings)
         assert data(client.post("/v2/models/relu/infer", json=request)) == [[0, 2]]
+        with tritonclient.grpc.InferenceServerClient(f"[::1]:{port}") as grpc:
+            assert grpc.is_model_ready("relu", headers={"authorization": f"Bearer {TOKEN}"})
 
 
 def test_opencl_is_told_of_the_vendors_driver(image):

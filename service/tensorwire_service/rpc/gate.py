@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 import grpc
 from google.protobuf.message import DecodeError
 
-from tensorwire_engine.compiler.limits import option
+from tensorwire_engine.compiler.limits import check_limit, option
 from tensorwire_engine.core import errors
 from tensorwire_engine.core.errors import Cancelled, MalformedRequest, RequestTimeout, TensorwireError
 
@@ -28,6 +28,7 @@ from ..logs import REQUEST_ID_HEADER, begin_request
 from ..service import Service
 from .methods import METHODS, Call, Method, infer, succeeds
 from .schema import CLASSES
+from .tensors import raw_bytes
 
 T = TypeVar("T")
 
@@ -67,7 +68,9 @@ class Gate:
             if (data := await self._in_time(context.read())) is grpc.aio.EOF:
                 raise MalformedRequest("the call ended without a message")
             outcome.received_bytes = len(data)
-            answer = await method.answer(Call(self._service, tenant, len(data), held), _parsed(method.request, data))
+            answer = await method.answer(
+                Call(self._service, tenant, len(data), held), self._parsed(method.request, data)
+            )
             await self._send(context, CLASSES[method.response](**answer) if type(answer) is dict else answer, outcome)
 
     async def stream(self, _: object, context: Any) -> None:
@@ -107,7 +110,7 @@ class Gate:
         self, context: Any, headers: dict[str, str], data: bytes, earlier: asyncio.Task[None] | None
     ) -> None:
         """An error is a message, and the stream goes on, unless its client sent the header `triton_grpc_error`."""
-        request, failure = _parsed(METHODS["ModelInfer"].request, data), None
+        request, failure = self._parsed(METHODS["ModelInfer"].request, data), None
         with self._recorded(infer.__name__) as outcome, ExitStack() as held:
             outcome.received_bytes = len(data)
             try:
@@ -133,6 +136,21 @@ class Gate:
         outcome.user = tenant.name
         self._service.check_serving()
         return tenant
+
+    def _parsed(self, name: str, data: bytes) -> Any:
+        settings = self._service.settings
+        if len(data) > settings.max_json_bytes:
+            size = len(data) - raw_bytes(data, settings.max_inputs)
+            check_limit(
+                "the size in bytes of the message without raw_input_contents",
+                size,
+                settings.max_json_bytes,
+                "max_json_bytes",
+            )
+        try:
+            return CLASSES[name].FromString(data)
+        except DecodeError:
+            raise MalformedRequest("the message is not of the type that this method takes") from None
 
     async def _send(self, context: Any, message: Any, outcome: Outcome) -> None:
         await self._in_time(context.write(data := message.SerializeToString()))
@@ -178,10 +196,3 @@ class Gate:
 
 def _note(error: TensorwireError, outcome: Outcome) -> None:
     outcome.status, outcome.code = status_of(error), error.code
-
-
-def _parsed(name: str, data: bytes) -> Any:
-    try:
-        return CLASSES[name].FromString(data)
-    except DecodeError:
-        raise MalformedRequest("the message is not of the type that this method takes") from None

@@ -32,7 +32,8 @@ async def infer(call: Call, request: Any) -> Any:
     is_short = call.received_bytes <= QUICK_BYTES
     inference = await in_turn(call.tenant, lambda: tensors.inference_of(request, served), unless=is_short)
     deadline, descs = time.monotonic() + inference.timeout_seconds, inference.binary_inputs
-    call.until_answered.enter_context(call.tenant.holding(served.engine, sum(own.size_bytes for own in descs.values())))
+    size = max(call.received_bytes, sum(desc.size_bytes for desc in descs.values()))
+    call.until_answered.enter_context(call.tenant.holding(served.engine, size))
     arrays = await in_turn(call.tenant, lambda: tensors.inputs_of(request, descs), unless=is_short)
     outputs = await served.infer(arrays, inference.is_binary, deadline)
     size = sum(array.nbytes for array in outputs.values())

@@ -24,6 +24,31 @@ _FIELDS = {
     "bool": "bool_contents", "s8": "int_contents", "s32": "int_contents", "s64": "int64_contents",
     "u8": "uint_contents", "f32": "fp32_contents", "f64": "fp64_contents",
 }  # fmt: skip
+_RAW_INPUT_TAG = 7 << 3 | 2  # the number of `raw_input_contents`, and protobuf's code for a field that has a length
+_LONGEST_VARINT = 10
+
+
+def raw_bytes(data: bytes, most_fields: int) -> int:
+    """The bytes of `raw_input_contents` among an encoded request's first fields, found without parsing the others."""
+    place = total = 0
+    for _ in range(most_fields):
+        tag, place = _varint(data, place)
+        if tag & 7 != _RAW_INPUT_TAG & 7:  # the end: every field of a request has a length
+            break
+        length, place = _varint(data, place)
+        total += length * (tag == _RAW_INPUT_TAG)
+        place += length
+    return total if place <= len(data) else 0
+
+
+def _varint(data: bytes, place: int) -> tuple[int, int]:
+    """The number at this place, or 0 at the end, and the place after it."""
+    number = 0
+    for index, byte in enumerate(data[place : place + _LONGEST_VARINT]):
+        number |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return number, place + index + 1
+    return 0, place
 
 
 def inference_of(request: Any, served: Served) -> Inference:

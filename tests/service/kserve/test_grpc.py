@@ -66,7 +66,7 @@ def served(tmp_path_factory):
     for name in TYPES:
         saved(folder / f"{name}.onnx", f"({name}[n] x) => ({name}[n] y) {{ y = Identity(x) }}")
         (folder / f"{name}.toml").write_text('engine = "numpy"')
-    with serving(folder, grpc_port=0, max_grpc_bytes=10**5) as served:
+    with serving(folder, grpc_port=0, max_grpc_bytes=10**5, max_json_bytes=10**4) as served:
         yield served
 
 
@@ -169,6 +169,8 @@ def test_errors_name_their_cause(served, stub, channel):
     ]:
         with failing(code, words):
             served.grpc.infer(model, inputs(ids=ids), **options)
+    with failing(Code.RESOURCE_EXHAUSTED, "--max-json-bytes"):
+        stub.ModelInfer(typed("float", "fp32_contents", [1.0] * 3000))
     with failing(Code.INVALID_ARGUMENT, "not of the type"):
         channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(b"\xff\xff")
     with failing(Code.UNIMPLEMENTED, None):

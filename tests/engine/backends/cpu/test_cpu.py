@@ -11,15 +11,16 @@ from ...draws import dropout_inputs, normal
 from ...harness import poisoned_engine, run
 
 
-def test_it_runs_on_a_host_without_sysconf_and_sched_yield():
+def test_the_embedded_server_runs_on_a_host_without_sysconf_and_sched_yield():
     script = """
 import ctypes, os, numpy, psutil
 del os.sysconf, os.sched_getaffinity
 find = ctypes.CDLL.__getitem__
 ctypes.CDLL.__getitem__ = lambda system, name: find(system, name.replace("sched_yield", "no_such_function"))
-from tests.engine.harness import poisoned_engine, run
-relu = {"kind": "eltwise", "algorithm": "relu"}
-print(run(poisoned_engine("cpu", 3), relu, src=numpy.ones(2**20, numpy.float32))["dst"].sum())
+os.environ["TENSORWIRE_CPU_THREADS"] = "3"
+import tensorwire as tw
+with tw.connect(engine="cpu") as session:
+    print(tw.ops.relu(session.upload(numpy.ones(2**20, numpy.float32))).numpy().sum())
 """
     assert float(subprocess.check_output([sys.executable, "-c", script])) == 2**20
 
