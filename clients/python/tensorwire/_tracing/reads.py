@@ -33,7 +33,7 @@ from types import (
     SimpleNamespace,
     WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -122,7 +122,7 @@ class ReadTracker:
             for name, chain in names.globals:
                 self._follow(binding := self._variable(function.__globals__, name, name), chain)
                 if binding.value is ABSENT:
-                    self._follow(self._variable(function.__builtins__, name, name), chain)
+                    self._follow(self._variable(cast(Any, function).__builtins__, name, name), chain)
             cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
             for name, chain in names.cells:
                 if name in cells:
