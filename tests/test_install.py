@@ -4,11 +4,22 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 CHECKOUT = Path(__file__).parents[1]
+
+
+def test_every_install_line_installs_from_the_clone_with_extras_that_exist():
+    """The package is on no index, so a line that names it would fail, or install a stranger's."""
+    extras = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    patterns = "*.md", "docs/**/*.md", "examples/*", "clients/**/*.py", "engine/**/*.py", "service/**/*.py"
+    texts = [path.read_text() for pattern in patterns for path in CHECKOUT.glob(pattern) if path.is_file()]
+    lines = [line for text in texts for line in re.findall(r"pip install (\S+)", text)]
+    assert lines and [line for line in lines if "tensorwire" in line] == []
+    assert {extra for line in lines for extra in re.findall(r"[\[,](\w+)", line)} <= set(extras)
 
 
 @pytest.mark.slow

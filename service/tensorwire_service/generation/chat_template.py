@@ -21,7 +21,8 @@ class ChatTemplate:
         try:
             from jinja2 import TemplateSyntaxError, sandbox
         except ImportError:
-            raise Unimplemented("a chat template needs `pip install 'tensorwire[generation]'`") from None
+            remedy = 'run pip install ".[generation]" in your clone of tensorwire'
+            raise Unimplemented(f"a chat template needs the extra `generation`: {remedy}") from None
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )

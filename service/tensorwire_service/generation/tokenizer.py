@@ -25,7 +25,8 @@ class Tokenizer:
         try:
             import tokenizers
         except ImportError:
-            raise Unimplemented("a Hugging Face model needs `pip install 'tensorwire[generation]'`") from None
+            remedy = 'run pip install ".[generation]" in your clone of tensorwire'
+            raise Unimplemented(f"a Hugging Face model needs the extra `generation`: {remedy}") from None
         text = (folder / "tokenizer.json").read_bytes()
         try:
             self._own = own = tokenizers.Tokenizer.from_buffer(text)
