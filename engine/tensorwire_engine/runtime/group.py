@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -38,14 +38,20 @@ class Transport(Protocol):
     def broadcast(self, data: Array, root: int) -> None: ...
 
 
+class Seat(NamedTuple):
+    rank: int
+    size: int
+    votes: bool
+
+
 class Group:
     """It is the `Exchange` of one request at a time, since only the default stream may use it."""
 
     def __init__(
-        self, engine: Engine, buffers: MessageBuffers, rank: int, size: int, connect: Callable[[Group], Transport]
+        self, engine: Engine, buffers: MessageBuffers, seat: Seat, connect: Callable[[Group], Transport]
     ) -> None:
         """`connect` blocks until every member has joined. It runs on the group's thread."""
-        self.rank, self.size = rank, size
+        self.rank, self.size, self._votes = seat
         self.failure: GroupFailed | None = None
         self.is_closed = False
         """Whether it has failed, and its thread and its connections are gone too."""
@@ -77,7 +83,8 @@ class Group:
 
     def vote(self) -> None:
         """Returns once every member has reached the point at which its step can no longer fail."""
-        self._await(self._submit(partial(self._agree_on, _COMMIT)))
+        if self._votes:
+            self._await(self._submit(partial(self._agree_on, _COMMIT)))
 
     def fail(self, why: str) -> None:
         """Breaks the group, unless it is broken already. Never blocks."""

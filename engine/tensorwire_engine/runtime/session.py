@@ -34,7 +34,7 @@ from .binder import Binder, StateInUse, TakesLong
 from .cache import Build
 from .calls import BoundCall
 from .engine import Engine
-from .group import Group, Transport
+from .group import Group, Seat, Transport
 from .job import Answer, Job, JobOptions, too_late
 from .message_buffers import MessageBuffers
 from .pins import Pin, PinTable
@@ -181,14 +181,14 @@ class Session:
                 self._deleted.append(end)
             del self._streams[name]
 
-    def join(self, rank: int, size: int, connect: Callable[[Group], Transport]) -> Group:
+    def join(self, seat: Seat, connect: Callable[[Group], Transport]) -> Group:
         """Takes a place in a new group, and leaves any other."""
         pool, budgets = self.engine.pool, self._account.budgets
         with self._lock:
             self._check_open()
             self.leave()
             buffers = MessageBuffers(self.engine.device.pinned_memory, lambda size: pool.reserved(size, *budgets))
-            self.group = Group(self.engine, buffers, rank, size, connect)
+            self.group = Group(self.engine, buffers, seat, connect)
             return self.group
 
     def leave(self) -> None:

@@ -166,6 +166,7 @@ class GroupInfo(TypedDict):
     rank: int
     size: int
     timeout_seconds: float
+    vote: bool
     state: Literal["joining", "connected", "failed"]
     failure: str | None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorwire_engine.compiler.limits import check_limit
 from tensorwire_engine.core.errors import InvalidArguments, NotFound, Unimplemented, brief
-from tensorwire_engine.runtime.group import Group, Transport
+from tensorwire_engine.runtime.group import Group, Seat, Transport
 from tensorwire_engine.runtime.session import Session
 
 from ..auth.access import Tenant
@@ -60,7 +60,9 @@ class Memberships:
             return Gloo(rendezvous, self._peers.own_address(), options.rank, options.size, options.timeout_seconds)
 
         rendezvous = Rendezvous(options, ask)
-        joined = Membership(session, tenant, options, rendezvous, session.join(options.rank, options.size, connect))
+        joined = Membership(
+            session, tenant, options, rendezvous, session.join(Seat(options.rank, options.size, options.vote), connect)
+        )
         self._members = [*self._members, joined]
         return joined
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, StrictBool, model_validator
 
 from tensorwire_engine.core.memory import Model, NotBoolean
 from tensorwire_engine.primitives.contract.collective import MAX_MEMBERS
@@ -32,6 +32,8 @@ class GroupOptions(Place):
     """The same for all members. Use a new name for each group."""
     timeout_seconds: Annotated[float, Field(ge=0.1, le=_A_DAY), NotBoolean] = 60
     """How long a member waits for the others in a collective."""
+    vote: StrictBool = True
+    """Whether a program with collectives updates its tensors only if it can on every member."""
 
 
 class Card(Place):

@@ -75,6 +75,7 @@ def _describe(member: Membership) -> GroupInfo:
         "rank": options.rank,
         "size": options.size,
         "timeout_seconds": options.timeout_seconds,
+        "vote": options.vote,
         "state": "failed" if failure else "connected" if member.group.connected.done() else "joining",
         "failure": failure.detail if failure else None,
     }

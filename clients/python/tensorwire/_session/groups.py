@@ -24,7 +24,8 @@ def form_group(sessions: Sequence[Session[Sync]], *, timeout_seconds: float = 60
     name = secrets.token_hex(16)
 
     def join(rank: int) -> None:
-        sessions[rank]._queue.driver.run(sessions[rank]._join(name, rank, len(sessions), timeout_seconds))
+        steps = sessions[rank]._join(name=name, rank=rank, size=len(sessions), timeout_seconds=timeout_seconds)
+        sessions[rank]._queue.driver.run(steps)
 
     def connect(session: Session[Sync]) -> None:
         try:

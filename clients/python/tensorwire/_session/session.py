@@ -171,12 +171,15 @@ class Session(SessionCore[Mode]):
         return Stream(self, name)
 
     @io
-    def join_group(self, name: str, *, rank: int, size: int, timeout_seconds: float = 60) -> Steps[None]:
+    def join_group(
+        self, name: str, *, rank: int, size: int, timeout_seconds: float = 60, vote: bool = True
+    ) -> Steps[None]:
         """Leaves any other group, and returns when all the members have joined this one.
 
         It is for a process for each member. One process that holds all the sessions calls `form_group`.
+        With `vote`, a program that has collectives updates its tensors on every member or on none.
         """
-        yield from self._join(name, rank, size, timeout_seconds)
+        yield from self._join(name=name, rank=rank, size=size, timeout_seconds=timeout_seconds, vote=vote)
         yield from self._await_group(is_complete=False)
 
     @io
@@ -238,8 +241,8 @@ class Session(SessionCore[Mode]):
             raise InvalidArguments("a traced function can use the tensors of one session only")
         return trace or Eager(self)
 
-    def _join(self, name: str, rank: int, size: int, timeout_seconds: float) -> Steps[None]:
-        queue, fields = self._queue, {"name": name, "rank": rank, "size": size, "timeout_seconds": timeout_seconds}
+    def _join(self, **fields: object) -> Steps[None]:
+        queue = self._queue
         yield from queue.wait([queue.default_stream])  # queued collectives belong to the old group
         yield from queue.endpoint.ask("PUT", f"{queue.path}/group", fields)
 

@@ -19,6 +19,7 @@ from . import compiling, copies, layers, module, transfers
 from .autocast import Autocast, policy_of
 from .composites import COMPOSITES, Composite
 from .decompositions import BY_VALUES, OWN
+from .distributed import register_backend
 from .layers import Layer
 from .libraries import patch_libraries
 from .lists import ListOperator, list_operators
@@ -57,6 +58,7 @@ def register() -> object:
     torch.serialization.register_package(19, lambda storage: None, _restored)
     patch_pytorch()
     patch_libraries()
+    register_backend()
     register_optimizer_step_post_hook(_note_step)
     _register_with_dynamo()
     return library_of

@@ -1,0 +1,81 @@
+"""One process of a `torchrun` job. It compares `DistributedDataParallel` on the device with PyTorch's on the CPU."""
+
+import copy
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+import tensorwire as tw
+import tensorwire.torch as twt
+from tests.sdk.torch import models
+from tests.sdk.torch.comparing import assert_close
+
+
+def check_collectives(device, rank, size):
+    for op, expected in (
+        (dist.ReduceOp.SUM, size * (size - 1) / 2),
+        (dist.ReduceOp.MAX, size - 1),
+        (dist.ReduceOp.AVG, (size - 1) / 2),
+    ):
+        values = torch.full((2, 3), float(rank), device=device)
+        dist.all_reduce(values[:, 1], op)
+        assert values.tolist() == [[rank, expected, rank]] * 2
+    stacked = torch.empty(2 * size, dtype=torch.int64, device=device)
+    dist.all_gather_into_tensor(stacked, torch.tensor([rank, 7], device=device))
+    assert stacked.tolist() == [own for other in range(size) for own in (other, 7)]
+    dist.all_gather_object(names := [None] * size, "x" * rank)
+    assert names == ["x" * other for other in range(size)]
+    dist.barrier()
+    with pytest.raises(tw.Unimplemented, match="one group at most"):
+        dist.new_group([rank], use_local_synchronization=True)
+
+
+def check_training(device, rank, reference_group, **options):
+    torch.manual_seed(rank)  # so the first process's weights must reach the others
+    model = models.mlp(nn.BatchNorm1d(6))
+    theirs = DistributedDataParallel(copy.deepcopy(model), process_group=reference_group, **options)
+    ours = DistributedDataParallel(model.to(device), **options)
+    optimizers = [torch.optim.SGD(own.parameters(), 0.1, momentum=0.9) for own in (ours, theirs)]
+    for step in range(5):
+        (x, y), losses = models.points(6), []
+        for wrapped, optimizer, place in zip((ours, theirs), optimizers, (device, "cpu"), strict=True):
+            if step == 3:
+                with wrapped.no_sync():
+                    F.cross_entropy(wrapped(-x.to(place)), y.to(place)).backward()
+            losses.append(loss := F.cross_entropy(wrapped(x.to(place)), y.to(place)))
+            loss.backward()
+            if rank == 0 and step == 2:  # only this process cuts its program here
+                loss.item()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_close(losses[0].detach().cpu(), losses[1].detach())
+    assert_close({name: own.cpu() for name, own in ours.state_dict().items()}, dict(theirs.state_dict()), 1e-4)
+    return ours
+
+
+def main(urls):
+    warnings.simplefilter("error", twt.FallbackWarning)
+    rank = int(os.environ["RANK"])
+    device = twt.device(urls[rank % len(urls)], engine="cpu")
+    dist.init_process_group("tensorwire")
+    reference_group = dist.new_group(backend="gloo")
+    check_collectives(device, rank, dist.get_world_size())
+    with pytest.raises(tw.Unimplemented, match="find_unused_parameters"):
+        DistributedDataParallel(models.mlp().to(device), find_unused_parameters=True)
+    check_training(device, rank, reference_group, gradient_as_bucket_view=True)
+    model = check_training(device, rank, reference_group)
+    model(torch.randn(4, 4, device=device)).sum().backward()
+    if rank == 0:  # the others exit without waiting for this step
+        assert model.module[0].weight.grad.isfinite().all()
+        print("all is well")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
