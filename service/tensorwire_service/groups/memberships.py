@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorwire_engine.compiler.limits import check_limit
@@ -49,9 +50,9 @@ class Memberships:
         count = sum(not own.group.is_closed for own in self._members)
         check_limit("the number of sessions in groups", count + 1, self._limit, "max_group_members")
 
-        def ask() -> list[Answer]:
-            peers = list(self._peers.ask(options.name, authorization))
-            return [Answer([rendezvous.card, *self.cards(tenant, options.name)]), *peers]
+        def ask() -> Iterator[Answer]:
+            yield Answer([rendezvous.card, *self.cards(tenant, options.name)])
+            yield from self._peers.ask(options.name, authorization)
 
         def connect(group: Group) -> Transport:
             from tensorwire_engine.runtime.gloo import Gloo

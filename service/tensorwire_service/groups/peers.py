@@ -6,13 +6,15 @@ import ipaddress
 import socket
 import ssl
 from collections.abc import Iterator
+from concurrent.futures import as_completed
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
 import httpx
 from pydantic import ValidationError
 
+from tensorwire_engine.compiler.limits import option
+from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.core.workers import Workers
 
 from ..settings import Settings
@@ -32,7 +34,7 @@ class Answer(NamedTuple):
 class Peers:
     def __init__(self, settings: Settings) -> None:
         self.urls = [httpx.URL(url) for url in settings.peer]
-        self._settings = settings
+        self._settings, self._trust = settings, _trust(settings)
 
     def own_address(self) -> str:
         """The address on which this server's members listen for each other. Blocks."""
@@ -44,24 +46,42 @@ class Peers:
         return next((own for own in self._routes() if not ipaddress.ip_address(own).is_loopback), _LOOPBACK)
 
     def ask(self, group: str, authorization: str | None) -> Iterator[Answer]:
-        """Asks every address of every peer at once, as the client whose header this is. Blocks."""
+        """Asks every address of every peer at once, as the client whose header this is. Blocks for each answer.
+
+        The quickest come first, so a caller that has heard enough does not wait for a peer that is down.
+        """
         if not self.urls:
-            return
+            yield Answer([], f"this server lists no peers: {option('peer')} does that")
         headers = {"Authorization": authorization} if authorization else {}
-        with (
-            httpx.Client(headers=headers, timeout=_ANSWER_SECONDS, verify=self._trust, trust_env=False) as client,
-            Workers(_MOST_AT_ONCE, "tensorwire peers") as threads,
-        ):
-            asked = []
+        threads, asked = Workers(_MOST_AT_ONCE, "tensorwire peers"), []
+        try:
             for url, addresses in zip(self.urls, threads.map(_addresses, self.urls), strict=True):
-                asked += [threads.submit(_ask, client, url, address, group) for address in addresses]
+                asked += [threads.submit(self._ask, url, address, group, headers) for address in addresses]
                 if not addresses:
                     yield Answer([], f"{url} has no address")
-            yield from (own.result() for own in asked)
+            yield from (own.result() for own in as_completed(asked))
+        finally:
+            threads.shutdown(wait=False)
 
-    @cached_property
-    def _trust(self) -> ssl.SSLContext:
-        return ssl.create_default_context(cafile=self._settings.peer_ca_file)
+    def _ask(self, url: httpx.URL, address: str, group: str, headers: dict[str, str]) -> Answer:
+        request = httpx.Request(
+            "GET",
+            url.copy_with(host=address, path=f"/v1/groups/{group}"),
+            headers=headers | {"Host": url.netloc.decode()},
+            extensions={"sni_hostname": url.host, "timeout": httpx.Timeout(_ANSWER_SECONDS).as_dict()},
+        )
+        try:
+            with httpx.HTTPTransport(verify=self._trust) as transport:  # which knows no redirects and no proxies
+                response = transport.handle_request(request)
+                if response.status_code == 401:
+                    return Answer([], f"{url} does not accept this token")
+                if response.status_code != 200:
+                    return Answer([], f"{url} answers with status {response.status_code}")
+                return Answer(Roster.model_validate_json(response.read()).members)
+        except httpx.HTTPError as error:
+            return Answer([], f"{url} cannot be reached: {str(error) or type(error).__name__}")
+        except ValidationError:
+            return Answer([], f"{url} is no tensorwire server of this version")
 
     def _routes(self) -> Iterator[str]:
         """This machine's end of the route to each peer. Connecting a datagram socket sends nothing."""
@@ -81,19 +101,11 @@ def _addresses(url: httpx.URL) -> list[str]:
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
 
 
-def _ask(client: httpx.Client, url: httpx.URL, address: str, group: str) -> Answer:
+def _trust(settings: Settings) -> ssl.SSLContext:
+    if not settings.peer:  # loading the system's certificates would slow every server's start
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        response = client.get(
-            url.copy_with(host=address, path=f"/v1/groups/{group}"),
-            headers={"Host": url.netloc.decode()},
-            extensions={"sni_hostname": url.host},
-        )
-        if response.status_code == 401:
-            return Answer([], f"{url} does not accept this token")
-        return Answer(Roster.model_validate_json(response.raise_for_status().content).members)
-    except httpx.HTTPStatusError as error:
-        return Answer([], f"{url} answers with status {error.response.status_code}")
-    except httpx.HTTPError as error:
-        return Answer([], f"{url} cannot be reached: {error or type(error).__name__}")
-    except ValidationError:
-        return Answer([], f"{url} is no tensorwire server of this version")
+        return ssl.create_default_context(cafile=settings.peer_ca_file)
+    except OSError as error:
+        reason = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise InvalidArguments(f"cannot read peer_ca_file {settings.peer_ca_file}: {reason}") from None

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import base64
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
-from tensorwire_engine.compiler.limits import option
 from tensorwire_engine.core.errors import GroupFailed
 
 from .peers import Answer
@@ -16,7 +15,7 @@ _LEAST_JOIN_SECONDS = 30
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 _FAULTS_SHOWN = 4
 
-Ask = Callable[[], Sequence[Answer]]
+Ask = Callable[[], Iterable[Answer]]
 """Gives this server's own answer, followed by those of its peers."""
 
 
@@ -32,7 +31,6 @@ class Rendezvous:
         self._seconds = max(options.timeout_seconds, _LEAST_JOIN_SECONDS)
         self._deadline = time.monotonic() + self._seconds
         self._found: dict[int, Card] = {}
-        self._faults: list[str] = []
 
     def gather(self, check_wanted: Callable[[], None]) -> None:
         """Blocks until every rank has been seen. `check_wanted` raises if the session has left meanwhile."""
@@ -54,31 +52,32 @@ class Rendezvous:
         pause = 0.0
         while not is_done():
             time.sleep(pause)
-            self._check_wanted()
             pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
-            is_last_try = self.is_complete or time.monotonic() > self._deadline
-            present = self._take(self._ask())
-            missing = [rank for rank in range(self.card.size) if rank not in present]
-            if not is_done() and missing and is_last_try:
-                raise GroupFailed(self._why_missing(missing))
-            if not is_done() and time.monotonic() > self._deadline:
+            self._check_wanted()
+            is_late = time.monotonic() > self._deadline
+            is_last_try, missing, faults = self.is_complete or is_late, set(range(self.card.size)), set()
+            for cards, fault in self._ask():
+                for card in cards:
+                    self._note(card)
+                    missing.discard(card.rank)
+                if is_done():
+                    return
+                if not missing:  # some have yet to publish, and no other peer can help
+                    break
+                faults |= {fault} if fault else set()
+            if missing and is_last_try:
+                ranks = ", ".join(map(str, sorted(missing)))
+                cause = f"no session of this token has rank {ranks} in the group, here or on a peer"
+                raise GroupFailed("; ".join([cause, *sorted(faults)[:_FAULTS_SHOWN]]))
+            if is_late:
                 raise GroupFailed(f"some members did not start to connect within {self._seconds:g} s")
 
-    def _take(self, answers: Sequence[Answer]) -> set[int]:
-        """Notes the members in these answers, and gives their ranks. A server may be among its own peers."""
-        self._faults = list(dict.fromkeys(answer.fault for answer in answers if answer.fault))
-        if len(answers) == 1:
-            self._faults.append(f"this server lists no peers: {option('peer')} does that")
-        cards = [card for answer in answers for card in answer.cards]
-        for card in cards:
-            if card.size != self.card.size:
-                raise GroupFailed(f"rank {card.rank} has joined with size {card.size}, not {self.card.size}")
-            known = self._found.get(card.rank)
-            if known and known.published and card.published and known.published != card.published:
-                raise GroupFailed(f"two sessions have joined as rank {card.rank}")
-            self._found[card.rank] = card if card.published or not known else known
-        return {card.rank for card in cards}
-
-    def _why_missing(self, ranks: Sequence[int]) -> str:
-        cause = f"no session of this token has rank {', '.join(map(str, ranks))} in the group, here or on a peer"
-        return "; ".join([cause, *self._faults[:_FAULTS_SHOWN]])
+    def _note(self, card: Card) -> None:
+        """It may be an older card of a known member, since a server can be among its own peers."""
+        if card.size != self.card.size:
+            raise GroupFailed(f"rank {card.rank} has joined with size {card.size}, not {self.card.size}")
+        known = self._found.get(card.rank)
+        if known and known.published and card.published and known.published != card.published:
+            raise GroupFailed(f"two sessions have joined as rank {card.rank}")
+        if card.published or not known:
+            self._found[card.rank] = card

@@ -3,7 +3,9 @@
 from contextlib import ExitStack
 
 import pytest
+import trustme
 
+from tensorwire_service.groups.peers import Peers
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
 from tests.service.helpers import Client, data, eventually, ok, refused, served, tensor
@@ -47,6 +49,17 @@ def test_members_on_two_servers_add_up_their_tensors(peers):
     ok(clients[0].delete(f"{first.path}/group"), 204)
     refused(clients[0].get(f"{first.path}/group"), 404, "not_found")
     refused(second.execute(ops=[SUM]), 409, "group_failed", "another member")
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_an_https_peer_needs_a_trusted_certificate(tmp_path, is_trusted):
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "tls.pem")
+    (authority if is_trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    with EmbeddedServer(Settings(tls_cert=tmp_path / "tls.pem")) as server:
+        peers = Peers(Settings(peer=server.url, peer_ca_file=tmp_path / "ca.pem"))
+        ((cards, fault),) = peers.ask("run", f"Bearer {server.token}")
+    assert cards == [] and (fault is None if is_trusted else "CERTIFICATE_VERIFY_FAILED" in fault)
 
 
 def test_a_server_without_peers_finds_only_its_own_sessions(client_of):

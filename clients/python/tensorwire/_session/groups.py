@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorwire_engine.core.errors import GroupFailed, InvalidArguments, TensorwireError, brief
 from tensorwire_engine.core.workers import Workers
@@ -13,6 +13,12 @@ from tensorwire_engine.primitives.contract.collective import MAX_MEMBERS
 
 from .._core.modes import Sync
 from .session import Session
+
+
+class Formed(NamedTuple):
+    name: str
+    session_ids: tuple[str, ...]
+    timeout_seconds: float
 
 
 def form_group(sessions: Sequence[Session[Sync]], *, timeout_seconds: float = 60) -> None:
@@ -43,6 +49,17 @@ def form_group(sessions: Sequence[Session[Sync]], *, timeout_seconds: float = 60
                 with suppress(TensorwireError):
                     session._queue.driver.run(session._leave(retry_seconds=0))
             raise
+    formed = Formed(name, tuple(own.id for own in sessions), timeout_seconds)
+    for session in sessions:
+        session._group = formed
+
+
+def ensure_group(sessions: Sequence[Session[Sync]], timeout_seconds: float) -> object:
+    """Forms the group unless the sessions are in just such a one, as for another trainer. Gives their `_group`."""
+    group, wanted = sessions[0]._group, (tuple(own.id for own in sessions), timeout_seconds)
+    if not (isinstance(group, Formed) and group[1:] == wanted and all(own._group is group for own in sessions)):
+        form_group(sessions, timeout_seconds=timeout_seconds)
+    return sessions[0]._group
 
 
 def check_members(sessions: Any) -> None:

@@ -49,6 +49,8 @@ class Session(SessionCore[Mode]):
         self.id: str = opened["id"]
         self.engine: str = opened["engine"]
         self._keep = keep
+        self._group: object = None
+        """What `form_group` knows of the group that it has put this session in, until the session leaves that."""
         self._before_close: list[Callable[[], None]] = []
         """Blocking callbacks that still need the server, such as one that downloads trained weights."""
         self._heartbeat = Heartbeat(queue, opened["ttl_seconds"], keep, stop_server)
@@ -244,6 +246,7 @@ class Session(SessionCore[Mode]):
     def _join(self, **fields: object) -> Steps[None]:
         queue = self._queue
         yield from queue.wait([queue.default_stream])  # queued collectives belong to the old group
+        self._group = None
         yield from queue.endpoint.ask("PUT", f"{queue.path}/group", fields)
 
     def _await_group(self, is_complete: bool) -> Steps[None]:
@@ -251,6 +254,7 @@ class Session(SessionCore[Mode]):
         yield from self._queue.endpoint.exchange(call, is_replayed=True)
 
     def _leave(self, retry_seconds: float) -> Steps[None]:
+        self._group = None
         yield from Endpoint(retry_seconds).ask("DELETE", f"{self._queue.path}/group")
 
     def _named_tensors(self) -> Steps[dict[str, Tensor[Mode]]]:

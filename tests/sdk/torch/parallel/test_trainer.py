@@ -108,9 +108,12 @@ def test_local_writes_and_another_trainers_steps_reach_every_member(sessions):
 
 
 @pytest.mark.exhaustive
-def test_no_weight_or_state_passes_through_the_client_after_the_first_upload(sessions, monkeypatch):
-    model, batch = models.mlp(), models.points(4)
-    trainer = trainer_for(sessions(2), model, F.cross_entropy, adamw(model), batch)
+def test_the_client_uploads_each_weight_once_and_then_transfers_none(sessions, monkeypatch):
+    group, model, batch = sessions(2), models.mlp(), models.points(4)
+    sent, send = [], twt._mirrors.Replica._send
+    monkeypatch.setattr(twt._mirrors.Replica, "_send", lambda own: sent.append(own.session) or send(own))
+    trainer = trainer_for(group, model, F.cross_entropy, adamw(model), batch)
+    assert [sent.count(own) for own in group] == [5, 1]  # with the optimizer's step counts
     monkeypatch.setattr(tw.Session, "fetch", None)
     monkeypatch.setattr(twt._mirrors.Replica, "_send", None)
     losses = [trainer.step(*batch) for _ in range(12)]
@@ -154,6 +157,23 @@ def test_buckets_start_during_the_backward_pass_and_end_before_the_update(sessio
         "r" if kind == "all_reduce" else "b" if back else "u" if kind == "sgd" else "" for kind, back in steps
     )
     assert "brb" in order and order.endswith("rrru"), order
+
+
+@pytest.mark.exhaustive
+def test_trainers_share_a_group_or_take_turns_and_one_failure_does_not_recur(sessions):
+    (a, b, c), batch = sessions(3), models.points(4)
+    runs = []
+    for group in [a, b], [a, b], [c, a]:
+        local = copy.deepcopy(model := models.mlp())
+        runs.append((trainer_for(group, model, F.cross_entropy, sgd(model), batch), local, sgd(local)))
+    with pytest.raises(tw.IndexOutOfRange):
+        runs[0][0].step(batch[0], batch[1] + 9).item()
+    results = [
+        (trainer.step(*batch), local_step(local, F.cross_entropy, optimizer, batch))
+        for trainer, local, optimizer in runs * 2
+    ]
+    for ours, theirs in results:
+        assert_close(ours, theirs)
 
 
 def test_a_bad_label_in_one_shard_fails_the_step_on_all_and_training_goes_on(sessions):
@@ -208,3 +228,46 @@ def test_inputs_that_cannot_be_split_are_refused(sessions):
 def test_transformers_on_ragged_text(sessions, model, labels):
     batches = [models.text(count, 6, labels) for count in (6, 5, 3)]
     assert_identical(check_training(sessions(3), model(), None, batches))
+
+
+@pytest.mark.exhaustive
+def test_float64_keeps_its_digits(sessions):
+    batches = [(x.double(), y) for x, y in (models.points(7), models.points(2))]
+    check_training(sessions(3), models.mlp().double(), F.cross_entropy, batches, tolerance=1e-12)
+
+
+@pytest.mark.exhaustive
+def test_convolutions_in_mixed_precision_match_one_session(sessions, engine_name):
+    first = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 5)
+    )
+    second, batch, group = copy.deepcopy(first), models.images(4, 8), sessions(2, engine=engine_name)
+    together, alone = (
+        trainer_for(own, model, F.cross_entropy, sgd(model), batch, dtype=torch.bfloat16)
+        for own, model in ((group, first), (group[0], second))
+    )
+    for _ in range(3):
+        assert_close(together.step(*batch), alone.step(*batch), 2**-8)
+    assert_identical(together)
+
+
+@pytest.mark.exhaustive
+def test_a_model_that_changes_its_input_changes_the_callers_batch(sessions):
+    model, (x, y) = nn.Sequential(nn.ReLU(inplace=True), models.mlp()), models.points(5)
+    expected = x.relu()
+    trainer_for(sessions(2), model, F.cross_entropy, sgd(model), (x.clone(), y)).step(x, y)
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.exhaustive
+def test_a_scheduler_that_changes_the_momentum_too(sessions):
+    model, batch = models.mlp(), models.points(4)
+    local = copy.deepcopy(model)
+    optimizers = adamw(model), adamw(local)
+    schedulers = [torch.optim.lr_scheduler.OneCycleLR(own, 0.1, total_steps=8) for own in optimizers]
+    trainer = trainer_for(sessions(2), model, F.cross_entropy, optimizers[0], batch)
+    for _ in range(6):
+        assert_close(trainer.step(*batch), local_step(local, F.cross_entropy, optimizers[1], batch))
+        for scheduler in schedulers:
+            scheduler.step()
+    assert_identical(trainer)

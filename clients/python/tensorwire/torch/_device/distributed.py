@@ -124,7 +124,7 @@ class SessionGroup(ProcessGroup):
 
     _allgather_base = all_gather_single
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         return self.allreduce([torch.zeros(1, device="cpu")])
 
     def shutdown(self) -> None:

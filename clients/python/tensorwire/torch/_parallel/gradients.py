@@ -5,25 +5,23 @@ Shards add up as micro-batches do: each mean in the loss is a sum of numerators 
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tensorwire_engine.core.dtypes import DType, accumulator
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.primitives import AllReduce, Check, Descriptor, Fill, GroupBroadcast
-from tensorwire_engine.primitives.contract.tensor_lists import MAX_TENSORS, suffixes
+from tensorwire_engine.primitives import AllReduce, Check, Fill
 from tensorwire_engine.programs import functions as F
 
 from ..._core.scope import AnyTensor, Feed
+from ..._core.tensor import Tensor
 from .._accumulation import Accumulator, Pending, SumKey, reciprocal
 from .._export import Export
 from .._queued import Queued
 from .._uploaded import UploadedModel
+from .collectives import broadcast_in_place, buckets, exchanged
 
-_FIRST_BUCKET_BYTES, _BUCKET_BYTES = 2**20, 25 * 2**20
-"""A small first bucket puts the network to work early. These are `DistributedDataParallel`'s sizes too."""
 _SERIALS = 2**16
 """Few enough that f32 adds up those of all the members exactly."""
 
@@ -57,10 +55,10 @@ class GroupAccumulator(Accumulator):
     ) -> tuple[Any, Any]:
         outputs, gradients = super().finish(pending, export, names, inputs)
         last_first = {name: gradients[name] for name in reversed(self._model.parameters) if name in gradients}
-        for bucket in _buckets(last_first):
+        for bucket in buckets(last_first):
             own = [gradients[name] for name in bucket]
             wire_dtype = self._role.wire_dtype or (None if own[0].dtype is accumulator(own[0].dtype) else "f32")
-            summed = self._run(AllReduce(members=self._role.members, wire_dtype=wire_dtype), own)
+            summed = exchanged(AllReduce(members=self._role.members, wire_dtype=wire_dtype), own)
             gradients.update(zip(bucket, summed, strict=True))
         return outputs, gradients
 
@@ -78,13 +76,14 @@ class GroupAccumulator(Accumulator):
         return dict(zip(sorted(counts), self._totals([counts[key] for key in sorted(counts)], dtype), strict=True))
 
     def _whole_loss(self, loss: AnyTensor, numerators: Sequence[AnyTensor], counts: Sequence[Any]) -> AnyTensor:
-        """The terms without a gradient are in no numerator. Each shard's count by its rows, unless they are NaN."""
+        """Terms without a gradient are in no numerator. They are averaged by rows, over the shards without NaN."""
         role, dtype = self._role, accumulator(loss.dtype)
 
         def combined(numerators: Sequence[AnyTensor], divisors: Sequence[Any]) -> Any:
             shares = (1 if count is None else reciprocal(own) for count, own in zip(counts, divisors, strict=True))
             return sum(own * share for own, share in zip(numerators, shares, strict=True))
 
+        counts = [F.convert(own, dtype) if isinstance(own, Tensor) else own for own in counts]
         rest = F.convert(loss, dtype) - combined(numerators, counts)
         is_defined = F.equal(rest, rest)
         weighted = [F.where(is_defined, rest * role.rows, 0), F.convert(is_defined, dtype) * role.rows]
@@ -99,10 +98,8 @@ class GroupAccumulator(Accumulator):
     def _share_buffers(self, export: Export) -> None:
         """Gives every member the first one's new buffers, such as batch norm's running statistics."""
         buffers = {name: self._model.replicas[name].remote for name in sorted(export.mutated_state)}
-        for bucket in _buckets(buffers):
-            own = [buffers[name] for name in bucket]
-            for buffer, shared in zip(own, self._run(GroupBroadcast(members=self._role.members), own), strict=True):
-                buffer.assign(shared)
+        for bucket in buckets(buffers):
+            broadcast_in_place([buffers[name] for name in bucket], self._role.members)
 
     def _totals(self, scalars: Sequence[Any], dtype: DType) -> list[AnyTensor]:
         """The sum over the members of each of these numbers or tensors."""
@@ -111,24 +108,4 @@ class GroupAccumulator(Accumulator):
             scope.run(Fill(dst=desc, value=own), {})["dst"] if isinstance(own, int | float) else F.convert(own, dtype)
             for own in scalars
         ]
-        return self._run(AllReduce(members=self._role.members), tensors) if tensors else []
-
-    def _run(self, collective: Descriptor, sources: Sequence[AnyTensor]) -> list[AnyTensor]:
-        endings = suffixes(len(sources))
-        arguments = {f"src{suffix}": own for suffix, own in zip(endings, sources, strict=True)}
-        results = self._model.session._scope.run(collective, arguments)
-        return [results[f"dst{suffix}"] for suffix in endings]
-
-
-def _buckets(tensors: Mapping[str, AnyTensor]) -> Iterator[list[str]]:
-    """Cuts the names into lists of one dtype each. A list comes out as soon as it is full."""
-    names: defaultdict[DType, list[str]] = defaultdict(list)
-    sizes: defaultdict[DType, int] = defaultdict(int)
-    limit = _FIRST_BUCKET_BYTES
-    for name, tensor in tensors.items():
-        names[dtype := tensor.dtype].append(name)
-        sizes[dtype] += tensor.desc.size_bytes
-        if sizes[dtype] >= limit or len(names[dtype]) == MAX_TENSORS:
-            yield names.pop(dtype)
-            sizes[dtype], limit = 0, _BUCKET_BYTES
-    yield from names.values()
+        return exchanged(AllReduce(members=self._role.members), tensors) if tensors else []

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tensorwire_engine.core.errors import GroupFailed, TensorwireError, Unavailable
 
 from ..._transport.effects import disconnect
+from ..._transport.retry import Endpoint
 from .._mirrors import Clock, WriteSet
 from .member import Member
 from .rounds import Round
@@ -24,11 +25,15 @@ class Recovery(NamedTuple):
     """What to tell the user. None if every call has succeeded, and nobody is lost."""
 
 
-def recover(members: Sequence[Member], rounds: Sequence[Round], threads: Executor) -> Recovery:
+def recover(members: Sequence[Member], group: object, rounds: Sequence[Round], threads: Executor) -> Recovery:
     """Ends the group, settles each round, and closes the sessions that are lost. The first member has led so far."""
 
     def leave(member: Member) -> None:
-        member.session._queue.driver.run(member.session._leave(_RETRY_SECONDS))
+        """A session that has joined another trainer's group since then stays in it."""
+        session = member.session
+        is_elsewhere = session._group not in (group, None)
+        probe = Endpoint(_RETRY_SECONDS).ask("GET", session._queue.path)
+        session._queue.driver.run(probe if is_elsewhere else session._leave(_RETRY_SECONDS))
 
     def drain(member: Member) -> None:
         for own in rounds:

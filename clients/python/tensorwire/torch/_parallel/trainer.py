@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import weakref
 from collections import OrderedDict, deque
@@ -27,20 +28,24 @@ from tensorwire_engine.core.workers import Workers
 from tensorwire_engine.primitives.contract.operation import Operation
 
 from ..._core.randomness import Randomness
-from ..._session.groups import check_members, form_group
+from ..._session.groups import check_members, ensure_group
 from ..._session.session import Session
 from .. import _trainer
 from .._calls import Call
 from .._deferred import DeferredLoss, Value
 from .._dtypes import to_torch
-from .._mirrors import LOCK
+from .._mirrors import LOCK, Clock
+from .._on_device import is_on_device
 from .gradients import Role
 from .member import Member, Prepared
 from .recovery import recover
 from .rounds import Round
 from .shards import Shard, rows_of, split
+from .spreading import spread
 
 _MOST_THREADS = 1024
+_SERIALS = itertools.count()
+"""One sequence for all trainers, since several may share a group."""
 
 
 class Trainer(_trainer.Trainer):
@@ -74,6 +79,9 @@ class GroupTrainer(Trainer):
         **options: Any,
     ) -> None:
         check_members(session)
+        if is_on_device(args[0] if args else options.get("model")):
+            remedy = "keep the model on the CPU, or use DistributedDataParallel"
+            raise Unimplemented(f"a model on the device lives in one session, and cannot train in several: {remedy}")
         if gradient_dtype not in (None, torch.float32, torch.bfloat16):
             raise InvalidArguments(f"gradient_dtype needs torch.float32 or torch.bfloat16; got {brief(gradient_dtype)}")
         self._role = partial(Role, "bf16" if gradient_dtype is torch.bfloat16 else None)
@@ -84,7 +92,8 @@ class GroupTrainer(Trainer):
         """Those that some member has yet to answer."""
         self._last_round: Round | None = None
         """Of a step."""
-        self._serial = self._step_count = 0
+        self._step_count, self._spread_at = 0, -1
+        self._group: object = None
         self._has_micro_batches = False
         """Whether the last round that every member has answered was a micro-batch."""
         self._needs_recovery = False
@@ -131,8 +140,8 @@ class GroupTrainer(Trainer):
     def resume(self, path: str | os.PathLike[str]) -> dict[str, str]:
         metadata: dict[str, str] = self._on_leader(lambda leader: leader.resume(path))
         with LOCK, self._watching_for_losses():
-            for member in self._members[1:]:  # now, or the loss of the leader would lose the checkpoint's values
-                member._upload_between_steps("resume")
+            self._connect()
+            self._spread()  # now, or the loss of the leader would lose the checkpoint's values
         return metadata
 
     def __repr__(self) -> str:
@@ -176,6 +185,8 @@ class GroupTrainer(Trainer):
                 calls.append(member.prepare(shard, is_step))
             finally:
                 member._model.before_build = lambda operation: None
+            if not index:
+                self._spread()
         exports = {own.export: member for member, own in zip(self._members, calls, strict=True)}
         if len(exports) > 1 and len({member.objectives(export) for export, member in exports.items()}) > 1:
             sizes = " and ".join(str(rows) for rows in sorted({own.rows for own in shards} - {0}))
@@ -189,12 +200,12 @@ class GroupTrainer(Trainer):
         label = f"{'' if is_step else 'a micro-batch before '}step {self._step_count + 1} of {leader._name}"
         self._rounds.append(round := Round(label, is_step, leader, self._threads))
         round.on_success = partial(_call_once, [own.publish for own in calls if own.publish])
-        self._serial += 1
+        serial = next(_SERIALS)
         self._needs_recovery = True  # in case this is interrupted
         with self._watching_for_losses():
             for rank, member in reversed(list(enumerate(self._members))):
                 with _drawing_after(leader.session._randomness, member.session._randomness, rank):
-                    round.send(member, member.queue(calls[rank], self._serial, label))
+                    round.send(member, member.queue(calls[rank], serial, label))
         self._needs_recovery = False
         if is_step:
             self._step_count, self._last_round = self._step_count + 1, round
@@ -246,7 +257,7 @@ class GroupTrainer(Trainer):
     def _recover(self) -> None:
         with LOCK:
             self._needs_recovery = True
-            survivors, error = recover(self._members, self._rounds, self._threads)
+            survivors, error = recover(self._members, self._group, self._rounds, self._threads)
             succeeded = [own for own in self._rounds if not own.error]
             if not succeeded[-1].is_step if succeeded else self._has_micro_batches:
                 error = error or GroupFailed("the group had to be formed again")
@@ -257,15 +268,19 @@ class GroupTrainer(Trainer):
             self._unreported, self._needs_recovery = self._unreported or error, False
 
     def _assign(self, members: list[Member]) -> None:
-        self._members, self._is_connected = members, len(members) == 1
+        self._members = members
         followers = frozenset(member.session.id for member in members[1:])
         for member in members:
             member.take_role(self._role(len(members)), followers if member is members[0] else None)
 
     def _connect(self) -> None:
-        if not self._is_connected:
-            form_group(self.sessions, timeout_seconds=self._timeout_seconds)
-            self._is_connected = True
+        if len(self._members) > 1:
+            self._group = ensure_group(self.sessions, self._timeout_seconds)
+
+    def _spread(self) -> None:
+        if len(self._members) > 1 and self._spread_at != Clock.now:
+            spread(self._members, self._threads)
+            self._spread_at = Clock.now
 
 
 def _build_ahead(threads: Workers, sessions: Sequence[Session], operation: Operation) -> None:
