@@ -45,14 +45,17 @@ def always_inside(order: LoopOrder, test: Step) -> list[Dims]:
 
 
 def bypasses_cache(order: LoopOrder, step: Step) -> bool:
+    """Such stores pay only if they fill whole lines in quick succession."""
     if step.op != "store" or order.spacing(step) is not Spacing.ADJACENT or order.column in order.ragged:
         return False
     access, innermost = step.data, (order.inner or order.outer)[-1]
-    size = order.lanes * access.dtype.itemsize
-    fills_lines = size >= CACHE_LINE or (size >= 16 and innermost == order.column and not order.unrolled)
     written = math.prod(order.dims[axis] for axis in access.axes) * access.dtype.itemsize
     is_large = min(access.end, 4 * written) >= _UNCACHED_BYTES  # the phases of a strided result write a share each
-    return fills_lines and is_large and not order.in_place and access.buffer != LOCAL and order.processor.has("sse2")
+    if not is_large or order.in_place or access.buffer == LOCAL or not order.processor.has("sse2"):
+        return False
+    size = order.lanes * access.dtype.itemsize
+    fills_lines = size >= CACHE_LINE or (size >= 16 and innermost == order.column and not order.unrolled)
+    return fills_lines and not order.is_slow_at(step.depth)
 
 
 def prefetches(order: LoopOrder, step: Step) -> tuple[int, dict[Dims, int]]:

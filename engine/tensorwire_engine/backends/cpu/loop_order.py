@@ -76,6 +76,14 @@ class LoopOrder:
         """Whether this is a load or a store that runs in many of the innermost loop's turns."""
         return step.is_transfer and self._size(step.axes) * 16 > self._size(self.axes)
 
+    def is_slow_at(self, depth: int) -> bool:
+        """Whether this walk computes a function that takes longer than memory does."""
+        return any(step.depth == depth and self.column in step.axes and self._is_costly(step) for step in self.steps)
+
+    @staticmethod
+    def _is_costly(step: Step) -> bool:
+        return step.op == "compute" and _FUNCTIONS.get(step.data, 1) > _FUNCTIONS["div"]
+
     def _size(self, axes: Iterable[int]) -> int:
         return math.prod(self._tile[axis] for axis in axes)
 
@@ -260,7 +268,7 @@ class LoopOrder:
         for step in reversed(self.steps):
             own = {step.depth - 1} if step.op == "reduce" else {step.depth} if step.op == "store" else walks[step]
             is_full = step.axes >= {*inner, self.column} and step.op != "reduce"
-            if len(own) > 1 and step.depth in own and is_full and self._own_cost(step) > _FUNCTIONS["div"]:
+            if len(own) > 1 and step.depth in own and is_full and self._is_costly(step):
                 self.tables[step], own = entries, {step.depth}
             for arg in step.args:
                 walks[arg] |= own

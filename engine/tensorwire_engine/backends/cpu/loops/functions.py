@@ -31,6 +31,12 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
+def _long_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """As `_polynomial`, for an even number of coefficients. The odd and the even powers form chains that overlap."""
+    odd, even = (_polynomial(x * x, coefficients[first::2]) for first in (0, 1))
+    return odd.times_plus(x, even)
+
+
 def _fitted(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
     """The f32 coefficients of the Chebyshev interpolant of `function` between `low` and `high`."""
     fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
@@ -117,7 +123,7 @@ def _erfc(x: Value) -> Value:
     z = abs(x).at_most(_ERFC_VANISHES)
     t = 2 / (z + 2)
     q, n = _split_exp(z * -z)
-    scale = t * _polynomial(t - 0.5, _erfc_coefficients()) * _power_of_two(n + (127 + 64))
+    scale = _long_polynomial(t - 0.5, _erfc_coefficients()) * (t * _power_of_two(n + (127 + 64)))
     tail = q.times_plus(scale, scale) * (z < _ERFC_VANISHES).select(z.like(2**-64), 0)
     return (x < 0).select(2 - tail, tail)
 
