@@ -1,4 +1,4 @@
-"""The CPU engine: compiled loops run sweeps tile by tile, in cache, on a pool of threads."""
+"""The CPU engine: compiled code runs sweeps tile by tile, in cache, on a pool of threads."""
 
 from .device import CpuDevice, describe
 

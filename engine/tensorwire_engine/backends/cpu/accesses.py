@@ -64,23 +64,27 @@ def prefetches(order: LoopOrder, step: Step) -> tuple[int, dict[Dims, int]]:
     is_streamed = spacing in (Spacing.ADJACENT, Spacing.ALTERNATE, Spacing.TRANSPOSED) and order.is_hot(step)
     if not is_streamed or access.buffer == LOCAL or access.end < _CACHED_BYTES or bypasses_cache(order, step):
         return 0, {}
-    offsets = _offsets(order, step, access)
-    leaders = {offset: copy for copy, offset in reversed(offsets.items())}
-    if spacing is not Spacing.TRANSPOSED:  # drop the copies that trail another by a turn of a loop, or within a line
-        looped = [axis for axis, dim in enumerate(order.dims) if dim > order.step(axis) and axis != order.column]
-        gaps = {access.strides[axis] * order.step(axis) for axis in looped} - {0}
-        trailing = {own for own in leaders for other in leaders if 0 < other - own < CACHE_LINE or other - own in gaps}
-        leaders = {offset: copy for offset, copy in leaders.items() if offset not in trailing}
+    leaders = _leaders(order, step)
     covered, distance, along = order.lanes * access.dtype.itemsize * max(len(leaders), 1), 0, None
     for axis in reversed((*order.outer, *order.inner)):  # out to a loop so long that few prefetches fall past its end
         if (stride := access.strides[axis] * order.step(axis)) and covered < 16 * _PREFETCH_BYTES:
             distance, along = stride * -(-_PREFETCH_BYTES // covered), axis
             covered *= order.turns(axis)
-    rows = dict.fromkeys(leaders, 1)
-    columns = order.dims[order.column]
+    rows, columns = dict.fromkeys(leaders, 1), order.dims[order.column]
     row_bytes, is_whole = columns * access.dtype.itemsize, order.turns(order.column) * order.lanes >= columns
     if spacing is Spacing.ADJACENT and along != order.column and is_whole and row_bytes < _PREFETCH_BYTES:
         for offset in sorted(rows, reverse=True):  # short rows come fastest in the order in which they lie
             if offset - row_bytes in rows:
                 rows[offset - row_bytes] += rows.pop(offset)
     return distance, {leaders[offset]: count for offset, count in rows.items() if covered > _PREFETCH_BYTES}
+
+
+def _leaders(order: LoopOrder, step: Step) -> dict[int, Dims]:
+    """The copies that reach new memory first, by offset. The others trail one by a loop's turn, or share its line."""
+    access = step.data
+    copies = {offset: copy for copy, offset in reversed(_offsets(order, step, access).items())}
+    if order.spacing(step) is Spacing.TRANSPOSED:
+        return copies
+    looped = [axis for axis, dim in enumerate(order.dims) if dim > order.step(axis) and axis != order.column]
+    gaps = {*range(CACHE_LINE), *(access.strides[axis] * order.step(axis) for axis in looped)} - {0}
+    return {own: copy for own, copy in copies.items() if gaps.isdisjoint(other - own for other in copies)}

@@ -17,7 +17,6 @@ from .steps import Step, number, ordered
 from .tiling import LONGEST_CHAIN, MOST_TAPS, is_contraction, padded, reused_axes
 
 _LARGEST_TABLE = 2**16  # elements
-_SHORT_ROW = 256
 _UNROLLED_BODY = 200  # instructions, beyond which unrolling gains nothing
 
 # Rough costs, in instructions for one vector.
@@ -209,10 +208,8 @@ class LoopOrder:
     def _has_long_columns(self) -> bool:
         """Whether a reduction down the columns is better off with its accumulators in memory."""
         is_long = self._tile[self.column] > 2 * self.processor.lanes and self._size(self._reduced) > 4
-        return is_long and not self._has_masks()
-
-    def _has_masks(self) -> bool:
-        return any(self.column in test.axes for step in self.steps if step.op == "load" for test in step.tests)
+        tests = (test for step in self.steps if step.op == "load" for test in step.tests)
+        return is_long and not any(self.column in test.axes for test in tests)
 
     def _widen(self) -> None:
         """LLVM splits a wider vector into several registers, which unrolls the loop along the columns."""
@@ -238,7 +235,7 @@ class LoopOrder:
             return tuple(outer), tuple(inner)
         if columns == self.lanes:
             return (column, *kept), ()
-        if kept and self._walks_down(kept[-1]):
+        if kept and self._transposed and self._tile[kept[-1]] <= self._tile[column]:  # the shorter side goes inside
             return (*kept[:-1], column, kept[-1]), ()
         tables = self._per_column(kept[-1:]) if kept and columns <= _LARGEST_TABLE else []
         if not tables:
@@ -246,12 +243,6 @@ class LoopOrder:
         self.tables = dict.fromkeys(tables, columns)
         start = max((place + 1 for place, axis in enumerate(kept) if any(axis in s.axes for s in tables)), default=0)
         return tuple(kept[:start]), (*kept[start:], column)
-
-    def _walks_down(self, row: int) -> bool:
-        """Whether the loop over the rows goes inside that over the columns, to reuse masks or cache lines."""
-        if self._transposed:
-            return self._tile[row] <= self._tile[self.column]
-        return self._tile[self.column] <= _SHORT_ROW and self._has_masks()
 
     def _per_column(self, rows: list[int]) -> list[Step]:
         """The values that are the same in all these rows, and cost more than a load."""

@@ -152,6 +152,7 @@ def _integer_op(function: str, *args: Step, lane: Lane | None = None) -> Step:
         magnitude = magnitude if magnitude <= _EXACT else math.inf
     if magnitude == math.inf or function in ("philox", "floor_div", "remainder", "pow", "and"):
         return _computed(function, *args[: -len(numbers)], *(_as(Lane.WHOLE, arg) for arg in numbers), lane=lane)
+    function = {"max": "greater", "min": "lesser"}.get(function, function)  # integers are never NaN
     step = (
         _computed("floor", _computed("div", *args)) if function == "quotient" else _computed(function, *args, lane=lane)
     )

@@ -109,6 +109,13 @@ def test_dot_products_compile_for_processors_that_have_them(name, feature, left,
     assert instruction in llvm.Target.from_default_triple().create_target_machine(name).emit_assembly(module)
 
 
+def test_arms_dot_products_are_those_that_every_core_has(monkeypatch, tmp_path):
+    (tmp_path / "cpuinfo").write_text("Features\t: fp asimd asimddp i8mm\n\nFeatures\t: fp asimd asimddp svebf16\n")
+    monkeypatch.setattr(library, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(neon=True))
+    assert [host().has(name) for name in ("dotprod", "i8mm", "bf16")] == [True, False, False]
+
+
 def fenced(size, at_end):
     """Bytes that end, or start, where any access is a fault."""
     pages = -(-size // mmap.PAGESIZE) + 2

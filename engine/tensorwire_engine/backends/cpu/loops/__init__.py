@@ -1,5 +1,5 @@
-"""The fixed set of compiled vector loops. They are independent of any sweep: shapes, strides and scalars are arguments.
+"""Writes the engine's machine code, as LLVM IR. Shapes, strides and scalars reach all of it as data.
 
-Each loop is an instruction of a small interpreter. It performs one step of a formula on a block of rows and columns, 16
-columns at a time, and returns the address of the next instruction.
+`nest` writes a whole loop nest for one large sweep. Small sweeps share a fixed set of vector loops instead: each is an
+instruction of `interpreter`, performs one step of a formula on a block, and returns the next instruction's address.
 """
