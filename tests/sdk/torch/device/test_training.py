@@ -27,6 +27,7 @@ OPTIMIZERS = {
     "LBFGS": partial(torch.optim.LBFGS, lr=0.1, max_iter=2),
     "nesterov": partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
     "one by one": partial(torch.optim.AdamW, lr=0.01, foreach=False),
+    "tensor rate": partial(torch.optim.Adam, lr=torch.tensor(0.01), betas=(0.0, 0.9), amsgrad=True, weight_decay=0.1),
     "fused AdamW": partial(torch.optim.AdamW, lr=0.01, fused=True, weight_decay=0.3),
     "fused Adam": partial(torch.optim.Adam, lr=0.01, fused=True, amsgrad=True, weight_decay=0.1, maximize=True),
     "fused SGD": partial(torch.optim.SGD, lr=0.1, fused=True, momentum=0.9, dampening=0.2, weight_decay=0.1),
@@ -119,7 +120,7 @@ def test_a_step_that_repeats_is_one_small_request(proxy, proxied, builds):
     device = twt.device(proxied)
     model = nn.Sequential(nn.Linear(4, 300), nn.Dropout(), nn.Linear(300, 300), nn.Linear(300, 3)).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20)  # also changes β₁
     steps(model, optimizer, device, 4, scheduler.step)
     torch.tensorwire.synchronize()
     built, before = len(builds), len(proxy.executions)

@@ -57,6 +57,8 @@ def is_elementwise(operator):
 def applies(operator, mode):
     if mode == "errors":
         return operator.error_inputs_func is not None
+    if operator.name.endswith("linear_cross_entropy") and mode in ("bf16", "f16"):  # only on a CPU does it sum in f32
+        return False
     return operator.supports_dtype(MODES[mode], "cpu") and (mode != "grad" or operator.supports_autograd)
 
 

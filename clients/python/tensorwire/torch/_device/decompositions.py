@@ -145,6 +145,11 @@ def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
+def _of_floats_only(decomposition: Function) -> Function:
+    """For uint8 images, PyTorch's kernel interpolates in fixed point, and rounds otherwise than its decomposition."""
+    return lambda x, *rest, **options: decomposition(x, *rest, **options) if x.is_floating_point() else NotImplemented
+
+
 BY_VALUES: dict[Any, Function] = {
     aten.nonzero.default: _nonzero,
     aten.index.Tensor: _index,
@@ -161,6 +166,10 @@ BY_VALUES: dict[Any, Function] = {
 """PyTorch cannot tell these results' shapes without the values. So they check their own arguments."""
 
 OWN: dict[Any, Function] = {
+    **{
+        own: _of_floats_only(decomposition_table[own])
+        for own in (aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default)
+    },
     aten.addbmm.default: _addbmm,
     aten.multinomial.default: _multinomial,
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +13,8 @@ import torch
 
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.errors import TensorwireError
-from tensorwire_engine.primitives import Fill, Iota, Slice
+from tensorwire_engine.primitives import Descriptor, Fill, Iota, Slice
+from tensorwire_engine.primitives.contract.operation import Operation
 
 from ..._core.modes import TRACE
 from ..._core.scope import AnyTensor, Scope
@@ -113,6 +114,15 @@ class DeviceTrace(Trace):
         super().__init__(parent)
         self.repeats = Repeats(self)
         self.draws: _Draws = parent.draws if isinstance(parent, DeviceTrace) else _Draws()
+        self._scalars: dict[object, dict[str, AnyTensor]] = {}
+
+    def run(self, op: Descriptor | Operation, args: Mapping[str, Any], detach: bool = False) -> dict[str, AnyTensor]:
+        """An optimizer's rule repeats its arithmetic on scalars for each parameter. Such an op is added only once."""
+        if not isinstance(op, Operation) or detach or self._log is not None or not _is_scalar_arithmetic(op):
+            return super().run(op, args, detach)
+        if (key := (op.key, *[self.stand_in(own)._symbol.name for own in args.values()])) not in self._scalars:
+            self._scalars[key] = super().run(op, args)
+        return self._scalars[key]
 
     @property
     def op_count(self) -> int:
@@ -144,6 +154,10 @@ class DeviceTrace(Trace):
             "dropout_seed": self.draws.seed.tensors[0],
             "dropout_offset": self.run(Slice(starts=[place], stops=[place + 1]), {"src": offsets})["dst"],
         }
+
+
+def _is_scalar_arithmetic(op: Operation) -> bool:
+    return op.descriptor.kind in ("fill", "eltwise", "binary", "reshape") and set(op.outputs["dst"].dims) <= {1}
 
 
 def current_trace() -> DeviceTrace:

@@ -182,7 +182,8 @@ def _narrowing(rule: Callable[..., Any], count: int, narrow: torch.dtype, *args:
 
 
 def _split_up(overload: Any, *args: Any, **kwargs: Any) -> Any:
-    results = overload.decompose(*args, **kwargs)
-    if results is NotImplemented:
+    if not overload._can_decompose():
         raise Unimplemented(f"{overload} is not supported with these arguments, or within this transformation")
-    return results
+    if are_plain([own for own in args if isinstance(own, torch.Tensor)]):
+        return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return overload.decompose(*args, **kwargs)  # in Python, where sizes may be symbols

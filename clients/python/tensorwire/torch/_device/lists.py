@@ -18,7 +18,7 @@ from .operators import holds_any_number, operator_for
 from .tape import RECORDER
 
 _MOST_KERNELS = 64
-_FED_KEYWORDS = ("alpha", "lr")
+_FED_KEYWORDS = ("alpha", "lr", "beta1", "beta2", "eps", "weight_decay", "momentum", "dampening")
 _TAKE_FIXED_NUMBERS = ("_foreach_norm", "_foreach_pow")
 
 
@@ -32,7 +32,7 @@ class ListOperator:
         self._kernels: dict[object, Ruled | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs, self._frees)
+        call = Call(*(_for_adams_rule(args, kwargs) if "beta1" in kwargs else (args, kwargs)), self._frees)
         if (kernel := self._kernels.get(call.key, self)) is self:
             if len(self._kernels) >= _MOST_KERNELS:
                 self._kernels.clear()
@@ -77,6 +77,13 @@ class ListOperator:
         for index in range(len(args[0])):
             call_by_schema(self, self._schema, [own[index : index + 1] if type(own) is list else own for own in values])
         return None
+
+
+def _for_adams_rule(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Step counts that are on the CPU become numbers, and each β becomes 1 − β."""
+    *lists, steps = args
+    steps = [float(own) for own in steps] if steps[0].is_cpu else steps
+    return [*lists, steps], kwargs | {name: 1 - kwargs[name] for name in ("beta1", "beta2")}
 
 
 def _writes_shared_storage(kernel: Ruled, tensors: Sequence[torch.Tensor]) -> bool:

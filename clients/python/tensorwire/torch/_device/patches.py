@@ -1,7 +1,8 @@
-"""Replaces the few parts of PyTorch that expect a device to have an allocator or fused kernels in C++."""
+"""Replaces the few parts of PyTorch that expect a device written in C++, or that would be slow on this one."""
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from .transfers import on_cpu, storage_from_cpu
 def patch_pytorch() -> None:
     _replace_storage_methods()
     _print_from_cpu()
+    _fuse_adam()
     torch._C._accelerator_isAllocatorInitialized = lambda: False  # so `torch.accelerator.empty_cache` does nothing
     torch._C._accelerator_synchronizeDevice = module.synchronize  # type: ignore[assignment]
     torch.backends.mha.set_fastpath_enabled(False)  # else `nn.Transformer` calls fused kernels in eval mode
@@ -40,6 +42,22 @@ def _replace_storage_methods() -> None:
 
     for name, own in (("clone", clone), ("_write_file", write_file), ("_set_from_file", set_from_file)):
         setattr(torch.UntypedStorage, name, either(own, getattr(torch.UntypedStorage, name)))
+
+
+def _fuse_adam() -> None:
+    """By default, Adam and AdamW take eight passes over their lists. The fused operator takes a third of the time."""
+    owner: Any = importlib.import_module("torch.optim.adam")
+    original, device = owner._multi_tensor_adam, torch.device(NAME, 0)
+
+    def step(params: list[torch.Tensor], *lists: Any, **options: Any) -> None:
+        is_special = any(options[name] for name in ("has_complex", "capturable", "differentiable"))
+        if is_special or torch.compiler.is_compiling() or {own.device for own in params} != {device}:
+            original(params, *lists, **options)
+        else:
+            owner._fused_adam(params, *lists, **options)
+            torch.autograd.graph.increment_version(params)
+
+    owner._multi_tensor_adam = step
 
 
 def _print_from_cpu() -> None:

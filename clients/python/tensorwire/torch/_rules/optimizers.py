@@ -5,7 +5,6 @@ A rule gives the operator's result, or the new value of each tensor that it writ
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +13,6 @@ from tensorwire_engine.programs import functions as F
 
 from .._values import Value
 from .eager import addcdiv, addcmul, filled, lerp, shared
-from .elementwise import scaled
 
 ELEMENT_RULES: dict[str, Callable[..., Any]] = {
     "_foreach_add": lambda a, b, alpha=1: shared("add.Tensor")(a, b, alpha),
@@ -36,37 +34,41 @@ ELEMENT_RULES: dict[str, Callable[..., Any]] = {
 
 
 def _adam(is_decoupled: bool, *args: Any) -> list[Value]:
-    weight, given, mean, square, largest, step, rate, beta1, beta2, decay, eps, _, maximizes, scale, overflowed = args
-    gradient = unscaled = F.widened(given) if scale is None else F.divide(F.widened(given), F.reshape(scale, ()))
-    gradient, new = F.negative(gradient) if maximizes else gradient, F.widened(weight)
-    rate, step = F.reshape(rate, ()) if isinstance(rate, Value) else rate, F.convert(F.reshape(step, ()), new.dtype)
-    if decay and is_decoupled:
-        new = F.subtract(new, scaled(new, scaled(rate, decay)))
-    elif decay:
-        gradient = F.add(gradient, scaled(new, decay))
-    states = [lerp(mean, gradient, 1 - beta1), addcmul(scaled(F.widened(square), beta2), gradient, gradient, 1 - beta2)]
+    """It gets 1 − β in the place of each β, since f32 would lose that difference's digits."""
+    weight, given, mean, square, largest, *numbers, _, maximizes, scale, overflowed = args
+    new = F.widened(weight)
+    step, rate, share, square_share, decay, eps = (_scalar(own, new) for own in numbers)
+    gradient = unscaled = F.widened(given) if scale is None else F.divide(F.widened(given), _scalar(scale, new))
+    gradient = F.negative(gradient) if maximizes else gradient
+    if is_decoupled:
+        new = F.multiply(new, F.subtract(1, F.multiply(rate, decay)))
+    else:
+        gradient = F.add(gradient, F.multiply(new, decay))
+    kept = F.multiply(F.widened(square), F.subtract(1, square_share))
+    states = [lerp(mean, gradient, share), addcmul(kept, gradient, gradient, square_share)]
     states += [F.maximum(states[1], largest)] if largest else []
-    first, second = (
-        F.negative(F.expm1(F.multiply(step, math.log(beta) if beta else -math.inf))) for beta in (beta1, beta2)
-    )
+    first, second = (F.negative(F.expm1(F.multiply(step, F.log1p(F.negative(own))))) for own in (share, square_share))
     spread = F.add(F.divide(F.sqrt(states[-1]), F.sqrt(second)), eps)
     new = F.subtract(new, F.divide(F.multiply(states[0], F.divide(rate, first)), spread))
     return _unless(overflowed, [weight, given, mean, square, largest], [new, unscaled, *states])
 
 
 def _sgd(weight: Value, given: Value, velocity: Value | None, *options: Any) -> list[Value]:
-    decay, momentum, rate, dampening, is_nesterov, maximizes, is_first, scale, overflowed = options
-    gradient = unscaled = F.widened(given) if scale is None else F.divide(F.widened(given), F.reshape(scale, ()))
-    gradient = F.negative(gradient) if maximizes else gradient
-    gradient = F.add(gradient, scaled(F.widened(weight), decay)) if decay else gradient
-    states = []
+    *numbers, is_nesterov, maximizes, is_first, scale, overflowed = options
+    wide = F.widened(weight)
+    decay, momentum, rate, dampening = (_scalar(own, wide) for own in numbers)
+    gradient = unscaled = F.widened(given) if scale is None else F.divide(F.widened(given), _scalar(scale, wide))
+    gradient, states = F.add(F.negative(gradient) if maximizes else gradient, F.multiply(wide, decay)), []
     if velocity:
-        states = [
-            gradient if is_first else F.add(scaled(F.widened(velocity), momentum), scaled(gradient, 1 - dampening))
-        ]
-        gradient = F.add(gradient, scaled(states[0], momentum)) if is_nesterov else states[0]
-    new = F.subtract(weight, scaled(gradient, F.reshape(rate, ()) if isinstance(rate, Value) else rate))
+        damped = F.multiply(gradient, F.subtract(1, dampening))
+        states = [gradient if is_first else F.add(F.multiply(F.widened(velocity), momentum), damped)]
+        gradient = F.add(gradient, F.multiply(states[0], momentum)) if is_nesterov else states[0]
+    new = F.subtract(wide, F.multiply(gradient, rate))
     return _unless(overflowed, [weight, given, velocity], [new, unscaled, *states])
+
+
+def _scalar(number: Any, like: Value) -> Value:
+    return F.convert(F.reshape(number, ()), like.dtype) if isinstance(number, Value) else F.full_like(like, number, ())
 
 
 def _unless(overflowed: Value | None, olds: list[Any], news: list[Value]) -> list[Value]:
