@@ -1,5 +1,6 @@
 """Tensors of the device behave as those of any other."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -134,15 +135,47 @@ def test_draws_follow_the_seed_and_have_pytorchs_distributions(device):
     torch.testing.assert_close(first.var(1), torch.tensor([1, 2, 1 / 3, 0.75]), atol=0.1, rtol=0)
 
 
-def test_tensors_follow_the_device_to_another_session_but_not_past_a_close(connect):
+def test_tensors_follow_the_device_to_another_session_and_past_a_close(connect):
     first, second = connect(), connect()
     x = torch.ones(5000, device=twt.device(first)) * 2
     twt.device(second)
     y = x + 1
     assert y.sum().item() == 15000
     second.close()
-    with pytest.raises(tw.Cancelled, match="session has been closed"):
-        y.cpu()
+    assert torch.equal(y.cpu(), torch.full([5000], 3.0))
+    twt.device(first)
+    assert (x + y).sum().item() == 25000
+
+
+@pytest.mark.parametrize("ending", [None, KeyboardInterrupt, tw.IndexOutOfRange])
+def test_closing_the_session_keeps_the_trained_model(connect, ending):
+    def train(device):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(80, 80), torch.nn.BatchNorm1d(80)).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for x in torch.randn(2, 8, 80):
+            loss = F.cross_entropy(model(x.to(device)), torch.arange(8).to(device))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model, optimizer, loss
+
+    with pytest.raises(ending) if ending else contextlib.nullcontext(), connect() as session:
+        model, optimizer, loss = train(device := twt.device(session))
+        if ending is KeyboardInterrupt:
+            raise ending
+        if ending:
+            invalid = F.embedding(torch.tensor([80], device=device), model[0].weight)
+
+    torch.save([model.state_dict(), optimizer.state_dict()["state"]], file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+    local, local_optimizer, local_loss = train("cpu")
+    torch.testing.assert_close(saved, [local.state_dict(), local_optimizer.state_dict()["state"]])
+    torch.testing.assert_close(model.cpu().state_dict(), local.state_dict())
+    assert loss.item() == pytest.approx(local_loss.item(), 1e-5)
+    if ending is tw.IndexOutOfRange:
+        with pytest.raises(ending):
+            invalid.cpu()
 
 
 def test_lists_with_a_cpu_tensor_or_with_views_of_one_storage(device):

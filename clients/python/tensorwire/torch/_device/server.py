@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ from .._progress import progress
 from .._values import Constants, Value
 from .feeding import FIXED, Feeding
 from .graph import DeviceTrace, Graph, GraphWriter, zeros
+from .memory import Contents
 
 _MOST_PROGRAMS = 256
 _MOST_COPIED_BYTES = 2**27
@@ -69,6 +71,8 @@ class Server:
             raise InvalidArguments(f"needs a session from tensorwire.connect, got {brief(session)}")
         self.session = session
         self.constants = Constants(session)
+        self.held: WeakSet[Contents] = WeakSet()
+        """The live contents that have been on this server."""
         self._queue = session._queue
         self._programs: LRU[tuple[Step, str], _Program] = session._program_cache(_MOST_PROGRAMS)
 
@@ -179,7 +183,7 @@ def download(tensor: AnyTensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def closed() -> Cancelled:
-    return Cancelled("this tensor's session has been closed: call .cpu() before that, on what you want to keep")
+    return Cancelled("this tensor's session was closed before the tensor could be downloaded")
 
 
 def _expected_to_change(graph: Graph) -> Array:

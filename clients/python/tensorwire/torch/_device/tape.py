@@ -219,6 +219,7 @@ class Recorder:
             self.tape = Tape()
             for contents, index in zip(outputs, updates, strict=True):
                 contents.remote = sources[~index] if index else next(fresh)
+            self.server.held.update(outputs)
             if sends:
                 self.server.send()
 
@@ -232,6 +233,7 @@ class Recorder:
         host = contents.host if remote is None or contents.host is not None else download(remote, contents.layout.dtype)
         if host is not None:
             contents.remote = server.upload(host)
+            server.held.add(contents)
             contents.host = contents.host if host.nbytes <= _SMALL_BYTES else None
         return contents.remote
 
@@ -264,6 +266,7 @@ class Recorder:
                 contents.host.copy_(values.detach())
             else:
                 contents.remote = self.server.upload(values.detach().to(seen.dtype).expand(seen.shape).resolve_neg())
+                self.server.held.add(contents)
             storage.contents = contents
 
     @contextmanager
@@ -297,14 +300,42 @@ class Recorder:
         for contents, index in zip(outputs, tape.updates(outputs), strict=True):
             if index:
                 contents.remote = tape.sources[~index]
+                self.server.held.add(contents)
             else:
                 contents.error = error._copy()
 
     def _disconnect(self, server: Server) -> None:
+        """Downloads the tensors that Python still holds, so that closing the session loses none of them."""
         with LOCK:
-            if self._server is server:
-                self._abandon(closed())
-                self._server = None
+            try:
+                self._finish(server)
+            except Unavailable:
+                raise
+            except TensorwireError:  # a failed step has changed no weight
+                self._download(server)
+                raise
+            else:
+                self._download(server)
+            finally:
+                if self._server is server:
+                    self._abandon(closed())
+                    self._server = None
+
+    def _finish(self, server: Server) -> None:
+        if self._server is server:
+            self.flush()
+        if server.held:
+            server.session.wait()
+
+    def _download(self, server: Server) -> None:
+        for contents in list(server.held):
+            if (remote := contents.remote) is None or remote._session is not server.session:
+                continue
+            if error := remote._slot.outcome.error:
+                contents.error, contents.host = error, None
+            else:
+                contents.host = self.on_host(contents)
+            contents.remote = None
 
 
 def _values_for_subgraph(contents: Contents) -> torch.Tensor | None:
