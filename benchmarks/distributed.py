@@ -163,7 +163,7 @@ def compare_steps(sessions: Sequence[tw.Session], workload: Workload, steps: int
     print(f"| Two such steps side by side, ms | {side_by_side * 1e3:.1f} |")
     print(f"| A step of the group, ms | {in_group * 1e3:.1f} |")
     print(f"| The gradients' all-reduce alone, ms | {exchange * 1e3:.1f} |")
-    print(f"| Share of that which the step hides | {1 - (in_group - side_by_side) / exchange:.0%} |")
+    print(f"| Share of that which the step hides | {np.clip(1 - (in_group - side_by_side) / exchange, 0, 1):.0%} |")
     print(f"| Share of the kernels' time during which buckets travel | {window:.0%} |")
     predict(alone, window, exchange)
 

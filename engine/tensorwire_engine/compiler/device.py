@@ -48,7 +48,7 @@ class Queue(ABC):
         self.read(memory, offset, into)
 
     def marker(self) -> Callable[[], None]:
-        """A function with which any thread can wait for all that is queued so far."""
+        """Submits all that is queued so far, and gives a function with which any thread can wait for it."""
         return lambda: None
 
     @abstractmethod

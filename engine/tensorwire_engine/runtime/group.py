@@ -67,6 +67,7 @@ class Group:
     def start(self, queue: Queue, message: Message, sources: Sequence[Piece]) -> None:
         if message.members != self.size:
             raise GroupFailed(f"the {message.kind} is for {message.members} members, but the group has {self.size}")
+        self._submit(partial(self._agree_on, message))  # during the copies
         size = sum(piece.size for piece in sources)
         buffers = list(map(self._buffers.take, [size, size * self.size] if message.kind == "all_gather" else [size]))
         if message.kind != "group_broadcast" or message.root == self.rank:
@@ -76,6 +77,8 @@ class Group:
 
     def finish(self, queue: Queue, targets: Sequence[Piece]) -> None:
         arrived, buffers = self._travelling.popleft()
+        if not arrived.done():
+            queue.marker()  # so that the device starts on what is queued meanwhile
         self._await(arrived)
         for piece, part in zip(targets, _cut(buffers[-1], targets), strict=True):
             queue.start_write(piece.memory, part, piece.offset)
@@ -117,7 +120,6 @@ class Group:
         self.check()
 
     def _exchange(self, message: Message, buffers: list[Array], wait_for_copies: Callable[[], None]) -> None:
-        self._agree_on(message)
         wait_for_copies()
         if not len(data := buffers[0]):
             return

@@ -91,6 +91,8 @@ def _as_slices(stored: Layout, view: Layout, offset: Offset) -> _Slices | None:
     """Writes an address in mixed radix, with a digit for each axis of the view. None if a digit would carry."""
     if not isinstance(offset, int):
         return None
+    if len(stored.shape) == 1 and view.is_dense:  # with no reshape between them, writes to a flat buffer join into one
+        return _Slices([stored.count], [slice(offset, offset + view.count, 1)])
     cut, outer = _Slices([], []), stored.count
     for axis in _strided_axes(view):
         weight = math.gcd(view.strides[axis], outer)
