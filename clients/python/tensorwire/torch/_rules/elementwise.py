@@ -16,7 +16,7 @@ from tensorwire_engine.programs import functions as F
 
 from .._dtypes import stored_as
 from .._values import Value
-from .table import rule, rules
+from .table import DEVICE_RULES, rule, rules
 
 
 def scaled(x: Any, factor: Any) -> Any:
@@ -58,7 +58,7 @@ def _with_alpha(function: Callable[..., Value]) -> Callable[..., Value]:
     return combined
 
 
-_SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil cos cosh digamma erf erfc exp expm1 floor
+_SAME_NAME = """abs acos acosh asin asinh atan atan2 atanh bitwise_not ceil cos cosh erf erfc exp expm1 floor
 gelu hardsigmoid hardswish leaky_relu lgamma log log1p logical_and logical_not logical_or logical_xor mish prelu relu
 round rsqrt sigmoid sign silu sin sinh sqrt tan tanh trunc"""
 
@@ -90,8 +90,6 @@ rules(
         "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": _promoting(
             F.shift_right
         ),
-        "fmax": _promoting(lambda a, b: F.where(F.logical_or(F.greater_equal(a, b), F.not_equal(b, b)), a, b)),
-        "fmin": _promoting(lambda a, b: F.where(F.logical_or(F.less_equal(a, b), F.not_equal(b, b)), a, b)),
         "where.self": F.where,
         "neg": F.negative,
     }
@@ -107,6 +105,17 @@ rules(
         "isinf": lambda x: F.equal(F.abs(F.as_floating(x)), math.inf),
         "log_sigmoid_forward": lambda x: (F.eltwise("soft_relu", x, -1.0), None),
     }
+)
+
+
+# The gradients that the server would derive for these are not PyTorch's at ties and poles, so an export lacks them.
+rules(
+    {
+        "digamma": F.digamma,
+        "fmax": _promoting(lambda a, b: F.where(F.logical_or(F.greater_equal(a, b), F.not_equal(b, b)), a, b)),
+        "fmin": _promoting(lambda a, b: F.where(F.logical_or(F.less_equal(a, b), F.not_equal(b, b)), a, b)),
+    },
+    DEVICE_RULES,
 )
 
 
@@ -223,7 +232,7 @@ def _sinc(x: Value) -> Value:
     return F.where(is_small, series, F.divide(F.sin(away), away))
 
 
-@rule("hypot")
+@rule("hypot", DEVICE_RULES)
 def _hypot(a: Value, b: Value) -> Value:
     """Scaled by the longer side, so that no square overflows."""
     a, b = (F.convert(own, accumulator(F.result_type(a, b))) for own in (a, b))
@@ -250,7 +259,8 @@ def _erfinv(y: Value) -> Value:
     beyond = F.add(
         F.where(F.equal(F.abs(y), 1), math.inf, math.nan), steep_zero(F.multiply(y, sign), F.equal(F.abs(y), 1))
     )
-    return F.multiply(F.where(is_inside, x, beyond), sign)
+    undefined = F.multiply(y, F.where(F.greater(F.abs(y), 1), math.nan, 0))  # beyond ±1, the gradient is NaN too
+    return F.add(F.multiply(F.where(is_inside, x, beyond), sign), undefined)
 
 
 @rule("softplus")

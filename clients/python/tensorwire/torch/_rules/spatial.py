@@ -42,15 +42,24 @@ def _convolution(
     return F.conv(x, weight, bias, **options)
 
 
-def _max_pool(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Value:
-    return F.max_pool(x, _each(kernel), _each(stride), _each(padding), dilation=_each(dilation), ceil_mode=ceil_mode)
+def _max_pool(x: Value, *geometry: Any) -> Value:
+    return _pooled(F.max_pool, x, *geometry) if x.dtype.is_floating else _max_pool_with_indices(x, *geometry)[0]
 
 
-def _max_pool_with_indices(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[Value]:
-    indices = F.max_pool_indices(
-        x, _each(kernel), _each(stride), _each(padding), dilation=_each(dilation), ceil_mode=ceil
-    )
-    return [_max_pool(x, kernel, stride, padding, dilation, ceil), indices]
+def _max_pool_with_indices(x: Value, *geometry: Any) -> list[Value]:
+    """The op would round large integers to f32, so those are picked by their indices."""
+    indices = _pooled(F.max_pool_indices, x, *geometry)
+    return [_pooled(F.max_pool, x, *geometry) if x.dtype.is_floating else _picked(x, indices), indices]
+
+
+def _pooled(
+    pool: Callable[..., Value], x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
+) -> Value:
+    return pool(x, _each(kernel), _each(stride), _each(padding), dilation=_each(dilation), ceil_mode=ceil)
+
+
+def _picked(x: Value, indices: Value) -> Value:
+    return F.reshape(F.take_along_axis(F.flatten(x, 2), F.flatten(indices, 2)), indices.dims)
 
 
 def _avg_pool(x: Value, kernel: Any, stride: Any, padding: Any, ceil: bool, counts: bool, divisor: Any = None) -> Value:
@@ -73,7 +82,7 @@ def _adaptive_max_pool(x: Value, sizes: Sequence[int]) -> list[Value]:
     indices, pairs = F.adaptive_max_pool_indices(x, sizes), list(zip(x.dims[2:], sizes, strict=True))
     if all(new and not old % new for old, new in pairs):
         return [F.max_pool(x, [old // new for old, new in pairs]), indices]
-    return [F.reshape(F.take_along_axis(F.flatten(x, 2), F.flatten(indices, 2)), indices.dims), indices]
+    return [_picked(x, indices), indices]
 
 
 def _batched(pool: Callable[..., Any], rank: int) -> Callable[..., Any]:
