@@ -26,6 +26,7 @@ from .randomness import GENERATOR, Seed
 from .tape import RECORDER, NeedsValues, Place, Tape
 
 _LOG = logging.getLogger("tensorwire")
+_NOT_AS_ONE = "a compiled graph is recorded operator by operator: %s"
 _MOST_SHAPES = 256
 
 
@@ -34,8 +35,10 @@ class _CannotReplay(Exception):
 
 
 def backend(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    is_closed = not any(_reaches_outside(graph, node) for node in graph.graph.nodes)
-    return _CompiledGraph(graph).run if is_closed else graph.forward
+    if outside := [node.target for node in graph.graph.nodes if _reaches_outside(graph, node)]:
+        _LOG.info(_NOT_AS_ONE, f"it uses {outside[0]}")
+        return graph.forward
+    return _CompiledGraph(graph).run
 
 
 def _reaches_outside(graph: GraphModule, node: torch.fx.Node) -> bool:
@@ -67,6 +70,7 @@ class _CompiledGraph:
         saves_by_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # as in checkpointing
         is_plain = all(type(own) is int for own in others) and are_plain(tensors) and not saves_by_hooks
         if not (tensors and is_plain and all(hasattr(storage_of(own), "contents") for own in tensors)):
+            _LOG.info(_NOT_AS_ONE, "it takes more than tensors of the device and sizes, or a mode or a hook watches it")
             return self._function(*args)
         layouts, trainable = layouts_of(tensors), tuple([own.requires_grad for own in tensors])
         key = layouts, trainable, others, torch.is_grad_enabled(), _Autocast.now(), torch.get_default_dtype()
@@ -86,7 +90,7 @@ class _CompiledGraph:
         try:
             return _Forward(self._function, args)
         except Exception as error:  # an error of the user's is raised again when the graph runs
-            _LOG.info("a compiled graph is recorded operator by operator: %r", error)
+            _LOG.info(_NOT_AS_ONE, "it reads values" if isinstance(error, NeedsValues) else error)
             return repr(error)
 
 

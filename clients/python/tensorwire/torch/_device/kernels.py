@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -21,7 +21,22 @@ from .graph import Kernel, Numbers, current_trace
 from .memory import Layout, layout_of
 from .tape import RECORDER
 
+Entry = TypeVar("Entry")
+
 _SEED = MemoryDesc([1], DType.S64)
+
+
+class Memo(dict[object, Entry]):
+    """A cache for the path of every operator. It has a plain dict's speed, and starts anew when it is full."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+
+    def keep(self, key: object, entry: Entry) -> Entry:
+        if len(self) >= self._capacity:
+            self.clear()
+        self[key] = entry
+        return entry
 
 
 class Application(NamedTuple):

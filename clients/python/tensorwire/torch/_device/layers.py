@@ -19,7 +19,7 @@ from .._pullback import Pullback
 from .._values import Value
 from .arguments import PLAIN, Call, call_by_schema, filled
 from .graph import Gradient, Numbers
-from .kernels import Application, Ruled, rehearsal, result_layouts, results_on_meta
+from .kernels import Application, Memo, Ruled, rehearsal, result_layouts, results_on_meta
 from .memory import LOCK, Layout, layout, layout_of
 from .randomness import GENERATOR
 from .tape import RECORDER
@@ -128,7 +128,7 @@ class Layer:
         self._overload, self._rule = overload, rule
         self.narrowed = _NARROWED.get(overload._opname, 0)
         self._gives_one = [str(own.type) for own in overload._schema.returns] == ["Tensor"]
-        self._kernels: dict[object, _LayerKernel | None] = {}
+        self._kernels: Memo[_LayerKernel | None] = Memo(_MOST_KERNELS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.whole(None, args, kwargs)
@@ -140,9 +140,7 @@ class Layer:
             return NotImplemented
         call = Call(args, kwargs)
         if (kernel := self._kernels.get((call.key, narrow), self)) is self:
-            if len(self._kernels) >= _MOST_KERNELS:
-                self._kernels.clear()
-            kernel = self._kernels[call.key, narrow] = self._kernel(call, narrow)
+            kernel = self._kernels.keep((call.key, narrow), self._kernel(call, narrow))
         if not isinstance(kernel, _LayerKernel) or call.has_cpu_tensor:
             return NotImplemented
         with LOCK:

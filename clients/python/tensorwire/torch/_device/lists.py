@@ -12,7 +12,7 @@ from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 
 from .._rules import ELEMENT_RULES
 from .arguments import Call, Operand, by_position, call_by_schema, is_written
-from .kernels import Application, Ruled, result_layouts, results_on_meta
+from .kernels import Application, Memo, Ruled, result_layouts, results_on_meta
 from .memory import Layout, layout_of, storage_of
 from .operators import holds_any_number, operator_for
 from .tape import RECORDER
@@ -29,14 +29,12 @@ class ListOperator:
         self._overload, self._schema, self._rule = overload, overload._schema, rule
         self._frees = None if overload._opname.rstrip("_") in _TAKE_FIXED_NUMBERS else _FED_KEYWORDS
         self._is_foreach = overload._opname.startswith("_foreach")
-        self._kernels: dict[object, Ruled | None] = {}
+        self._kernels: Memo[Ruled | None] = Memo(_MOST_KERNELS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(*(_for_adams_rule(args, kwargs) if "beta1" in kwargs else (args, kwargs)), self._frees)
         if (kernel := self._kernels.get(call.key, self)) is self:
-            if len(self._kernels) >= _MOST_KERNELS:
-                self._kernels.clear()
-            kernel = self._kernels[call.key] = self._kernel(call)
+            kernel = self._kernels.keep(call.key, self._kernel(call))
         is_on_cpu = call.has_cpu_tensor or (call.has_cpu_scalar and any(own.is_cpu for own in args[0]))
         if not isinstance(kernel, Ruled) or is_on_cpu or _writes_shared_storage(kernel, call.tensors):
             return self._one_by_one(args, kwargs)

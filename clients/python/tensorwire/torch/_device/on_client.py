@@ -18,6 +18,8 @@ from .randomness import GENERATOR
 from .tape import RECORDER, NeedsValues, users_line
 from .transfers import on_cpu, to_device
 
+_FILLS = {"bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"}
+
 WARNED: set[str] = set()
 """The operators that have been named in a warning."""
 
@@ -43,7 +45,7 @@ def run_on_client(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
             return value
         if value.is_cpu:
             copy = value
-        elif argument.is_out or (draws and is_written(argument)):  # only its shape counts
+        elif argument.is_out or (operator._opname in _FILLS and is_written(argument)):  # only its shape counts
             copy = torch.empty_like(value, device="cpu")
         else:
             copy, downloads = on_cpu(value), downloads or value.numel() > 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -16,7 +16,7 @@ from .._rules import DEVICE_RULES, RULES
 from .arguments import Call, is_written
 from .decompositions import decomposition_of, needs_values
 from .graph import Kernel
-from .kernels import Application, Ruled, result_layouts, results_on_meta
+from .kernels import Application, Memo, Ruled, results_on_meta
 from .memory import NAME, Layout, empty, layout_of, storage_of
 from .on_client import run_on_client
 from .randomness import GENERATOR
@@ -36,8 +36,15 @@ _FILL_ANY_LAYOUT = frozenset({"fill", "zero"})
 _HOLD_ANY_NUMBER = (torch.float32, torch.float64, torch.int64)
 _RENAMED = {aten.bernoulli_.float: aten.bernoulli.p}
 
-Plan = Kernel | Sequence[Layout] | None
-"""A kernel; or for an operator that has none, the layouts of its results if PyTorch can tell them."""
+
+class _Plan(NamedTuple):
+    """What to do for the calls that have one key. With no kernel, the operator is decomposed."""
+
+    kernel: Kernel | None = None
+    results: Sequence[Layout | None] | None = None
+    """As PyTorch gives them, if it can tell without the values."""
+    is_for_client: bool = False
+    """PyTorch refuses the arguments, and its own kernel is to say why; or else the server cannot hold them."""
 
 
 class _Decomposing(threading.local):
@@ -60,7 +67,7 @@ class Operator:
         self._name = self._functional._opname if overload.namespace == "aten" else ""
         self._takes_fed_numbers = self.rule is not None and self._name in _TAKE_FED_NUMBERS
         self._gives_list = [str(own.type) for own in self._schema.returns] == ["List[Tensor]"]
-        self._plans: dict[object, tuple[Plan, list[bool]]] = {}
+        self._plans: Memo[_Plan] = Memo(_MOST_PLANS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.on_server(args, kwargs)
@@ -75,49 +82,56 @@ class Operator:
         frees = _FED_KEYWORDS if self._takes_fed_numbers and holds_any_number(args[0]) else None
         call = Call(args, kwargs, frees)
         key = call.key, torch.get_default_dtype()
-        plan, are_given = self._plans.get(key) or self._planned(key, call, frees)
-        if not isinstance(plan, Kernel):
-            return self._decomposed(args, kwargs, plan) if are_given or plan is not None else NotImplemented
+        kernel, layouts, is_for_client = self._plans.get(key) or self._planned(key, call, frees)
+        if kernel is None or layouts is None:
+            return NotImplemented if is_for_client else self._decomposed(args, kwargs, layouts)
         if call.has_cpu_tensor or (self._is_in_place and args[0].is_cpu):
             self._check_devices(args)
-        numbers = call.numbers + GENERATOR.next_seeds(plan.seed_count) if plan.seed_count else call.numbers
-        results = RECORDER.run(plan, call.tensors, numbers)
-        if len(are_given) == 1 and not self._gives_list:
+        numbers = call.numbers + GENERATOR.next_seeds(kernel.seed_count) if kernel.seed_count else call.numbers
+        results = RECORDER.run(kernel, call.tensors, numbers)
+        if len(layouts) == 1 and not self._gives_list:
             return args[0] if self._is_in_place else results[0]
         remaining = iter(results)
-        returned = [next(remaining) if is_given else None for is_given in are_given]
+        returned = [own and next(remaining) for own in layouts]
         return returned if self._gives_list else tuple(returned) or None
 
-    def _planned(self, key: object, call: Call, frees: Collection[str] | None) -> tuple[Plan, list[bool]]:
-        """The plan, and for each result whether it is a tensor. The list is empty if PyTorch refuses the call."""
+    def _planned(self, key: object, call: Call, frees: Collection[str] | None) -> _Plan:
+        """A refusal is not remembered where it may be due to a number that the key leaves out."""
         arguments, operands = call.template(self._schema, frees), list(map(layout_of, call.tensors))
         if not all(own.fits_server for own in operands):
-            return None, []
+            return _Plan(is_for_client=True)
         if self._is_in_place and operands[0].repeats and self._name not in _FILL_ANY_LAYOUT:
             rule = "more than one element of the written-to tensor refers to a single memory location"
             raise RuntimeError(f"unsupported operation: {rule}. Please clone() the tensor before {self.overload}")
         try:
             results = results_on_meta(self.overload, arguments, operands, call.numbers)
         except Exception as error:
-            return None, [True] * (isinstance(error, NotImplementedError) or needs_values(self._functional))
+            return _Plan(is_for_client=not (isinstance(error, NotImplementedError) or needs_values(self._functional)))
         leaves = [] if results is None else tree_leaves(results)
-        plan: Plan = result_layouts(results) if all(isinstance(own, torch.Tensor | None) for own in leaves) else None
-        if isinstance(plan, list) and not all(own.fits_server for own in plan):
-            return None, []
-        if self.rule and isinstance(plan, list):
-            application = Application(self._functional, self.rule, arguments, plan)
-            application = application._replace(results=(), written=(0,)) if self._is_in_place else application
-            try:
-                plan = Ruled(str(self.overload), [application], operands, call.numbers)
-            except (Unimplemented, InvalidArguments):
-                if call.numbers:  # other numbers may do
-                    return plan, [True]
-        if len(self._plans) >= _MOST_PLANS:
-            self._plans.clear()
-        self._plans[key] = plan, [own is not None for own in leaves]
-        return self._plans[key]
+        if not all(isinstance(own, torch.Tensor | None) for own in leaves):
+            return _Plan()
+        layouts = [None if own is None else layout_of(own).dense for own in leaves]
+        if not all(own.fits_server for own in layouts if own):
+            return _Plan(is_for_client=True)
+        kernel = self._kernel(arguments, operands, list(filter(None, layouts)), call.numbers)
+        return self._plans.keep(key, _Plan(kernel, layouts)) if kernel or not call.numbers else _Plan(None, layouts)
 
-    def _decomposed(self, args: Sequence[Any], kwargs: Mapping[str, Any], layouts: Sequence[Layout] | None) -> Any:
+    def _kernel(
+        self, arguments: list[Any], operands: list[Layout], results: list[Layout], numbers: list[Any]
+    ) -> Kernel | None:
+        if self.rule is None:
+            return None
+        application = Application(self._functional, self.rule, arguments, results)
+        if self._is_in_place:
+            application = application._replace(results=(), written=(0,))
+        try:
+            return Ruled(str(self.overload), [application], operands, numbers)
+        except (Unimplemented, InvalidArguments):
+            return None
+
+    def _decomposed(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], layouts: Sequence[Layout | None] | None
+    ) -> Any:
         decomposition, active = decomposition_of(self._functional), _DECOMPOSING.operators
         if decomposition is None or self._functional in active:  # some decompositions end in their own operator
             return NotImplemented
@@ -192,11 +206,12 @@ def _inputs(overload: Any) -> list[tuple[str, str]]:
     return [(own.name, str(own.type)) for own in overload._schema.arguments if not own.is_out]
 
 
-def _as_own_tensors(results: Any, layouts: Sequence[Layout] | None, inputs: list[Any]) -> Any:
+def _as_own_tensors(results: Any, layouts: Sequence[Layout | None] | None, inputs: list[Any]) -> Any:
     """A decomposition may give views, even of its inputs. The operator gives new tensors with PyTorch's strides."""
     taken = {id(storage_of(own)) for own in inputs if isinstance(own, torch.Tensor)}
     tensors = [own for own in tree_leaves(results) if isinstance(own, torch.Tensor)]
-    expected = iter(layouts if layouts and len(layouts) == len(tensors) else ())
+    known = list(filter(None, layouts or ()))
+    expected = iter(known if len(known) == len(tensors) else ())
 
     def own_tensor(result: Any) -> Any:
         if not isinstance(result, torch.Tensor):

@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import backend_registration
 
-from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
+from tensorwire_engine.core.errors import InvalidArguments
 
 from .._rules import LAYER_RULES, overload_of
 from . import compiling, copies, layers, module, transfers
@@ -45,8 +45,6 @@ def register() -> object:
     """PyTorch drops a library's kernels with the library, so the cache keeps the result."""
     if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise InvalidArguments(f"PyTorch has room for one device of another package, and {taken} has taken it")
-    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
-        raise Unimplemented(f"PyTorch {torch.__version__} has no devices written in Python")
     backend_registration._setup_privateuseone_for_python_backend(NAME, module, device_guard=_Guard())
     set_device(torch.device(NAME, 0))
 

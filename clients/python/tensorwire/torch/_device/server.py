@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
+import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -65,13 +65,30 @@ class _Program(NamedTuple):
     fetches: bool
 
 
+class _Held:
+    """Weak references to contents. A `WeakSet` would run Python for each of a step's hundreds of new and dead ones."""
+
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Contents]] = []
+        self._limit = 0
+
+    def add(self, contents: Iterable[Contents]) -> None:
+        self._references += map(weakref.ref, contents)
+        if len(self._references) > self._limit:
+            self._references = list(map(weakref.ref, self.alive()))
+            self._limit = 4 * len(self._references)
+
+    def alive(self) -> list[Contents]:
+        return list(filter(None, map(weakref.ref.__call__, self._references)))
+
+
 class Server:
     def __init__(self, session: Session) -> None:
         if not (isinstance(session, Session) and session._queue.driver.blocks):
             raise InvalidArguments(f"needs a session from tensorwire.connect, got {brief(session)}")
         self.session = session
         self.constants = Constants(session)
-        self.held: WeakSet[Contents] = WeakSet()
+        self.held = _Held()
         """The live contents that have been on this server."""
         self._queue = session._queue
         self._programs: LRU[tuple[Step, str], _Program] = session._program_cache(_MOST_PROGRAMS)

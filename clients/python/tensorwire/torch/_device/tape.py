@@ -219,7 +219,7 @@ class Recorder:
             self.tape = Tape()
             for contents, index in zip(outputs, updates, strict=True):
                 contents.remote = sources[~index] if index else next(fresh)
-            self.server.held.update(outputs)
+            self.server.held.add(outputs)
             if sends:
                 self.server.send()
 
@@ -233,7 +233,7 @@ class Recorder:
         host = contents.host if remote is None or contents.host is not None else download(remote, contents.layout.dtype)
         if host is not None:
             contents.remote = server.upload(host)
-            server.held.add(contents)
+            server.held.add([contents])
             contents.host = contents.host if host.nbytes <= _SMALL_BYTES else None
         return contents.remote
 
@@ -266,7 +266,7 @@ class Recorder:
                 contents.host.copy_(values.detach())
             else:
                 contents.remote = self.server.upload(values.detach().to(seen.dtype).expand(seen.shape).resolve_neg())
-                self.server.held.add(contents)
+                self.server.held.add([contents])
             storage.contents = contents
 
     @contextmanager
@@ -300,7 +300,7 @@ class Recorder:
         for contents, index in zip(outputs, tape.updates(outputs), strict=True):
             if index:
                 contents.remote = tape.sources[~index]
-                self.server.held.add(contents)
+                self.server.held.add([contents])
             else:
                 contents.error = error._copy()
 
@@ -324,11 +324,11 @@ class Recorder:
     def _finish(self, server: Server) -> None:
         if self._server is server:
             self.flush()
-        if server.held:
+        if server.held.alive():
             server.session.wait()
 
     def _download(self, server: Server) -> None:
-        for contents in list(server.held):
+        for contents in server.held.alive():
             if (remote := contents.remote) is None or remote._session is not server.session:
                 continue
             if error := remote._slot.outcome.error:
