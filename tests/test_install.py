@@ -8,8 +8,17 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 CHECKOUT = Path(__file__).parents[1]
+TOKENIZES = """
+from pathlib import Path
+from tensorwire_service.generation.tokenizer import Tokenizer
+tokenizer = Tokenizer(Path())
+print(tokenizer.encode(["hello"]), tokenizer.decode([1]))
+"""
+"""A user gets the newest `tokenizers` that the extra allows, but here Transformers holds it back."""
 
 
 def test_every_install_line_installs_from_the_clone_with_extras_that_exist():
@@ -24,7 +33,7 @@ def test_every_install_line_installs_from_the_clone_with_extras_that_exist():
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_demo_runs_from_a_wheel_in_a_fresh_environment(tmp_path):
+def test_the_demo_and_the_tokenizer_run_from_a_wheel_in_a_fresh_environment(tmp_path):
     def run(*command):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -34,9 +43,14 @@ def test_the_demo_runs_from_a_wheel_in_a_fresh_environment(tmp_path):
     scripts = tmp_path / "venv" / "bin"
     run(sys.executable, "-m", "venv", "venv")
     run(scripts / "pip", "wheel", "--no-deps", CHECKOUT)
-    run(scripts / "pip", "install", "--no-compile", *tmp_path.glob("tensorwire-*.whl"))
+    (wheel,) = tmp_path.glob("tensorwire-*.whl")
+    run(scripts / "pip", "install", "--no-compile", wheel)
 
     correct, total = re.search(r"\((\d+) of (\d+)\)", run(scripts / "tensorwire", "demo", "--engine", "cpu")).groups()
     assert int(correct) / int(total) >= 0.96
     kernels = {path.name for path in CHECKOUT.glob("engine/**/*.cl")}
     assert kernels and {path.name for path in tmp_path.glob("venv/**/tensorwire_engine/**/*.cl")} == kernels
+
+    run(scripts / "pip", "install", "--no-compile", f"{wheel}[generation]")
+    Tokenizer(WordLevel({"?": 0, "hello": 1}, unk_token="?")).save(str(tmp_path / "tokenizer.json"))
+    assert run(scripts / "python", "-c", TOKENIZES) == "[[1]] hello\n"
