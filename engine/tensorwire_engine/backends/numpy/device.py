@@ -16,6 +16,7 @@ from .sort_scan import compile_sort_scan
 from .sweeps import Evaluator
 
 CACHE_LINE = 64
+_PAGE = 4096
 
 
 def describe() -> dict[str, Any]:
@@ -29,8 +30,12 @@ def describe() -> dict[str, Any]:
 
 
 def aligned_bytes(size: int) -> Array:
-    raw = np.zeros(size + CACHE_LINE, np.uint8)  # a large array takes its pages only as they are written
-    start = -raw.ctypes.data % CACHE_LINE
+    """Large arrays start on a page. Otherwise consecutive ones lie one cache line apart within their pages, and the
+    processor makes each load from the first wait for the last store to the second.
+    """
+    alignment = _PAGE if size >= 2**8 * _PAGE else CACHE_LINE
+    raw = np.zeros(size + alignment, np.uint8)  # a large array takes its pages only as they are written
+    start = -raw.ctypes.data % alignment
     return raw[start : start + size]
 
 
