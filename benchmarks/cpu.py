@@ -6,7 +6,6 @@ python -m benchmarks.cpu decoding threads size    # these tables need no oneDNN
 
 from __future__ import annotations
 
-import argparse
 import os
 import re
 import statistics
@@ -18,7 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire_engine.core.machine import usable_cores
 from tensorwire_engine.engines import Engines
 from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime.engine import Engine
@@ -35,7 +33,7 @@ from .cpu_cases import (
     memory_bound,
     narrow_matmuls,
 )
-from .cpu_runs import Clock, check, figures, heading, ours, race, row, theirs
+from .cpu_runs import Clock, check, figures, heading, ours, race, row, theirs, timing_options
 
 
 class Result(NamedTuple):
@@ -164,12 +162,9 @@ _TABLES = [name for name, member in vars(Tables).items() if callable(member) and
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = timing_options(__doc__, repeats=9)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"{', '.join(_TABLES)}; by default, all")
-    parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--only", default="", metavar="REGEX", help="of the rows' names")
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine: one thread, and its own clock")
     options = parser.parse_args()
     options.threads, clock = (1, time.thread_time) if options.cpu_time else (options.threads, time.perf_counter)
     if unknown := set(options.tables) - set(_TABLES):

@@ -5,7 +5,6 @@ python -m benchmarks.cpu_models
 
 from __future__ import annotations
 
-import argparse
 import tempfile
 import time
 import warnings
@@ -20,9 +19,8 @@ import torch
 
 import tensorwire as tw
 from tensorwire_engine.core.dtypes import Array
-from tensorwire_engine.core.machine import usable_cores
 
-from .cpu_runs import figures, heading, race, row
+from .cpu_runs import figures, heading, race, row, timing_options
 from .encoder import Encoder
 from .overheads import server
 from .resnet import ResNet50
@@ -52,11 +50,7 @@ def processor_seconds(server_pid: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--repeats", type=int, default=9)
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine: one thread, and processor time")
-    options = parser.parse_args()
+    options = timing_options(__doc__, repeats=9).parse_args()
     options.threads = 1 if options.cpu_time else options.threads
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = options.threads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 import math
 import time
@@ -13,6 +14,7 @@ import numpy as np
 
 from tensorwire_engine.compiler.scratch import SCRATCHPAD
 from tensorwire_engine.core.dtypes import Array, DType, convert
+from tensorwire_engine.core.machine import usable_cores
 from tensorwire_engine.core.packing import pack, unpack
 from tensorwire_engine.primitives.contract.operation import Operation
 from tensorwire_engine.programs.binding import resolve_json
@@ -111,6 +113,14 @@ def race(steps: Sequence[Callable[[], object]], repeats: int, clock: Clock = tim
                 step()
                 best[index] = min(best[index], clock() - start)
     return best
+
+
+def timing_options(description: str | None, repeats: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--repeats", type=int, default=repeats)
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine: one thread, and processor time")
+    return parser
 
 
 def row(*cells: object) -> None:

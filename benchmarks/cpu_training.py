@@ -5,7 +5,6 @@ python -m benchmarks.cpu_training
 
 from __future__ import annotations
 
-import argparse
 import copy
 import time
 from functools import partial
@@ -14,10 +13,9 @@ import torch
 
 import tensorwire as tw
 import tensorwire.torch as twt
-from tensorwire_engine.core.machine import usable_cores
 
 from .cpu_models import processor_seconds
-from .cpu_runs import figures, heading, race, row
+from .cpu_runs import figures, heading, race, row, timing_options
 from .overheads import server
 from .workload_models import Setup, parse
 
@@ -35,11 +33,7 @@ def eager_step(setup: Setup, model: torch.nn.Module, optimizer: torch.optim.Opti
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine: one thread, and processor time")
-    options = parser.parse_args()
+    options = timing_options(__doc__, repeats=3).parse_args()
     options.threads = 1 if options.cpu_time else options.threads
     torch.set_num_threads(options.threads)
     with server("--cpu-threads", str(options.threads)) as (url, pid), tw.connect(url, engine="cpu") as session:
