@@ -271,3 +271,30 @@ def test_a_scheduler_that_changes_the_momentum_too(sessions):
         for scheduler in schedulers:
             scheduler.step()
     assert_identical(trainer)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("layer", "loss_fn", "words"),
+    [
+        (lambda: nn.GRU(4, 4), lambda out, y: F.mse_loss(out[0], y), "a recurrent layer"),
+        (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0), F.mse_loss, "an attention layer"),
+        (lambda: nn.Linear(4, 4), lambda out, y: (out[:, 0] @ y[:, 0].T).logsumexp(1).mean(), "pairs each row"),
+    ],
+)
+def test_a_model_that_relates_rows_is_refused(sessions, layer, loss_fn, words):
+    model, batch = layer(), (torch.randn(6, 5, 4), torch.randn(6, 5, 4))
+    with pytest.raises(tw.Unimplemented, match=words):
+        trainer_for(sessions(2), model, loss_fn, sgd(model), batch)
+
+
+@pytest.mark.exhaustive
+def test_batch_first_sequences_are_split_even_if_their_length_is_the_shards_size(sessions):
+    model = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+    check_training(sessions(2), model, F.mse_loss, [(torch.randn(6, 3, 4), torch.randn(6, 3, 4))])
+    check_training(
+        sessions(2),
+        nn.GRU(4, 4, batch_first=True),
+        lambda out, y: F.mse_loss(out[0], y),
+        [(torch.randn(6, 3, 4), torch.randn(6, 3, 4))],
+    )

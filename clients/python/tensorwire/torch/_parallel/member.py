@@ -18,7 +18,7 @@ from .._queued import Queued
 from .._trainer import Trainer
 from .._uploaded import UploadedModel
 from .gradients import GroupAccumulator, Role
-from .shards import Shard
+from .shards import Shard, check_rows_are_independent
 
 
 class _MemberModel(UploadedModel):
@@ -97,6 +97,12 @@ class Member(Trainer):
 
     def replicas(self) -> list[Replica]:
         return [*self._model.replicas.values(), *self._optimizer.replicas()]
+
+    def _differentiable(self, call: Call) -> tuple[Export, frozenset[str]]:
+        export, names = super()._differentiable(call)
+        if self._model.role.members > 1:
+            check_rows_are_independent(export)
+        return export, names
 
     def _prepare_example(self, call: Call) -> None:
         self.example = call
