@@ -30,8 +30,8 @@ from .overheads import server
 from .workload_models import Setup, Workload, parse
 
 _MEMBERS = 2
-_BUCKETS = [(1, 2), (25, 1), (25, 20)]
-"""Each one's MiB, and the number of its tensors."""
+_BUCKETS = [(1, 2, None), (25, 1, None), (25, 20, None), (25, 20, "bf16")]
+"""Each one's MiB in f32, the number of its tensors, and the dtype in which it travels, if another."""
 _ROUNDS, _REPEATS = 7, 8
 _ALLOWED_ERROR = 5e-2  # of the loss, in bf16
 
@@ -54,14 +54,16 @@ def _seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _our_all_reduce(sessions: Sequence[tw.Session], elements: int, tensors: int) -> Callable[[], float]:
+def _our_all_reduce(
+    sessions: Sequence[tw.Session], elements: int, tensors: int, wire_dtype: str | None = None
+) -> Callable[[], float]:
     """Gives a function that times one all-reduce, with its copies. Each of a request's sums waits for the last."""
     suffixes = ["", *(f"_{index}" for index in range(1, tensors))]
 
     def repeated(values: list[tw.Tensor]) -> list[tw.Tensor]:
         for _ in range(_REPEATS):
             sources = {f"src{suffix}": own for suffix, own in zip(suffixes, values, strict=True)}
-            results = tw.ops.run(tw.AllReduce(members=_MEMBERS), **sources)
+            results = tw.ops.run(tw.AllReduce(members=_MEMBERS, wire_dtype=wire_dtype), **sources)
             values = [results[f"dst{suffix}"] for suffix in suffixes]
         return values
 
@@ -81,34 +83,45 @@ def _our_all_reduce(sessions: Sequence[tw.Session], elements: int, tensors: int)
     return lambda: _seconds(run) / _REPEATS
 
 
-def _gloos_all_reduce(rank: int, folder: str, elements: int, device: str) -> float:
+def _gloos_all_reduce(rank: int, folder: str, elements: int, is_bf16: bool, device: str) -> list[float]:
+    """Times it in place, and with the copies into and out of a bucket that `DistributedDataParallel` makes."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=_MEMBERS)
-    values = torch.ones(elements, device=device)
-    dist.all_reduce(values)
-    return _seconds(lambda: (dist.all_reduce(values), values[0].item()), _REPEATS)
+    values = torch.zeros(elements, device=device)
+    bucket = torch.zeros_like(values, dtype=torch.bfloat16 if is_bf16 else torch.float32)
+
+    def in_place() -> None:
+        dist.all_reduce(bucket)
+        bucket[0].item()
+
+    def with_copies() -> None:
+        dist.all_reduce(bucket.copy_(values))
+        values.copy_(bucket)[0].item()
+
+    with_copies()
+    return [_seconds(work, _REPEATS) for work in (in_place, with_copies)]
 
 
 def compare_buckets(sessions: Sequence[tw.Session]) -> None:
     """Gloo's tensor is on the same kind of device, so on a GPU its time includes the copies too."""
     device = "cuda" if sessions[0].engine.startswith("opencl") and torch.cuda.is_available() else "cpu"
-    print(f"| Bucket | Ours, ms | Gloo alone on {device}, ms | Speed over Gloo |\n|---|--:|--:|--:|")
+    print(f"| Bucket | Ours, ms | Gloo in place on {device} | With copies | Speed over each |")
+    print("|---|--:|--:|--:|--:|")
     tw.form_group(sessions)
     with ExitStack() as stack:
         folder, spawn = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
         peers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(_MEMBERS)]
-        for mebibytes, tensors in _BUCKETS:
+        for mebibytes, tensors, wire_dtype in _BUCKETS:
             elements = mebibytes * 2**18
-            time_ours, rounds = _our_all_reduce(sessions, elements, tensors), []
+            time_ours, rounds = _our_all_reduce(sessions, elements, tensors, wire_dtype), []
             for _ in range(_ROUNDS):
-                ours = time_ours()
-                ends = [
-                    peer.submit(_gloos_all_reduce, rank, folder, elements, device) for rank, peer in enumerate(peers)
-                ]
-                rounds.append((ours, max(end.result() for end in ends)))
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-            bucket = f"{mebibytes} MiB in {tensors} tensor{'s' * (tensors > 1)}"
-            print(f"| {bucket} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / ours:.2f}× |", flush=True)
+                ours, arguments = time_ours(), (folder, elements, bool(wire_dtype), device)
+                ends = [peer.submit(_gloos_all_reduce, rank, *arguments) for rank, peer in enumerate(peers)]
+                rounds.append([ours, *np.max([end.result() for end in ends], axis=0)])
+            ours, in_place, with_copies = np.median(rounds, axis=0) * 1e3
+            bucket = f"{mebibytes} MiB in {tensors} tensor{'s' * (tensors > 1)}{', as bf16' * bool(wire_dtype)}"
+            speeds = f"{in_place / ours:.2f}×, {with_copies / ours:.2f}×"
+            print(f"| {bucket} | {ours:.1f} | {in_place:.1f} | {with_copies:.1f} | {speeds} |", flush=True)
 
 
 def _trainer(
