@@ -186,7 +186,7 @@ def predict(step: float, window: float, exchange: float) -> None:
     counts = 2, 4, 8, 16
     print("\n| Predicted speed over one device |", " | ".join(f"{own} devices" for own in counts), "|")
     print("|---|" + "--:|" * len(counts))
-    for micro_batches in 1, 8, 64:
+    for micro_batches in 1, 8, 64, 512:
         work = step * micro_batches
         exposed = (max(exchange * 2 * (own - 1) / own - window * step, 0) for own in counts)
         cells = (f"{own * work / (work + seconds):.1f}×" for own, seconds in zip(counts, exposed, strict=True))
