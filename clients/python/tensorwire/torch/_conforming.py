@@ -37,6 +37,8 @@ def refuse_whole_numbers(operator: Any, operands: Iterable[torch.dtype], result:
     name = getattr(operator, "_opname", "")
     if name in _PRODUCTS and result is torch.bool:
         raise InvalidArguments(f"aten.{name}{place} needs numbers, got torch.bool")
+    if name in ("index_reduce", "scatter_reduce") and result in _STORED_WIDER:
+        raise Unimplemented(f"aten.{name}{place} of {result}: a mean's sum would not wrap around as in PyTorch")
     needs_floats = name in _SMOOTH or (name in _PRODUCTS and any(own.is_floating_point for own in operands))
     if needs_floats and not result.is_floating_point:
         raise InvalidArguments(f"aten.{name}{place} needs floating inputs, got {result}")

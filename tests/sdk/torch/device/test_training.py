@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -10,8 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import tensorwire as tw
 import tensorwire.torch as twt
 from tensorwire.torch._device.tape import RECORDER
+from tests.service.helpers import served
 
 from ...proxy import drop_answer
 from ...test_docs import examples
@@ -221,3 +224,21 @@ def test_a_lost_answer_costs_nothing(proxy, proxied):
 
     check(train, twt.device(proxied))
     assert not proxy.faults
+
+
+@pytest.mark.exhaustive
+def test_a_restart_of_the_server_costs_nothing(tmp_path):
+    def train(device):
+        model = models.mlp().to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        losses = steps(model, optimizer, device, 4)
+        if device.type != "cpu":
+            first.terminate()
+            first.wait()
+            stack.enter_context(served("--port", first.url.rpartition(":")[2], "--state-dir", tmp_path))
+        return losses + steps(model, optimizer, device, 3), model.state_dict()
+
+    with ExitStack() as stack:
+        first = stack.enter_context(served("--port", 0, "--state-dir", tmp_path))
+        with tw.connect(first.url, engine="cpu") as session:
+            check(train, twt.device(session), 1e-4)

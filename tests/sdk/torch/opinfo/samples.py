@@ -78,7 +78,7 @@ def samples_of(operator, mode, most, seed):
     if mode in ("errors", "bool"):
         return chosen
     filled = [own for own in chosen if own.tensors and own.tensors[0].numel() > 1]
-    if "polynomial" in operator.name:  # PyTorch would loop up to a degree of 2^63
+    if "polynomial" in operator.name or operator.name == "lcm":  # PyTorch's own kernels hang or trap on the extremes
         return chosen
     if is_elementwise(operator):
         return chosen + (_every_pair(operator, filled[0], dtype, mode) if filled else [])

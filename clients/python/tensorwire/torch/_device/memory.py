@@ -66,7 +66,7 @@ class Layout:
     @property
     def repeats(self) -> bool:
         """Whether it is expanded along some axis."""
-        return any(size > 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.count > 0 and any(size > 1 and not own for size, own in zip(self.shape, self.strides, strict=True))
 
     def meta(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
