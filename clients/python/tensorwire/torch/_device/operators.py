@@ -113,8 +113,13 @@ class Operator:
         layouts = [None if own is None else layout_of(own).dense for own in leaves]
         if not all(own.fits_server for own in layouts if own):
             return _Plan(is_for_client=True)
-        kernel = self._kernel(arguments, operands, list(filter(None, layouts)), call.numbers)
-        return self._plans.keep(key, _Plan(kernel, layouts)) if kernel or not call.numbers else _Plan(None, layouts)
+        try:
+            plan = _Plan(self._kernel(arguments, operands, list(filter(None, layouts)), call.numbers), layouts)
+        except Unimplemented:
+            plan = _Plan(None, layouts)
+        except InvalidArguments:  # a decomposition might accept what PyTorch's kernel refuses
+            plan = _Plan(None, layouts, is_for_client=not needs_values(self._functional))
+        return self._plans.keep(key, plan) if plan.kernel or not call.numbers else plan
 
     def _kernel(
         self, arguments: list[Any], operands: list[Layout], results: list[Layout], numbers: list[Any]
@@ -124,10 +129,7 @@ class Operator:
         application = Application(self._functional, self.rule, arguments, results)
         if self._is_in_place:
             application = application._replace(results=(), written=(0,))
-        try:
-            return Ruled(str(self.overload), [application], operands, numbers)
-        except (Unimplemented, InvalidArguments):
-            return None
+        return Ruled(str(self.overload), [application], operands, numbers)
 
     def _decomposed(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], layouts: Sequence[Layout | None] | None
