@@ -41,6 +41,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report leaks at exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("opencl") and not has_opencl():
         if os.environ.get("CI"):
