@@ -61,6 +61,6 @@ def test_the_work_for_a_new_length_does_not_grow_with_the_layers(session, work, 
     ("make", "labels"), [(models.bert, "classes"), pytest.param(models.llama, "tokens", marks=pytest.mark.exhaustive)]
 )
 def test_a_replayed_plan_trains_as_pytorch_does(session, work, make, labels):
-    shapes = [(3, 7), (3, 12), (3, 9), (3, 8), (3, 16), (3, 3), (2, 5), (4, 11), (5, 6), (2, 2)]
+    shapes = [(3, 7), (3, 12), (3, 9), (3, 8), (3, 16), (3, 3), (2, 5), (4, 11), (5, 6), (2, 2), (3, 13), (3, 14)]
     check_training(session, make(), None, [models.text(*shape, labels) for shape in shapes])
     assert work["plans"] < len(shapes)
