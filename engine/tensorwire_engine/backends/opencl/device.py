@@ -39,12 +39,21 @@ _STAGING_BYTES = 4 * 2**20
 _MOST_IDLE = 16  # queues, and staging buffers
 
 
+def _context_on(device: cl.Device) -> cl.Context:
+    try:
+        return cl.Context([device])
+    except cl.Error as error:
+        if error.code not in (cl.status_code.OUT_OF_HOST_MEMORY, cl.status_code.OUT_OF_RESOURCES):
+            raise
+        raise OutOfMemory(f"{device.name.strip()} cannot be opened: other programs may hold all its memory") from error
+
+
 class OpenClDevice(Device):
     kind = "opencl"
     is_host = False
 
     def __init__(self, device: cl.Device) -> None:
-        self._context = cl.Context([device])
+        self._context = _context_on(device)
         self.driver_device = device
         self.memory_bytes = device.global_mem_size
         self.largest_allocation = device.max_mem_alloc_size

@@ -6,6 +6,7 @@ import pyopencl as cl
 import pytest
 
 from tensorwire_engine.backends.opencl.tuning import tuning_for
+from tensorwire_engine.core.errors import OutOfMemory
 from tensorwire_engine.engines import Engines, unusable_devices
 
 USUAL = {
@@ -52,3 +53,13 @@ def test_a_device_that_could_run_no_kernel_is_left_out_with_its_reason(listed):
 @pytest.mark.parametrize(("name", "cores"), [("NVIDIA CUDA", ("wgmma", "mma")), ("Portable Computing Language", ())])
 def test_only_nvidias_compiler_is_given_ptx(name, cores):
     assert tuning_for(*platform(name, "NVIDIA H100", **HOPPER).get_devices()).cores == cores
+
+
+def test_a_card_that_is_too_full_to_open_says_so(monkeypatch):
+    def refuse(_):
+        raise cl.RuntimeError(cl._cl._ErrorRecord("Context", cl.status_code.OUT_OF_HOST_MEMORY, ""))
+
+    monkeypatch.setattr(cl, "get_platforms", lambda: [platform("NVIDIA CUDA", "H200")])
+    monkeypatch.setattr(cl, "Context", refuse)
+    with pytest.raises(OutOfMemory, match="H200 cannot be opened: other programs"):
+        Engines().get("gpu")
