@@ -66,6 +66,13 @@ def test_floats_at_their_extremes(session):
         "roots": (lambda x: torch.stack([x**0.5, x.rsqrt()]), tensor([-INF, -0.0, 4])),
         "celu": (lambda x: F.celu(x, -2.0), tensor([-1.0, 1])),
         "signed zeros": (lambda x: x / tensor([0.0, -0.0]), torch.ones(2)),
+        "lost coordinates": (
+            lambda x, grid: torch.stack(
+                [F.grid_sample(x, grid, "bilinear", own, True) for own in ("border", "reflection")]
+            ),
+            torch.rand(1, 1, 3, 3) + 1,
+            tensor([[[[INF, 0.3], [NAN, 0.3], [0.3, -INF]]]]),
+        ),
         "a NaN stays local": (lambda x: F.interpolate(x, (9, 33), mode="bilinear", align_corners=True), image),
     }
     assert_alike(session, cases)
@@ -128,6 +135,7 @@ def test_gradients_at_kinks(session):
         "cdist": (lambda z: torch.cdist(z, z), torch.randint(-4, 5, (26, 3)).float()),
         "norm": (lambda x: x.norm(0.5), tensor([0.0, 2, -3])),
         "fmod": (lambda x: x.fmod(2), tensor([0.0, -3])),
+        "trunc": (lambda x: x + x.div(tensor([0.0, 2]), rounding_mode="trunc").clamp(-1, 1), tensor([1.0, -3])),
         "xlogy": (lambda x: torch.xlogy(x, tensor([3.0, 0, 2])), tensor([0.0, 0, 1])),
         "duplicates": (lambda x: torch.zeros(2).index_put((tensor([1, 1]),), x), tensor([2.0, 2])),
         "clamp": (lambda x: x.clamp(0, 1) + 2 * x.clamp(tensor(0.0), tensor(1.0)), tensor([0.0, 1, 0.5, 2])),

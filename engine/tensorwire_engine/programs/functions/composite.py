@@ -67,7 +67,7 @@ def _signs(x: X) -> X:
 def trunc_divide(a: X, b: X | Scalar) -> X:
     """The quotient, rounded towards 0."""
     if result_type(a, b).is_floating:
-        return each.trunc(each.divide(a, b))
+        return each.trunc(detach(each.divide(a, b)))  # or the gradient of 0 would be divided by a b of 0
     return each.add(each.floor_divide(a, b), _is_inexact_and_negative(a, b, each.remainder(a, b)))
 
 

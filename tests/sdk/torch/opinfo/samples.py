@@ -82,7 +82,7 @@ def samples_of(operator, mode, most, seed):
         return chosen
     if is_elementwise(operator):
         return chosen + (_every_pair(operator, filled[0], dtype, mode) if filled else [])
-    if operator.name in ("bucketize", "searchsorted"):  # the variants would not be sorted
+    if operator.name in ("bucketize", "searchsorted", "bincount"):  # the variants would be unsorted, or take 16 GB
         return chosen
     for sample in filled[: max(most // 4, 1)]:
         if dtype.is_floating_point:
@@ -123,6 +123,8 @@ def _every_pair(operator, sample, dtype, mode):
         "pairs": torch.cartesian_prod(values, values),
         "nonzero": torch.cartesian_prod(values, values[values != 0]),
     }
+    if operator.full_name == "div.trunc_rounding" and dtype in (torch.int32, torch.int64):  # PyTorch traps on min / -1
+        pairs = {label: own[(own[:, 0] != torch.iinfo(dtype).min) | (own[:, 1] != -1)] for label, own in pairs.items()}
     operands = {label: [column.clone() for column in own.unbind(1)] for label, own in pairs.items()}
     if dtype.is_floating_point:
         del operands["nonzero"]

@@ -23,7 +23,7 @@ _IN_ONE_EXPORT = 32
 _UNINITIALIZED = re.compile(r"(new_)?empty.*|resize_(as_)?")
 _ORDER_OF_TIES_IS_OPEN = ("topk", "sort", "argsort", "msort", "kthvalue")
 _STATISTICS_IN_F32 = re.compile(r"_?native_(batch|group|layer)_norm.*|_batch_norm_with_update")
-"""As on CUDA. On the CPU, these norms give their statistics in a narrow input's dtype."""
+"""As on CUDA. On the CPU, these norms give their statistics in a narrow input's dtype, and none in eval mode."""
 _NAN_BY_ACCIDENT = re.compile(
     r"nn.functional.(gelu|silu|mish|hardswish|conv.d|(group|instance)_norm|scaled_dot.*|interpolate|upsample.*)"
     r"|(std|var)_mean|native_(group|layer)_norm|masked.prod|xlogy|special.xlog1py"
@@ -209,7 +209,7 @@ def _compared(operator, mode, case, results):
             mode == "grad" or place or operator.name == "argsort"
         )
         if place and _STATISTICS_IN_F32.fullmatch(operator.name):
-            ours = ours.to(theirs.dtype)
+            ours = ours.to(theirs.dtype) if theirs.numel() else theirs
         only_shape = case.is_random or (shows_order and _has_ties(case.sample))
         if difference := _difference(operator, mode, case.sample, ours, theirs, exact, only_shape):
             return Verdict("wrong", label, f"result {place}: {difference}")

@@ -10,14 +10,17 @@ from torch._decomp import get_decompositions
 
 _GRID_SAMPLER = torch.ops.aten.grid_sampler_2d.default
 _LINSPACE = torch.ops.aten.linspace
-_BILINEAR = _ZEROS = 0
+_BILINEAR, _BICUBIC = 0, 2
+_ZEROS, _BORDER = 0, 1
 
 _sample_grid = get_decompositions([_GRID_SAMPLER])[_GRID_SAMPLER]
 _spread_evenly = get_decompositions([_LINSPACE])[_LINSPACE.Tensor_Tensor]
 
 
 def _grid_sampler(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align_corners: bool) -> Any:
-    """PyTorch's decomposition reads a NaN coordinate as outside the image, but its kernel gives NaN."""
+    """PyTorch's decomposition reads a NaN coordinate as outside the image. Its kernel gives NaN, or the first pixel."""
+    if padding != _ZEROS and mode != _BICUBIC:
+        grid = grid.where(~grid.isnan() if padding == _BORDER else grid.isfinite(), -1)
     result = _sample_grid(x, grid, mode, padding, align_corners)
     if (mode, padding) != (_BILINEAR, _ZEROS):
         return result
