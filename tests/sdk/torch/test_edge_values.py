@@ -64,6 +64,7 @@ def test_floats_at_their_extremes(session):
         "log10": (lambda x: x.log10().floor(), 10.0 ** torch.arange(10)),
         "power": (torch.pow, tensor([0, -1, -INF, -2, 1]), tensor([NAN, INF, -0.5, 3, NAN])),
         "roots": (lambda x: torch.stack([x**0.5, x.rsqrt()]), tensor([-INF, -0.0, 4])),
+        "alpha": (lambda a, b: a.sub(b, alpha=2), tensor([3e38, INF, 1]), tensor([3e38, 3e38, 2])),
         "celu": (lambda x: F.celu(x, -2.0), tensor([-1.0, 1])),
         "signed zeros": (lambda x: x / tensor([0.0, -0.0]), torch.ones(2)),
         "lost coordinates": (

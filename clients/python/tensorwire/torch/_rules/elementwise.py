@@ -47,13 +47,21 @@ def _as_operand(x: Any, dtype: DType) -> Any:
 
 
 def _with_alpha(function: Callable[..., Value]) -> Callable[..., Value]:
-    """For `a + alpha * b`, whose product must neither round nor wrap in the dtype of `b`."""
+    """For `a + alpha * b`, whose product must neither round nor wrap in the dtype of `b`.
 
-    def combined(a: Any, b: Any, alpha: float) -> Value:
-        if alpha != 1 and isinstance(b, Value):
-            dtype = F.result_type(a, b)
-            b = F.convert(b, accumulator(dtype) if dtype.is_floating else dtype)
-        return function(a, scaled(b, alpha))
+    The product may overflow where the sum does not, so a factor that may exceed 1 is applied to halves.
+    """
+
+    def combined(a: Any, b: Any, alpha: float | Value) -> Value:
+        if alpha == 1 or not isinstance(b, Value):
+            return function(a, scaled(b, alpha))
+        if not (dtype := F.result_type(a, b)).is_floating:
+            return function(a, scaled(F.convert(b, dtype), alpha))
+        b = F.convert(b, accumulator(dtype))
+        if not isinstance(alpha, Value) and abs(alpha) <= 1:
+            return function(a, scaled(b, alpha))
+        a = F.convert(a, b.dtype) if isinstance(a, Value) else a
+        return F.multiply(function(scaled(a, 0.5), scaled(b, scaled(alpha, 0.5))), 2)
 
     return combined
 
