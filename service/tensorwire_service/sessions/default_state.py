@@ -17,10 +17,11 @@ from pathlib import Path
 import platformdirs
 
 from tensorwire_engine.core.errors import Unavailable
+from tensorwire_engine.core.file_lock import try_lock
 
 from ..settings import Settings
 from .leases import host_name
-from .state import SAVED, StateDirectory, Summary, try_lock
+from .state import SAVED, StateDirectory, Summary
 
 _log = logging.getLogger("tensorwire")
 

@@ -23,11 +23,9 @@ from typing import IO, NamedTuple
 from zipfile import ZipFile
 
 from tensorwire_engine.core.errors import SessionNotFound, TensorwireError, Unavailable
+from tensorwire_engine.core.file_lock import try_lock
 from tensorwire_engine.runtime.session import Session
 from tensorwire_engine.runtime.snapshot import Snapshot, restore
-
-if sys.platform != "win32":
-    import fcntl
 
 _log = logging.getLogger("tensorwire")
 
@@ -190,16 +188,6 @@ class StateDirectory:
         finally:
             Path(name).unlink(missing_ok=True)
         _sync(self.path)
-
-
-def try_lock(file: IO[bytes], *, shared: bool = False) -> bool:
-    """Returns False if a conflicting lock is held. The lock lasts until the file is closed or the process dies."""
-    if sys.platform != "win32":
-        try:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except OSError as error:  # any other error is from a file system without locks, such as some Lustre mounts
-            return not isinstance(error, BlockingIOError)
-    return True
 
 
 @contextmanager

@@ -114,10 +114,20 @@ class KernelCache:
                 program = cl.Program(self._context, self._context.devices, [binary])
                 program.build(self._options)
                 return program
-        program = cl.Program(self._context, text)
-        program.build(self._options)
+        program = self._from_source(text)
         if self._disk:
             self._disk.write(name, cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0])
+        return program
+
+    def _from_source(self, text: str, retries: int = 2) -> cl.Program:
+        """PoCL can fail one of several processes that build a kernel at once, as each replaces the other's file."""
+        program = cl.Program(self._context, text)
+        try:
+            program.build(self._options)
+        except cl.RuntimeError:
+            if not retries:
+                raise
+            return self._from_source(text, retries - 1)
         return program
 
 

@@ -1,7 +1,8 @@
 """Bounds and verifies PoCL's cache of compiled kernels.
 
 PoCL never trims its cache, aborts the process on a damaged file, and lists no device if it cannot write there. So it
-gets a folder of ours, which is tidied before the driver starts and again at exit.
+gets a folder of ours, which is tidied before the driver starts and again at exit. PoCL fails a build whose files
+vanish, so only a process that has the folder to itself tidies it.
 """
 
 from __future__ import annotations
@@ -16,10 +17,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 from platformdirs import user_cache_path
 
 from ...core.disk_cache import MAX_BYTES
+from ...core.file_lock import try_lock
 
 _VARIABLE = "POCL_CACHE_DIR"
 _CODE = (".bc", ".so")
@@ -49,14 +52,14 @@ def tidy(folder: Path, max_bytes: int = MAX_BYTES) -> None:
     programs = []
     for program in folder.glob("??/*"):
         try:
-            statuses = {path: path.stat() for path in program.rglob("*")}
+            statuses = {path: path.stat() for path in (program, *program.rglob("*"))}
             is_intact = all(_is_unchanged(path) for path in statuses if path.suffix in _CODE)
-        except FileNotFoundError:  # another process is writing or deleting it
+        except FileNotFoundError:  # another process is writing it, on a file system without locks
             continue
         except OSError:
             is_intact = False
         if is_intact:
-            last_use = max((status.st_mtime for status in statuses.values()), default=0)
+            last_use = max(status.st_mtime for status in statuses.values())
             programs.append((last_use, sum(status.st_size for status in statuses.values()), program))
         else:
             shutil.rmtree(program, ignore_errors=True)
@@ -71,13 +74,21 @@ def _folder() -> Path:
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        lock = (folder / "lock").open("a+b")
     except OSError:
         folder = Path(tempfile.mkdtemp(prefix="tensorwire-pocl-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return folder
-    tidy(folder)
-    atexit.register(tidy, folder)
+    _tidy_if_alone(folder, lock)
+    try_lock(lock, shared=True, wait=True)
+    atexit.register(lock.close)
+    atexit.register(_tidy_if_alone, folder, lock)
     return folder
+
+
+def _tidy_if_alone(folder: Path, lock: IO[bytes]) -> None:
+    if try_lock(lock):
+        tidy(folder)
 
 
 def _is_unchanged(path: Path) -> bool:
