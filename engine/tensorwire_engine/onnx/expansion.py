@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import onnx
 from onnx import defs, inliner, shape_inference, version_converter
 
-from ..core.errors import Unimplemented
+from ..core.errors import InvalidArguments, Unimplemented
 from .operators import OPERATORS
 
 OLDEST_OPSET = 6
@@ -43,6 +45,7 @@ def expanded(model: onnx.ModelProto) -> onnx.ModelProto:
     opset = opsets(model).get("", OLDEST_OPSET)
     if opset > defs.onnx_opset_version():
         raise Unimplemented(f"the model has opset {opset}, which onnx {onnx.__version__} does not know: upgrade that")
+    _sort_nodes(model.graph)
     if model.functions:
         model = inliner.inline_local_functions(model)
     if opset < OLDEST_OPSET:
@@ -59,6 +62,39 @@ def expanded(model: onnx.ModelProto) -> onnx.ModelProto:
         model = inliner.inline_selected_functions(model, sorted(defined), inline_schema_functions=True)
         model, before = shape_inference.infer_shapes(model), defined
     return model
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> set[str]:
+    """Puts each node after those whose results it reads, and returns the names that the graph takes from around it.
+
+    ONNX demands that order. But ONNX Runtime takes any, and its own f16 converter appends the casts of the inputs.
+    """
+    reads = [
+        set(node.input).union(*(_sort_nodes(own.g) for own in node.attribute if own.type == own.GRAPH))
+        for node in graph.node
+    ]
+    writers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
+    earlier = {place: [writers[name] for name in names if name in writers] for place, names in enumerate(reads)}
+    if any(writer >= place for place in earlier for writer in earlier[place]):
+        nodes = [graph.node[place] for place in _in_order(earlier)]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    own = {*writers, *(value.name for value in (*graph.input, *graph.initializer))}
+    return {info.name for info in graph.output}.union(*reads) - own
+
+
+def _in_order(earlier: dict[int, list[int]]) -> Iterator[int]:
+    """Keeps to the file's order where it can, since that decides how many intermediate results are alive at once."""
+    sorter, ready = TopologicalSorter(earlier), list[int]()
+    try:
+        sorter.prepare()
+    except CycleError:
+        raise InvalidArguments("the model is malformed: its nodes form a cycle") from None
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        yield (place := heapq.heappop(ready))
+        sorter.done(place)
 
 
 def _defined_by_others(model: onnx.ModelProto) -> set[tuple[str, str]]:

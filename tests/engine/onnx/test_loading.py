@@ -160,9 +160,10 @@ def test_a_models_own_functions_and_double_constants(session, path):
         (parsed(LINEAR, **WEIGHTS).SerializeToString()[:-2000], "cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (parsed(LINEAR).SerializeToString(), "'w' is read before"),
+        (parsed("(float[2] x) => (float[2] y) { y = Add(x, z)  z = Neg(y) }").SerializeToString(), "a cycle"),
         (parsed("(float[2] x) => (float[2] y) { y = Add(x) }").SerializeToString(), "malformed|Add 'y'"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_is_no_model(session, tmp_path, content, words):
     (tmp_path / "m.onnx").write_bytes(content)
@@ -216,3 +217,13 @@ def test_the_command_takes_names_as_exporters_write_them(server, tmp_path):
     assert run("x.npy", "-o", "all.npz").returncode == 0
     assert_close(np.load(tmp_path / "y.npy"), Y)
     assert_close(np.load(tmp_path / "all.npz")["dense/out:0"], Y)
+
+
+def test_nodes_may_come_in_any_order(session, tmp_path):
+    text = """(float[3] x, bool c) => (float[3] y) {
+        y = If(c) <then_branch = a () => (float[3] p) { p = Exp(late) },
+                   else_branch = b () => (float[3] r) { r = Identity(x) }>
+        late = Add(half, half)  half = Tanh(x)
+    }"""
+    path = saved(tmp_path / "m.onnx", text)
+    assert_like_reference(session.load_onnx(path), path, {"x": normal(3), "c": np.array(True)})

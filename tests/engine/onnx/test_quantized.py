@@ -111,3 +111,14 @@ def test_4_bit_constants_in_an_external_file(session, tmp_path):
     weights = bytes_of(3, 7).astype(ml_dtypes.int4)
     onnx.save(parsed(text, 21, w=weights), path, save_as_external_data=True, size_threshold=0)
     assert (session.load_onnx(path)(2)["y"].numpy() == 2 * weights.astype(int)).all()
+
+
+@pytest.mark.parametrize("counts_padding", [0, 1])
+def test_a_quantized_average_over_windows_that_overhang(check, counts_padding):
+    window = f"kernel_shape = [3, 3], strides = [2, 2], pads = [1, 0, 1, 0], count_include_pad = {counts_padding}"
+    check(
+        f"y = com.microsoft.QLinearAveragePool <ceil_mode = 1, {window}> (x, scale, zero, finer, zero)",
+        results="uint8",
+        weights={"scale": np.float32(0.1), "finer": np.float32(0.0713), "zero": np.uint8(3)},
+        x=np.arange(48, dtype=np.uint8).reshape(1, 2, 4, 6),
+    )

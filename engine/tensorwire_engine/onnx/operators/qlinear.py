@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from ...core.dtypes import FLOAT8S, DType
 from ...programs import functions as F
@@ -13,7 +12,7 @@ from .quantization import conv_integer, dequantize, matmul_integer, quantize, sp
 from .reductions import normalized
 from .registry import operator
 from .transformers import plus
-from .windows import AutoPad, Ints, average_pool
+from .windows import AutoPad, Ints, geometry_of
 
 
 def _quantized_like(x: Value, y: Value, scale: Value, zero_point: Value | None) -> Value:
@@ -153,6 +152,18 @@ def _average_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    window: dict[str, Any] = {"kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    pool = partial(average_pool, auto_pad=auto_pad, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **window)
+    """Unlike `AveragePool`, it also counts the places by which `ceil_mode` lets a window overhang the padding."""
+
+    def pool(x: Value) -> Value:
+        geometry = geometry_of(x, kernel_shape, auto_pad, pads, strides, None)
+        y = F.avg_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), count_include_pad=False, **geometry)
+        if not count_include_pad:
+            return y
+        axes = zip(x.dims[2:], y.dims[2:], kernel_shape, geometry["stride"], geometry["padding"], strict=True)
+        padding = [
+            (before, max((windows - 1) * stride + taps - before - size, after))
+            for size, windows, taps, stride, (before, after) in axes
+        ]
+        return F.avg_pool(x, kernel_shape, geometry["stride"], padding)
+
     return _through_floats(pool, *operands)
