@@ -15,12 +15,12 @@ from tensorwire_engine.runtime.engine import Engine
 
 from ..threads import run_on_own_loop
 from .batching import Batcher
-from .config import Config, MaskedPadding
+from .config import Config
+from .probes import obstacle_to_batching, with_text_padding
 from .runner import Arrays, Runner
 from .served import Served
 from .shaping import Shaper
 from .signature import Signature
-from .text_padding import with_text_padding
 from .triton_config import TritonConfig
 
 _log = logging.getLogger("tensorwire")
@@ -40,18 +40,11 @@ class OnnxModel(Served):
         max_batch_size = triton.max_batch_size and (config.batching or triton).max_batch_size
         signature = Signature(model.inputs, model.outputs, triton.inputs, triton.outputs, max_batch_size)
         super().__init__(name, version, signature)
-        if (config.batching or config.padding) and _quantizes_dynamically(model):
-            _log.warning("the model %a quantizes dynamically, so each request runs alone and unpadded", name)
-            config = config.model_copy(update={"batching": None, "padding": None, "warm_up": False})
-        self._config, self._shaper = config, Shaper(model, config)
         self._runner = Runner(model, engine, config.compute_dtype)
         try:
             self._runner.load()
-            if config.batching and not config.padding:
-                self._config = config = run_on_own_loop(with_text_padding(model, config, self._runner))
-            if isinstance(config.padding, MaskedPadding):
-                self._shaper = Shaper(model, config)
-                _log.info("the model %a ignores masked positions, so texts of different lengths share batches", name)
+            self._config = config = self._safe_config(model, config)
+            self._shaper = Shaper(model, config)
             shapes = [*(self._shaper.all_dims() if config.warm_up else ()), *self._warm_up_dims(triton)]
             if shapes and model.deciding:
                 _log.warning(
@@ -87,6 +80,23 @@ class OnnxModel(Served):
 
     def _close(self) -> None:
         self._runner.close()
+
+    def _safe_config(self, model: onnx.Model, config: Config) -> Config:
+        """Drops the batching if it would change the model's answers, and adds padding for texts if that does not."""
+        if (config.batching or config.padding) and _quantizes_dynamically(model):
+            _log.warning("the model %a quantizes dynamically, so each request runs alone and unpadded", self.name)
+            return config.model_copy(update={"batching": None, "padding": None, "warm_up": False})
+        if not config.batching:
+            return config
+        if not model.deciding:
+            Shaper(model, config)  # refuses settings that do not fit the model's dims
+        ports = self.signature.model_ports(self.signature.inputs)
+        if obstacle := run_on_own_loop(obstacle_to_batching(model, ports, config, self._runner)):
+            _log.warning("the model %a %s, so each request runs alone", self.name, obstacle)
+            return config.model_copy(update={"batching": None})
+        if not config.padding and (config := run_on_own_loop(with_text_padding(model, config, self._runner))).padding:
+            _log.info("the model %a ignores masked positions, so texts of different lengths share batches", self.name)
+        return config
 
     def _warm_up_dims(self, triton: TritonConfig) -> Iterator[dict[str, Dims]]:
         """The dims with which the model would run each sample of Triton's `model_warmup`."""

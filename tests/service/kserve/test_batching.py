@@ -45,7 +45,8 @@ def test_ragged_texts_get_what_each_would_alone(serve, tmp_path, engine_name):
 
 TEXT_MODEL = """(int64[batch, length] input_ids, int64[batch, length] attention_mask) => (%s y) {
     rows = Gather(table, input_ids)  kept = Cast <to = 1> (attention_mask)  weights = Unsqueeze(kept, last)
-    masked = Mul(rows, weights)  %s
+    masked = Mul(rows, weights)  tiny = Constant <value_float = 1e-8> ()  leak = Mul(rows, tiny)
+    faint = Add(masked, leak)  %s
 }"""
 
 
@@ -55,6 +56,8 @@ TEXT_MODEL = """(int64[batch, length] input_ids, int64[batch, length] attention_
         ("float[batch, 3]", "y = ReduceSum <keepdims = 0> (masked, axis)", 1),
         ("float[batch, 3]", "y = ReduceMean <keepdims = 0> (masked, axis)", 2),  # divides by the padded length
         ("float[batch, 3]", "y = ReduceSum <keepdims = 0> (rows, axis)", 2),  # ignores the mask
+        # ignores the mask, but that hardly shows on the ids with which it is tested
+        ("float[batch, 3]", "sums = ReduceSum <keepdims = 0> (faint, axis)  y = Softplus(sums)", 2),
         ("int64[batch, 3]", "y = ArgMax <axis = 1, keepdims = 0> (masked)", 2),
     ],
 )
@@ -193,3 +196,23 @@ def test_a_dynamically_quantized_model_answers_each_request_as_it_would_alone(se
     pending = [served.triton.async_infer("m", triton_inputs(x=x)) for x in requests]
     for x, answer in zip(requests, pending, strict=True):
         assert_close(answer.get_result().as_numpy("y"), reference(path, {"x": x})["y"])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "top = ReduceMax(x)  y = Div(x, top)",
+        "y = CumSum(x, zero)",
+        "y = CumSum <reverse = 1> (x, zero)",
+        "first = Gather <axis = 1> (x, zero)  kept = Greater(first, large)  y = Compress <axis = 0> (x, kept)",
+    ],
+)
+def test_a_model_whose_rows_depend_on_each_other_runs_each_request_alone(serve, tmp_path, body):
+    text = f"(float[batch, 2] x) => (float[rows, 2] y) {{ {body} }}"
+    path = saved(tmp_path / "m.onnx", text, zero=np.array(0), large=np.array(-100, np.float32))
+    (tmp_path / "m.toml").write_text(f'engine = "numpy"\n{WHEN_FULL}')
+    served, requests = serve(), [normal(3, 2), np.float32([[-200, 50]])]
+    pending = [served.triton.async_infer("m", triton_inputs(x=x)) for x in requests]
+    for x, answer in zip(requests, pending, strict=True):
+        assert_close(answer.get_result().as_numpy("y"), reference(path, {"x": x})["y"])
+    assert served.counts("m")[1] == 2
