@@ -19,9 +19,12 @@ _DTYPES = {"F32": DType.F32, "BF16": DType.BF16, "F16": DType.F16}
 
 class Checkpoint:
     def __init__(self, folder: Path, stem: str, rename: Callable[[str], str]) -> None:
-        """`stem` names the file, as in `model.safetensors`. `rename` gives each tensor the name to ask for."""
         self._places: dict[str, tuple[Path, int, safetensors.Entry]] = {}
         self._used: set[str] = set()
+        self.include(folder, stem, rename)
+
+    def include(self, folder: Path, stem: str, rename: Callable[[str], str]) -> None:
+        """`stem` names the file, as in `model.safetensors`. `rename` gives each tensor the name to ask for."""
         for path in _files(folder, stem):
             start, header = _header(path)
             for entry in header.entries:
@@ -31,6 +34,9 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def rename(self, old: str, new: str) -> None:
+        self._places[new] = self._places.pop(old)
 
     def stored_name(self, name: str) -> str:
         return self._entry(name).name

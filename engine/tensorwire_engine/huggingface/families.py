@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..core.dtypes import DType
 from ..core.errors import Unimplemented, brief
-from .bert import Bert, Roberta
+from .bert import Bert, DistilBert, MPNet, Roberta
 from .family import Family
 from .files import read_object
 from .gpt2 import GPT2
@@ -20,6 +20,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3": Qwen3,
     "gpt2": GPT2,
     "bert": Bert,
+    "distilbert": DistilBert,
+    "mpnet": MPNet,
     "roberta": Roberta,
     "xlm-roberta": Roberta,
 }

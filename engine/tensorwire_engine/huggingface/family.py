@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
+from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
-from pydantic import NonNegativeInt
-
 from ..programs.builder import Symbol
+from .checkpoint import Checkpoint
 from .files import Config
-from .network import Network
+from .network import HEAD, Network
 from .step import Step
 
 
 class Family(Config):
     harmless = (
-        r"_.*|.*_version|.*_token_id|.*(dropout|pdrop).*|model_type|architectures|initializer_range|use_cache|"
+        r"_.*|.*_version|.*_token_ids?|.*(dropout|pdrop).*|model_type|architectures|initializer_range|use_cache|"
         r"gradient_checkpointing|id2label|label2id|task_specific_params|transformers\.js_config|unsloth_.*|"
         r"return_dict|output_past|chunk_size_feed_forward|tie_word_embeddings|tokenizer_class|"
+        r"attn_implementation|output_(hidden_states|attentions)|num_labels|problem_type|finetuning_task|model_name|"
         # Older versions of Transformers saved the defaults of `generate` here.
         r"(max|min)_length|temperature|top_[kp]|typical_p|do_sample|num_(beams|beam_groups|return_sequences)|"
         r".*_penalty|.*no_repeat_ngram_size"
@@ -50,9 +51,18 @@ class CacheShape(NamedTuple):
 class Decoder(Family):
     """A model that predicts the next token."""
 
-    eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
+    embedding_layer: ClassVar[str]
+
     vocab_size: int
+    tie_word_embeddings: bool = False
     is_causal: Literal[True] | None = None
+
+    def checkpoint(self, folder: Path) -> Checkpoint:
+        """A tied matrix may be saved under either of its names."""
+        checkpoint, embedding = Checkpoint(folder, "model", self.tensor_name), f"{self.embedding_layer}.weight"
+        if self.tie_word_embeddings and embedding not in checkpoint and HEAD in checkpoint:
+            checkpoint.rename(HEAD, embedding)
+        return checkpoint
 
     @property
     @abstractmethod
@@ -62,8 +72,12 @@ class Decoder(Family):
     def forward(self, net: Network, step: Step) -> Symbol:
         """The hidden states of the step's tokens, after the last layer."""
 
+    def logits(self, net: Network, hidden: Symbol) -> Symbol:
+        tied_to = self.embedding_layer if self.tie_word_embeddings else None
+        return net.logits(self._final_norm(net, hidden), self.vocab_size, tied_to)
+
     @abstractmethod
-    def logits(self, net: Network, hidden: Symbol) -> Symbol: ...
+    def _final_norm(self, net: Network, hidden: Symbol) -> Symbol: ...
 
 
 class Encoder(Family):

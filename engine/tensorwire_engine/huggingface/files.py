@@ -29,7 +29,10 @@ def read_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 class Config(BaseModel):
-    """The keys that are implemented. Any other must be `harmless`, or be switched off: null, false or empty."""
+    """The keys that are implemented. Any other must be `harmless`, or be switched off: null, false or empty.
+
+    So a key that is on by default must be a field, even if only its default is implemented.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
@@ -38,9 +41,10 @@ class Config(BaseModel):
 
     @classmethod
     def parse(cls, fields: dict[str, Any], where: str) -> Self:
+        known = {own.validation_alias or key for key, own in cls.model_fields.items()}
         for key, value in fields.items():
             is_off = value is None or value is False or value in ([], {})
-            if not (is_off or key in cls.model_fields or re.fullmatch(cls.harmless, key)):
+            if not (is_off or key in known or re.fullmatch(cls.harmless, key)):
                 raise Unimplemented(f"{where}: the key {brief(key)} is not implemented; it is {brief(value)}")
         try:
             return cls.model_validate(fields)

@@ -14,6 +14,7 @@ from .step import Step
 class GPT2(Decoder):
     harmless = Decoder.harmless + "|n_ctx|n_special|predict_special_tokens|summary_.*|reorder_and_upcast_attn"
     prefix = "transformer."
+    embedding_layer = "wte"
     spare_tensors = r"\.attn\.(masked_)?bias$"
 
     vocab_size: PositiveInt = 50257
@@ -42,7 +43,7 @@ class GPT2(Decoder):
         def linear(x: Symbol, name: str, outputs: int) -> Symbol:
             return net.linear(x, {name: outputs}, bias=True, transposed=True)
 
-        x = net.embedding("wte", self.vocab_size, size, step.tokens)
+        x = net.embedding(self.embedding_layer, self.vocab_size, size, step.tokens)
         x = F.add(x, net.embedding("wpe", self.n_positions, size, F.maximum(step.positions, 0)))
         for layer in range(self.n_layer):
             name = f"h.{layer}"
@@ -57,6 +58,5 @@ class GPT2(Decoder):
             x = F.add(x, linear(activate(inner, self.activation_function), f"{name}.mlp.c_proj", size))
         return x
 
-    def logits(self, net: Network, hidden: Symbol) -> Symbol:
-        normed = net.norm(hidden, "ln_f", self.layer_norm_epsilon)
-        return net.logits(normed, self.vocab_size, "wte" if self.tie_word_embeddings else None)
+    def _final_norm(self, net: Network, hidden: Symbol) -> Symbol:
+        return net.norm(hidden, "ln_f", self.layer_norm_epsilon)

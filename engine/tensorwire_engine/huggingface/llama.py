@@ -20,6 +20,7 @@ from .step import Step
 class _LlamaLike(Decoder):
     harmless = Decoder.harmless + "|is_llama_config|pretraining_tp"
     prefix = "model."
+    embedding_layer = "embed_tokens"
     spare_tensors = r"rotary_emb\.inv_freq$"
     normalizes_heads: ClassVar[bool] = False
 
@@ -33,7 +34,6 @@ class _LlamaLike(Decoder):
     hidden_act: Activation = "silu"
     max_position_embeddings: PositiveInt
     rms_norm_eps: PositiveFloat = 1e-6
-    tie_word_embeddings: bool = False
     rope_theta: PositiveFloat = 10_000
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
@@ -55,7 +55,7 @@ class _LlamaLike(Decoder):
 
     def forward(self, net: Network, step: Step) -> Symbol:
         rotate = Rotation(net, self.rope, self.cache_shape.width, step.positions)
-        x = net.embedding("embed_tokens", self.vocab_size, self.hidden_size, step.tokens)
+        x = net.embedding(self.embedding_layer, self.vocab_size, self.hidden_size, step.tokens)
         for layer in range(self.num_hidden_layers):
             normed = net.norm(x, f"layers.{layer}.input_layernorm", self.rms_norm_eps, rms=True)
             x = F.add(x, self._attention(net, step, rotate, layer, normed))
@@ -63,9 +63,8 @@ class _LlamaLike(Decoder):
             x = F.add(x, self._mlp(net, f"layers.{layer}.mlp", normed))
         return x
 
-    def logits(self, net: Network, hidden: Symbol) -> Symbol:
-        normed = net.norm(hidden, "norm", self.rms_norm_eps, rms=True)
-        return net.logits(normed, self.vocab_size, "embed_tokens" if self.tie_word_embeddings else None)
+    def _final_norm(self, net: Network, hidden: Symbol) -> Symbol:
+        return net.norm(hidden, "norm", self.rms_norm_eps, rms=True)
 
     def _attention(self, net: Network, step: Step, rotate: Rotation, layer: int, x: Symbol) -> Symbol:
         name, heads, (_, shared, width) = f"layers.{layer}.self_attn", self.num_attention_heads, self.cache_shape

@@ -1,4 +1,4 @@
-"""A LoRA adapter, as peft saves it. It adds x · Aᵀ · Bᵀ to some linear layers, and leaves their weights alone."""
+"""A LoRA adapter, as peft saves it. It adds x · Aᵀ · Bᵀ to some linear layers, and may replace some tensors whole."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from .checkpoint import Checkpoint
 from .files import Config, read_object
 
 CONFIG_FILE = "adapter_config.json"
+SPARE_TENSORS = r"\.(original_module|modules_to_save)\."
+"""Further copies of a replaced module, which peft saves when the vocabulary has grown."""
 _WRAPPER = "base_model.model."
 
 
@@ -22,7 +24,8 @@ class LoraConfig(Config):
     # The tensors show which layers are adapted, and at what rank.
     harmless = (
         "r|rank_pattern|(target|exclude)_modules|layers_(to_transform|pattern)|lora_dropout|fan_in_fan_out|task_type|"
-        "inference_mode|auto_mapping|revision|peft_version|megatron_core|qalora_group_size|eva_config|runtime_config"
+        "inference_mode|auto_mapping|revision|peft_version|megatron_core|qalora_group_size|eva_config|runtime_config|"
+        "modules_to_save"
     )
 
     peft_type: Literal["LORA"]
@@ -30,7 +33,7 @@ class LoraConfig(Config):
     lora_alpha: float = 8
     alpha_pattern: dict[re.Pattern[str], float] | None = None
     use_rslora: bool = False
-    bias: Literal["none"] = "none"
+    bias: Literal["none", "all", "lora_only"] = "none"
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
     """The others, such as PiSSA, also change the base model."""
 
@@ -43,7 +46,9 @@ class Adapter:
     def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
         """`rename` is that of the base model's checkpoint."""
         self._config = LoraConfig.read(folder)
-        self.checkpoint = Checkpoint(folder, "adapter_model", lambda name: rename(name.removeprefix(_WRAPPER)))
+        self.checkpoint = Checkpoint(
+            folder, "adapter_model", lambda name: rename(name.removeprefix(_WRAPPER).replace(".base_layer.", "."))
+        )
 
     def rank(self, layer: str, inputs: int, outputs: int) -> int:
         """0 for a layer that is not adapted."""

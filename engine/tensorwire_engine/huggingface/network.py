@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,16 +18,20 @@ from .quantization import Bits, quantizer
 
 Activation = Literal["silu", "swish", "relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
 
+HEAD = "lm_head.weight"
+ADAPTER_PREFIX = "adapter."
+"""Starts the names of an adapter's own weights. All others are those of its base."""
+
 
 class Weight(NamedTuple):
     """How to load one tensor that a program reads."""
 
+    name: str
     desc: MemoryDesc
     read: Callable[[], Iterable[Array]]
     """Its values in row-major order, in pieces of any floating dtype."""
     bits: Bits | None = None
     """If set, the program reads the results of `quantizer` in its place, as NAME.ARGUMENT."""
-    is_adapter: bool = False
 
 
 class Precision(NamedTuple):
@@ -42,17 +45,16 @@ class Network:
 
     def __init__(self, checkpoint: Checkpoint, precision: Precision, adapter: Adapter | None = None) -> None:
         self.builder = Builder()
-        self.checkpoint = checkpoint
+        self._checkpoint = checkpoint
         self.dtype, self._bits = precision
         self.weights: dict[str, Weight] = {}
         self._adapter = adapter
 
     def constant(self, name: str, values: Array) -> Symbol:
-        return self._declare(name, Weight(MemoryDesc(values.shape), lambda: [values]))
+        return self._declare(Weight(name, MemoryDesc(values.shape), lambda: [values]))
 
     def embedding(self, layer: str, count: int, width: int, indices: Symbol) -> Symbol:
-        name = f"{layer}.weight"
-        table = self._declare(name, self._matrix({name: count}, width))
+        table = self._declare(self._matrix({f"{layer}.weight": count}, width))
         return F.apply(Embedding(dst={"dtype": DType.F32}), weights=table, indices=F.flatten(indices))
 
     def norm(self, x: Symbol, layer: str, epsilon: float, *, rms: bool = False, dtype: DType | None = None) -> Symbol:
@@ -69,24 +71,25 @@ class Network:
         x, sizes = F.convert(x, self.dtype), {f"{layer}.weight": size for layer, size in layers.items()}
         matrix = self._matrix(sizes, x.desc.dims[1], transposed)._replace(bits=self._bits)
         biases = self._vector({f"{layer}.bias": size for layer, size in layers.items()}) if bias else None
-        return self._adapted(x, layers, self._product(x, next(iter(sizes)), matrix, biases))
+        return self._adapted(x, layers, self._product(x, matrix, biases))
 
     def logits(self, x: Symbol, vocabulary: int, tied_to: str | None) -> Symbol:
         """The output layer. It is the most sensitive to rounding, so it keeps at least 8 bits."""
-        name = "lm_head.weight" if "lm_head.weight" in self.checkpoint or not tied_to else f"{tied_to}.weight"
-        matrix = self._matrix({name: vocabulary}, x.desc.dims[1])
+        if tied_to and HEAD not in self._source(HEAD):
+            # If peft trains a copy of the embeddings, the head stays tied to the original.
+            matrix = self._matrix({f"{tied_to}.weight": vocabulary}, x.desc.dims[1], source=self._checkpoint)
+        else:
+            matrix = self._matrix({HEAD: vocabulary}, x.desc.dims[1])
         if self._bits:
-            name, matrix = "lm_head.weight", matrix._replace(bits=8)
-        return self._adapted(x, {"lm_head": vocabulary}, self._product(x, name, matrix, None))
+            matrix = matrix._replace(name=f"{matrix.name}.int8", bits=8)
+        return self._adapted(x, {"lm_head": vocabulary}, self._product(x, matrix, None))
 
-    def _product(self, x: Symbol, name: str, matrix: Weight, bias: Symbol | None) -> Symbol:
+    def _product(self, x: Symbol, matrix: Weight, bias: Symbol | None) -> Symbol:
         if not matrix.bits:
-            return F.apply(
-                InnerProduct(dst={"dtype": DType.F32}), src=x, weights=self._declare(name, matrix), bias=bias
-            )
-        self.weights[name] = matrix
+            return F.apply(InnerProduct(dst={"dtype": DType.F32}), src=x, weights=self._declare(matrix), bias=bias)
+        self.weights[matrix.name] = matrix
         parts = {
-            argument: self.builder.input(f"{name}.{argument}", desc, constant=True)
+            argument: self.builder.input(f"{matrix.name}.{argument}", desc, constant=True)
             for argument, desc in quantizer(matrix.desc, matrix.bits).written.items()
         }
         return F.apply(QuantizedMatmul(bits=matrix.bits, dst={"dtype": DType.F32}), src=x, bias=bias, **parts)
@@ -107,30 +110,42 @@ class Network:
                 before += rank
 
         def factor(suffix: str, dims: list[int], read: Callable[[], Iterable[Array]]) -> Symbol:
-            weight = Weight(MemoryDesc(dims, self.dtype), read, is_adapter=True)
-            return self._declare(f"{next(iter(layers))}.{suffix}", weight)
+            name = f"{ADAPTER_PREFIX}{next(iter(layers))}.{suffix}"
+            return self._declare(Weight(name, MemoryDesc(dims, self.dtype), read))
 
         down = factor("lora_A", [total, x.desc.dims[1]], lambda: map(adapter.down, filter(ranks.get, ranks)))
         up = factor("lora_B", [result.desc.dims[1], total], block_rows)
         return F.add(result, F.apply(InnerProduct(dst={"dtype": DType.F32}), src=F.linear(x, down), weights=up))
 
-    def _matrix(self, sizes: Mapping[str, int], width: int, transposed: bool = False) -> Weight:
+    def _matrix(
+        self, sizes: Mapping[str, int], width: int, transposed: bool = False, source: Checkpoint | None = None
+    ) -> Weight:
         """These tensors, stacked. In an f32 model, 16-bit weights stay as they are: loading one widens it exactly."""
-        checkpoint, order = self.checkpoint, -1 if transposed else 1
-        stored = {checkpoint.expect(name, (size, width)[::order]) for name, size in sizes.items()}
+        sources, order = {name: source or self._source(name) for name in sizes}, -1 if transposed else 1
+        stored = {sources[name].expect(name, (size, width)[::order]) for name, size in sizes.items()}
         dtype = stored.pop() if self.dtype is DType.F32 and len(stored) == 1 else self.dtype
-        desc = MemoryDesc([sum(sizes.values()), width], dtype)
-        return Weight(desc, lambda: (own.T if transposed else own for own in map(checkpoint.read, sizes)))
+        return self._stacked(sources, MemoryDesc([sum(sizes.values()), width], dtype), transposed)
 
     def _vector(self, sizes: Mapping[str, int]) -> Symbol:
+        sources = {name: self._source(name) for name in sizes}
         for name, size in sizes.items():
-            self.checkpoint.expect(name, (size,))
-        weight = Weight(MemoryDesc([sum(sizes.values())]), partial(map, self.checkpoint.read, sizes))
-        return self._declare(next(iter(sizes)), weight)
+            sources[name].expect(name, (size,))
+        return self._declare(self._stacked(sources, MemoryDesc([sum(sizes.values())])))
 
-    def _declare(self, name: str, weight: Weight) -> Symbol:
-        self.weights[name] = weight
-        return self.builder.input(name, weight.desc, constant=True)
+    def _stacked(self, sources: Mapping[str, Checkpoint], desc: MemoryDesc, transposed: bool = False) -> Weight:
+        def read() -> Iterable[Array]:
+            for name, source in sources.items():
+                yield source.read(name).T if transposed else source.read(name)
+
+        is_replaced = any(source is not self._checkpoint for source in sources.values())
+        return Weight(ADAPTER_PREFIX * is_replaced + next(iter(sources)), desc, read)
+
+    def _source(self, name: str) -> Checkpoint:
+        return self._adapter.checkpoint if self._adapter and name in self._adapter.checkpoint else self._checkpoint
+
+    def _declare(self, weight: Weight) -> Symbol:
+        self.weights[weight.name] = weight
+        return self.builder.input(weight.name, weight.desc, constant=True)
 
 
 def activate(x: Symbol, activation: Activation) -> Symbol:

@@ -67,13 +67,15 @@ class _Yarn(Rope):
     attention_factor: PositiveFloat | None = None
     beta_fast: PositiveFloat = 32
     beta_slow: PositiveFloat = 1
+    truncate: bool | None = True
 
     def frequencies(self, width: int) -> Array:
         def index_with(turns: float) -> float:
             return width / 2 * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
 
-        first = max(math.floor(index_with(self.beta_fast)), 0)
-        last = min(math.ceil(index_with(self.beta_slow)), width - 1)
+        first, last = max(index_with(self.beta_fast), 0), min(index_with(self.beta_slow), width - 1)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
         shares = np.clip((np.arange(width // 2) - first) / (last - first or 1), 0, 1)
         return _blend(super().frequencies(width), self.factor, shares)
 

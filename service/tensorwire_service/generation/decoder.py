@@ -18,10 +18,9 @@ import numpy as np
 from tensorwire_engine.core.dtypes import Array, DType
 from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.core.memory import MemoryDesc
-from tensorwire_engine.huggingface.checkpoint import Checkpoint
 from tensorwire_engine.huggingface.family import Decoder
-from tensorwire_engine.huggingface.lora import Adapter
-from tensorwire_engine.huggingface.network import Network, Weight
+from tensorwire_engine.huggingface.lora import SPARE_TENSORS, Adapter
+from tensorwire_engine.huggingface.network import ADAPTER_PREFIX, HEAD, Network, Weight
 from tensorwire_engine.huggingface.step import CACHE_PREFIX, Step, StepShape
 from tensorwire_engine.programs import functions as F
 from tensorwire_engine.programs.builder import Symbol
@@ -44,14 +43,14 @@ class LoadedDecoder:
         """Blocks until the weights are on the device."""
         self.family, self.runner = family, runner
         self._precision = options.precision(family, runner.engine)
-        self._checkpoint = Checkpoint(folder, "model", family.tensor_name)
+        self._checkpoint = family.checkpoint(folder)
         self.context_length = options.context_length or family.context_length
         self.page_count = 1
         self.has_cache = False
         """Clear it to have the next step start with a new cache."""
         self._chosen = ""
         """The tensor with the tokens of the latest step."""
-        weights = self._weights(None)
+        weights = self._weights(family, None)
         self._checkpoint.check_all_used(family.spare_tensors)
         runner.load(weights)
         self._size_cache(options)
@@ -59,14 +58,17 @@ class LoadedDecoder:
 
     def load_adapter(self, folder: Path) -> LoadedAdapter:
         adapter, prefix = Adapter(folder, self.family.tensor_name), f"adapter{next(_adapters)}."
-        weights = {name: weight for name, weight in self._weights(adapter).items() if weight.is_adapter}
-        adapter.checkpoint.check_all_used()
+        family = self.family
+        if HEAD in adapter.checkpoint:
+            family = family.model_copy(update={"vocab_size": math.prod(adapter.checkpoint.dims(HEAD)[:1])})
+        weights = {name: own for name, own in self._weights(family, adapter).items() if name.startswith(ADAPTER_PREFIX)}
+        adapter.checkpoint.check_all_used(SPARE_TENSORS)
         try:
             self.runner.load(weights, prefix)
         except Exception:
             self.runner.free(prefix)
             raise
-        return LoadedAdapter(adapter, prefix)
+        return LoadedAdapter(adapter, family, prefix)
 
     def start(self, batches: list[Batch]) -> Future[Answer]:
         """Queues the steps as one request. `outputs_of_steps` reads its answer."""
@@ -95,34 +97,34 @@ class LoadedDecoder:
         return layers, sampler, _step_inputs(batch) | arrays
 
     def _program(
-        self, adapter: LoadedAdapter | None, write: Callable[[Network], dict[str, Symbol]], *key: object
+        self, adapter: LoadedAdapter | None, write: Callable[[Decoder, Network], dict[str, Symbol]], *key: object
     ) -> Program:
-        own, prefix = adapter or (None, "")
+        own, family, prefix = (adapter.adapter, adapter.family, adapter.prefix) if adapter else (None, self.family, "")
 
         def program() -> Program:
             net = Network(self._checkpoint, self._precision, own)
-            return Program.of(net, write(net), self.runner.engine, prefix)
+            return Program.of(net, write(family, net), self.runner.engine, prefix)
 
         return self.runner.program((prefix, *key), program)
 
-    def _write_layers(self, shape: StepShape, net: Network) -> dict[str, Symbol]:
-        return {"hidden": self.family.forward(net, Step(net.builder, shape, self._cache(self.page_count)))}
+    def _write_layers(self, shape: StepShape, family: Decoder, net: Network) -> dict[str, Symbol]:
+        return {"hidden": family.forward(net, Step(net.builder, shape, self._cache(self.page_count)))}
 
     def _write_sampler(
-        self, rows: int, features: Features, arrays: dict[str, Array], net: Network
+        self, rows: int, features: Features, arrays: dict[str, Array], family: Decoder, net: Network
     ) -> dict[str, Symbol]:
         hidden = net.builder.input("hidden", MemoryDesc([rows, self._hidden_size]))
         if (lasts := arrays.get("lasts")) is not None:
             hidden = F.embedding(net.builder.input("lasts", MemoryDesc(lasts.shape, DType.S32)), hidden)
         arrays = {name: own for name, own in arrays.items() if own is not lasts}
-        return write_sampler(self.family.logits(net, hidden), features, arrays)
+        return write_sampler(family.logits(net, hidden), features, arrays)
 
-    def _weights(self, adapter: Adapter | None) -> dict[str, Weight]:
+    def _weights(self, family: Decoder, adapter: Adapter | None) -> dict[str, Weight]:
         """Writes the whole model once, which checks the config against the checkpoint, and finds the weights."""
         layers, head = (Network(self._checkpoint, self._precision, adapter) for _ in range(2))
-        hidden = self._write_layers(StepShape(1, 1, 1), layers)["hidden"].desc
+        hidden = self._write_layers(StepShape(1, 1, 1), family, layers)["hidden"].desc
         self._hidden_size = hidden.dims[1]
-        self.family.logits(head, head.builder.input("hidden", hidden))
+        family.logits(head, head.builder.input("hidden", hidden))
         return layers.weights | head.weights
 
     def _cache(self, pages: int) -> MemoryDesc:

@@ -25,12 +25,13 @@ _FEWEST_TOKENS = 16
 class LoadedEncoder:
     def __init__(self, folder: Path, family: Encoder, options: Options, runner: Runner, max_length: int | None) -> None:
         """Blocks until the weights are on the device. `max_length` is the tokenizer's."""
-        self.family, self.runner, self.pooling = family, runner, Pooling.read(folder)
+        self.family, self.runner, self.pooling = family, runner, Pooling(folder)
         length = options.context_length or self.pooling.max_length or max_length or family.context_length
         self.context_length = min(length, family.context_length)
         self._step_tokens = options.step_tokens(runner.engine)
         self._precision = options.precision(family, runner.engine)
         self._checkpoint = Checkpoint(folder, "model", family.tensor_name)
+        self.pooling.add_weights(self._checkpoint)
         net, outputs = self._write(1, 1)
         self.size = outputs["vectors"].desc.dims[1]
         self._checkpoint.check_all_used(family.spare_tensors)
@@ -54,4 +55,4 @@ class LoadedEncoder:
         net = Network(self._checkpoint, self._precision)
         tokens = net.builder.input("tokens", MemoryDesc([sequences, length], DType.S32))
         is_token = F.greater_equal(tokens, 0)
-        return net, {"vectors": self.pooling(self.family.forward(net, F.maximum(tokens, 0), is_token), is_token)}
+        return net, {"vectors": self.pooling(net, self.family.forward(net, F.maximum(tokens, 0), is_token), is_token)}

@@ -8,16 +8,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import ClassVar, Self
 
-from pydantic import NonNegativeInt
-
 from tensorwire_engine.core.errors import InvalidArguments, TensorwireError
 from tensorwire_engine.engines import Engines
 from tensorwire_engine.huggingface.families import read_family
 from tensorwire_engine.huggingface.family import Decoder, Encoder
-from tensorwire_engine.huggingface.files import Config, read_object
 
 from .chat_template import ChatTemplate
 from .decoder import LoadedDecoder
+from .defaults import Defaults
 from .embedding_queue import EmbeddingQueue
 from .encoder import LoadedEncoder
 from .loop import Loop
@@ -25,12 +23,6 @@ from .options import OPTIONS_FILE, Options
 from .runner import Runner
 from .sequence import LoadedAdapter
 from .tokenizer import Tokenizer
-
-
-class _GenerationConfig(Config):
-    harmless = ".*"  # the defaults for sampling are those of OpenAI's API
-
-    eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
 
 
 class Served:
@@ -76,14 +68,22 @@ class Generator(Served):
     ) -> None:
         self.decoder, self.loop, self.base = decoder, loop, base
         self.template: ChatTemplate | None = ChatTemplate.read(folder, tokenizer) or (base.template if base else None)
-        name = "generation_config.json"
-        stated = _GenerationConfig.parse(read_object(folder / name, optional=True), name).eos_token_id
-        ends = decoder.family.eos_token_id if stated is None else stated
-        self.end_tokens = frozenset(ends if isinstance(ends, list) else [] if ends is None else [ends])
-        if base and stated is None:
-            self.end_tokens = base.end_tokens
+        self.defaults: Defaults = Defaults.read(folder, base.defaults if base else None)
         self.adapter: LoadedAdapter | None = decoder.load_adapter(folder) if base else None
         super().__init__(tokenizer, decoder, self._free_adapter if base else decoder.runner.close)
+        if self.adapter:
+            self.vocabulary = self.adapter.family.vocab_size
+
+    def __enter__(self) -> Self:
+        """A request for an adapter also keeps its base loaded."""
+        if self.base:
+            self.base.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if self.base:
+            self.base.__exit__()
 
     def _free_adapter(self) -> None:
         assert self.adapter

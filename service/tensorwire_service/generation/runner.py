@@ -16,7 +16,7 @@ from tensorwire_engine.core.errors import Busy, CallNotFound, InvalidArguments
 from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.core.packing import unpack
-from tensorwire_engine.huggingface.network import Network, Weight
+from tensorwire_engine.huggingface.network import ADAPTER_PREFIX, Network, Weight
 from tensorwire_engine.huggingface.quantization import quantizer
 from tensorwire_engine.primitives import Fill
 from tensorwire_engine.primitives.contract.operation import Operation, resolve
@@ -47,7 +47,7 @@ class Program(NamedTuple):
         program = net.builder.program(outputs)
         operation = resolve(program)
         bound = {name: name for name in (*program.constants, *program.updates)}
-        bound |= {name: adapter_prefix + name for name, weight in net.weights.items() if weight.is_adapter}
+        bound |= {name: adapter_prefix + name for name in program.constants if name.startswith(ADAPTER_PREFIX)}
         pin = Pin(operation.id_on(engine.id), program.to_json())
         args = {name: name for name in operation.arguments if name not in bound}
         return cls(pin, Op.model_construct(primitive=pin.id, call=f"call{next(_calls)}", args=args), bound)
@@ -79,7 +79,7 @@ class Runner:
                 raise InvalidArguments(f"the tensor {name}: {error.detail}") from None
             if weight.bits:
                 operation = quantizer(weight.desc, weight.bits)
-                self._run_once(operation, {own: f"{name}.{own}" for own in operation.written}, matrix=upload)
+                self._run_once(operation, {own: f"{prefix}{name}.{own}" for own in operation.written}, matrix=upload)
             else:
                 self._session.run(Request(inputs=(Input(name=prefix + name),)), [upload], stream=None)
 

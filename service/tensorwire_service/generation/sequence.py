@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tensorwire_engine.core.errors import TensorwireError
+from tensorwire_engine.huggingface.family import Decoder
 from tensorwire_engine.huggingface.lora import Adapter
 
 from .pages import PAGE_TOKENS, page_key
@@ -17,8 +18,11 @@ from .pages import PAGE_TOKENS, page_key
 FinishReason = Literal["stop", "length"]
 
 
-class LoadedAdapter(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
     adapter: Adapter
+    family: Decoder
+    """That of its base, with any tokens that the adapter adds to the vocabulary."""
     prefix: str
     """Of its tensors' names in the session. No other adapter ever has it."""
 

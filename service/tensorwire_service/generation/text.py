@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from functools import partial
 
 from .tokenizer import Tokenizer
 
@@ -13,9 +15,9 @@ _LONGEST_CHARACTER = 4  # in tokens
 class Detokenizer:
     """How a token decodes depends on the tokens before it, so each is decoded together with the latest few."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), *, keeps_special: bool = False) -> None:
         """`before` has the tokens whose text this continues."""
-        self._decode = tokenizer.decode
+        self._decode = partial(tokenizer.decode, keeps_special=keeps_special)
         tails = (list(before[-count:]) for count in range(1, 2 * _LONGEST_CHARACTER))
         self._context = next((own for own in tails if (text := self._decode(own)) and _INCOMPLETE not in text), [])
         self._held: list[int] = []
@@ -33,6 +35,15 @@ class Detokenizer:
         known, whole = self._decode(self._context), self._decode(self._context + self._held)
         # SentencePiece replaces a whole run of byte tokens if its end is invalid, the context's bytes included.
         return whole[len(known) :] if whole.startswith(known) else self._decode(self._held)
+
+
+def echoed(tokenizer: Tokenizer, prompt: str | list[int]) -> tuple[str, list[int]]:
+    """A prompt's text as it was sent, special tokens included, and where each of its tokens starts in that."""
+    if isinstance(prompt, str):
+        return prompt, tokenizer.offsets(prompt)
+    detokenizer = Detokenizer(tokenizer, keeps_special=True)
+    texts = list(map(detokenizer.add, prompt))
+    return "".join(texts) + detokenizer.rest(), list(itertools.accumulate(map(len, texts[:-1]), initial=0))
 
 
 class StopStrings:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
-from tensorwire_engine.huggingface.files import read_object
+from tensorwire_engine.core.errors import Unimplemented
 
 _BREAK = "\ufdd0"  # Unicode reserves it for a program's own use
 _NO_LIMIT = 10**9  # Transformers saves a far larger number for a tokenizer without one
@@ -24,28 +24,24 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         try:
             import tokenizers
+
+            from .tokenizer_files import named_tokens, read_tokenizer
         except ImportError:
             remedy = 'run pip install ".[generation]" in your clone of tensorwire'
             raise Unimplemented(f"a Hugging Face model needs the extra `generation`: {remedy}") from None
-        text = (folder / "tokenizer.json").read_bytes()
-        try:
-            self._own = own = tokenizers.Tokenizer.from_buffer(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise InvalidArguments(f"tokenizer.json cannot be read: {error}") from None
-        own.no_padding()
-        own.no_truncation()
+        own, self.config = read_tokenizer(folder)
+        self._own, self.special_tokens = own, named_tokens(self.config)
         # Special tokens are looked for before a text is normalized, so `escaped` hides them without a trace.
+        if not own.normalizer:
+            late = [token for token in own.get_added_tokens_decoder().values() if token.special and token.normalized]
+            flags = ("content", "single_word", "lstrip", "rstrip", "special")
+            own.add_tokens([tokenizers.AddedToken(**{key: getattr(t, key) for key in flags}) for t in late])
         normalizers = tokenizers.normalizers
         own.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *filter(None, [own.normalizer])])
         self._is_byte_level = isinstance(own.decoder, tokenizers.decoders.ByteLevel)
         self._added = own.get_added_tokens_decoder()
         special = [token.content for token in self._added.values() if token.special and len(token.content) > 1]
         self._special_start = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'})(.)", re.DOTALL)
-
-        self.config = read_object(folder / "special_tokens_map.json", optional=True)
-        self.config |= read_object(folder / "tokenizer_config.json", optional=True)
-        named = {key: own.get("content") if isinstance(own, dict) else own for key, own in self.config.items()}
-        self.special_tokens = {key: own for key, own in named.items() if key.endswith("_token") and type(own) is str}
         length = self.config.get("model_max_length")
         self.max_length = length if isinstance(length, int) and 0 < length < _NO_LIMIT else None
 
@@ -53,9 +49,15 @@ class Tokenizer:
         """Does not hold the GIL."""
         return [own.ids for own in self._own.encode_batch_fast(texts, add_special_tokens=adds_special)]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Without the special tokens."""
-        text: str = self._own.decode(tokens)
+    def offsets(self, text: str) -> list[int]:
+        """Where each token of `encode` starts in the text."""
+        (encoding,) = self._own.encode_batch([text])
+        ends = itertools.accumulate((end for _, end in encoding.offsets), max, initial=0)
+        # Some tokenizers leave a token's leading space out of its span, and the parts of a character share one.
+        return [min(before, start) if end else before for before, (start, end) in zip(ends, encoding.offsets)]  # noqa: B905
+
+    def decode(self, tokens: Sequence[int], *, keeps_special: bool = False) -> str:
+        text: str = self._own.decode(tokens, skip_special_tokens=not keeps_special)
         return text
 
     def escaped(self, text: str) -> str:

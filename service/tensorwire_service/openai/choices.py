@@ -14,11 +14,12 @@ from tensorwire_engine.core.errors import InvalidArguments, TensorwireError
 
 from ..generation.models import Generator
 from ..generation.sequence import Event, FinishReason, Sampling, Sequence, Token
-from ..generation.text import Detokenizer, StopStrings
+from ..generation.text import Detokenizer, StopStrings, echoed
 from .prompts import check_tokens, room_after
 from .requests import MOST_CHOICES, ChatRequest, CompletionRequest
 
 _DEFAULT_COMPLETION_TOKENS = 16
+_DEFAULTED = {"temperature", "top_k", "top_p", "repetition_penalty"}
 _TOKEN_BYTES, _SCORE_BYTES = 8, 32
 
 
@@ -40,25 +41,27 @@ class Piece(NamedTuple):
 class _Choice:
     """Turns one sequence's tokens into text."""
 
-    def __init__(self, model: Generator, request: CompletionRequest | ChatRequest, sequence: Sequence) -> None:
+    def __init__(
+        self,
+        model: Generator,
+        request: CompletionRequest | ChatRequest,
+        sequence: Sequence,
+        echo: tuple[str, list[int]],
+    ) -> None:
         self.sequence, prompt = sequence, sequence.tokens
         self.generated = 0
         self.finish_reason: FinishReason | None = None
         self._stops = StopStrings(request.stop)
         self._detokenizer = Detokenizer(model.tokenizer, () if isinstance(request, ChatRequest) else prompt)
         self._is_echo_only = request.max_tokens == 0
-        self._text, self._tokens, self._length = "", list[Placed](), 0
-        if isinstance(request, CompletionRequest) and request.echo:
-            self._text = model.tokenizer.decode(prompt)
-            self._length = len(self._text)
-            self._echo, self._echoed = Detokenizer(model.tokenizer), 0
-            if sequence.sampling.scores_prompt:
-                self.add(Token(prompt[0], is_prompt=True))
+        self._text, offsets = echo
+        self._tokens, self._length, self._prompt_offsets = list[Placed](), len(self._text), iter(offsets)
+        if sequence.sampling.scores_prompt:
+            self.add(Token(prompt[0], is_prompt=True))
 
     def add(self, token: Token) -> None:
         if token.is_prompt:
-            self._tokens.append(Placed(token, self._echoed))
-            self._echoed += len(self._echo.add(token.id))
+            self._tokens.append(Placed(token, next(self._prompt_offsets)))
             return
         self.finish_reason = "length" if self._is_echo_only else token.finish_reason
         if self._is_echo_only:
@@ -97,13 +100,16 @@ class Choices:
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
         self._choices: list[_Choice] = []
         scope = ascii((request.user, request.prompt_cache_key))
-        for prompt in prompts:
+        for index, prompt in enumerate(prompts):
+            echo = "", list[int]()
+            if isinstance(request, CompletionRequest) and request.echo:
+                echo = echoed(model.tokenizer, request.prompt[index])
             for draw in range(request.n):
                 listener = partial(_put, self._events, len(self._choices))
                 sequence = Sequence(
                     prompt, _sampling(model, request, prompt, draw), listener, owner, scope, model.adapter
                 )
-                self._choices.append(_Choice(model, request, sequence))
+                self._choices.append(_Choice(model, request, sequence, echo))
 
     def __enter__(self) -> None:
         self._model.loop.submit([own.sequence for own in self._choices], partial(_post, asyncio.get_running_loop()))
@@ -150,7 +156,7 @@ def prompt_bytes(request: CompletionRequest | ChatRequest, prompts: list[list[in
 
 
 def _sampling(model: Generator, request: CompletionRequest | ChatRequest, prompt: list[int], draw: int) -> Sampling:
-    ends = model.end_tokens
+    ends = model.defaults.end_tokens
     if isinstance(request, ChatRequest):
         if request.top_logprobs and not request.logprobs:
             raise InvalidArguments("top_logprobs needs logprobs to be true", argument="top_logprobs")
@@ -170,16 +176,13 @@ def _sampling(model: Generator, request: CompletionRequest | ChatRequest, prompt
         max_tokens=default if wanted is None else max(wanted, 1),
         seed=int.from_bytes(seed[:8], signed=True),
         is_repeatable=request.seed is not None,
-        temperature=request.temperature,
-        top_k=request.top_k,
-        top_p=request.top_p,
         frequency_penalty=request.frequency_penalty,
         presence_penalty=request.presence_penalty,
-        repetition_penalty=request.repetition_penalty,
         logit_bias=request.logit_bias,
         stop_tokens=frozenset() if request.ignore_eos else ends,
         logprobs=logprobs,
         scores_prompt=scores_prompt,
+        **{"temperature": 1} | model.defaults.sampling | request.model_dump(include=_DEFAULTED, exclude_none=True),
     )
 
 

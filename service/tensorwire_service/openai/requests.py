@@ -84,13 +84,14 @@ class Generation(Body):
 
     max_tokens: Annotated[StrictInt, Field(ge=0)] | None = None
     n: Annotated[StrictInt, Field(ge=1, le=MOST_CHOICES)] = 1
-    temperature: Annotated[float, Field(ge=0, le=2)] = 1
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1
-    top_k: Annotated[StrictInt, Field(ge=-1, lt=2**31)] = 0
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    """Like `top_p`, `top_k` and `repetition_penalty`, it defaults to the model's `generation_config.json`."""
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[StrictInt, Field(ge=-1, lt=2**31)] | None = None
     """0 and −1 keep every token."""
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     """As in Transformers. It also applies to the tokens of the prompt."""
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict, max_length=1024)
     seed: StrictInt | None = None

@@ -73,7 +73,7 @@ async def create_embeddings(call: ThisCall, http: Request) -> Response:
     encoder = model.encoder
     if request.dimensions not in (None, encoder.size):
         raise Unimplemented(f"this model's vectors have {encoder.size} dimensions, and no other", argument="dimensions")
-    inputs = [own.lower() if isinstance(own, str) and encoder.pooling.lowers_case else own for own in request.input]
+    inputs = [encoder.pooling.prepared(own) if isinstance(own, str) else own for own in request.input]
     texts = await in_turn(call.tenant, partial(prompts.tokens_of, model, inputs, "input"))
     vectors = await _while_connected(http, model.queue.embed(texts))
     render = partial(_embeddings, request, vectors, sum(map(len, texts)))

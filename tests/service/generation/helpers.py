@@ -48,6 +48,8 @@ def randomized(model, seed=0):
 
 def config_of(family, **fields):
     sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 2200} if family == "gpt2" else _SIZES
+    if family == "distilbert":
+        sizes = {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 4}
     if family in ("llama", "mistral", "qwen2", "qwen3"):
         sizes = sizes | {"num_key_value_heads": 2, "max_position_embeddings": 2200}
     return hf.AutoConfig.for_model(

@@ -13,8 +13,8 @@ from .helpers import at_once, config_of, randomized, save_tokenizer, serving
 TEXTS = ["the quick brown fox", "a", "jumps over the lazy dog, " * 5]
 
 
-def save_encoder(folder, family):
-    model = randomized(hf.AutoModel.from_config(config_of(family, max_position_embeddings=64, pad_token_id=1)))
+def save_encoder(folder, family, positions=64):
+    model = randomized(hf.AutoModel.from_config(config_of(family, max_position_embeddings=positions, pad_token_id=1)))
     model.save_pretrained(folder)
     (folder / "generation.toml").write_text('engine = "cpu"')
     return model, save_tokenizer(folder, template=None)
@@ -45,13 +45,26 @@ def test_vectors_are_the_normalized_means_of_berts_states(tmp_path):
             embed(client, "a", dimensions=8)
 
 
+MODES = ("weightedmean", "cls", "lasttoken", "mean_sqrt_len_tokens", "max")
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("family", "mode"), [("bert", "cls"), ("roberta", "max"), ("xlm-roberta", "mean")])
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [("bert", MODES), ("roberta", "max"), ("xlm-roberta", "mean"), ("distilbert", "cls"), ("mpnet", "mean")],
+)
 def test_a_folder_that_sentence_transformers_saves_gives_its_vectors(tmp_path, family, mode):
     from sentence_transformers import SentenceTransformer, models
 
-    save_encoder(plain := tmp_path / ".plain", family)
-    model = SentenceTransformer(modules=[models.Transformer(str(plain)), models.Pooling(32, mode)], device="cpu")
+    save_encoder(plain := tmp_path / ".plain", family, 256)
+    modules = [models.Transformer(str(plain)), pooling := models.Pooling(32, mode)]
+    options = {}
+    if family in ("bert", "distilbert"):
+        dense = randomized(models.Dense(pooling.get_embedding_dimension(), 24))
+        modules += [models.Normalize(), dense, models.Dense(24, 20, False, None), models.Normalize()]
+        options = {"prompts": {"query": "the user: "}, "default_prompt_name": "query", "truncate_dim": 12}
+    model = SentenceTransformer(modules=modules, device="cpu", **options)
     model.save(str(tmp_path / "model"), create_model_card=False)
+    texts = [*TEXTS, "the quick fox " * 45]
     with serving(tmp_path) as client:
-        np.testing.assert_allclose(embed(client, TEXTS), model.encode(TEXTS), atol=1e-5)
+        np.testing.assert_allclose(embed(client, texts), model.encode(texts), atol=1e-5)

@@ -1,5 +1,6 @@
 """Each family's log probabilities, against Transformers'."""
 
+import copy
 import json
 import shutil
 
@@ -9,7 +10,10 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+import transformers as hf
 
+from tensorwire_engine.engines import Engines
+from tensorwire_service.generation.models import load_adapter, load_model
 from tests.engine.backends.opencl.cores import engine_with
 
 from ..helpers import eventually
@@ -49,6 +53,7 @@ def check(client, name, model, length, count=4):
         more("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "hidden_act": "gelu"}),
         more("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "stored": torch.float16}),
         more("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0}}),
+        more("llama", {"rope_parameters": YARN | {"truncate": False}, "head_dim": 16}),
         more("mistral", {"sliding_window": 40}),
         more("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}),
         (
@@ -155,6 +160,69 @@ def test_an_adapter_that_appears_is_served_over_its_base(tmp_path, family, field
             check(client, "base", tuned, 20)
 
 
+@pytest.mark.parametrize(
+    ("family", "is_tied", "vocabulary", "fields"),
+    [
+        ("llama", True, 330, {"modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"]}),
+        more("llama", True, 320, {"modules_to_save": ["embed_tokens"]}),
+        more("llama", True, 320, {"modules_to_save": ["lm_head", "k_proj"]}),
+        more("llama", True, 330, {}),
+        more("qwen2", False, 320, {"target_modules": ["q_proj", "lm_head"], "bias": "all"}),
+    ],
+)
+def test_an_adapter_may_replace_whole_tensors_and_add_tokens(tmp_path, family, is_tied, vocabulary, fields):
+    model = save_decoder(tmp_path / "base", family, tie_word_embeddings=is_tied)
+    base, model.name_or_path = copy.deepcopy(model), str(tmp_path / "base")
+    model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, **fields)).eval()
+    for name, weight in tuned.named_parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.2, generator=torch.Generator().manual_seed(len(name)))
+    tuned.save_pretrained(tmp_path / "tuned")
+    with serving(tmp_path) as client:
+        check(client, "tuned", tuned, 20)
+        check(client, "base", base, 20)
+        complete(client, "tuned", [vocabulary - 1], 1)
+
+
+def test_an_adapters_request_outlives_its_base(tmp_path):
+    model = save_decoder(tmp_path / "base")
+    model.name_or_path = "base"
+    peft.get_peft_model(model, peft.LoraConfig(r=4)).save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
+    base = load_model(tmp_path / "base", Engines(), False)
+    tuned, pool = load_adapter(tmp_path / "tuned", base), base.decoder.runner.engine.pool
+    with tuned:
+        used = pool.used_bytes
+        tuned.retire()
+        base.retire()
+        assert pool.used_bytes == used
+    assert pool.used_bytes == 0
+
+
+@pytest.mark.exhaustive
+def test_a_tied_matrix_may_be_saved_as_the_head(tmp_path):
+    model = save_decoder(tmp_path / "model", tie_word_embeddings=True)
+    edit_weights(lambda own: {key.replace("model.embed_tokens", "lm_head"): own[key] for key in own})(
+        tmp_path / "model"
+    )
+    with serving(tmp_path) as client:
+        check(client, "model", model, 20)
+
+
+def test_generation_config_gives_the_defaults_and_the_end_tokens(tmp_path):
+    model, prompt = save_decoder(tmp_path / "model"), random_tokens(9)
+    tokens = greedy(model, prompt, 30, repetition_penalty=1.5)
+    assert tokens != greedy(model, prompt, 30)
+    fields = {"top_k": 1, "repetition_penalty": 1.5, "eos_token_id": [0, tokens[-1]], "num_beams": 1, "own_key": 2}
+    write("generation_config.json", json.dumps(fields))(tmp_path / "model")
+    decode = hf.AutoTokenizer.from_pretrained(tmp_path / "model").decode
+    with serving(tmp_path) as client:
+        (choice,) = client.completions.create(model="model", prompt=prompt, max_tokens=40).choices
+        assert (choice.text, choice.finish_reason) == (decode(tokens[: tokens.index(tokens[-1])], True), "stop")
+        plain = complete(client, "model", prompt, 30, {"repetition_penalty": 1})
+        assert plain.choices[0].text == decode(greedy(model, prompt, 30), True)
+
+
 def edit_config(**changes):
     def edit(folder):
         path = folder / "config.json"
@@ -195,6 +263,8 @@ FAULTS = {
     "pickles": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
     "Git LFS pointer": write("model.safetensors", "version https://git-lfs"),
     "tokenizer.json cannot be read": write("tokenizer.json", "{"),
+    "generation_config.json: the key 'suppress_tokens'": write("generation_config.json", '{"suppress_tokens": [3]}'),
+    "the added token 'far' is 999": write("added_tokens.json", '{"far": 999}'),
     "quantisation: unknown field": write("generation.toml", 'quantisation = "int4"'),
     "cache_size needs at least": write("generation.toml", 'cache_size = "64KiB"\ncontext_length = 2000'),
     "settings go in generation.toml": write("config.toml", 'dtype = "bf16"'),

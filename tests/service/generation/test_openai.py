@@ -150,6 +150,11 @@ def test_a_prompt_is_echoed_with_its_offsets(tiny):
     (choice,) = complete(tiny.client, "tiny", "the lazy fox", 0, echo=True, logprobs=0).choices
     assert (choice.text, choice.logprobs.tokens) == ("the lazy fox", ["the", " lazy", " fox"])
     assert (choice.logprobs.text_offset, choice.logprobs.token_logprobs[0]) == ([0, 3, 8], None)
+    text = "<|start|>é the<|end|> fox"
+    for prompt in (text, tiny.tokenizer(text)["input_ids"]):
+        (choice,) = complete(tiny.client, "tiny", prompt, 1, echo=True, logprobs=0).choices
+        assert choice.text.startswith(text)
+        assert choice.logprobs.text_offset == [0, 9, 9, 10, 14, 21, 25]
 
 
 @pytest.mark.parametrize(

@@ -46,10 +46,11 @@ def test_greedy_text_is_that_of_transformers_alone_and_among_others(tmp_path, na
         assert at_once(text, PROMPTS) == wanted
 
 
-def test_minilm_gives_the_vectors_of_sentence_transformers(tmp_path):
+@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])
+def test_vectors_are_those_of_sentence_transformers(tmp_path, name):
     from sentence_transformers import SentenceTransformer
 
-    wanted = SentenceTransformer(str(download(tmp_path, "sentence-transformers/all-MiniLM-L6-v2"))).encode(PROMPTS)
+    wanted = SentenceTransformer(str(download(tmp_path, f"sentence-transformers/{name}"))).encode(PROMPTS)
     with serving(tmp_path) as client:
         found = [own.embedding for own in client.embeddings.create(model="model", input=PROMPTS).data]
     np.testing.assert_allclose(found, wanted, atol=1e-5)
