@@ -115,11 +115,13 @@ class Engine:
         )
 
     def check_size(self, desc: MemoryDesc, argument: str | None = None) -> None:
+        largest = self.device.largest_allocation
+        if desc.size_bytes <= min(self.limits.max_tensor_bytes, largest):
+            return
         what = f"the size in bytes of {desc}"
         check_limit(what, desc.size_bytes, self.limits.max_tensor_bytes, "max_tensor_bytes", argument)
-        if desc.size_bytes > (largest := self.device.largest_allocation):
-            detail = f"{what} is {desc.size_bytes:,}, but {self.id} allocates at most {largest:,} at once"
-            raise LimitExceeded(f"{argument}: {detail}" if argument else detail, argument=argument, limit=largest)
+        detail = f"{what} is {desc.size_bytes:,}, but {self.id} allocates at most {largest:,} at once"
+        raise LimitExceeded(f"{argument}: {detail}" if argument else detail, argument=argument, limit=largest)
 
     def explain(self, error: Exception) -> TensorwireError:
         """Turns any exception into an error for the client, without a traceback. Logs an unexpected one."""

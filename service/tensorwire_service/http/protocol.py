@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import sys
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 import httptools
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
@@ -22,6 +23,8 @@ CONNECTION = "tensorwire.connection"
 
 _LONGEST_HEAD = 2**16
 _READ_BYTES = 2**18  # small enough to be still in the CPU's cache when the parser reads them
+_AT_ONCE_BYTES = 2**20
+_JOINED_BYTES = 2**16
 _NOT_HTTP = MalformedRequest("this is not valid HTTP/1.1: check the headers, and Content-Length first")
 _LONG_HEAD = MalformedRequest(f"the request line and the headers may have {_LONGEST_HEAD:,} bytes together")
 _TOO_SLOW = RequestTimeout(
@@ -30,11 +33,12 @@ _TOO_SLOW = RequestTimeout(
 
 
 class Protocol(HttpToolsProtocol):
-    """Adds four things to uvicorn's protocol:
+    """Adds five things to uvicorn's protocol:
 
     - A limit on the size of the request line and headers.
     - Disconnecting a client that stalls (`check_pace`).
     - Receiving a large body straight into its tensor (`_read_into`).
+    - Sending a response's head together with its body (`_JoiningTransport`).
     - Ignoring `Upgrade`, with which curl and Java ask for HTTP/2. The parser skips the body of such a request, so the
       request is parsed again without that header.
     """
@@ -42,7 +46,7 @@ class Protocol(HttpToolsProtocol):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.access_log = False  # paths contain session ids, which are secret
-        self._is_arriving, self._is_diverted = True, False
+        self._is_arriving, self._is_diverted, self._has_read_at_once = True, False, False
         self._notes: set[str] = set()
         self._head_bytes = self._fresh_bytes = self._unsent_bytes = 0
         self._sending_delay = self._reading_delay = 0.0
@@ -80,7 +84,7 @@ class Protocol(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
 
     def on_message_begin(self) -> None:
-        self._is_arriving = True
+        self._is_arriving, self._has_read_at_once = True, False
         super().on_message_begin()
         self.scope[CONNECTION] = self._notes  # type: ignore[literal-required]
         if self.scheme == "http" and sys.platform != "win32":  # TLS and Windows read ahead, into buffers of their own
@@ -90,6 +94,7 @@ class Protocol(HttpToolsProtocol):
         self._head_bytes = 0
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self.cycle.transport = cast(asyncio.Transport, _JoiningTransport(self.transport, self.loop))
 
     def on_message_complete(self) -> None:
         self._is_arriving, self._head_bytes, self._sending_delay = False, 0, 0
@@ -112,6 +117,8 @@ class Protocol(HttpToolsProtocol):
         is_next = room and cycle.scope is scope and cycle.more_body and not cycle.body
         if not is_next or cycle.waiting_for_100_continue or self.transport.is_closing():
             return 0
+        if count := self._read_what_has_arrived(room):
+            return count
         receiver = _TensorReceiver(self, room)
         self._divert(receiver)
         self.flow.resume_reading()
@@ -120,6 +127,23 @@ class Protocol(HttpToolsProtocol):
         finally:
             self._divert(self)
         return receiver.count
+
+    def _read_what_has_arrived(self, room: memoryview) -> int:
+        """One system call, where diverting the socket takes eight. An input such as an image has often come whole.
+
+        A request gets one such read, since other requests do not run meanwhile.
+        """
+        if self._has_read_at_once or len(room) > _AT_ONCE_BYTES:
+            return 0
+        self._has_read_at_once = True
+        try:
+            count = os.readv(self.transport.get_extra_info("socket").fileno(), [room])
+        except OSError:
+            return 0  # the event loop waits, or finds the connection broken
+        self._is_diverted = True
+        self.data_received(room[:count])
+        self._is_diverted = False
+        return count
 
     def _divert(self, protocol: asyncio.BaseProtocol) -> None:
         self._is_diverted = protocol is not self
@@ -149,6 +173,39 @@ class Protocol(HttpToolsProtocol):
         if cycle:
             cycle.disconnected = True  # stops the route's response from being written too
         self.transport.close()
+
+
+class _JoiningTransport:
+    """What one response is written to. Uvicorn writes the head by itself, which would wake the client twice.
+
+    The first write waits for the second, or at most until the event loop's next turn.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop = transport, loop
+        self._first: bytes | None = None
+        """Empty once it has been sent."""
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._first is None:
+            self._first = data
+            self._loop.call_soon(self._flush)
+        elif self._first and len(data) <= _JOINED_BYTES:
+            self._first += data
+            self._flush()
+        else:
+            self._flush()
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        first, self._first = self._first, b""
+        if first and not self.is_closing():
+            self._transport.write(first)
 
 
 class _TensorReceiver(asyncio.BufferedProtocol):

@@ -1,10 +1,6 @@
 """Requests: upload, execute and download in one round trip."""
 
-from collections.abc import Iterable
-
 from fastapi import Request, Response
-from starlette.routing import BaseRoute, Match
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api import execution
 from ..api.call import ThisCall, call_of
@@ -24,23 +20,6 @@ class DirectRoute(Route):
             return response
 
         return handle
-
-
-class Shortcut:
-    """A middleware that calls the busiest routes itself, which saves each call the layers of FastAPI's router."""
-
-    def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
-        self._app = app
-        self._routes = [(route, route.get_route_handler()) for route in routes if isinstance(route, Route)]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        for route, handle in self._routes:
-            match, found = route.matches(scope)
-            if match is Match.FULL:
-                scope.update(found, route=route)
-                response = await handle(Request(scope, receive))
-                return await response(scope, receive, send)
-        return await self._app(scope, receive, send)
 
 
 router = make_router("requests", route_class=DirectRoute)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tensorwire_engine.core.dtypes import Array, DType
@@ -140,6 +139,8 @@ class BoundProgram:
 
 def _scalar_bytes(value: Any, desc: MemoryDesc) -> bytes:
     if desc.size_bytes == desc.dtype.itemsize:
-        with suppress(KeyError, OverflowError, struct.error):  # the general way converts it, or says why it cannot
+        try:
             return _PACKERS[desc.dtype](value)
+        except (KeyError, OverflowError, struct.error):
+            pass  # the general way converts it, or says why it cannot
     return b"".join(pieces_of(as_argument(value, desc), desc))

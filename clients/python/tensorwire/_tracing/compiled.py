@@ -15,7 +15,7 @@ from tensorwire_engine.core.lru import LRU
 from .._core.bound import BoundProgram
 from .._core.modes import Handle, Mode
 from .._core.session import SessionCore
-from .._io.trees import classes_and_keys
+from .._io.trees import classes_and_keys, flatten
 from .._requests.batch import Batch
 from .._transport.effects import Steps
 from .guards import Contents, is_same_value
@@ -86,7 +86,7 @@ class Compiled(Handle[Mode]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(scope := self._session._scope, Trace):
-            return self._queue.driver.run(self._call(Arguments(self._session, args, kwargs)))
+            return self._queue.driver.run(self._call(Arguments(self._session, *flatten((args, kwargs)))))
         body = functools.partial(self._function, *args, **kwargs)
         return as_program(scope, body, **self._fields) if self._fields else body()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from tensorwire_engine.core.dtypes import Array
@@ -14,7 +15,7 @@ from .._core.scope import AnyTensor, Feed
 from .._core.session import SessionCore
 from .._core.tensor import Tensor
 from .._io.arrays import as_array, default_desc, is_array
-from .._io.trees import by_path, flatten, unflatten
+from .._io.trees import Branch, by_path, flatten, unflatten
 from .._requests.batch import Batch, Reference, Slot
 from .eager import Eager
 from .trace import Trace, Traced
@@ -29,9 +30,9 @@ class Arguments:
     passed to the function as it is. Calls with different `key`s need different traces.
     """
 
-    def __init__(self, session: SessionCore[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.session = session
-        self.leaves, self.structure = flatten((args, kwargs))
+    def __init__(self, session: SessionCore[Any], leaves: list[Any], structure: Branch | None) -> None:
+        """Takes what `flatten((args, kwargs))` gives."""
+        self.session, self.leaves, self.structure = session, leaves, structure
         self.tensors: dict[int, AnyTensor] = {}
         self.arrays: dict[int, tuple[Array, MemoryDesc]] = {}
         self.statics: dict[int, Any] = {}
@@ -49,6 +50,15 @@ class Arguments:
                 self.statics[place] = leaf
                 kinds.append((type(leaf), _hashable(leaf)))
         self.key = self.structure, tuple(kinds)
+
+    @classmethod
+    def positional(cls, session: SessionCore[Any], leaves: list[Any]) -> Arguments:
+        return cls(session, leaves, _positional_structure(len(leaves)))
+
+
+@lru_cache(64)
+def _positional_structure(count: int) -> Branch | None:
+    return flatten(((None,) * count, {}))[1]
 
 
 def _hashable(value: object) -> object:

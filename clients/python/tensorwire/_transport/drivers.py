@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
+import sys
 import threading
 import time
-from contextlib import closing
 from typing import Any, BinaryIO, ClassVar
 
 from tensorwire_engine.core.errors import SessionNotFound, TensorwireError
@@ -17,6 +17,20 @@ from .fast_path import AsyncSocketTransport, SocketTransport
 from .interface import AsyncTransport, Transport
 
 
+class _Forks:
+    """Tells a child process from its parent. `os.getpid` would be a system call at each step of a request."""
+
+    depth = 0
+
+    @classmethod
+    def note(cls) -> None:
+        cls.depth += 1
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_Forks.note)
+
+
 class Driver:
     """Sends `execute` calls by the fast path where the address allows it, and all other calls through httpx."""
 
@@ -24,12 +38,12 @@ class Driver:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._process = os.getpid()
+        self._fork_depth = _Forks.depth
         self.is_closed = False
 
     @property
     def is_inherited(self) -> bool:
-        return os.getpid() != self._process
+        return _Forks.depth != self._fork_depth
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -59,18 +73,19 @@ class SyncDriver(Driver):
         return threading.Lock()
 
     def run(self, steps: Steps[Result]) -> Result:
-        with closing(steps):
-            try:
-                effect = next(steps)
-                while True:
-                    try:
-                        result = self._perform(effect)
-                    except TensorwireError as error:
-                        effect = steps.throw(error)
-                    else:
-                        effect = steps.send(result)
-            except StopIteration as end:
-                return end.value  # type: ignore[no-any-return]
+        try:
+            effect = next(steps)
+            while True:
+                try:
+                    result = self._perform(effect)
+                except TensorwireError as error:
+                    effect = steps.throw(error)
+                else:
+                    effect = steps.send(result)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            steps.close()
 
     def _perform(self, effect: object) -> Any:
         match effect:
@@ -110,18 +125,19 @@ class AsyncDriver(Driver):
         return asyncio.Lock()
 
     async def run(self, steps: Steps[Result]) -> Result:
-        with closing(steps):
-            try:
-                effect = next(steps)
-                while True:
-                    try:
-                        result = await self._perform(effect)
-                    except TensorwireError as error:
-                        effect = steps.throw(error)
-                    else:
-                        effect = steps.send(result)
-            except StopIteration as end:
-                return end.value  # type: ignore[no-any-return]
+        try:
+            effect = next(steps)
+            while True:
+                try:
+                    result = await self._perform(effect)
+                except TensorwireError as error:
+                    effect = steps.throw(error)
+                else:
+                    effect = steps.send(result)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            steps.close()
 
     async def _perform(self, effect: object) -> Any:
         match effect:

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import struct
+import sys
 import time
 import weakref
 from collections import deque
@@ -25,6 +27,7 @@ from .reply import Reply
 # Shorter than any server's or proxy's keep-alive, so that no request is sent on a connection that is being closed.
 _IDLE_SECONDS = 2
 _SMALL_BYTES = 2**16
+_TIMEVAL = struct.Struct("ll")
 
 
 class _ResponseReader:
@@ -91,6 +94,16 @@ class _ResponseReader:
             raise ConnectionError("the answer is not HTTP/1.1") from None
 
 
+def _set_timeout(connection: socket.socket, seconds: float) -> None:
+    """Python's own timeout polls before each send and receive. Linux's does not, and raises `BlockingIOError`."""
+    if seconds and sys.platform == "linux":
+        connection.setblocking(True)
+        for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
+            connection.setsockopt(socket.SOL_SOCKET, option, _TIMEVAL.pack(*divmod(round(seconds * 10**6), 10**6)))
+    else:
+        connection.settimeout(seconds)
+
+
 class _ConnectionPool:
     """Keeps idle connections for reuse. It has no lock, so Ctrl-C cannot leave one held."""
 
@@ -115,7 +128,7 @@ class _ConnectionPool:
             raise self._address.unreachable(error) from None
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.settimeout(timeout)
+        _set_timeout(connection, timeout)
         return connection
 
     def _pieces(self, call: Call) -> Iterator[bytes | memoryview]:
@@ -144,8 +157,8 @@ class _ConnectionPool:
             connection.close()
 
     def _read_error(self, error: OSError) -> Exception:
-        """A timeout with an errno comes from the operating system, and means that the peer is gone rather than slow."""
-        is_silent = isinstance(error, TimeoutError) and not error.errno
+        """A `TimeoutError` with an errno comes from TCP, and means that the peer is gone rather than slow."""
+        is_silent = isinstance(error, BlockingIOError) or (isinstance(error, TimeoutError) and not error.errno)
         return self._address.overdue() if is_silent else self._address.lost(error)
 
     def _close(self) -> None:
@@ -174,7 +187,8 @@ class SocketTransport(_ConnectionPool, Transport):
         except BaseException as error:
             connection.close()
             if isinstance(error, OSError):
-                raise self._address.lost(error) from None
+                cause = TimeoutError("timed out") if isinstance(error, BlockingIOError) else error
+                raise self._address.lost(cause) from None
             raise
         return connection
 
@@ -200,13 +214,14 @@ class _SocketFlight(Flight):
         self._closing.atexit = False  # a session reads its last answers at exit
 
     def has_landed(self) -> bool:
+        timeout = self._connection.gettimeout()
         try:
             self._connection.settimeout(0)
             self._connection.recv(1, socket.MSG_PEEK)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
         finally:
-            self._connection.settimeout(SILENCE_SECONDS)
+            self._connection.settimeout(timeout)
         return True
 
     def reply(self) -> Reply:

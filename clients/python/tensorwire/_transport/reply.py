@@ -17,6 +17,7 @@ from tensorwire_engine.wire.framing import JSON_LENGTH_HEADER
 from .._io.chunks import windows_into
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.lower()
+_LONGEST_REMEMBERED = 1024
 _cached_desc = lru_cache(1024)(MemoryDesc)
 
 
@@ -77,11 +78,19 @@ class Reply:
         """The buffers to fill, in order: the JSON head, then each output that it describes."""
         head = bytearray(int(self.headers[_JSON_LENGTH]))
         yield memoryview(head)
-        self.fields = json.loads(head.decode())
-        for output in self.fields.get("outputs", ()):
-            desc = described(output)
+        self.fields, descs = (_recent_head if len(head) <= _LONGEST_REMEMBERED else _parsed_head)(bytes(head))
+        for desc in descs:
             self.arrays.append(np.empty(desc.dims, desc.dtype.numpy))
             yield from windows_into(self.arrays[-1], desc)
+
+
+def _parsed_head(text: bytes) -> tuple[Any, list[MemoryDesc]]:
+    fields = json.loads(text.decode())
+    return fields, list(map(described, fields.get("outputs", ())))
+
+
+_recent_head = lru_cache(64)(_parsed_head)
+"""A loop gets the same head again and again. Replies then share their `fields`, which must not be changed."""
 
 
 def described(fields: Mapping[str, Any]) -> MemoryDesc:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
+from functools import lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,12 +88,22 @@ def _dataclass(context: tuple[type, Sequence[str]], children: list[Any]) -> Any:
     return context[0](**_mapping(context[1], children))
 
 
+@lru_cache(256)
+def _flat_structure(positional: int, keywords: tuple[str, ...]) -> TreeSpec:
+    """Of a call whose arguments are all tensors, as most are."""
+    tensor = np.empty(0)
+    return take_apart(((tensor,) * positional, dict.fromkeys(keywords, tensor)), [], "inputs")
+
+
 class Call:
     """The positional and keyword arguments of one call to the model."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         found: list[Any] = []
-        self.structure = take_apart((tuple(args), dict(kwargs)), found, "inputs")
+        if all(map(isinstance, values := [*args, *kwargs.values()], repeat(_DATA))):
+            found, self.structure = values, _flat_structure(len(args), tuple(kwargs))
+        else:
+            self.structure = take_apart((tuple(args), dict(kwargs)), found, "inputs")
         if not found:
             raise InvalidArguments(f"the model needs at least one tensor among its inputs, got {brief((args, kwargs))}")
         self.originals = found

@@ -52,6 +52,10 @@ class Update:
     cohorts: tuple[tuple[int, tuple[str, ...]], ...]
     """The index of a group, and names of its parameters that have one step count and one dtype of state."""
 
+    def __hash__(self) -> int:
+        """Each step looks its program up by this, and the names are many."""
+        return hash(tuple([(index, names[0], len(names)) for index, names in self.cohorts]))
+
     def names(self) -> list[str]:
         return [name for _, names in self.cohorts for name in names]
 

@@ -241,7 +241,7 @@ class UploadedModel:
             self.session.upload(own, dtype=DType.F64) if dtype is torch.float64 and not is_remote else own
             for own, dtype, is_remote in zip(call.tensors, call.dtypes, call.are_remote, strict=True)
         ]
-        return Arguments(self.session, tuple(inputs), {})
+        return Arguments.positional(self.session, inputs)
 
     def _queue(
         self, program: _CachedProgram, export: Export, call: Call, arguments: Arguments, label: str | None = None
