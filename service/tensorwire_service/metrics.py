@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -26,20 +27,14 @@ class Metrics(Collector):
         self._leases = leases
         self._received_bytes = self._sent_bytes = 0
         self._registry = registry = CollectorRegistry()
-        self._requests = Counter("tensorwire_requests", "Requests answered.", ["route", "status"], registry=registry)
-        self._seconds = Histogram(
-            "tensorwire_request_seconds",
-            "Time from a request to its last byte.",
-            ["route"],
-            registry=registry,
-            buckets=SECONDS,
-        )
+        self._requests = Counter[tuple[str, int]]()
+        self._seconds = defaultdict[str, Durations](Durations)
         for collector in (self, *others):
             registry.register(collector)
 
     def record(self, route: str, status: int, seconds: float, received_bytes: int, sent_bytes: int) -> None:
-        self._requests.labels(route, status).inc()
-        self._seconds.labels(route).observe(seconds)
+        self._requests[route, status] += 1
+        self._seconds[route].add(seconds)
         self._received_bytes += received_bytes
         self._sent_bytes += sent_bytes
 
@@ -48,6 +43,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         gauge, counter, by_engine = GaugeMetricFamily, CounterMetricFamily, self._by_engine
+        yield from self._by_route()
         yield counter("tensorwire_received_bytes", "Bytes in request bodies.", self._received_bytes)
         yield counter("tensorwire_sent_bytes", "Bytes in response bodies.", self._sent_bytes)
         yield by_engine(gauge, "sessions", "Open sessions.", lambda engine: len(self._sessions_on(engine)))
@@ -63,6 +59,16 @@ class Metrics(Collector):
         for event in ("hits", "misses", "evictions"):
             yield by_engine(counter, f"cache_{event}", f"The primitive cache's {event}.", _cache(event))
         yield self._durations("build", "Time to compile a primitive.", lambda engine: engine.activity.builds)
+
+    def _by_route(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("tensorwire_requests", "Requests answered.", labels=["route", "status"])
+        for (route, status), count in self._requests.items():
+            requests.add_metric([route, str(status)], count)
+        help = "Time from a request to its last byte."
+        seconds = HistogramMetricFamily("tensorwire_request_seconds", help, labels=["route"])
+        for route, durations in self._seconds.items():
+            add_durations(seconds, [route], durations)
+        yield from (requests, seconds)
 
     def _by_engine(
         self, family: type[GaugeMetricFamily | CounterMetricFamily], name: str, help: str, read: Callable[[Engine], int]

@@ -216,6 +216,8 @@ class _Server(uvicorn.Server):
             patience = min(patience, _DRAINING_PATIENCE_SECONDS)
         for connection in self._connections():
             connection.check_pace(_TICK_SECONDS, patience, settings.min_upload_rate)
+        if self._grpc:
+            self._grpc.check_paces()
 
     def _connections(self) -> list[Protocol]:
         return [connection for connection in self.server_state.connections if isinstance(connection, Protocol)]

@@ -42,7 +42,7 @@ def test_the_manual_lists_each_metric_with_its_labels(client_of, tmp_path):
     assert listed == {
         family.name + "_total" * (family.type == "counter"): family.samples[0].labels.keys() - {"le"}
         for family in text_string_to_metric_families(client.get("/metrics").text)
-        if not family.name.endswith("_created") and not family.name.startswith("tensorwire_generation_")
+        if not family.name.startswith("tensorwire_generation_")
     }
 
 

@@ -12,8 +12,9 @@ from .decoding import Padded
 from .model import Model, blaming
 from .stages import ComputeDType, Lowered, Stage
 from .structure import Port
+from .values import desc_of
 
-__all__ = ["ComputeDType", "Lowered", "Model", "Padded", "Port", "Stage", "blaming", "load"]
+__all__ = ["ComputeDType", "Lowered", "Model", "Padded", "Port", "Stage", "blaming", "desc_of", "load"]
 
 
 def load(path: str | os.PathLike[str], outputs: Sequence[str] | None = None) -> Model:

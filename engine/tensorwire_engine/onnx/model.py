@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -90,10 +90,15 @@ class Model:
             self.first_stage(tried, {}).lower(None)
 
 
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Puts the input's name in front of any error that is raised inside."""
-    try:
-        yield
-    except TensorwireError as error:
-        raise error._copy(detail=f"the input {brief(name)}: {error.detail}") from None
+class blaming:
+    """Puts the input's name in front of any error that is raised inside. A generator would take thrice as long."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, TensorwireError):
+            raise error._copy(detail=f"the input {brief(self._name)}: {error.detail}") from None

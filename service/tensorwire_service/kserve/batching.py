@@ -158,7 +158,9 @@ class Batcher:
         started = time.monotonic()
         outputs = await self._runner.run(program, arrays, wanted)
         ended = time.monotonic()
-        cuts = await offload(partial(self._shaper.cut, outputs, parts, size), unless=_bytes(outputs) <= _QUICK_BYTES)
+        cuts = self._shaper.cut(outputs, parts, size)
+        if len(batch) > 1 and _bytes(outputs) > _QUICK_BYTES:  # a view keeps the whole batch alive for a slow client
+            cuts = await offload(lambda: [{name: view.copy() for name, view in cut.items()} for cut in cuts])
         phases = Phases(started - began, ended - started, time.monotonic() - ended)
         waits = [began - entry.arrived_at for entry in batch]
         self._statistics.count_batch(sum(part.rows for part in parts), waits, phases)

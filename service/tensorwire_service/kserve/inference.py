@@ -116,8 +116,13 @@ def interpret(signature: Signature, engine: Engine, fields: object, has_values: 
 
 
 def from_bytes(data: bytes, desc: MemoryDesc) -> Array:
-    raw = np.frombuffer(data, np.uint8)
-    return (raw != 0 if desc.dtype is DType.BOOL else raw.view(desc.dtype.numpy)).reshape(desc.dims)
+    if desc.dtype is DType.BOOL:
+        return np.frombuffer(data, np.uint8).astype(bool).reshape(desc.dims)
+    return np.ndarray(desc.dims, desc.dtype.numpy, data)
+
+
+def bytes_of(array: Array) -> memoryview:
+    return array.ravel().view(np.uint8).data
 
 
 def _memory_desc(signature: Signature, given: InferenceInput) -> MemoryDesc:

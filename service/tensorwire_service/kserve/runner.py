@@ -25,9 +25,8 @@ from tensorwire_engine.core.errors import (
 )
 from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.core.lru import LRU
-from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.core.packing import unpack
-from tensorwire_engine.onnx import ComputeDType, Lowered, Model, Stage
+from tensorwire_engine.onnx import ComputeDType, Lowered, Model, Stage, desc_of
 from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.runtime.cache import Build
 from tensorwire_engine.runtime.engine import Engine, built
@@ -55,8 +54,8 @@ class _Program:
 
     lowered: Lowered
     pin: Pin
-    op: Op
-    """Names the inputs and outputs. Its bound call has the weights."""
+    request: Request
+    """Uploads the inputs, runs the bound call that has the weights, and fetches every output."""
 
 
 class Prepared(NamedTuple):
@@ -172,23 +171,20 @@ class Runner:
         """`arrays` and the results are keyed by the program's arguments."""
         _, lowered, program, build = prepared
         assert program and build
-        session, outputs = self._session, lowered.outputs
-        fetched = [argument for argument, name in outputs.items() if name in wanted or not lowered.is_last]
-        request = Request.model_construct(
-            inputs=tuple(Input.model_construct(name=argument) for argument in arrays),
-            ops=(program.op,),
-            fetch=tuple(Fetch.model_construct(name=argument) for argument in fetched),
-            free=(*arrays, *outputs),
-        )
+        session, request = self._session, program.request
+        if lowered.is_last and len(wanted) < len(lowered.outputs):
+            fetched = tuple(own for own in request.fetch if lowered.outputs[own.name] in wanted)
+            request = request.model_copy(update={"fetch": fetched})
         submission = Submission(request, stream=None, builds={program.pin.id: build})
-        for array in arrays.values():
-            submission.uploads.append(await allocate(session, _desc(array)))
+        for array in (arrays[own.name] for own in request.inputs):
+            submission.uploads.append(await allocate(session, desc_of(array)))
             await offload(partial(_fill, submission.uploads[-1], array), unless=array.nbytes <= SMALL_BYTES)
         try:
             await accept(session, submission)
         except CallNotFound:
             weights = {argument: name for name, argument in lowered.constant_arguments.items()}
-            submission.request = request.model_copy(update={"ops": (program.op.model_copy(update={"bind": weights}),)})
+            binding = request.ops[0].model_copy(update={"bind": weights})
+            submission.request = request.model_copy(update={"ops": (binding,)})
             await accept(session, submission)
         assert submission.answer
         answer = await result_of(submission.answer)
@@ -216,7 +212,13 @@ class Runner:
         bound = set(lowered.constant_arguments.values())
         varying = {name: name for name in operation.arguments if name not in bound}
         call = hashlib.sha256(repr((pin.id, *lowered.constants)).encode()).hexdigest()  # stages may share a primitive
-        program = _Program(lowered, pin, Op.model_construct(primitive=pin.id, call=call, args=varying))
+        request = Request.model_construct(
+            inputs=tuple(Input.model_construct(name=name) for name in varying if name not in lowered.outputs),
+            ops=(Op.model_construct(primitive=pin.id, call=call, args=varying),),
+            fetch=tuple(Fetch.model_construct(name=name) for name in lowered.outputs),
+            free=tuple(varying),
+        )
+        program = _Program(lowered, pin, request)
         self._alive.add(program)
         return program
 
@@ -227,14 +229,10 @@ class Runner:
             self._session.free(name)
 
     def _upload(self, arrays: Arrays) -> None:
-        uploads = [self._session.upload(_desc(array)) for array in arrays.values()]
+        uploads = [self._session.upload(desc_of(array)) for array in arrays.values()]
         for upload, array in zip(uploads, arrays.values(), strict=True):
             _fill(upload, array)
         self._session.run(Request(inputs=tuple(Input(name=name) for name in arrays)), uploads, stream=None)
-
-
-def _desc(array: Array) -> MemoryDesc:
-    return MemoryDesc(array.shape, array.dtype.name)
 
 
 def _fill(upload: Upload, array: Array) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, ClassVar, Self
 
 from tensorwire_engine.core.dtypes import Array
@@ -15,7 +15,9 @@ from .inference import Inference
 from .signature import Signature
 from .statistics import Statistics
 
-_PARSED_REQUESTS_KEPT = 1024
+_MESSAGES_KEPT = 1024
+LONGEST_CACHED_BYTES = 2048
+"""Of a request, less its tensors."""
 
 
 class Served(ABC):
@@ -31,8 +33,10 @@ class Served(ABC):
         self.version = version
         self.signature = signature
         self.statistics = Statistics()
-        self.parsed_requests: LRU[bytes, Inference] = LRU(_PARSED_REQUESTS_KEPT)
+        self.parsed_requests: LRU[Hashable, Inference] = LRU(_MESSAGES_KEPT)
         """Recent requests, by their bytes less those of their tensors."""
+        self.answer_texts: LRU[Hashable, bytes] = LRU(_MESSAGES_KEPT)
+        """The JSON of recent binary answers, by the names and dims of their outputs."""
         self._holders = 0
         """The requests and the ensembles that need the model."""
         self._is_retired = False

@@ -13,6 +13,7 @@ from tensorwire_engine.core.conversion import cannot_hold, misfits
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import InvalidArguments, brief
 from tensorwire_engine.core.layout import Dims
+from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.onnx import Model
 
 from .config import Config, MaskedPadding
@@ -20,6 +21,10 @@ from .runner import Arrays
 
 _SHORTEST_LENGTH = 16
 _TRIED_LENGTH = 32
+_MEASURES_KEPT = 1024
+
+_Measures = tuple[int, int, Hashable, bool]
+"""The fields of a `Part` that follow its arrays."""
 
 
 class Part(NamedTuple):
@@ -46,6 +51,8 @@ class Shaper:
     def __init__(self, model: Model, config: Config) -> None:
         self._model = model
         self._batching, self._padding = config.batching, config.padding
+        self._pads_by_mask = isinstance(config.padding, MaskedPadding)
+        self._measures: LRU[Hashable, _Measures] = LRU(_MEASURES_KEPT)
         self.most_rows = config.batching.max_batch_size if config.batching else 1
         self._padded_axes: dict[str, list[int]] = {name: [] for name in model.inputs}
         self._trimmed_axes: dict[str, list[int]] = {name: [] for name in model.outputs}
@@ -59,6 +66,12 @@ class Shaper:
             self._find_trimmed_axes(config.padding.lengths[-1] if config.padding.lengths else _TRIED_LENGTH)
 
     def part(self, arrays: Arrays) -> Part:
+        # Padding can change the outputs at a text's own masked positions.
+        is_masked = self._pads_by_mask and bool(np.count_nonzero(arrays["attention_mask"] != 1))
+        key = is_masked, *[arrays[name].shape for name in self._model.inputs]
+        return Part(arrays, *self._measures.get_or_make(key, lambda: self._measured(arrays, is_masked)))
+
+    def _measured(self, arrays: Arrays, is_masked: bool) -> _Measures:
         rows = {array.shape[0] for array in arrays.values()} if self._batching else {1}
         if len(rows) > 1 or not 1 <= min(rows) <= self.most_rows:
             rule = f"the inputs need one batch size, from 1 to the model's max_batch_size, {self.most_rows}"
@@ -69,15 +82,13 @@ class Shaper:
         length, may_be_padded = lengths.pop(), True
         if self._padding and self._padding.lengths:
             may_be_padded = length <= (longest := self._padding.lengths[-1])
-            if isinstance(
-                self._padding, MaskedPadding
-            ):  # padding can change the outputs at a text's own masked positions
-                may_be_padded = may_be_padded and length > 0 and not np.count_nonzero(arrays["attention_mask"] != 1)
+            if self._pads_by_mask:
+                may_be_padded = may_be_padded and length > 0 and not is_masked
             elif not may_be_padded:
                 raise InvalidArguments(f"{brief(self._padding.axis)} may be at most {longest:,}, got {length:,}")
         common = BatchShape(0, -1 if may_be_padded else length)
         batch_key = tuple(self._dims(name, arrays[name].shape, common) for name in self._model.inputs)
-        return Part(arrays, rows.pop(), length, batch_key, may_be_padded)
+        return rows.pop(), length, batch_key, may_be_padded
 
     def size(self, parts: Sequence[Part]) -> BatchShape:
         """The shape of a batch of these parts, rounded up because each shape needs its own program."""
@@ -114,6 +125,7 @@ class Shaper:
         return arrays
 
     def cut(self, outputs: Arrays, parts: Sequence[Part], size: BatchShape) -> list[dict[str, Array]]:
+        """Gives views of the batch's outputs."""
         if len(parts) == 1 and size == (parts[0].rows, parts[0].length):
             return [dict(outputs)]
         cuts: list[dict[str, Array]] = [{} for _ in parts]
@@ -122,13 +134,14 @@ class Shaper:
             if (self._batching and whole.shape[:1] != (size.rows,)) or any(whole.shape[a] != size.length for a in axes):
                 raise InvalidArguments(f"the output {brief(name)} does not follow the inputs' dims")
             for cut, (_, place) in zip(cuts, self._places(parts, axes), strict=True):
-                cut[name] = whole[place].copy()  # a view would keep the whole batch alive for a slow client
+                cut[name] = whole[place]
         return cuts
 
     def _places(self, parts: Sequence[Part], axes: list[int]) -> Iterator[tuple[Part, tuple[slice, ...]]]:
-        start = 0
+        start, place = 0, [slice(None)] * (max(axes, default=-1) + 1)
         for part in parts:
-            place = [slice(part.length if axis in axes else None) for axis in range(max(axes, default=-1) + 1)]
+            for axis in axes:
+                place[axis] = slice(part.length)
             if self._batching:
                 place[:1], start = [slice(start, start + part.rows)], start + part.rows
             yield part, tuple(place)

@@ -28,7 +28,7 @@ from ..logs import REQUEST_ID_HEADER, begin_request
 from ..service import Service
 from .methods import METHODS, Call, Method, infer, succeeds
 from .schema import CLASSES
-from .tensors import raw_bytes
+from .tensors import field_head, raw_bytes
 
 T = TypeVar("T")
 
@@ -49,6 +49,7 @@ _CODES: dict[type, Any] = {
     errors.TensorwireError: grpc.StatusCode.INTERNAL,
 }
 _REQUEST_ID = REQUEST_ID_HEADER.lower()
+_RESPONSE_FIELD = 2  # `infer_response`, in a `StreamResponse`
 _MOST_UNANSWERED = 64  # of one stream's requests. Its client then waits.
 
 
@@ -60,6 +61,8 @@ class Gate:
         """Where the server listens."""
         self._service = service
         self._readers: set[asyncio.Task[None]] = set()
+        self._transfers: dict[asyncio.Timeout, float] = {}
+        """When each message that is on its way began."""
 
     async def unary(self, method: Method, _: object, context: Any) -> None:
         headers = dict(context.invocation_metadata())
@@ -71,7 +74,8 @@ class Gate:
             answer = await method.answer(
                 Call(self._service, tenant, len(data), held), self._parsed(method.request, data)
             )
-            await self._send(context, CLASSES[method.response](**answer) if type(answer) is dict else answer, outcome)
+            encoded = answer if isinstance(answer, bytes) else _encoded(method.response, **answer)
+            await self._send(context, encoded, outcome)
 
     async def stream(self, _: object, context: Any) -> None:
         """Triton's `ModelStreamInfer`. Its requests run together, and are answered in their order."""
@@ -93,12 +97,21 @@ class Gate:
     async def health(self, _: object, context: Any) -> None:
         """gRPC's standard health check. Like `/readyz`, it needs no token."""
         status = "SERVING" if succeeds(self._service.check_ready) else "NOT_SERVING"
-        await context.write(CLASSES["HealthResponse"](status=status).SerializeToString())
+        await context.write(_encoded("HealthResponse", status=status))
 
     def end_streams(self) -> None:
         """Each stream takes no more requests, answers those that it has, and ends with `UNAVAILABLE`."""
         for reader in self._readers:
             reader.cancel()
+
+    def check_paces(self) -> None:
+        """Ends the calls whose messages have stalled. The server calls this often, so that calls need no timers.
+
+        gRPC does not tell how much of a message has moved, so the whole of it gets `stall_seconds`.
+        """
+        for timeout, start in self._transfers.items():
+            if time.monotonic() > start + self._service.settings.stall_seconds and timeout.when() is None:
+                timeout.reschedule(0)
 
     async def _read_stream(self, context: Any, headers: dict[str, str], tasks: asyncio.TaskGroup) -> None:
         room, earlier = asyncio.Semaphore(_MOST_UNANSWERED), None
@@ -118,14 +131,12 @@ class Gate:
                 response = await infer(Call(self._service, tenant, len(data), held), request)
             except Exception as exception:
                 _note(failure := client_error(exception), outcome)
-                response = CLASSES["InferResponse"](model_name=request.model_name, id=request.id)
+                response = _encoded("InferResponse", model_name=request.model_name, id=request.id)
             if earlier:
                 await earlier
             if failure and headers.get("triton_grpc_error") == "true":
                 raise failure
-            response.parameters["triton_final_response"].bool_param = True
-            message = CLASSES["StreamResponse"](error_message=failure and failure.detail, infer_response=response)
-            await self._send(context, message, outcome)
+            await self._send(context, _in_stream(response, failure), outcome)
 
     def _admit(self, context: Any, headers: dict[str, str], outcome: Outcome) -> Tenant:
         access = self._service.access
@@ -152,19 +163,21 @@ class Gate:
         except DecodeError:
             raise MalformedRequest("the message is not of the type that this method takes") from None
 
-    async def _send(self, context: Any, message: Any, outcome: Outcome) -> None:
-        await self._in_time(context.write(data := message.SerializeToString()))
+    async def _send(self, context: Any, data: bytes, outcome: Outcome) -> None:
+        await self._in_time(context.write(data))
         outcome.sent_bytes = len(data)
 
     async def _in_time(self, transfer: Awaitable[T]) -> T:
-        """gRPC does not tell how much of a message has moved, so the whole of it gets `stall_seconds`."""
+        self._transfers[timeout := asyncio.timeout(None)] = time.monotonic()
         try:
-            async with asyncio.timeout(self._service.settings.stall_seconds):
+            async with timeout:
                 return await transfer
         except TimeoutError:
             raise RequestTimeout(f"a message came or went too slowly; {option('stall_seconds')} allows more") from None
         except grpc.aio.BaseError:
             raise Cancelled("the client has left") from None
+        finally:
+            del self._transfers[timeout]
 
     @contextmanager
     def _recorded(self, route: str) -> Iterator[Outcome]:
@@ -192,6 +205,18 @@ class Gate:
             context.set_details(error.detail)
             trailers.append(("tensorwire-code", error.code))
         context.set_trailing_metadata(trailers)
+
+
+def _encoded(message: str, /, **fields: object) -> bytes:
+    data: bytes = CLASSES[message](**fields).SerializeToString()
+    return data
+
+
+def _in_stream(response: bytes, failure: TensorwireError | None) -> bytes:
+    """A `StreamResponse` around an encoded `InferResponse`. Encoded messages merge when they are concatenated."""
+    final = _encoded("InferResponse", parameters={"triton_final_response": {"bool_param": True}})
+    error = _encoded("StreamResponse", error_message=failure and failure.detail)
+    return b"".join([error, field_head(_RESPONSE_FIELD, len(response) + len(final)), response, final])
 
 
 def _note(error: TensorwireError, outcome: Outcome) -> None:

@@ -1,4 +1,4 @@
-"""The methods of the gRPC service. Each takes one message, and gives its answer or the fields of that."""
+"""The methods of the gRPC service. Each takes one message, and gives the fields of its answer, or its bytes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     until_answered: ExitStack
 
 
-async def infer(call: Call, request: Any) -> Any:
+async def infer(call: Call, request: Any) -> bytes:
     served = call.until_answered.enter_context(call.service.models.find(request.model_name, request.model_version))
     is_short = call.received_bytes <= QUICK_BYTES
     inference = await in_turn(call.tenant, lambda: tensors.inference_of(request, served), unless=is_short)

@@ -48,6 +48,9 @@ class GrpcServer:
         await self._server.start()
         return authority(host, port)
 
+    def check_paces(self) -> None:
+        self._gate.check_paces()
+
     def drain(self) -> None:
         self._gate.end_streams()
 

@@ -14,8 +14,8 @@ from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.onnx import blaming
 
-from ..kserve.inference import Inference, from_bytes, interpret
-from ..kserve.served import Served
+from ..kserve.inference import Inference, bytes_of, from_bytes, interpret
+from ..kserve.served import LONGEST_CACHED_BYTES, Served
 from ..kserve.signature import DATATYPES, datatype_of
 from .schema import CLASSES
 
@@ -24,7 +24,8 @@ _FIELDS = {
     "bool": "bool_contents", "s8": "int_contents", "s32": "int_contents", "s64": "int64_contents",
     "u8": "uint_contents", "f32": "fp32_contents", "f64": "fp64_contents",
 }  # fmt: skip
-_RAW_INPUT_TAG = 7 << 3 | 2  # the number of `raw_input_contents`, and protobuf's code for a field that has a length
+_HAS_LENGTH = 2  # protobuf's code for such a field, in the lowest three bits of its tag
+_RAW_INPUT_FIELD, _RAW_OUTPUT_FIELD = 7, 6
 _LONGEST_VARINT = 10
 
 
@@ -33,10 +34,10 @@ def raw_bytes(data: bytes, most_fields: int) -> int:
     place = total = 0
     for _ in range(most_fields):
         tag, place = _varint(data, place)
-        if tag & 7 != _RAW_INPUT_TAG & 7:  # the end: every field of a request has a length
+        if tag & 7 != _HAS_LENGTH:  # the end: every field of a request has a length
             break
         length, place = _varint(data, place)
-        total += length * (tag == _RAW_INPUT_TAG)
+        total += length * (tag >> 3 == _RAW_INPUT_FIELD)
         place += length
     return total if place <= len(data) else 0
 
@@ -52,7 +53,17 @@ def _varint(data: bytes, place: int) -> tuple[int, int]:
 
 
 def inference_of(request: Any, served: Served) -> Inference:
-    """Validates all but the values, by the rules of a REST request whose tensors are binary."""
+    """Validates all but the values. Requests with raw contents mostly repeat the rest, so the result is cached."""
+    if request.raw_input_contents:
+        inputs, outputs = ([own.SerializeToString() for own in side] for side in (request.inputs, request.outputs))
+        parameters = repr(parameters_of(request))
+        if sum(map(len, (*inputs, *outputs, parameters))) <= LONGEST_CACHED_BYTES:
+            return served.parsed_requests.get_or_make((*inputs, parameters, *outputs), lambda: _valid(request, served))
+    return _valid(request, served)
+
+
+def _valid(request: Any, served: Served) -> Inference:
+    """By the rules of a REST request whose tensors are binary."""
     inputs = [
         {"name": own.name, "shape": list(own.shape), "datatype": own.datatype, "parameters": parameters_of(own)}
         for own in request.inputs
@@ -80,12 +91,23 @@ def inputs_of(request: Any, descs: Mapping[str, MemoryDesc]) -> dict[str, Array]
     return arrays
 
 
-def response_of(request: Any, served: Served, outputs: Mapping[str, Array]) -> Any:
+def response_of(request: Any, served: Served, outputs: Mapping[str, Array]) -> bytes:
+    """Encodes the answer. Protobuf would copy each tensor three times, so their fields are appended here."""
+    pieces: list[bytes | memoryview] = []
     response = CLASSES["InferResponse"](model_name=served.name, model_version=served.version, id=request.id)
     for name, array in outputs.items():
         response.outputs.add(name=name, datatype=datatype_of(array), shape=array.shape)
-        response.raw_output_contents.append(array.tobytes())
-    return response
+        pieces += field_head(_RAW_OUTPUT_FIELD, array.nbytes), bytes_of(array)
+    return b"".join([response.SerializeToString(), *pieces])
+
+
+def field_head(number: int, length: int) -> bytes:
+    """What precedes the bytes of a field that has a length: its tag, and that length as a varint."""
+    head = [number << 3 | _HAS_LENGTH]
+    while length >= 0x80:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*head, length])
 
 
 def _raw(data: bytes, desc: MemoryDesc) -> Array:

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+import tritonclient.http
 import trustme
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -23,7 +24,7 @@ from tests.service.helpers import Client, eventually
 from tests.service.helpers import served as served_process
 
 from .conftest import serving
-from .helpers import TABLE, asking, lookup, scaling
+from .helpers import TABLE, asking, lookup, scaling, triton_inputs
 
 IDS = np.int64([[1, 9, 4], [0, -1, 2]])
 TYPES = {
@@ -116,6 +117,29 @@ def test_inference(served, compression):
     assert (result.get_response().id, result.get_response().model_version) == ("é", "1")
     result = served.grpc.infer("m", inputs(ids=IDS), outputs=[triton.InferRequestedOutput("total")])
     assert [output.name for output in result.get_response().outputs] == ["total"]
+
+
+def test_requests_that_differ_in_one_thing_get_their_own_answers(served):
+    """What both protocols cache is keyed by all that decides it. The lengths need varints of one to three bytes."""
+    for length, value, names, id in [
+        (2, 1, ["rows", "total"], ""),
+        (2, 5, ["rows", "total"], "a"),
+        (2, 6, ["total", "rows"], ""),
+        (2, 7, ["total"], ""),
+        (11, 8, ["rows", "total"], ""),
+        (1400, 9, ["rows", "total"], ""),
+    ]:
+        ids = np.full((1, length), value)
+        over_grpc = served.grpc.infer(
+            "m", inputs(ids=ids), outputs=list(map(triton.InferRequestedOutput, names)), request_id=id
+        )
+        over_http = served.triton.infer(
+            "m", triton_inputs(ids=ids), outputs=list(map(tritonclient.http.InferRequestedOutput, names)), request_id=id
+        )
+        for result, fields in (over_grpc, over_grpc.get_response(as_json=True)), (over_http, over_http.get_response()):
+            assert ([own["name"] for own in fields["outputs"]], fields.get("id", "")) == (names, id)
+            for name in names:
+                assert np.array_equal(result.as_numpy(name), {"rows": TABLE[ids], "total": ids.sum(1)}[name])
 
 
 @pytest.mark.parametrize("name", TYPES)
