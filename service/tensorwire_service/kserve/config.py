@@ -47,7 +47,7 @@ class Config(Model):
 def read_config(path: Path, from_triton: Mapping[str, Any]) -> Config:
     """The settings in `path`, if it exists, override those from `config.pbtxt`."""
     try:
-        text = path.read_bytes().decode("utf-8-sig") if path.exists() or path.is_symlink() else ""
+        text = path.read_text("utf-8-sig") if path.exists() or path.is_symlink() else ""
         return Config.model_validate({**from_triton, **tomllib.loads(text)})
     except ValidationError as error:
         source = path if text else path.with_suffix(".pbtxt")

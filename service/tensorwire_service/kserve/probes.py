@@ -39,14 +39,19 @@ async def obstacle_to_batching(model: Model, ports: Mapping[str, Port], config: 
     if model.deciding:
         return f"takes dims from the values of {model.deciding[0]!a}"
     size = config.padding.lengths[0] if config.padding and config.padding.lengths else _OPEN_SIZE
-    dims = {
-        name: (2, *(own if isinstance(own, int) else size for own in (port.dims or ())[1:]))
-        for name, port in ports.items()
-    }
+    row = {name: [own if isinstance(own, int) else size for own in port.dims or ()][1:] for name, port in ports.items()}
+    alone, dims = ({name: (rows, *rest) for name, rest in row.items()} for rows in (1, 2))
+    try:
+        one, two = (model.first_stage(own, {}).lower(None) for own in (alone, dims))
+    except TensorwireError:  # the model does not take these dims
+        return None
+    if not (one.is_last and two.is_last):
+        return "has loops, or dims or branches that depend on what it computes"
+    for name, own in one.output_dims.items():
+        if own[:1] != (1,) or two.output_dims[name] != (2, *own[1:]):
+            return f"has the output {name!a}, whose dims do not follow the batch's"
     for neighbour in _NEIGHBOURS:
-        with suppress(TensorwireError):  # the model does not take these dims or these values
-            if not model.first_stage(dims, {}).lower(None).is_last:
-                return "has loops, or dims or branches that depend on what it computes"
+        with suppress(TensorwireError):
             return "computes a row from other rows" if await _mixes_rows(model, runner, dims, neighbour) else None
     return None
 
@@ -64,8 +69,6 @@ async def _mixes_rows(model: Model, runner: Runner, dims: Mapping[str, Dims], ne
 
     first, second = batch(1, 1), batch(neighbour, 8)
     expected = await _outputs(model, runner, first)
-    if any(output.shape[:1] != (2,) for output in expected.values()):
-        return True
     for kept in range(2):
         arrays = {name: np.stack([(second, first)[row == kept][name][row] for row in range(2)]) for name in first}
         outputs = await _outputs(model, runner, arrays)

@@ -83,7 +83,7 @@ class TritonConfig:
     @classmethod
     def read(cls, path: Path) -> TritonConfig:
         try:
-            return cls(path.read_bytes().decode("utf-8-sig") if path.exists() or path.is_symlink() else "")
+            return cls(path.read_text("utf-8-sig") if path.exists() or path.is_symlink() else "")
         except ValueError as error:
             raise InvalidArguments(f"{path}: {error}") from None
 

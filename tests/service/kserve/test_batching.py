@@ -203,12 +203,13 @@ def test_a_dynamically_quantized_model_answers_each_request_as_it_would_alone(se
     [
         "top = ReduceMax(x)  y = Div(x, top)",
         "y = CumSum(x, zero)",
+        "y = Squeeze(x)",
         "y = CumSum <reverse = 1> (x, zero)",
         "first = Gather <axis = 1> (x, zero)  kept = Greater(first, large)  y = Compress <axis = 0> (x, kept)",
     ],
 )
 def test_a_model_whose_rows_depend_on_each_other_runs_each_request_alone(serve, tmp_path, body):
-    text = f"(float[batch, 2] x) => (float[rows, 2] y) {{ {body} }}"
+    text = f"(float[batch, 2] x) => (float[] y) {{ {body} }}"
     path = saved(tmp_path / "m.onnx", text, zero=np.array(0), large=np.array(-100, np.float32))
     (tmp_path / "m.toml").write_text(f'engine = "numpy"\n{WHEN_FULL}')
     served, requests = serve(), [normal(3, 2), np.float32([[-200, 50]])]

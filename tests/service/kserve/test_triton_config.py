@@ -166,3 +166,9 @@ def test_preferred_batch_sizes_and_the_queue_policy(serve, tmp_path):
         eventually(lambda: model.statistics.pending or first.done())
         refused(infer(served, "m"), 429, "max_queue_size")
     refused(first.result(), 409, "deadline")
+
+
+@pytest.mark.parametrize("ending", ["\r", "\r\n"])
+def test_a_comment_ends_with_its_line(tmp_path, ending):
+    (tmp_path / "config.pbtxt").write_bytes(f"# an encoder{ending}max_batch_size: 8{ending}".encode("utf-8-sig"))
+    assert TritonConfig.read(tmp_path / "config.pbtxt").max_batch_size == 8
