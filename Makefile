@@ -68,10 +68,12 @@ check-cluster: .venv/.dev
 	sh tests/get-deploy-tools.sh cluster
 	$(BIN)/pytest tests/deploy/check_cluster.py tests/deploy/check_compose.py --verbose
 
-# Runs on Intel's and Mesa's OpenCL and on an emulated aarch64, and compiles for AMD's and Intel's GPUs.
+# Runs on Intel's and Mesa's OpenCL and on emulated aarch64 and AVX-512, and compiles for AMD's and Intel's GPUs.
 check-drivers: .venv/.dev drivers
 	sh tests/get-other-drivers.sh all
 	POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable $(BIN)/pytest tests/drivers/check_*.py --timeout 1800
+	$(PYTEST) -p tests.drivers.avx512 -m "not opencl and not exhaustive" -k "not numpy" tests/conformance \
+		$(addprefix tests/engine/,backends/cpu compiler primitives programs)
 
 # KServe's own clients, whose pins conflict with ours.
 check-kserve: .venv/.dev
