@@ -91,6 +91,9 @@ class Plan:
     def is_on_host(self) -> bool:
         return self._schedule.device.is_host
 
+    def has_cores_for(self, dtype: DType, multiply_adds: int) -> bool:
+        return self._schedule.device.has_cores_for(dtype, multiply_adds)
+
     def has(self, argument: str) -> bool:
         return argument in self._operation.arguments
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import Array
+from ..core.dtypes import Array, DType
 from ..core.errors import Cancelled, OutOfMemory, TensorwireError
 from .attention import FusedAttention
 from .sort_scan import Book, SortScanJob
@@ -245,6 +245,10 @@ class Device(ABC):
 
     def require_f64(self) -> None:  # noqa: B027
         """Raises `Unimplemented` if the device cannot compute in f64."""
+
+    def has_cores_for(self, dtype: DType, multiply_adds: int) -> bool:
+        """Whether a product of this size is several times faster if both of its operands have this dtype."""
+        return False
 
     def arranged(self, sweep: Sweep, book: Book) -> list[Sweep]:
         """Any copies that repack a reduction's operands, then that sweep with its axes in the kernel's order."""

@@ -44,9 +44,11 @@ _MOST_SCORES = 2**24
 _MANY_BLOCKS, _MOST_GROWTH = 512, 8  # each block takes time to build, so past this many they grow instead
 _FEWEST_QUERIES = 128  # a product with fewer rows spends its time on reading the keys
 _CAUSAL_BLOCKS = 8  # they compute 9/16 of the scores
+_VECTOR = 8  # elements of 16 bits
 
 _QUERY, _KEY, _INNER, _GROUP_AND_QUERY = 3, 4, (5,), (5, 6)
 _INPUTS = ("query", "key", "value", "mask")
+_MAY_BE_WIDE = ("mask", "diff_mask", "workspace")
 
 
 class _Block(NamedTuple):
@@ -172,6 +174,13 @@ class _Attention:
     def _blocks(self) -> list[_Block]:
         return list(_blocks(self._dims, self._op.causal))
 
+    @cached_property
+    def _factor_dtype(self) -> DType:
+        """Of the probabilities and the scores' gradients as operands. Tensor cores need that of the other operand."""
+        dtype, *others = {view.dtype for name, view in self._views.items() if name not in _MAY_BE_WIDE}
+        multiply_adds = math.prod(self._dims) * self._views["value"].dims[-1]
+        return dtype if not others and self._plan.has_cores_for(dtype, multiply_adds) else self._plan.real
+
     def fused(self) -> None:
         op, plan, views, everything = self._op, self._plan, dict(self._views), _Block((0,) * 5, self._dims)
         if not all(view.elements for view in views.values()):
@@ -193,7 +202,7 @@ class _Attention:
         plan, views = self._plan, self._views
         for block in self._blocks:
             with plan.scope():
-                scores, weights = self._scratch(block), self._scratch(block)
+                scores, weights = self._scratch(block, plan.real), self._scratch(block, self._factor_dtype)
                 plan.sweep([Store(scores, self._score(block))], over=_INNER)
                 score = load(scores)
                 top = largest(score)
@@ -201,7 +210,7 @@ class _Attention:
                 weight = exp(score - top)
                 mass = maximum(total(weight), 1)  # the top score adds 1, so this changes only a row that is all masked
                 p = weight * (1 / mass)
-                stores = [Store(weights, self._dropout(block)(p) if self._op.use_dropout else p)]
+                stores = [Store(weights, *self._dropped(block, p))]
                 if plan.has("workspace"):
                     stores += map(Store, self._log_sum_exp(block), (top, log(mass)))
                 plan.sweep(stores, over=[_KEY])
@@ -232,16 +241,17 @@ class _Attention:
     def _weights_and_diff_scores(self, block: _Block) -> tuple[View, View]:
         """The weights are the probabilities after dropout."""
         plan, views = self._plan, self._views
-        weights, diff_weights, diff_scores = (self._scratch(block) for _ in range(3))
+        weights, diff_weights = (self._scratch(block, plan.real) for _ in range(2))
+        diff_scores = self._scratch(block, self._factor_dtype)
         top, rest = map(load, self._log_sum_exp(block))
         plan.sweep([Store(weights, exp(self._score(block) - top - rest))], over=_INNER)
         upstream = _pairs(block.queries(views["diff_dst"]), block.keys(views["value"]))
         plan.sweep([Store(diff_weights, upstream)], over=_INNER)
-        p, diff_p, stores = load(weights), load(diff_weights), []
-        if self._op.use_dropout:
-            dropout, weights = self._dropout(block), self._scratch(block)
-            diff_p = dropout(diff_p)
-            stores.append(Store(weights, dropout(p)))
+        p, stores = load(weights), []
+        dropped, diff_p = self._dropped(block, p, load(diff_weights))
+        if self._op.use_dropout or self._factor_dtype is not plan.real:
+            weights = self._scratch(block, self._factor_dtype)
+            stores.append(Store(weights, dropped))
         # This sum is also that of dst · diff_dst, but dst may have been rounded.
         plan.sweep([Store(diff_scores, p * (diff_p - total(p * diff_p))), *stores], over=[_KEY])
         return weights, diff_scores
@@ -259,12 +269,20 @@ class _Attention:
         mask = block.scores(self._views["mask"])
         return score + load(mask) if mask.dtype.is_floating else select(load(mask, Type.TRUTH), score, -math.inf)
 
-    def _dropout(self, block: _Block) -> Dropout:
-        return Dropout.draw(self._plan, block.position({axis: math.prod(self._dims[axis + 1 :]) for axis in range(5)}))
+    def _dropped(self, block: _Block, *values: Expr) -> list[Expr]:
+        """The values after one draw of dropout."""
+        if not self._op.use_dropout:
+            return list(values)
+        index = block.position({axis: math.prod(self._dims[axis + 1 :]) for axis in range(5)})
+        dropout = Dropout.draw(self._plan, index)
+        return [dropout(value) for value in values]
 
     def _log_sum_exp(self, block: _Block) -> list[View]:
         """Its two terms."""
         return [block.queries(self._views["workspace"]).at(4, term) for term in range(2)]
 
-    def _scratch(self, block: _Block) -> View:
-        return self._plan.scratch(MemoryDesc(block.dims, self._plan.real))
+    def _scratch(self, block: _Block, dtype: DType) -> View:
+        """Rows of 16-bit numbers are aligned for the tensor cores' vector loads."""
+        *rows, keys = block.dims
+        pitch = keys if dtype is self._plan.real else -(-keys // _VECTOR) * _VECTOR
+        return self._plan.scratch(MemoryDesc([*rows, pitch], dtype)).sliced(_KEY, 0, keys)

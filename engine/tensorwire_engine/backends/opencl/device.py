@@ -104,6 +104,9 @@ class OpenClDevice(Device):
             name = self.driver_device.name.strip()
             raise Unimplemented(f"{name} cannot compute in f64 (it lacks cl_khr_fp64): use f32, or the cpu engine")
 
+    def has_cores_for(self, dtype: DType, multiply_adds: int) -> bool:
+        return dtype in (DType.BF16, DType.F16) and bool(self.tuning.cores_for(CoreProduct.name, multiply_adds))
+
     def arranged(self, sweep: Sweep, book: Book) -> list[Sweep]:
         return self._skeleton(sweep).arranged(book)
 

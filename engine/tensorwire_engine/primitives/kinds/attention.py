@@ -38,12 +38,14 @@ class Attention(Descriptor):
     write the gradients of `query`, `key` and `value`; `backward` also writes that of a floating `mask`.
 
     On NVIDIA's tensor cores the `fused` implementation keeps the scores in registers. It needs bf16 or f16 throughout,
-    contiguous rows whose size is a multiple of 8 and at most 128, at least 2²² multiply-adds, and no gradient of a
-    `mask`. As in PyTorch on a GPU, p and the gradient of the scores are then rounded to that dtype before they are
-    multiplied.
+    contiguous rows whose size is a multiple of 8 and at most 128, at least 2¹⁹ multiply-adds, and no gradient of a
+    `mask`.
 
     Otherwise the `blocks` implementation computes f32 scores in the scratchpad, 2²⁴ at a time. Blocks grow up to 2²⁷
     scores if there would be more than 512 of them. A block holds at least 128 queries of G heads.
+
+    Where either multiplies bf16 or f16 on tensor cores, it first rounds p and the gradient of the scores to that dtype,
+    as PyTorch does on a GPU.
 
     N · H · L · S is at most 2³⁹: 32 heads of 131,072 queries and keys.
     """

@@ -66,10 +66,27 @@ def test_forward_and_backward(monkeypatch, loop, case):
     backward = run(engine, op | {"prop": "backward_data"}, **inputs, **upstream, **forward)
     assert kernels(forward) == [f"{loop}_attention"]
     assert kernels(backward)[1:] == [f"{loop}_attention"] * 2
+    assert_within_roundings(op, inputs, upstream, forward | backward, sizes, dtype)
 
+
+@pytest.mark.parametrize("loop", ["wgmma", "mma"])
+def test_wide_heads_and_a_trained_mask_still_multiply_on_the_cores(monkeypatch, loop):
+    engine, sizes = engine_with(monkeypatch, loop), (2, 2, 1, 40, 49, 136, 136)
+    op, inputs, upstream = drawn(Draw(0), sizes, "float", [1, 2, 40, 49], ["bf16"])
+    forward = run(engine, op | {"prop": "forward_training"}, **inputs)
+    backward = run(engine, op | {"prop": "backward"}, **inputs, **upstream, **forward)
+    products = [kernel for kernel in kernels(forward) + kernels(backward) if kernel.endswith("product")]
+    assert len(products) == 7
+    assert all(kernel.startswith(loop) for kernel in products)
+    assert_within_roundings(op, inputs, upstream, forward | backward, sizes, "bf16")
+    expected = reference(op, inputs, upstream)["diff_mask"]
+    assert np.linalg.norm(backward["diff_mask"].astype(np.float64) - expected) < 2**-7 * np.linalg.norm(expected)
+
+
+def assert_within_roundings(op, inputs, upstream, results, sizes, dtype):
     expected, (precision, least_exponent, _) = reference(op, inputs, upstream), FLOAT_FORMATS[dtype]
     for name, size in magnitudes(op, inputs, upstream).items():
-        got, rounding = (forward | backward)[name], 2.0 ** -(precision + 1)
+        got, rounding = results[name], 2.0 ** -(precision + 1)
         roundings = 3 if name in ("diff_query", "diff_key") else 1  # those also read the rounded dst
         error = roundings * rounding * (size + (size > 0) * 2.0**least_exponent * max(sizes[3:5]))
         assert_within(got, Bounds.around(expected[name], error), name)
