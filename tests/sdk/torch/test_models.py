@@ -104,3 +104,11 @@ def test_bfloat16_runs_the_products_narrow_and_keeps_the_weights_wide(session, s
         expected = local_step(twin, F.cross_entropy, torch.optim.SGD(twin.parameters(), 0.05), (images, labels))
         assert 0 < error(torch.tensor(float(trainer.step(narrow, labels))), expected) < 0.02
     assert trainer.state_dict()["0.0.weight"].dtype is torch.float32
+
+
+@pytest.mark.parametrize(("dtype", "math_mode"), [(None, "strict"), (torch.bfloat16, "tf32")])
+def test_only_mixed_precision_lets_a_recurrent_layer_multiply_in_tf32(session, steps_of, dtype, math_mode):
+    model, x = torch.nn.LSTM(4, 8), torch.randn(5, 2, 4)
+    with torch.no_grad():
+        assert error(twt.load(session, model, x, dtype=dtype)(x)[0], model(x)[0]) < 2**-8
+    assert [step.get("math_mode", "strict") for step in steps_of(session) if step["kind"] == "lstm"] == [math_mode]

@@ -22,14 +22,14 @@ _CELLS = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rn
 
 @torch.library.custom_op("tensorwire::recurrent", mutates_args=())
 def recurrent(
-    cell: str, steps: torch.Tensor, states: list[torch.Tensor], weights: list[torch.Tensor]
+    cell: str, steps: torch.Tensor, states: list[torch.Tensor], weights: list[torch.Tensor], allows_tf32: bool
 ) -> list[torch.Tensor]:
     """One recurrent layer over `[T, N, C]`. PyTorch's own operators unroll T when traced, which would fix its size."""
     raise NotImplementedError("this operator is only ever traced")
 
 
 @recurrent.register_fake
-def _(cell: str, steps: torch.Tensor, states: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
+def _(cell: str, steps: torch.Tensor, states: list[torch.Tensor], *_: object) -> list[torch.Tensor]:
     directions, batch, width = states[0].shape
     return [steps.new_empty(steps.shape[0], batch, directions * width), *map(torch.empty_like, states)]
 
@@ -48,10 +48,11 @@ def recurrent_layers(
 ) -> tuple[torch.Tensor, ...]:
     states = [state.chunk(layers) for state in ([first] if isinstance(first, torch.Tensor) else first)]
     steps, each, last = steps.transpose(0, 1) if batch_first else steps, len(weights) // layers, []
+    allows_tf32 = torch.is_autocast_enabled(steps.device.type)  # under autocast, cuDNN multiplies in 16 bits
     for layer in range(layers):
         steps = torch.dropout(steps, dropout, training) if layer else steps
         own = list(weights[layer * each : (layer + 1) * each])
-        steps, *reached = recurrent(cell, steps, [state[layer] for state in states], own)
+        steps, *reached = recurrent(cell, steps, [state[layer] for state in states], own, allows_tf32)
         last.append(reached)
     return steps.transpose(0, 1) if batch_first else steps, *(torch.cat(state) for state in zip(*last, strict=True))
 

@@ -84,17 +84,6 @@ rules(
 )
 
 
-@device_rule("roll")
-def _roll(x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Value:
-    if len(shifts) != max(len(axes), 1):
-        raise InvalidArguments("needs a shift for each axis")
-    rolled = x if axes else F.flatten(x)
-    for shift, axis in zip(shifts, axes or [0], strict=True):
-        if start := -shift % max(rolled.dims[F.axis_of(rolled, axis)], 1):
-            rolled = F.concat([F.slice_axis(rolled, axis, start, None), F.slice_axis(rolled, axis, 0, start)], axis)
-    return F.reshape(rolled, x.dims)
-
-
 @device_rule("native_dropout")
 def _dropout(x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is False or not p:

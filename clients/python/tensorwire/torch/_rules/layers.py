@@ -12,7 +12,6 @@ import torch
 
 from tensorwire_engine.core.dtypes import DType, accumulator
 from tensorwire_engine.primitives import LBRGRU, LSTM, Matmul, VanillaRNN
-from tensorwire_engine.primitives.kinds.recurrent import Direction
 from tensorwire_engine.programs import functions as F
 
 from .. import _tracing  # noqa: F401 (it defines the recurrent operator)
@@ -108,9 +107,11 @@ def _is_causal(allowed: Any, query: Value, key: Value) -> bool:
     return allowed.shape[-2:] == lengths and bool((allowed == np.tri(*lengths, dtype=bool)).all())
 
 
-def _recurrent(cell: str, steps: Value, states: Sequence[Value], weights: Sequence[Value]) -> list[Value]:
+def _recurrent(
+    cell: str, steps: Value, states: Sequence[Value], weights: Sequence[Value], allows_tf32: bool
+) -> list[Value]:
     directions, _, width = states[-1].dims
-    direction: Direction = "bidirectional_concat" if directions == 2 else "unidirectional_left2right"
+    direction = "bidirectional_concat" if directions == 2 else "unidirectional_left2right"
     each = len(weights) // directions
     stacked = [F.unsqueeze(F.stack(weights[place::each]), 0) for place in range(each)]
     projection = F.swapaxes(stacked.pop(), 2, 3) if each % 2 else None
@@ -121,11 +122,12 @@ def _recurrent(cell: str, steps: Value, states: Sequence[Value], weights: Sequen
     bias = F.add(*by_gate[2:]) if by_gate[2:] else None
     if bias and cell == "gru":
         bias = F.concat([F.slice_axis(bias, 2, 0, 2), *(F.slice_axis(own, 2, 2, 3) for own in by_gate[2:])], 2)
+    fields: dict[str, Any] = {"direction": direction, "math_mode": "tf32" if allows_tf32 else "strict"}
     descriptors = {
-        "lstm": LSTM(direction=direction),
-        "gru": LBRGRU(direction=direction),
-        "rnn_tanh": VanillaRNN(direction=direction),
-        "rnn_relu": VanillaRNN(direction=direction, activation="relu"),
+        "lstm": LSTM(**fields),
+        "gru": LBRGRU(**fields),
+        "rnn_tanh": VanillaRNN(**fields),
+        "rnn_relu": VanillaRNN(**fields, activation="relu"),
     }
     first = {name: F.unsqueeze(state, 0) for name, state in zip(("src_iter", "src_iter_c"), states, strict=False)}
     args = {"weights_layer": layer, "weights_iter": recurrence, "bias": bias, "weights_projection": projection}

@@ -55,6 +55,17 @@ rules(
 )
 
 
+@rule("roll")
+def _roll(x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Value:
+    if len(shifts) != max(len(axes), 1):
+        raise InvalidArguments("needs a shift for each axis")
+    rolled = x if axes else F.flatten(x)
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        if start := -shift % max(rolled.dims[F.axis_of(rolled, axis)], 1):
+            rolled = F.concat([F.slice_axis(rolled, axis, start, None), F.slice_axis(rolled, axis, 0, start)], axis)
+    return F.reshape(rolled, x.dims)
+
+
 @rule("expand")
 def _expand(x: Value, dims: Sequence[int], _: bool) -> Value:
     x = F.with_rank(x, len(dims))
