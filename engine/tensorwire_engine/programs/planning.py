@@ -16,6 +16,7 @@ from .passes.batch_norm import absorb_relus, fold_into_weights
 from .passes.inlining import build_graph
 from .passes.nodes import ArgumentSlot, Node, Value, Writer, live_nodes, substituted
 from .passes.overlap import start_collectives_early
+from .passes.projections import join_projections
 from .passes.simplify import simplify
 from .passes.training import training_of
 
@@ -46,6 +47,7 @@ def plan_program(program: Program) -> ProgramPlan:
     if program.fuse:
         nodes = simplify(nodes)
         nodes = simplify(fold_into_weights(nodes, constants.constant_values(nodes, fixed)))
+        nodes = join_projections(nodes, constants.constant_values(nodes, fixed))
         nodes = constants.lay_out_weights(absorb_relus(nodes), fixed)
     nodes, prepared = constants.split(nodes, fixed)
     nodes = layouts.choose_layouts(nodes) if program.fuse else layouts.as_written(nodes)

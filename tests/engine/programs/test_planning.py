@@ -207,3 +207,24 @@ def test_mixed_precision_rounds_the_factors_and_adds_in_f32():
     model = program(["x", "w"], [op("matmul", "src=x weights=w dst=y")], ["y"], compute_dtype="bf16")
     x, w = (bench[name].astype(ml_dtypes.bfloat16).astype(np.float64) for name in "xw")
     np.testing.assert_allclose(bench.run(model)["y"], x @ w, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "activation", "products"),
+    [
+        ({"compute_dtype": "bf16", "constants": ["a", "b", "c", "bias"]}, False, 1),
+        ({"compute_dtype": "bf16", "constants": ["a", "b", "c", "bias"]}, True, 2),
+        ({"compute_dtype": "bf16", "constants": ["a", "b"]}, False, 3),
+        ({"constants": ["a", "b", "c", "bias"]}, False, 3),
+    ],
+    ids=["prepared", "one has an epilogue", "the bias may change", "a stack would be a second copy"],
+)
+def test_projections_of_one_source_are_one_product(fields, activation, products):
+    weights = {name: normal(16, 8, seed=seed) for seed, name in enumerate("abc")}
+    bench = Workbench(x=normal(5, 8), bias=normal(16), **weights)
+    ops = [op("inner_product", f"src=x weights={name} bias=bias dst=of_{name}") for name in weights]
+    ops.append(
+        op("eltwise", "src=of_c dst=last", algorithm="relu") if activation else op("softmax", "src=of_c dst=last")
+    )
+    ops.append(op("concat", "src=of_b src_1=of_a src_2=last dst=y", axis=0))
+    assert sum(stage.startswith("inner_product") for stage in planned(bench, ops, **fields)) == products

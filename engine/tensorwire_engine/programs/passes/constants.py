@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .inlining import CONVOLUTIONS, channels_last_weights, is_depthwise
-from .nodes import ArgumentSlot, Node, Value, Writer, producers
+from .nodes import ArgumentSlot, Node, Value, Writer, ancestors, producers
 from .views import is_view
 
 
@@ -66,7 +66,7 @@ def split(nodes: Sequence[Node], constants: Collection[Value]) -> tuple[list[Nod
             return value
         if value not in stand_ins:
             argument = f"(prepared {len(prepared)})"
-            prepared.append(Prepared(argument, sorted(_ancestors(value, producer), key=position.__getitem__), value))
+            prepared.append(Prepared(argument, sorted(ancestors([value], producer), key=position.__getitem__), value))
             stand_ins[value] = Value(value.desc, ArgumentSlot(argument))
         return stand_ins[value]
 
@@ -78,15 +78,6 @@ def split(nodes: Sequence[Node], constants: Collection[Value]) -> tuple[list[Nod
             wanted.update(reads.values())
             rest.append(replace(node, reads=reads))
     return rest[::-1], prepared
-
-
-def _ancestors(value: Value, producer: dict[Value, Node]) -> set[Node]:
-    found, pending = set(), [value]
-    while pending:
-        if (node := producer.get(pending.pop())) and node not in found:
-            found.add(node)
-            pending += node.reads.values()
-    return found
 
 
 def _elements(values: Iterable[Value]) -> int:

@@ -235,5 +235,14 @@ def producers(nodes: Iterable[Node]) -> dict[Value, Node]:
     return {value: node for node in nodes for value in node.writes.values()}
 
 
+def ancestors(values: Iterable[Value], producer: Mapping[Value, Node]) -> set[Node]:
+    found, pending = set(), list(values)
+    while pending:
+        if (node := producer.get(pending.pop())) and node not in found:
+            found.add(node)
+            pending += node.reads.values()
+    return found
+
+
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
