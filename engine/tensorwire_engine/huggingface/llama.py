@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from ..core.dtypes import DType
 from ..core.errors import InvalidArguments
 from ..programs import functions as F
 from ..programs.builder import Symbol
@@ -72,11 +71,7 @@ class _LlamaLike(Decoder):
         projected = F.reshape(net.linear(x, sizes, bias=self._has_bias("qkv")), [x.desc.dims[0], -1, width])
         turning, value = F.split(F.convert(projected, net.dtype), [heads + shared, shared], axis=1)
         if self.normalizes_heads:
-            parts = zip(F.split(turning, [heads, shared], axis=1), ("q_norm", "k_norm"), strict=True)
-            norms = [
-                net.norm(own, f"{name}.{norm}", self.rms_norm_eps, rms=True, dtype=DType.F32) for own, norm in parts
-            ]
-            turning = F.concat(norms, axis=1)
+            turning = net.head_norm(turning, {f"{name}.q_norm": heads, f"{name}.k_norm": shared}, self.rms_norm_eps)
         query, key = F.split(F.convert(rotate(turning), net.dtype), [heads, shared], axis=1)
         attended = step.attend(layer, query, key, value, None, self._window(layer))
         return net.linear(attended, {f"{name}.o_proj": self.hidden_size}, bias=self._has_bias("o"))

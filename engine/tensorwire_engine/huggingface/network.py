@@ -66,6 +66,16 @@ class Network:
         )
         return F.apply(norm, src=x, scale=scale, shift=shift)
 
+    def head_norm(self, x: Symbol, layers: Mapping[str, int], epsilon: float) -> Symbol:
+        """These RMS norms of `[tokens, heads, width]` as one, in f32. `layers` gives each one's number of heads."""
+        width = x.desc.dims[2]
+        scales = self._vector_weight({f"{layer}.weight": width for layer in layers})
+        rows = scales._replace(
+            desc=MemoryDesc(x.desc.dims[1:]), read=lambda: map(np.tile, scales.read(), layers.values())
+        )
+        norm = LayerNormalization(rms_norm=True, epsilon=epsilon, dst={"dtype": DType.F32})
+        return F.multiply(F.apply(norm, src=x), self._declare(rows))
+
     def linear(self, x: Symbol, layers: Mapping[str, int], *, bias: bool, transposed: bool = False) -> Symbol:
         """The f32 outputs of these layers, side by side, from one product. `layers` gives each one's size."""
         x, sizes = F.convert(x, self.dtype), {f"{layer}.weight": size for layer, size in layers.items()}
@@ -127,10 +137,13 @@ class Network:
         return self._stacked(sources, MemoryDesc([sum(sizes.values()), width], dtype), transposed)
 
     def _vector(self, sizes: Mapping[str, int]) -> Symbol:
+        return self._declare(self._vector_weight(sizes))
+
+    def _vector_weight(self, sizes: Mapping[str, int]) -> Weight:
         sources = {name: self._source(name) for name in sizes}
         for name, size in sizes.items():
             sources[name].expect(name, (size,))
-        return self._declare(self._stacked(sources, MemoryDesc([sum(sizes.values())])))
+        return self._stacked(sources, MemoryDesc([sum(sizes.values())]))
 
     def _stacked(self, sources: Mapping[str, Checkpoint], desc: MemoryDesc, transposed: bool = False) -> Weight:
         def read() -> Iterable[Array]:

@@ -33,6 +33,8 @@ from .plain_views import plain_views
 from .windows import whole
 
 _MOST_SHARED_HEADS = 8  # each takes a work-item's registers for one more sum
+_FEW_KEYS, _FEW_TERMS = 512, 2**21
+"""Up to this size, a GPU takes longer to launch the softmax than to repeat it for each element of the result."""
 _SEQUENCE, _HEAD, _GROUP, _PAGE, _SLOT, _ELEMENT = range(6)
 """The axes of the sweeps over the cache. `_HEAD` counts the cache's heads, and `_GROUP` the query's heads in each."""
 
@@ -113,7 +115,7 @@ def decode(op: PagedAttention, plan: Plan) -> None:
             for name in ("query", "dst")
         )
         dims = [pages.sequences, pages.heads, group, pages.count, pages.size]
-        scores, weights = (plan.scratch(MemoryDesc(dims, plan.real)) for _ in range(2))
+        scores = plan.scratch(MemoryDesc(dims, plan.real))
         is_seen = pages.is_seen_from(load(views["positions"], Type.WHOLE))
         scale = parameter(default_scale(pages.width) if op.scale is None else op.scale)
 
@@ -124,9 +126,16 @@ def decode(op: PagedAttention, plan: Plan) -> None:
         top = largest(score)
         weight = exp(score - select(top.equals(-math.inf), 0, top))
         # The top score adds 1 to the sum, so the maximum changes only a row that sees no key.
-        plan.sweep([Store(weights, weight * (1 / maximum(total(weight), 1)))], over=[_PAGE, _SLOT])
-
-        value = pages.read(1, is_seen)
+        share, value = 1 / maximum(total(weight), 1), pages.read(1, is_seen)
+        if (
+            not plan.is_on_host
+            and pages.count * pages.size <= _FEW_KEYS
+            and scores.elements * pages.width <= _FEW_TERMS
+        ):
+            plan.sweep([Store(dst, total(weight * value) * share)], over=[_PAGE, _SLOT])
+            return
+        weights = plan.scratch(MemoryDesc(dims, plan.real))
+        plan.sweep([Store(weights, weight * share)], over=[_PAGE, _SLOT])
         sweep_heads(dst, weights, lambda own: total(own * value), [_PAGE, _SLOT])
 
 

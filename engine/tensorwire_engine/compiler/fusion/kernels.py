@@ -37,6 +37,10 @@ class Kernel:
         return self._costs.of(self.sweep)
 
     @cached_property
+    def is_matrix_vector(self) -> bool:
+        return self._costs.joins_sums_of(self.sweep)
+
+    @cached_property
     def is_column_sum(self) -> bool:
         """Whether it only sums, once, into a few results: as the gradient of a bias or of a norm's scale does."""
         sweep = self.sweep

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..expression import APPROXIMATE, REDUCTIONS, Expr, Type, is_product, nodes
+from ..expression import APPROXIMATE, DOT, REDUCTIONS, Expr, Type, is_product, nodes
 from ..sweep import Sweep
 from ..view import View
 from .alignment import loops_of
@@ -68,7 +68,7 @@ class Costs(NamedTuple):
             before, after = _inner_axes(host, host.dims), _inner_axes(joined, joined.dims)
             walks_rows = before and before <= {*host.reduced}
             return len(after) <= len(before) and bool(walks_rows or _rows_agree(host, joined))
-        if joined.dims != host.dims or len(joined.reductions) > 1:
+        if joined.dims != host.dims or (len(joined.reductions) > 1 and not self.joins_sums_of(joined)):
             return False
         epilogue = _traversals(joined)[-1].work
         matrices = {view for node in epilogue if (view := node.view) and view.dims == joined.row_dims}
@@ -76,6 +76,11 @@ class Costs(NamedTuple):
         is_short = length <= self.longest_epilogue and all(joined.is_per_row(own) for own, _ in joined.stores)
         is_plain = not self.needs_plain_matrices or (_rank(joined) <= _rank(host) and _rows_agree(host, joined))
         return is_short and is_plain
+
+    def joins_sums_of(self, sweep: Sweep) -> bool:
+        """Whether it multiplies matrices by vectors, on a device whose kernel for that takes several sums."""
+        is_one_row = sum(sweep.dims[axis] > 1 for axis in sweep.kept) == 1
+        return self.shares_launches and is_one_row and {node.data is DOT for node in sweep.reductions} == {True}
 
 
 CPU = Costs(

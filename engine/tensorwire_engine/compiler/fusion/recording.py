@@ -32,13 +32,17 @@ class Recording(NamedTuple):
 
 
 def record(
-    operation: Operation, locations: Mapping[str, Location], implementations: Implementations, is_strict: bool
+    operation: Operation,
+    locations: Mapping[str, Location],
+    implementations: Implementations,
+    is_strict: bool,
+    is_on_host: bool,
 ) -> Recording | None:
     """None if the op needs more than a few sweeps over plain layouts, or writes an element twice."""
     if isinstance(operation.descriptor, OverTensorLists):  # an optimizer can update in place only as the last step
         return None
     first, *_ = implementations[operation.descriptor.kind]
-    recorder = _Recorder(operation, locations, implementations, is_strict)
+    recorder = _Recorder(operation, locations, implementations, is_strict, is_on_host)
     try:
         first.build(operation.descriptor, recorder)
     except Declined:
@@ -58,7 +62,12 @@ class _Recorder(Plan):
     """A plan without a schedule. It keeps the sweeps, and declines whatever needs a device."""
 
     def __init__(
-        self, operation: Operation, locations: Mapping[str, Location], implementations: Implementations, is_strict: bool
+        self,
+        operation: Operation,
+        locations: Mapping[str, Location],
+        implementations: Implementations,
+        is_strict: bool,
+        is_on_host: bool,
     ) -> None:
         super().__init__(operation, cast(Schedule, None), implementations, locations, is_strict)
         self._buffers = len({place.buffer for place in locations.values() if isinstance(place, Address)})
@@ -66,6 +75,11 @@ class _Recorder(Plan):
         self.temporaries: list[MemoryDesc] = []
         self.sizes: dict[str, int] = {}
         """Of the temporaries, in elements."""
+        self._is_on_host = is_on_host
+
+    @property
+    def is_on_host(self) -> bool:
+        return self._is_on_host
 
     def view(self, argument: str, desc: MemoryDesc | None = None) -> View:
         return _plain(super().view(argument, desc))

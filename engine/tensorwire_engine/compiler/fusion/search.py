@@ -25,6 +25,7 @@ def join_tasks(graph: Graph, costs: Costs) -> None:
     for proposals in (_with_equal_maps, _with_sibling_maps, _with_neighbours, _with_siblings):
         _round(graph, proposals)
     if costs.shares_launches:
+        _round(graph, _with_matrix_vector_products)
         _join_column_sums(graph)
 
 
@@ -82,6 +83,15 @@ def _with_siblings(graph: Graph, task: Task, fits: Callable[[Task], bool] = lamb
     for other in others:
         if other is not task and fits(other) and _elements(other) == _elements(task):
             yield None if other.kernel and other.kernel.is_product else _either_way(graph, other, task)
+
+
+def _with_matrix_vector_products(graph: Graph, task: Task) -> Iterator[Change | None]:
+    """One of them with another whose result its epilogue reads, as in a gated MLP of one token."""
+    assert task.kernel
+    for value in task.reads if task.kernel.is_matrix_vector else ():
+        for other in graph.writers[value]:
+            if other.kernel and other.kernel.is_matrix_vector and _elements(other) == _elements(task):
+                yield graph.joining(task, other)
 
 
 def _join_column_sums(graph: Graph) -> None:
