@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from .dtypes import Array, convert
+from .layout import row_major
 from .memory import MemoryDesc, is_padded, layout_of, tag_of
 
 
@@ -32,6 +33,8 @@ def unpack(raw: Array, desc: MemoryDesc) -> Array:
         return np.empty(desc.dims, desc.dtype.numpy)
     if desc.strides is not None:
         return _strided(raw, desc)
+    if tag_of(desc) == row_major(len(desc.dims)):
+        return raw.view(desc.dtype.numpy).reshape(desc.dims)
     extents, by_axis, padded_dims = _places(desc)
     padded = raw.view(desc.dtype.numpy).reshape(extents).transpose(by_axis).reshape(padded_dims)
     return padded[tuple(map(slice, desc.dims))] if is_padded(desc) else padded

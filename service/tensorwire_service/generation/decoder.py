@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from tensorwire_engine.runtime.job import Answer
 from .options import OPTIONS_FILE, Options
 from .pages import PAGE_TOKENS, pages_for
 from .runner import Program, Runner, outputs_of
-from .sampler import Features, sampler_inputs, write_sampler
+from .sampler import HISTORY, NEXT_HISTORY, Features, history_inputs, sampler_inputs, write_history, write_sampler
 from .scheduler import Batch
 from .sequence import LoadedAdapter
 
@@ -76,25 +76,35 @@ class LoadedDecoder:
             self._allocate_cache()
         programs, inputs, fetches = list[Program](), dict[str, Array](), list[str]()
         for index, batch in enumerate(batches):
-            layers, sampler, arrays = self._step(batch)
-            names = {name: f"{index}.{name}" for name in (*layers.op.args, *sampler.op.args) if name != "hidden"}
+            own, arrays, outputs = self._step(batch)
+            names = {name: f"{index}.{name}" for name in (*arrays, *outputs)}
             inputs |= {names[name]: array for name, array in arrays.items()}
-            fetches += (names[name] for name in sampler.op.args.keys() - {"hidden", *arrays})
-            programs += layers.on(names | ({"tokens": self._chosen} if batch.is_chained else {})), sampler.on(names)
+            fetches += map(names.__getitem__, outputs)
+            names = {"tokens": self._chosen, NEXT_HISTORY: HISTORY} | names
+            programs += (program.on(names) for program in own)
             self._chosen = names["chosen"]
         return self.runner.start(programs, inputs, fetches)
 
-    def _step(self, batch: Batch) -> tuple[Program, Program, dict[str, Array]]:
-        shape, adapter = batch.shape, batch.chunks[0].sequence.adapter
-        layers = self._program(adapter, partial(self._write_layers, shape), shape)
+    def _step(self, batch: Batch) -> tuple[list[Program], dict[str, Array], set[str]]:
+        """The programs to run, their inputs, and the outputs that the host needs."""
+        shape, adapter, picks = batch.shape, batch.chunks[0].sequence.adapter, batch.picks
         features = Features.of(own.sampling for own in batch.sequences)
-        arrays = sampler_inputs(features, batch.picks, shape.tokens if batch.is_scored else shape.sequences)
+        picked = shape.tokens if batch.is_scored else shape.sequences
+        arrays = sampler_inputs(features, picks, picked)
         if shape.tokens > 1 and not batch.is_scored:
-            lasts = [row * shape.tokens + stop - start - 1 for row, (_, start, stop, _) in enumerate(batch.chunks)]
+            lasts = [row * shape.tokens + own.stop - own.start - 1 for row, own in enumerate(batch.chunks)]
             arrays["lasts"] = np.array(lasts, np.int32)
-        rows, dims = shape.sequences * shape.tokens, tuple((name, own.shape) for name, own in arrays.items())
-        sampler = self._program(adapter, partial(self._write_sampler, rows, features, arrays), rows, features, dims)
-        return layers, sampler, _step_inputs(batch) | arrays
+        rows = shape.sequences * shape.tokens
+        layers = self._program(adapter, partial(self._write_layers, shape), shape)
+        sampler = self._program(
+            adapter, partial(self._write_sampler, rows, features, arrays), rows, features, _dims(arrays)
+        )
+        programs, outputs = [layers, sampler], sampler.op.args.keys() - {"hidden", HISTORY, NEXT_HISTORY, *arrays}
+        if features.penalizes and not batch.is_chained:
+            entries = history_inputs(picks, picked)
+            programs.insert(0, self._program(adapter, partial(_write_history, entries), _dims(entries)))
+            arrays = arrays | entries
+        return programs, _step_inputs(batch) | arrays, outputs
 
     def _program(
         self, adapter: LoadedAdapter | None, write: Callable[[Decoder, Network], dict[str, Symbol]], *key: object
@@ -163,11 +173,19 @@ def outputs_of_steps(answer: Future[Answer]) -> dict[int, dict[str, Array]]:
     return steps
 
 
+def _write_history(arrays: dict[str, Array], family: Decoder, net: Network) -> dict[str, Symbol]:
+    return write_history(net.builder, family.vocab_size, arrays)
+
+
+def _dims(arrays: dict[str, Array]) -> Hashable:
+    return tuple((name, own.shape) for name, own in arrays.items())
+
+
 def _step_inputs(batch: Batch) -> dict[str, Array]:
     """As `Step` describes them."""
     sequences, length, width = batch.shape
     tokens, positions, slots, table = (list[int]() for _ in range(4))
-    for sequence, start, stop, pages in batch.chunks:
+    for sequence, start, stop, pages, _ in batch.chunks:
         padding = [-1] * (length - (stop - start))
         tokens += sequence.tokens[start:stop] + [0] * len(padding)
         positions += [*range(start, stop), *padding]

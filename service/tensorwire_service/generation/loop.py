@@ -152,13 +152,12 @@ class Loop:
 
     def _append(self, sequence: Sequence, token: Token) -> Token:
         statistics = self.statistics
-        if not sequence.generated:
+        if len(sequence.tokens) == sequence.prompt_length:
             statistics.first_tokens.add(time.monotonic() - sequence.arrived_at)
             statistics.prompt_tokens += sequence.prompt_length
             statistics.reused_tokens += sequence.reused_tokens
         statistics.generated_tokens += 1
         sequence.tokens.append(token.id)
-        sequence.generated[token.id] += 1
         sequence.awaited -= 1
         reason: FinishReason | None = None
         if token.id in sequence.sampling.stop_tokens:

@@ -6,13 +6,15 @@ import itertools
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorwire_engine.core.conversion import convert_input
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import Busy, CallNotFound, InvalidArguments
+from tensorwire_engine.core.layout import Dims
 from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.core.packing import unpack
@@ -55,7 +57,7 @@ class Program(NamedTuple):
     def on(self, tensors: Mapping[str, str]) -> Program:
         """With other tensors for some of the arguments that are not bound."""
         args = {name: tensors.get(name, name) for name in self.op.args}
-        return self._replace(op=self.op.model_copy(update={"args": args}))
+        return Program(self.pin, Op(primitive=self.op.primitive, call=self.op.call, args=args), self.bound)
 
 
 class Runner:
@@ -95,13 +97,11 @@ class Runner:
 
     def start(self, programs: Sequence[Program], inputs: Mapping[str, Array], fetch: Collection[str]) -> Future[Answer]:
         """Builds the programs if need be, and queues them. Their inputs and outputs stay in the session."""
-        request = Request.model_construct(
-            inputs=tuple(Input.model_construct(name=name) for name in inputs),
-            ops=tuple(program.op for program in programs),
-            fetch=tuple(Fetch.model_construct(name=name) for name in fetch),
+        request = Request(
+            inputs=tuple(map(_input, inputs)), ops=tuple(own.op for own in programs), fetch=tuple(map(_fetch, fetch))
         )
-        builds = {program.pin.id: self._build(program.pin) for program in programs}
-        uploads = [self._upload(MemoryDesc(own.shape, own.dtype.name), [own]) for own in inputs.values()]
+        builds = {id: self._build(pin) for id, pin in {own.pin.id: own.pin for own in programs}.items()}
+        uploads = [self._upload(_desc(own.shape, own.dtype), [own]) for own in inputs.values()]
         submission = Submission(request, uploads, builds=builds)
         try:
             return self._accept(submission)
@@ -137,3 +137,19 @@ class Runner:
 def outputs_of(answer: Future[Answer]) -> dict[str, Array]:
     """Waits for a request that `start` has queued."""
     return {own.name: unpack(own.read(), own.desc) for own in answer.result().checked().outputs}
+
+
+# Every step needs these again, and they are slow to make.
+@lru_cache(_PROGRAMS_KEPT)
+def _input(name: str) -> Input:
+    return Input(name=name)
+
+
+@lru_cache(_PROGRAMS_KEPT)
+def _fetch(name: str) -> Fetch:
+    return Fetch(name=name)
+
+
+@lru_cache(_PROGRAMS_KEPT)
+def _desc(dims: Dims, dtype: np.dtype[Any]) -> MemoryDesc:
+    return MemoryDesc(dims, dtype.name)

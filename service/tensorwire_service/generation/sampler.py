@@ -6,18 +6,24 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tensorwire_engine.core.dtypes import Array, DType
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives import Argmax, Sample
 from tensorwire_engine.programs import functions as F
-from tensorwire_engine.programs.builder import Symbol
+from tensorwire_engine.programs.builder import Builder, Symbol
 
 from .buckets import power_of_two
 from .sequence import Sampling, Sequence
 
 MOST_LOGPROBS = 20
-_FEWEST_ADJUSTED = 256
+HISTORY, NEXT_HISTORY = "history", "next_history"
+"""For penalties, `[rows, vocabulary]`: 0 for a token that a row lacks, or else 1 + how often the row generated it.
+
+The sampler counts the token that it chooses, so the next step need not wait for the host.
+"""
+_FEWEST_LISTED = 256
 
 
 class Features(NamedTuple):
@@ -25,7 +31,8 @@ class Features(NamedTuple):
 
     draws: bool
     filters: bool
-    adjusts: bool
+    biases: bool
+    penalizes: bool
     reports: bool
     ranks: bool
 
@@ -35,7 +42,8 @@ class Features(NamedTuple):
             (
                 own.temperature > 0,
                 own.temperature > 0 and (own.top_k > 0 or own.top_p < 1),
-                own.has_penalties or own.logit_bias,
+                own.logit_bias,
+                own.has_penalties,
                 own.logprobs is not None,
                 own.logprobs,
             )
@@ -59,8 +67,12 @@ def sampler_inputs(features: Features, picks: list[Pick], rows: int) -> dict[str
         wholes = [(own.seed, pick.position, own.top_k) for own, pick in zip(samplings, picks, strict=True)]
         inputs["wholes"] = np.array(wholes, np.int64).T
         inputs["reals"] = np.array([(own.temperature, own.top_p) for own in samplings], np.float32).T
-    if features.adjusts:
-        inputs |= _adjustments([pick.sequence for pick in picks])
+    if features.biases:
+        biases = [own.logit_bias or {0: 0} for own in samplings]
+        inputs["biased"], inputs["biases"] = _padded([(list(own), list(own.values())) for own in biases])
+    if features.penalizes:
+        penalties = [(own.repetition_penalty, own.frequency_penalty, own.presence_penalty) for own in samplings]
+        inputs["penalties"] = np.array(penalties, np.float32)
     if features.reports:
         known = [own.tokens[position] if position < own.prompt_length else -1 for own, position in picks]
         inputs["known"] = np.array(known, np.int32)[:, None]
@@ -69,13 +81,14 @@ def sampler_inputs(features: Features, picks: list[Pick], rows: int) -> dict[str
 
 def write_sampler(logits: Symbol, features: Features, arrays: dict[str, Array]) -> dict[str, Symbol]:
     """The outputs `chosen`, `[rows, 1]`, and `largest`; and the model's own log probabilities, if they are wanted."""
-    inputs = {name: logits.builder.input(name, MemoryDesc(own.shape, own.dtype.name)) for name, own in arrays.items()}
+    inputs = _declared(logits.builder, arrays)
     scores = logits
-    if features.adjusts:
-        divisor, bias = F.split(inputs["adjustments"], 2, axis=1)
-        old = F.take_along_axis(logits, inputs["adjusted"])
-        new = F.add(F.where(F.greater(old, 0), F.divide(old, divisor), F.multiply(old, divisor)), bias)
-        scores = F.put_along_axis(logits, inputs["adjusted"], new)
+    if features.biases:
+        biased = F.add(F.take_along_axis(logits, inputs["biased"]), inputs["biases"])
+        scores = F.put_along_axis(logits, inputs["biased"], biased)
+    if features.penalizes:
+        history = logits.builder.input(HISTORY, MemoryDesc(logits.desc.dims))
+        scores = _penalized(scores, history, *F.split(inputs["penalties"], 3, axis=1))
     if features.draws:
         seed, position, top_k = (F.index(inputs["wholes"], row) for row in range(3))
         temperature, top_p = (F.index(inputs["reals"], row) for row in range(2))
@@ -85,6 +98,9 @@ def write_sampler(logits: Symbol, features: Features, arrays: dict[str, Array]) 
     else:
         chosen = F.apply(Argmax(axis=1, dst={"dtype": DType.S32}), src=scores)
     outputs = {"chosen": F.unsqueeze(chosen, 1), "largest": F.max(logits, 1)}
+    if features.penalizes:
+        is_chosen = F.equal(F.counting(logits, [logits.desc.dims[1]]), outputs["chosen"])
+        outputs[NEXT_HISTORY] = F.where(is_chosen, F.add(F.maximum(history, 1), 1), history)
     if features.reports:
         logprobs, known = F.log_softmax(logits), inputs["known"]
         outputs["logprob"] = F.take_along_axis(logprobs, F.where(F.less(known, 0), outputs["chosen"], known))
@@ -93,21 +109,38 @@ def write_sampler(logits: Symbol, features: Features, arrays: dict[str, Array]) 
     return outputs
 
 
-def _adjustments(sequences: list[Sequence]) -> dict[str, Array]:
-    """For each row, the tokens whose logits change, and a divisor and a bias for each. Padding repeats the last."""
-    by_sequence = {sequence: _adjustments_of(sequence) for sequence in set(sequences)}
-    width = power_of_two(max(map(len, by_sequence.values())), _FEWEST_ADJUSTED)
-    rows = np.stack(
-        [np.pad(own, [(0, width - len(own)), (0, 0)], "edge") for own in map(by_sequence.__getitem__, sequences)]
-    )
-    tokens, divisors, biases = rows.transpose(2, 0, 1)
-    return {"adjusted": tokens.astype(np.int32), "adjustments": np.hstack([divisors, biases]).astype(np.float32)}
+def history_inputs(picks: list[Pick], rows: int) -> dict[str, Array]:
+    """The entries of `HISTORY` that are not 0."""
+    entries = {sequence: _history_of(sequence) for sequence in {pick.sequence for pick in picks}}
+    seen, counts = _padded([entries[pick.sequence] for pick in picks + picks[-1:] * (rows - len(picks))])
+    return {"seen": seen, "counts": counts}
 
 
-def _adjustments_of(sequence: Sequence) -> Array:
-    sampling = sequence.sampling
-    biases = {0: 0.0, **sampling.logit_bias}
-    for token, count in sequence.generated.items() if sampling.has_penalties else ():
-        biases[token] = biases.get(token, 0) - sampling.frequency_penalty * count - sampling.presence_penalty
-    divisors = dict.fromkeys(sequence.tokens if sampling.repetition_penalty != 1 else (), sampling.repetition_penalty)
-    return np.array([(token, divisors.get(token, 1), biases.get(token, 0)) for token in biases.keys() | divisors])
+def write_history(builder: Builder, vocabulary: int, arrays: dict[str, Array]) -> dict[str, Symbol]:
+    inputs = _declared(builder, arrays)
+    zeros = F.full_like(inputs["counts"], 0, [len(arrays["counts"]), vocabulary])
+    return {HISTORY: F.put_along_axis(zeros, inputs["seen"], inputs["counts"])}
+
+
+def _history_of(sequence: Sequence) -> tuple[Array, Array]:
+    seen, places = np.unique(sequence.tokens, return_inverse=True)
+    return seen, 1 + np.bincount(places[sequence.prompt_length :], minlength=len(seen))
+
+
+def _penalized(scores: Symbol, history: Symbol, repetition: Symbol, frequency: Symbol, presence: Symbol) -> Symbol:
+    divisor = F.where(F.greater(history, 0), repetition, 1.0)
+    scores = F.where(F.greater(scores, 0), F.divide(scores, divisor), F.multiply(scores, divisor))
+    penalty = F.add(F.multiply(F.subtract(history, 1), frequency), presence)
+    return F.where(F.greater(history, 1), F.subtract(scores, penalty), scores)
+
+
+def _padded(rows: list[tuple[ArrayLike, ArrayLike]]) -> tuple[Array, Array]:
+    """Each row's tokens, and a number for each. Padding repeats the last."""
+    pairs = [np.array(own) for own in rows]
+    places = np.arange(power_of_two(max(own.shape[1] for own in pairs), _FEWEST_LISTED))
+    tokens, numbers = np.stack([own.take(places, axis=1, mode="clip") for own in pairs], axis=1)
+    return tokens.astype(np.int32), numbers.astype(np.float32)
+
+
+def _declared(builder: Builder, arrays: dict[str, Array]) -> dict[str, Symbol]:
+    return {name: builder.input(name, MemoryDesc(own.shape, own.dtype.name)) for name, own in arrays.items()}

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import NamedTuple
 
 from tensorwire_engine.huggingface.step import StepShape
@@ -32,6 +33,8 @@ class Chunk(NamedTuple):
     stop: int
     pages: list[int]
     """The sequence may be cancelled, and give them up, before the step has been queued."""
+    shape: StepShape
+    """Of a step that has only this chunk."""
 
     @property
     def is_scored(self) -> bool:
@@ -56,9 +59,9 @@ class Batch(NamedTuple):
     @property
     def picks(self) -> list[Pick]:
         if self.is_scored:
-            ((sequence, start, stop, _),) = self.chunks
+            ((sequence, start, stop, *_),) = self.chunks
             return [Pick(sequence, position + 1) for position in range(start, stop)]
-        return [Pick(sequence, stop) for sequence, _, stop, _ in self.chunks]
+        return [Pick(chunk.sequence, chunk.stop) for chunk in self.chunks]
 
 
 class BatchLimits(NamedTuple):
@@ -103,7 +106,7 @@ class Scheduler:
                 return None
             batch = batch._replace(is_chained=True)
         step = next(self._steps)
-        for sequence, _, stop, _ in batch.chunks:
+        for sequence, _, stop, _, _ in batch.chunks:
             sequence.awaited += stop == sequence.length
             sequence.computed, sequence.last_step = stop, step
         return batch
@@ -176,7 +179,7 @@ class Scheduler:
 
     def _batch(self, ready: list[Sequence]) -> Batch:
         leader, *others = map(self._chunk, sorted(ready, key=lambda own: own.last_step))
-        kind, tokens, limits = _kind(leader), _shape(leader).tokens, self._limits
+        kind, tokens, limits = _kind(leader), leader.shape.tokens, self._limits
         alike = [leader, *(own for own in others if _kind(own) == kind)]
         if leader.is_scored:
             rows = 1
@@ -187,7 +190,7 @@ class Scheduler:
         else:  # a row of padding would cost as much as a prompt
             rows = power_of_two_below(min(len(alike), limits.tokens // tokens))
         del alike[rows:]
-        return Batch(StepShape(rows, tokens, max(_shape(own).pages for own in alike)), alike)
+        return Batch(StepShape(rows, tokens, max(own.shape.pages for own in alike)), alike)
 
     def _chunk(self, sequence: Sequence) -> Chunk:
         start, stop, most = sequence.computed, sequence.length, self._limits.tokens
@@ -195,15 +198,14 @@ class Scheduler:
             stop = max(sequence.prompt_length, start + 1)
         if sequence.sampling.scores_prompt:
             most = min(most, _MOST_SCORED_TOKENS)
-        return Chunk(sequence, start, min(stop, start + most), sequence.pages)
+        stop = min(stop, start + most)
+        return Chunk(sequence, start, stop, sequence.pages, _shape(stop - start, start > 0, pages_for(stop)))
 
 
-def _shape(chunk: Chunk) -> StepShape:
-    """Of a step that has only this chunk."""
-    count = chunk.stop - chunk.start
+@lru_cache(4096)
+def _shape(count: int, has_past: bool, pages: int) -> StepShape:
     tokens = 1 if count == 1 else half_octave(count, _FEWEST_TOKENS)
-    reads_cache = chunk.start > 0 or count == 1
-    return StepShape(1, tokens, power_of_two(pages_for(chunk.stop), _FEWEST_PAGES) if reads_cache else 0)
+    return StepShape(1, tokens, power_of_two(pages, _FEWEST_PAGES) if has_past or count == 1 else 0)
 
 
 def _kind(chunk: Chunk) -> Hashable:
@@ -212,7 +214,7 @@ def _kind(chunk: Chunk) -> Hashable:
     A program computes each row alike, whatever the other rows hold, but two programs may round differently. So the
     programs that a repeatable sequence runs in follow from that sequence alone.
     """
-    sequence, shape = chunk.sequence, _shape(chunk)
+    sequence, shape = chunk.sequence, chunk.shape
     if sequence.sampling.is_repeatable:
         return sequence.adapter, chunk.is_scored, shape, Features.of([sequence.sampling])
     return sequence.adapter, chunk.is_scored, shape.tokens, shape.pages > 0
@@ -224,5 +226,5 @@ def _can_follow(batch: Batch, under_way: Batch) -> bool:
         batch.sequences == under_way.sequences
         and batch.shape.sequences == under_way.shape.sequences
         and not under_way.is_scored
-        and all(own.awaited and not own.sampling.has_penalties for own in batch.sequences)
+        and all(own.awaited for own in batch.sequences)
     )

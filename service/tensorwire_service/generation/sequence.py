@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -77,7 +76,6 @@ class Sequence:
         """Owners take turns. Cached prefixes are shared only within one owner's `scope`."""
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.sampling, self.listener, self.owner, self.adapter = sampling, listener, owner, adapter
-        self.generated: Counter[int] = Counter()
         self.pages: list[int] = []
         self.computed = 0
         """How many of its tokens are in the cache, once the steps that are under way have run."""

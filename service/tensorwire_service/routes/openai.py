@@ -35,6 +35,7 @@ router = make_router("openai", "/v1")
 _EVENTS = "text/event-stream"
 _STREAMS_TOO: dict[int | str, Json] = {200: {"content": {_EVENTS: {}}}}
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for nginx
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def _takes(schema: str, **example: object) -> Json:
@@ -142,7 +143,7 @@ async def _events(choices: Choices, answer: Answer, has_usage: bool) -> AsyncIte
 
 def _event(fields: Json) -> str:
     """In ASCII, since some clients also split lines at Unicode's separators."""
-    return f"data: {json.dumps(fields, separators=(',', ':'))}\n\n"
+    return f"data: {_compact(fields)}\n\n"
 
 
 async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:

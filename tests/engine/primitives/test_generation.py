@@ -71,16 +71,19 @@ def test_a_bound_call_appends_without_a_second_cache(engine):
 
 @pytest.mark.opencl_sample(0, 1)
 @pytest.mark.parametrize(
-    ("queries", "heads", "group", "width", "dtype", "window"),
+    ("queries", "heads", "group", "width", "dtype", "window", "spare"),
     [
-        (1, 2, 4, 64, "bf16", None),
-        (5, 2, 3, 8, "f32", 40),
-        (1, 1, 12, 6, "f32", 7),
-        (1, 3, 1, 8, "f32", None),
-        (64, 2, 2, 64, "bf16", None),
+        (1, 2, 4, 64, "bf16", None, 0),
+        (5, 2, 3, 8, "f32", 40, 0),
+        (1, 1, 12, 6, "f32", 7, 0),
+        (1, 1, 12, 6, "f32", 7, 20),
+        (1, 3, 1, 8, "f32", None, 20),
+        (64, 2, 2, 64, "bf16", None, 0),
     ],
 )
-def test_paged_attention_ignores_what_lies_beyond_each_sequence(engine, queries, heads, group, width, dtype, window):
+def test_paged_attention_ignores_what_lies_beyond_each_sequence(
+    engine, queries, heads, group, width, dtype, window, spare
+):
     lengths, size = [300, 77, 0, 64], 16
     table = np.random.default_rng(0).permutation(80).astype(np.int32).reshape(4, 20)
     cache = np.full((80, 2, heads, size, width), np.nan, NUMPY[dtype])
@@ -98,6 +101,7 @@ def test_paged_attention_ignores_what_lies_beyond_each_sequence(engine, queries,
             result = torch.nn.functional.scaled_dot_product_attention(*operands, mask, enable_gqa=True)
             wanted[row] = result.transpose(0, 1)
     table[1, 6:] = -1
+    table = np.pad(table, [(0, 0), (0, spare)], constant_values=-1)
     descriptor = {"kind": "paged_attention", "window": window}
     found = run(engine, descriptor, query=query, cache=cache, page_table=table, positions=positions)["dst"]
     np.testing.assert_allclose(found.astype(float), wanted, atol=2e-6 if dtype == "f32" else 2**-6)

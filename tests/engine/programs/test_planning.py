@@ -4,7 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tensorwire_engine.compiler.fusion import GPU
 from tensorwire_engine.compiler.primitive import Primitive
+from tensorwire_engine.lowering import program as lowering
 from tests.engine.harness import Laid
 
 from .workbench import Workbench, op, program
@@ -50,6 +52,19 @@ def test_bias_activation_and_residual_become_an_epilogue():
     assert planned(bench, ops) == ["matmul+add+gelu_erf+sub"]
     unfused = program(["x", "w", "b"], ops, ["y"], fuse=False)
     assert bench.stages(unfused) == ["matmul", "binary", "eltwise", "binary"]
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(1, 1), (3, 2)])
+def test_a_gpu_runs_the_gate_and_up_products_of_one_row_together(monkeypatch, rows, launches):
+    monkeypatch.setattr(lowering, "CPU", GPU)
+    bench = Workbench("numpy", x=normal(rows, 6), gate=normal(5, 6), up=normal(5, 6, seed=1))
+    ops = [
+        op("inner_product", "src=x weights=gate dst=g"),
+        op("inner_product", "src=x weights=up dst=u"),
+        op("eltwise", "src=g dst=a", algorithm="tanh"),
+        op("binary", "src=a src_1=u dst=y", algorithm="mul"),
+    ]
+    assert len(planned(bench, ops)) == launches
 
 
 def test_an_image_is_widened_and_normalized_in_one_kernel():

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 import transformers as hf
 
+from tensorwire_engine.compiler.primitive import Primitive
 from tensorwire_engine.engines import Engines
 from tensorwire_service.generation.models import load_adapter, load_model
 from tests.engine.backends.opencl.cores import engine_with
@@ -112,10 +113,13 @@ def test_16_bits_err_no_more_than_in_transformers(tmp_path, monkeypatch, engine,
     np.testing.assert_allclose(decoded, [continued] * 2, atol=abs(theirs - wanted).max())
 
 
-@pytest.mark.parametrize("bits", [4, more(8)])
-def test_quantized_weights_are_rounded_to_their_nearest_level(tmp_path, bits):
+@pytest.mark.parametrize(
+    ("engine", "bits"),
+    [("cpu", 4), more("cpu", 8), pytest.param("opencl", 4, marks=[pytest.mark.opencl, pytest.mark.exhaustive])],
+)
+def test_quantized_weights_are_rounded_to_their_nearest_level(tmp_path, engine, bits):
     """The weights lie within 0.4 steps of known levels, and the ends of each group lie on them."""
-    model = save_decoder(tmp_path / "model", settings=f'engine = "cpu"\nquantization = "int{bits}"')
+    model = save_decoder(tmp_path / "model", settings=f'engine = "{engine}"\nquantization = "int{bits}"')
     generator, saved = torch.Generator().manual_seed(0), {}
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear):
@@ -311,3 +315,24 @@ def test_a_model_follows_its_files(tmp_path):
         check(client, "model", second, 20)
         shutil.rmtree(folder)
         eventually(lambda: client.http.used_bytes() == 0 and not client.models.list().data)
+
+
+@pytest.mark.opencl
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("family", "settings", "most"), [("llama", 'quantization = "int4"', 10), ("qwen3", "", 11)])
+def test_a_layer_decodes_one_token_in_few_launches(tmp_path, monkeypatch, family, settings, most):
+    launches, execute = [], Primitive.execute
+
+    def counted(primitive, *args):
+        launches.extend([len(primitive.launches)] * ("cache.0" in primitive.operation.arguments))
+        execute(primitive, *args)
+
+    def launches_of(name):
+        complete(client, name, [1], 1)
+        return launches[-1]
+
+    monkeypatch.setattr(Primitive, "execute", counted)
+    for layers in (2, 3):
+        save_decoder(tmp_path / str(layers), family, f'engine = "opencl"\n{settings}', num_hidden_layers=layers)
+    with serving(tmp_path) as client:
+        assert 0 < launches_of("3") - launches_of("2") <= most

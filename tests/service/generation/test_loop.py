@@ -97,6 +97,22 @@ def test_the_loop_recovers_from_a_step_that_fails_on_the_device(tiny, monkeypatc
     assert text_of(complete(tiny.client, "tight", prompt, 4)) == wanted_text(tiny, prompt, 4)
 
 
+def test_penalties_hold_among_others_and_through_preemption(tiny):
+    prompts = [[*random_tokens(length, length), 100] for length in (3, 20, 31, 40)]
+    preemptions, options = metric(tiny.client, "preemptions_total"), {"repetition_penalty": 1.3}
+    choices = complete(tiny.client, "tight", prompts, 40, options, logit_bias={100: 4}).choices
+    for choice, prompt in zip(choices, prompts, strict=True):
+        tokens = greedy(tiny.model, prompt, 40, sequence_bias=[[[100], 4.0]], **options)
+        assert choice.text == tiny.tokenizer.decode(tokens, skip_special_tokens=True)
+    assert metric(tiny.client, "preemptions_total") > preemptions
+
+
+def test_a_step_with_penalties_need_not_wait_for_the_one_before():
+    scheduler = Scheduler(Pages(100), BatchLimits(4, 512, 4))
+    scheduler.add(Sequence([1, 2], Sampling(5, frequency_penalty=1), print))
+    assert scheduler.next_batch(scheduler.next_batch(None)).is_chained
+
+
 def test_owners_take_turns():
     scheduler = Scheduler(Pages(100), BatchLimits(4, 512, 4))
     for owner in "aaaaaabb":
@@ -128,7 +144,7 @@ def test_every_step_finds_its_own_tokens_in_its_pages(seed):
                 sequence.is_over |= sequence.is_at_limit and not sequence.awaited
             if sequence.pages:
                 scheduler.publish(chunk)
-        for sequence, start, stop, own in batch.chunks if batch else ():
+        for sequence, start, stop, own, _ in batch.chunks if batch else ():
             slots = [(own[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(stop)]
             contents = [(sequence.owner, sequence.tokens[: at + 1]) for at in range(stop)]
             cache.update(zip(slots[start:], contents[start:], strict=True))
