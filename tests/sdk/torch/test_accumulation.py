@@ -24,6 +24,11 @@ def masked_mean(output, labels):
     return (F.cross_entropy(output, labels, reduction="none") * mask).sum() / mask.sum().clamp(min=1)
 
 
+def focal(output, labels):
+    losses = F.cross_entropy(output, labels, reduction="none")
+    return ((1 - (-losses).exp()) ** 2 * losses).mean()
+
+
 def composite(model):
     def loss(output, labels):
         means = F.cross_entropy(output, labels, CLASS_WEIGHTS) + 0.3 * F.mse_loss(output, targets(labels))
@@ -52,6 +57,7 @@ LOSSES = {
     ),
     "composite": composite,
     "trained factor": lambda model: lambda output, _: model.bias[0].exp() * (output.square().mean() + 2),
+    "focal": lambda _: focal,
 }
 
 
@@ -80,6 +86,15 @@ def test_losses(session, name):
     check(
         session, nn.Linear(4, 3), LOSSES[name], list(zip(x.split(sizes), labels.split(sizes), strict=True)), (x, labels)
     )
+
+
+def test_a_sum_over_the_batch_that_is_divided_by_the_length_stays_a_sum(session):
+    x, y = torch.randn(5, 6, 4), torch.randn(5, 6, 3)
+
+    def loss(output, target):
+        return (output - target).square().sum() / output.shape[1]
+
+    check(session, nn.Linear(4, 3), lambda _: loss, [(x[:3], y[:3]), (x[3:], y[3:])], (x, y))
 
 
 def dice(output, labels):

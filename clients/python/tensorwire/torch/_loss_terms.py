@@ -8,7 +8,7 @@ and penalties that do not depend on the batch.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import getitem, mul
@@ -21,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_symbols
 from tensorwire_engine.programs import functions as F
 
 from ._export import Export
+from ._nodes import name_of, operands_of
 from ._rules import RULES
 
 aten = torch.ops.aten
@@ -50,8 +51,10 @@ class _Term:
 class LossTerms:
     """The loss as a few objectives, each a numerator and its count. Each objective needs a backward pass."""
 
-    def __init__(self, export: Export) -> None:
+    def __init__(self, export: Export, scalings: Collection[Node] = ()) -> None:
+        """`scalings` multiply or divide by a number that is known to be the same at any batch size."""
         (loss,) = export.results
+        self._loss_node, self._scalings = loss, scalings
         self.nodes: dict[Node, None] = {}
         """The nodes whose values `objectives` needs."""
         self._inputs = export.inputs
@@ -67,11 +70,11 @@ class LossTerms:
         groups: dict[Hashable, list[_Term]] = {}
         for term in self._split(loss) or [self._by_batch_size(loss)]:
             groups.setdefault(term.key, []).append(term)
-        self._sums = groups.pop(_ADDED, [])
+        self.sums = groups.pop(_ADDED, [])
         # A penalty is the same in each micro-batch, so any weighted mean gives it.
         self._penalties = groups.pop(_PENALTY, [])
         self._means = list(groups.values()) or ([[]] if self._penalties else [])
-        self.keys: list[int | None] = [*range(len(self._means)), *[None] * bool(self._sums)]
+        self.keys: list[int | None] = [*range(len(self._means)), *[None] * bool(self.sums)]
         """For each objective, the index of the count that divides it, or None for the plain sums."""
 
     def objectives(self, values: Values) -> list[tuple[Any, Any]]:
@@ -81,18 +84,23 @@ class LossTerms:
             count = terms[0].count(values) if terms and terms[0].count else 1
             penalties = [_times(own.numerator(values), count) for own in self._penalties if not index]
             found.append((_total([*(own.numerator(values) for own in terms), *penalties]), count))
-        if self._sums:
-            found.append((_total([own.numerator(values) for own in self._sums]), None))
+        if self.sums:
+            found.append((_total([own.numerator(values) for own in self.sums]), None))
         return found
 
     def _split(self, node: Any) -> list[_Term]:
-        """Splits a scalar node into terms. Terms that have no gradient are left out."""
-        if node not in self._of_weights:
+        """Splits a scalar node into terms. Terms that have no gradient are left out, unless they add up."""
+        if node not in self._of_weights and (self._is_coefficient(node) or not self._is_count(node)):
             self._left_out += 1
             return []
         if node not in self._of_batch:
             return [_Term(self._scalar(node), None, _PENALTY)]
-        name, args = _name(node), node.args
+        if _shape_of(node) is None:  # as in `+ 0.5 * x.numel()`
+            loss, size = self._scalar(self._loss_node), self._scalar(node)
+            return [_Term(lambda values: F.full_like(loss(values), size(values)), None, _ADDED)]
+        name, args = name_of(node), node.args
+        if node in self._scalings:
+            return self._with_coefficient(node, args[0], args[1], F.multiply if name == "mul" else F.divide)
         if name in _SAME_VALUES and _is_scalar(args[0]):
             return self._split(args[0])
         if name == "where" and _tests_for_non_finite(args[0]) and args[1] not in self._of_weights:
@@ -112,7 +120,7 @@ class LossTerms:
             return self._quotient(node, *args)
         elif name in ("mean", "sum"):
             return self._reduction(node)
-        elif (operands := _operands(node)).get("reduction") in (_MEAN, _SUM):
+        elif (operands := operands_of(node)).get("reduction") in (_MEAN, _SUM):
             return [self._loss(node, operands)]
         return [self._by_batch_size(node)]
 
@@ -135,8 +143,8 @@ class LossTerms:
 
     def _reduction(self, node: Node) -> list[_Term]:
         operand: Any = node.args[0]
-        is_mean = _name(node) == "mean"
-        if _name(operand) == "cat" and all(map(_is_scalar, parts := operand.args[0])):  # `torch.stack(losses)`
+        is_mean = name_of(node) == "mean"
+        if name_of(operand) == "cat" and all(map(_is_scalar, parts := operand.args[0])):  # `torch.stack(losses)`
             return self._scaled([term for own in parts for term in self._split(own)], 1 / len(parts) if is_mean else 1)
         if self._is_sum_over_batch(operand):
             return [_Term(self._scalar(node), None, _ADDED)]
@@ -208,26 +216,36 @@ class LossTerms:
         return lambda values: _as_scalar(values[value])
 
     def _is_coefficient(self, value: Any) -> bool:
-        """Whether a value is no statistic of the batch: a number, a weight, or a scalar input like
+        """Whether a value is no statistic of the batch: a number, a weight, a sequence's length, or a scalar input like
         `num_items_in_batch`.
         """
         if value not in self._of_batch:
             return True
+        if isinstance(size := _value(value), torch.SymInt | torch.SymFloat):
+            return not self._has_batch_size(size)
         if value in self._inputs:
             return _shape_of(value) == ()
         return bool(_is_pointwise(value) and all(map(self._is_coefficient, value.all_input_nodes)))
 
+    def _has_batch_size(self, size: torch.SymInt | torch.SymFloat) -> bool:
+        """Whether the batch size is part of this size, as it is taken to be of every size in a batch of one."""
+        firsts = [own for node in self._inputs for own in _shape(node)[:1]]
+        if not free_symbols(firsts).isdisjoint(free_symbols(size)):
+            return True
+        rows = _shape(self._batch)[0]
+        return is_concrete_int(rows) and size.node.expr.as_content_primitive()[0] % int(rows) == 0
+
     def _is_count(self, value: Any) -> bool:
         """Whether a value adds up over micro-batches: a size, or a sum such as that of a mask."""
-        if _shape_of(value) is None or _name(value) == "sum":
+        if _shape_of(value) is None or name_of(value) == "sum":
             return True
         batch_operands = [own for own in value.all_input_nodes if own in self._of_batch]
-        is_linear = _name(value) in {*_SAME_VALUES, "mul"} and len(batch_operands) == 1
+        is_linear = name_of(value) in {*_SAME_VALUES, "mul"} and len(batch_operands) == 1
         return is_linear and self._is_count(batch_operands[0])
 
     def _without_floor(self, count: Any) -> Any:
         """The count in `count.clamp(min=1)`, `torch.maximum(count, one)` or `count + 1e-8`."""
-        name, operands = _name(count), _operands(count)
+        name, operands = name_of(count), operands_of(count)
         is_clamped = name in ("clamp", "clamp_min") and operands.get("max") is None
         is_clamped |= name == "maximum" and operands["other"] not in self._of_batch
         is_shifted = name == "add" and isinstance(operands["other"], float) and 0 < operands["other"] < _EPSILON
@@ -248,13 +266,13 @@ class LossTerms:
 
     def _is_sum_over_batch(self, node: Node) -> bool:
         """Whether the node is like `losses.sum(0)`, whose elements each add up over micro-batches."""
-        return _name(node) == "sum" and self._reduces_batch(node) and not self._is_pooled(node.all_input_nodes[0])
+        return name_of(node) == "sum" and self._reduces_batch(node) and not self._is_pooled(node.all_input_nodes[0])
 
     def _reduces_batch(self, node: Node) -> bool:
         """Where the export has fixed the batch size, the batch is taken to be axis 0."""
-        if _name(node) not in _REDUCTIONS or _is_pointwise(node):
+        if name_of(node) not in _REDUCTIONS or _is_pointwise(node):
             return False
-        shape, axes = _shape(node.args[0]), _operands(node).get("dim")
+        shape, axes = _shape(node.args[0]), operands_of(node).get("dim")
         if not shape or axes in (None, []):
             return True
         axes = [axis % len(shape) for axis in ([axes] if isinstance(axes, int) else axes)]
@@ -272,12 +290,13 @@ class LossTerms:
             if (own := pending.pop()) in seen or own not in self._of_batch:
                 continue
             seen.add(own)
-            name, operands = _name(own), _operands(own)
+            name, operands = name_of(own), operands_of(own)
             if not isinstance(_value(own), torch.Tensor | tuple | list) or operands.get("reduction") in (_MEAN, _SUM):
                 return True
             if self._reduces_batch(own):
                 return True
-            if name == "div" and isinstance(divisor := own.args[1], int | float) and self._is_fixed_count(divisor):
+            divisor = own.args[1] if name == "div" and own not in self._scalings else None
+            if isinstance(divisor, int | float) and self._is_fixed_count(divisor):
                 return True
             if name in _REDUCTIONS or name in _REARRANGES or own.target is getitem:
                 pending.append(own.all_input_nodes[0])
@@ -291,20 +310,20 @@ def _are_sums(terms: Sequence[_Term]) -> bool:
 
 
 def _tests_for_non_finite(node: Any) -> bool:
-    return _name(node) in ("isnan", "isinf") or (_name(node) == "eq" and node.args[1] in (math.inf, -math.inf))
+    return name_of(node) in ("isnan", "isinf") or (name_of(node) == "eq" and node.args[1] in (math.inf, -math.inf))
 
 
 def _inverted(node: Any) -> Any:
     """The `x` in `1 / x`, or None."""
     if not isinstance(node, Node):
         return None
-    if _name(node) == "mul" and node.args[1] == 1:
+    if name_of(node) == "mul" and node.args[1] == 1:
         return _inverted(node.args[0])
-    return node.args[0] if _name(node) == "reciprocal" else None
+    return node.args[0] if name_of(node) == "reciprocal" else None
 
 
 def _source(node: Any) -> Any:
-    return _source(node.args[0]) if _name(node) in _SAME_VALUES - {"expand"} else node
+    return _source(node.args[0]) if name_of(node) in _SAME_VALUES - {"expand"} else node
 
 
 def _passes_gradient(node: Node) -> bool:
@@ -312,22 +331,11 @@ def _passes_gradient(node: Node) -> bool:
     if node.op == "placeholder":
         return isinstance(value, torch.Tensor) and value.requires_grad
     is_floating = isinstance(value, tuple | list) or (isinstance(value, torch.Tensor) and value.is_floating_point())
-    return is_floating and _name(node) != "detach" and not _name(node).endswith("_like")
+    return is_floating and name_of(node) != "detach" and not name_of(node).endswith("_like")
 
 
 def _is_pointwise(node: Node) -> bool:
-    return _name(node) in _SAME_VALUES or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-def _name(node: Any) -> str:
-    return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
-
-
-def _operands(node: Any) -> dict[str, Any]:
-    """An operator's arguments by name, in the order of its schema and with its defaults."""
-    arguments = node.target._schema.arguments if _name(node) else ()
-    given = {argument.name: value for argument, value in zip(arguments, node.args, strict=False)} | dict(node.kwargs)
-    return {argument.name: given.get(argument.name, argument.default_value) for argument in arguments}
+    return name_of(node) in _SAME_VALUES or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _value(value: Any) -> Any:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -17,6 +18,7 @@ from tensorwire_engine.core.errors import Unimplemented
 
 from ._sizes import are_equal
 
+_NLL_LOSS = torch.ops.aten.nll_loss.default
 _CELLS = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
@@ -177,10 +179,13 @@ def export_settings(modules: Sequence[torch.nn.Module], modes: Sequence[bool]) -
     # It logs each error that it raises.
     changes += [(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)]
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
+    # With symbolic sizes, this decomposition takes `reduction` for `size_average` and makes unreduced losses scalars.
+    removed = {own: decomposition_table.pop(own) for own in list(decomposition_table) if own is _NLL_LOSS}
     try:
         for change in changes:
             setattr(*change)
         yield
     finally:
+        decomposition_table.update(removed)
         for change in before:
             setattr(*change)

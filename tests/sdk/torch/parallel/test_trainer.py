@@ -18,11 +18,6 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), 0.01)
 
 
-@pytest.fixture
-def sessions(connect):
-    return lambda count, **options: [connect(**options) for _ in range(count)]
-
-
 @pytest.mark.opencl_sample()
 def test_uneven_and_short_batches_with_ignored_labels_and_clipping(sessions, engine_name):
     batches = [models.points(count) for count in (7, 7, 2, 7)]
@@ -274,27 +269,9 @@ def test_a_scheduler_that_changes_the_momentum_too(sessions):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("layer", "loss_fn", "words"),
-    [
-        (lambda: nn.GRU(4, 4), lambda out, y: F.mse_loss(out[0], y), "a recurrent layer"),
-        (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0), F.mse_loss, "an attention layer"),
-        (lambda: nn.Linear(4, 4), lambda out, y: (out[:, 0] @ y[:, 0].T).logsumexp(1).mean(), "pairs each row"),
-    ],
-)
-def test_a_model_that_relates_rows_is_refused(sessions, layer, loss_fn, words):
-    model, batch = layer(), (torch.randn(6, 5, 4), torch.randn(6, 5, 4))
-    with pytest.raises(tw.Unimplemented, match=words):
-        trainer_for(sessions(2), model, loss_fn, sgd(model), batch)
-
-
-@pytest.mark.exhaustive
-def test_batch_first_sequences_are_split_even_if_their_length_is_the_shards_size(sessions):
-    model = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
-    check_training(sessions(2), model, F.mse_loss, [(torch.randn(6, 3, 4), torch.randn(6, 3, 4))])
-    check_training(
-        sessions(2),
-        nn.GRU(4, 4, batch_first=True),
-        lambda out, y: F.mse_loss(out[0], y),
-        [(torch.randn(6, 3, 4), torch.randn(6, 3, 4))],
-    )
+def test_tied_frozen_and_unused_parameters_with_class_weights(sessions):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), models.mlp())
+    model[2].weight, model.unused = model[0].weight, nn.Parameter(torch.ones(3))
+    model[0].bias.requires_grad_(False)
+    loss_fn = nn.CrossEntropyLoss(torch.tensor([0.2, 1, 5]), label_smoothing=0.1)
+    assert_identical(check_training(sessions(3), model, loss_fn, [models.points(7), models.points(2)], adamw))

@@ -6,7 +6,7 @@ Shards add up as micro-batches do: each mean in the loss is a sum of numerators 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tensorwire_engine.core.dtypes import DType, accumulator
@@ -18,6 +18,7 @@ from ..._core.scope import AnyTensor, Feed
 from ..._core.tensor import Tensor
 from .._accumulation import Accumulator, Pending, SumKey, reciprocal
 from .._export import Export
+from .._loss_terms import LossTerms
 from .._queued import Queued
 from .._uploaded import UploadedModel
 from .collectives import broadcast_in_place, buckets, exchanged
@@ -35,6 +36,7 @@ class Role:
     rows: int = 0
     serial: int = 0
     """Numbers the calls, so that members which have fallen out of step fail instead of mixing two batches."""
+    terms: LossTerms = field(init=False)
 
 
 class _AssumedPending(Pending):
@@ -61,6 +63,9 @@ class GroupAccumulator(Accumulator):
             summed = exchanged(AllReduce(members=self._role.members, wire_dtype=wire_dtype), own)
             gradients.update(zip(bucket, summed, strict=True))
         return outputs, gradients
+
+    def _terms_of(self, export: Export) -> LossTerms:
+        return self._role.terms
 
     def _differentiate(
         self, export: Export, names: frozenset[str], inputs: Sequence[AnyTensor]

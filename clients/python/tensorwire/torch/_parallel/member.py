@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorwire_engine.primitives.contract.operation import Operation
@@ -18,7 +19,8 @@ from .._queued import Queued
 from .._trainer import Trainer
 from .._uploaded import UploadedModel
 from .gradients import GroupAccumulator, Role
-from .shards import Shard, check_rows_are_independent
+from .probing import terms_of
+from .shards import Shard
 
 
 class _MemberModel(UploadedModel):
@@ -32,7 +34,7 @@ class _MemberModel(UploadedModel):
         self._index()
 
     def program(self, key: Hashable, *args: Any, **kwargs: Any) -> Callable[..., Queued]:
-        return super().program((key, self.role.rows), *args, **kwargs)
+        return super().program((key, self.role.rows, self.role.terms), *args, **kwargs)
 
     def _build(self, operation: Operation) -> Built:
         self.before_build(operation)
@@ -57,6 +59,7 @@ class Member(Trainer):
     """A trainer whose programs have collectives. `GroupTrainer` queues them, since each must wait for the others."""
 
     _model: _MemberModel
+    _shard: Shard
     _model_class = _MemberModel
 
     @property
@@ -75,7 +78,7 @@ class Member(Trainer):
         self._model.forget_programs()
 
     def prepare(self, shard: Shard, is_step: bool) -> Prepared:
-        self._model.role.rows = shard.rows
+        self._model.role.rows, self._shard = shard.rows, shard
         if not is_step:
             export, added, queue = self._prepare_micro_batch(shard.call)
             return Prepared(export, queue, added)
@@ -93,15 +96,15 @@ class Member(Trainer):
 
     def objectives(self, export: Export) -> Hashable:
         """What its collectives depend on, which must be the same for every member."""
-        return tuple(self._micro_batches._terms_of(export).keys), tuple(export.reached), frozenset(export.mutated_state)
+        return tuple(self._model.role.terms.keys), tuple(export.reached), frozenset(export.mutated_state)
 
     def replicas(self) -> list[Replica]:
         return [*self._model.replicas.values(), *self._optimizer.replicas()]
 
     def _differentiable(self, call: Call) -> tuple[Export, frozenset[str]]:
         export, names = super()._differentiable(call)
-        if self._model.role.members > 1:
-            check_rows_are_independent(export)
+        exported = partial(self._model.export, self._loss, differentiates=True)
+        self._model.role.terms = terms_of(export, self._shard, exported)
         return export, names
 
     def _prepare_example(self, call: Call) -> None:

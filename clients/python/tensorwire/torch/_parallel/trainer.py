@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import logging
 import os
 import weakref
 from collections import OrderedDict, deque
@@ -43,6 +44,7 @@ from .rounds import Round
 from .shards import Shard, rows_of, split
 from .spreading import spread
 
+_LOG = logging.getLogger("tensorwire")
 _MOST_THREADS = 1024
 _SERIALS = itertools.count()
 """One sequence for all trainers, since several may share a group."""
@@ -96,7 +98,7 @@ class GroupTrainer(Trainer):
         self._group: object = None
         self._has_micro_batches = False
         """Whether the last round that every member has answered was a micro-batch."""
-        self._needs_recovery = False
+        self._needs_recovery = self._needs_two_rows = False
         self._unreported: TensorwireError | None = None
         with LOCK:
             leader, *followers = members = [Member(own, *args, **options) for own in session]
@@ -104,7 +106,7 @@ class GroupTrainer(Trainer):
                 member.follow(leader)
             self._assign(members)
             self._connect()
-            self._prepare(self._split(leader.example), is_step=True)
+            self._split_and_prepare(leader.example, is_step=True)
         for own in session:
             own._queue.endpoint.retry_seconds = min(own._queue.endpoint.retry_seconds, timeout_seconds)
             own._before_close.append(partial(_settle_before_close, weakref.ref(self)))
@@ -150,10 +152,9 @@ class GroupTrainer(Trainer):
     def _run(self, call: Call, is_step: bool) -> Any:
         with LOCK:
             self._catch_up()
-            shards = self._split(call)
             with self._watching_for_losses():
                 self._connect()
-                calls = self._prepare(shards, is_step)
+                shards, calls = self._split_and_prepare(call, is_step)
             round = self._send(calls, is_step)
             members, export = self._members, calls[0].export
         dtype = cast(torch.dtype, export.dtypes[0])
@@ -168,11 +169,21 @@ class GroupTrainer(Trainer):
                 round.calls[member].results(shard.call)
         return DeferredLoss(loss, dtype)
 
-    def _split(self, call: Call) -> list[Shard]:
-        """Batch norm needs two rows, so it leaves members idle sooner than other layers do."""
+    def _split_and_prepare(self, call: Call, is_step: bool) -> tuple[list[Shard], list[Prepared]]:
+        """Leaves members idle rather than give them one row, if that is too few for batch norm or for a `squeeze()`."""
         count, modules = len(self._members), self._members[0]._model.root.modules()
         norms = (own for own in modules if isinstance(own, torch.nn.modules.batchnorm._BatchNorm))
-        return split(call, count, 2 if rows_of(call) < 2 * count and any(own.training for own in norms) else 1)
+        cause = None
+        if 1 < rows_of(call) < 2 * count and not (self._needs_two_rows or any(own.training for own in norms)):
+            try:
+                return (shards := split(call, count, 1)), self._prepare(shards, is_step)
+            except (InvalidArguments, Unimplemented) as error:
+                cause = error.detail
+        calls = self._prepare(shards := split(call, count, 2), is_step)
+        if cause:
+            self._needs_two_rows = True
+            _LOG.warning("small batches will leave sessions idle, since a shard of one row fails: %s", cause)
+        return shards, calls
 
     def _prepare(self, shards: Sequence[Shard], is_step: bool) -> list[Prepared]:
         """Builds every member's program before any is sent, so that no member's timeout runs during a build."""
