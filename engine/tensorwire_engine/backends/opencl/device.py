@@ -126,7 +126,7 @@ class OpenClDevice(Device):
         return [self._launch(recipe) for recipe in attention_recipes(job, self.tuning)]
 
     def _launch(self, recipe: Recipe) -> Launch:
-        name, is_last_resort = recipe.kernel, recipe.variant == "general"
+        name, is_last_resort = "large " * recipe.has_large_tile + recipe.kernel, recipe.variant == "general"
 
         def explain(error: Exception) -> Exception:
             return error if is_last_resort or not self._is_alive() else self._refuse(name, error)

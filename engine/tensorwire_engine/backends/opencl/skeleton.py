@@ -53,6 +53,8 @@ class Recipe(NamedTuple):
     tensor_maps: tuple[TensorMap, ...] = ()
     """Further arguments, between the buffers and the table."""
     offsets: Sequence[Offset] = ()
+    has_large_tile: bool = False
+    """Whether it takes more local memory than the driver promises, and a smaller tile could stand in."""
 
     @property
     def kernel(self) -> str:

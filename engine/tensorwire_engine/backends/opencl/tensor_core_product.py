@@ -23,6 +23,7 @@ from .tuning import Tuning
 _CHUNK_BYTES, _STAGE_BYTES = 16, 128
 _PANEL_COLUMNS = 64  # of an operand that is fetched along n
 _LONGEST_MAPPED = 2**30  # keeps the copy engine's coordinates inside 31 bits
+_PROMISED_LOCAL_BYTES = 48 * 2**10  # NVIDIA's OpenCL reports this much, though on Hopper it accepts more
 _MANY_COLUMNS = 2**12
 _PERSISTENT = "persistent_product"
 _LONGEST_WHOLE_SUM = 2**15  # so many products of bytes fit 32 bits
@@ -62,6 +63,8 @@ class CoreProduct(ProductSkeleton):
         if tile.is_persistent:
             is_offered = self.tuning.has_tensor_maps and f"{self.variant}_{_PERSISTENT}" not in self.tuning.refused
             return is_offered and all(self._tensor_map(factor, _PANEL_COLUMNS) for factor in self.factors.values())
+        if _is_large(tile) and f"large {self.variant}_{self.name}" in self.tuning.refused:
+            return False
         return tile.n % _PANEL_COLUMNS == 0 or self.factors["RIGHT"].word_axis(self._words) not in self.product.n
 
     def _tensor_map(self, factor: Factor, side: int) -> TensorMap | None:
@@ -85,7 +88,7 @@ class CoreProduct(ProductSkeleton):
     def recipe(self) -> Recipe:
         recipe, (tile, _) = super().recipe(), self.cut
         if not tile.is_persistent:
-            return recipe
+            return recipe._replace(has_large_tile=_is_large(tile))
         maps = map(self._tensor_map, self.factors.values(), (tile.m, tile.n))
         return recipe._replace(skeleton=_PERSISTENT, tensor_maps=tuple(filter(None, maps)))
 
@@ -126,6 +129,11 @@ class CoreProduct(ProductSkeleton):
             "ADDRESS": address,
             "FORMULA": f"from = (global const item_t *){address}; is_due = {is_inside};",
         }
+
+
+def _is_large(tile: Tile) -> bool:
+    """A tile's stages, and later its sums, lie in local memory."""
+    return max(tile.stages * (tile.m + tile.n) * _STAGE_BYTES, tile.m * (tile.n + 8) * 4) > _PROMISED_LOCAL_BYTES
 
 
 def _with_aligned_columns(sweep: Sweep, lanes: int) -> list[Sweep]:

@@ -64,6 +64,7 @@ DEFAULT_TABLE: Table = {
         Tile(128, 128, 128, 2, stages=3): Timing(610, 1930, 730, 8000),
         Tile(128, 64, 128, 3, stages=3): Timing(350, 1030, 360, 7800),
         Tile(64, 64, 128, 3, stages=4): Timing(230, 950, 260, 7100),
+        Tile(64, 64, 128, 3, stages=3): Timing(260, 950, 300, 7100),  # for 48 KiB of local memory; a guess at its times
     },
     "portable": {
         Tile(128, 128, 256, 2, depth=8): Timing(760, 2760, 870, 6600),

@@ -58,7 +58,7 @@ class Tuning:
     copied_from: int = 2**22
     """If tensor cores fetch this many elements of an operand, it may first be repacked for vector loads."""
     refused: frozenset[str] = frozenset()
-    """The kernels that the driver failed to build, such as `wgmma_attention`."""
+    """The kernels that the driver failed to build, such as `wgmma_attention` or `large mma_core_product`."""
 
     def cores_for(self, skeleton: str, multiply_adds: int) -> Loop | None:
         if multiply_adds < self.tuned_from * _CORE_WORK_PER_ELEMENT:

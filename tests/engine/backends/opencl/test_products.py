@@ -223,3 +223,11 @@ def test_so_does_one_whose_binary_is_refused(monkeypatch):
 
     monkeypatch.setattr(KernelCache, "_compile", load_nonsense)
     check_matmul(engine, "portable", (1, 70, 72, 100))
+
+
+def test_a_driver_that_keeps_to_48_kib_still_gets_the_tensor_cores(monkeypatch):
+    engine, real_file = engine_with(monkeypatch, "mma", copied_from=1), skeleton.kernel_file
+    guard = "#if STAGES * (LEFT_SIDE + RIGHT_SIDE) * 128 > 49152\n#error too much local memory\n#endif\n"
+    monkeypatch.setattr(skeleton, "kernel_file", lambda name: guard * (name == "stages") + real_file(name))
+    check_matmul(engine, "mma", (1, 136, 72, 328))
+    assert engine.device.tuning.refused == {"large mma_core_product"}
