@@ -180,12 +180,13 @@ def export_settings(modules: Sequence[torch.nn.Module], modes: Sequence[bool]) -
     changes += [(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)]
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
     # With symbolic sizes, this decomposition takes `reduction` for `size_average` and makes unreduced losses scalars.
-    removed = {own: decomposition_table.pop(own) for own in list(decomposition_table) if own is _NLL_LOSS}
+    removed = decomposition_table.pop(_NLL_LOSS, None)
     try:
         for change in changes:
             setattr(*change)
         yield
     finally:
-        decomposition_table.update(removed)
+        if removed:
+            decomposition_table[_NLL_LOSS] = removed
         for change in before:
             setattr(*change)
