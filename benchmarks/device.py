@@ -89,10 +89,10 @@ def _measure(side: str, name: str, options: argparse.Namespace) -> Result:
     setup, start = parse(name).set_up(), time.perf_counter()
     with _side(side, setup, options) as step:
         first_loss = run(1)
-        with patch.object(RECORDER, "append", wraps=RECORDER.append) as append:
+        with patch.object(RECORDER, "record", wraps=RECORDER.record) as record:
             run(1)
-            operators = append.call_count
-            append.reset_mock()
+            operators = record.call_count
+            record.reset_mock()
         run(_WARM_UP_STEPS)
         warm, clock = time.perf_counter(), time.thread_time()
         run(options.steps)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from .. import models
 from ..comparing import assert_close
@@ -80,3 +81,28 @@ def test_breaks_views_of_inputs_and_draws_on_the_cpu(device):
         return x, found, negative
 
     check_compiled(results)
+
+
+def test_a_checkpoint_within_a_graph_repeats_its_draws(device):
+    @torch.compile(backend="tensorwire")
+    def squared(x):
+        return checkpoint(lambda x: F.dropout(x) * x, x, use_reentrant=False)
+
+    for _ in range(2):
+        x = torch.ones(64, device=device, requires_grad=True)
+        (y := squared(x)).sum().backward()
+        assert torch.equal(x.grad, 2 * y) and 0 < y.count_nonzero() < 64
+
+
+def test_inputs_are_read_through_their_strides_and_signs(device):
+    def results(wrap):
+        x, window = torch.arange(12.0, device=device), wrap(lambda x: x.as_strided((2,), (1,), 1) + 1)
+        return window(x[3:9]), wrap(lambda x: x * 2)(torch._neg_view(x))
+
+    check_compiled(results)
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "tensorwire", "mode": "reduce-overhead"}])
+def test_calls_written_for_inductor(device, builds, options):
+    assert torch.compile(lambda x: x * 2 + 1, **options)(torch.ones(2).to(device)).tolist() == [3, 3]
+    assert [kernel.name for kernel, _, _ in builds[-1].nodes] == ["a compiled graph"]

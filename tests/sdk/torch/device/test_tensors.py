@@ -206,3 +206,26 @@ def test_a_model_keeps_its_parameters_and_their_ties(device):
 def test_a_loader_may_pin_its_batches(device):
     batches = DataLoader(torch.arange(4.0), batch_size=2, pin_memory=True)
     assert [own.to(device, non_blocking=True).sum().to("cpu", non_blocking=True).item() for own in batches] == [1, 5]
+
+
+def test_changing_real_numbers_fill_integers_exactly(device):
+    def filled(device):
+        zeros = torch.zeros(2, dtype=torch.int64).to(device)
+        return [(zeros.clone().fill_(own) % 100).cpu() for own in (1.5, 123456789.0)]
+
+    check(filled, device)
+
+
+def test_a_layer_sees_the_sign_of_a_conjugate(device):
+    check(
+        lambda device: F.linear(torch.randn(4, dtype=torch.cfloat).to(device).conj().imag, torch.eye(4).to(device)),
+        device,
+    )
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="PyTorch cannot give a storage other memory")
+def test_views_follow_a_tensor_that_grows(device):
+    x = torch.arange(4.0, device=device)
+    view = x[1:3]
+    x.resize_(8)[2:] = 7
+    assert view.tolist() == [1, 7]

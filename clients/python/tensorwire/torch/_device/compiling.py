@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
+from torch.utils.checkpoint import checkpoint
 
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.lru import LRU
@@ -21,8 +22,9 @@ from .._dtypes import stored_as
 from .._values import Constant, Value
 from .graph import Gradient, Graph, GraphWriter, Kernel, Numbers, zeros
 from .layers import are_plain, by_autograd
-from .memory import LOCK, NAME, Contents, Layout, empty, is_whole, layout_of, layouts_of, new_tensor, storage_of
+from .memory import LOCK, NAME, Layout, empty, is_whole, layout_of, layouts_of, storage_of
 from .randomness import GENERATOR, Seed
+from .saved import Snapshot, saves_by_hooks, take_call
 from .tape import RECORDER, NeedsValues, Place, Tape
 
 _LOG = logging.getLogger("tensorwire")
@@ -34,19 +36,36 @@ class _CannotReplay(Exception):
     """The graph does something that one node cannot stand for."""
 
 
-def backend(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    if outside := [node.target for node in graph.graph.nodes if _reaches_outside(graph, node)]:
+def backend(graph: GraphModule, example_inputs: Sequence[Any], **inductors_options: Any) -> Callable[..., Any]:
+    modules = [own for own in graph.modules() if isinstance(own, GraphModule)]
+    for module in modules:
+        for node in module.graph.find_nodes(
+            op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint
+        ):
+            node.target, node.kwargs = _checkpointed, {}
+            module.recompile()
+    if outside := [node.target for own in modules for node in own.graph.nodes if _reaches_outside(own, node)]:
         _LOG.info(_NOT_AS_ONE, f"it uses {outside[0]}")
         return graph.forward
     return _CompiledGraph(graph).run
 
 
+def _checkpointed(function: Callable[..., Any], *args: Any) -> Any:
+    """Dynamo's own operator leaves the random state to the compiler, and would recompute with other dropout masks."""
+    return checkpoint(function, *args, use_reentrant=False)
+
+
 def _reaches_outside(graph: GraphModule, node: torch.fx.Node) -> bool:
-    """A module or a tensor that the graph holds may change between calls, and a custom operator may run any Python."""
+    """Whether the node may depend on more than the values of the graph's inputs.
+
+    A module or a tensor that the graph holds may change between calls, a custom operator may run any Python, and
+    `as_strided` may read any part of a storage.
+    """
     if node.op == "get_attr":
         return not isinstance(getattr(graph, str(node.target), None), GraphModule)
     is_operator = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    return node.op == "call_module" or (is_operator and not str(node.target).startswith("aten."))
+    is_custom = is_operator and not str(node.target).startswith("aten.")
+    return node.op == "call_module" or is_custom or (node.op != "placeholder" and "as_strided" in str(node.target))
 
 
 class _Autocast(NamedTuple):
@@ -67,8 +86,7 @@ class _CompiledGraph:
     def run(self, *args: Any) -> Any:
         tensors = [own for own in args if isinstance(own, torch.Tensor)]
         others = tuple([own for own in args if not isinstance(own, torch.Tensor)])
-        saves_by_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # as in checkpointing
-        is_plain = all(type(own) is int for own in others) and are_plain(tensors) and not saves_by_hooks
+        is_plain = all(type(own) is int for own in others) and are_plain(tensors) and not saves_by_hooks()
         if not (tensors and is_plain and all(hasattr(storage_of(own), "contents") for own in tensors)):
             _LOG.info(_NOT_AS_ONE, "it takes more than tensors of the device and sizes, or a mode or a hook watches it")
             return self._function(*args)
@@ -224,8 +242,7 @@ class _Saved(NamedTuple):
     kernel: _Forward
     args: Sequence[Any]
     tensors: Sequence[torch.Tensor]
-    contents: list[Contents]
-    offsets: list[Any]
+    snapshots: list[Snapshot]
     position: tuple[int, int]
     """Of the device's generator."""
     seeds: list[Seed]
@@ -233,12 +250,10 @@ class _Saved(NamedTuple):
     place: Place
 
     def unchanged_inputs(self) -> list[torch.Tensor]:
-        inputs = list(self.tensors)
-        for place, (contents, seen) in enumerate(zip(self.contents, self.kernel.operands, strict=True)):
-            if storage_of(inputs[place]).contents is not contents:
-                with LOCK:
-                    inputs[place] = new_tensor(contents).as_strided(seen.shape, seen.strides, self.offsets[place])
-        return inputs
+        return [
+            own if storage_of(own).contents is snapshot.contents else snapshot.restored(own, seen)
+            for own, snapshot, seen in zip(self.tensors, self.snapshots, self.kernel.operands, strict=True)
+        ]
 
     def run_again(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         with GENERATOR.rewound(self.position), torch.autocast(NAME, self.autocast.dtype, self.autocast.enabled):
@@ -249,12 +264,10 @@ class _Saved(NamedTuple):
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: _Forward, args: Sequence[Any], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        contents, offsets = RECORDER.contents_of(tensors), [own.storage_offset() for own in tensors]
-        position, seeds = GENERATOR.position(), GENERATOR.next_seeds(kernel.seed_count)
+        snapshots, position = list(map(Snapshot.of, tensors)), GENERATOR.position()
+        seeds = GENERATOR.next_seeds(kernel.seed_count)
         results = RECORDER.record(kernel, tensors, seeds)
-        ctx.call = _Saved(
-            kernel, args, tensors, contents, offsets, position, seeds, _Autocast.now(), RECORDER.last_place
-        )
+        ctx.call = _Saved(kernel, args, tensors, snapshots, position, seeds, _Autocast.now(), RECORDER.last_place)
         ctx.mark_non_differentiable(
             *[own for own, like in zip(results, kernel.tensors, strict=True) if not like.requires_grad]
         )
@@ -263,26 +276,19 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
-        saved: _Saved | None = ctx.call
-        if saved is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True")
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.call = None
-        kernel = saved.kernel
+        saved: _Saved = take_call(ctx)
+        kernel, inputs = saved.kernel, saved.unchanged_inputs()
         of = tuple(
             [place for place, own in enumerate(gradients) if own is not None and kernel.tensors[place].requires_grad]
         )
         given = [gradients[place] for place in of]
         layouts, found = tuple(map(layout_of, given)), dict[int, torch.Tensor | None]()
-        if of and not torch.is_grad_enabled() and (gradient := kernel.gradient(of, layouts)):
-            with LOCK:
-                RECORDER.cut_before(gradient, given)
-                contents = saved.contents + RECORDER.contents_of(given)
-                numbers = [*saved.offsets, *[own.storage_offset() for own in given], *saved.seeds]
-                found.update(zip(gradient.wrt, RECORDER.append(gradient, contents, numbers, saved.place), strict=True))
+        if of and not torch.is_grad_enabled() and are_plain(given) and (gradient := kernel.gradient(of, layouts)):
+            found.update(
+                zip(gradient.wrt, RECORDER.run(gradient, inputs + given, saved.seeds, saved.place), strict=True)
+            )
         elif of:
-            results = by_autograd(saved.run_again, saved.unchanged_inputs(), kernel.wrt, of, given)
-            found.update(zip(kernel.wrt, results, strict=True))
+            found.update(zip(kernel.wrt, by_autograd(saved.run_again, inputs, kernel.wrt, of, given), strict=True))
         return None, None, *map(found.get, range(len(saved.tensors)))
 
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.errors import TensorwireError
@@ -60,10 +58,6 @@ class Kernel(ABC):
     """Whether its numbers are expected to change, and so are inputs of the program from the start."""
     size = 1
     """How many operators it stands for."""
-
-    @cached_property
-    def dtypes(self) -> list[torch.dtype]:
-        return [own.dtype for own in self.operands]
 
     @abstractmethod
     def write(self, operands: list[Value], numbers: Numbers) -> list[Value]:

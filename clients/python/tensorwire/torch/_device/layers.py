@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,11 +22,13 @@ from .graph import Gradient, Numbers
 from .kernels import Application, Memo, Ruled, rehearsal, result_layouts, results_on_meta
 from .memory import LOCK, Layout, layout, layout_of
 from .randomness import GENERATOR
+from .saved import Saved, saves_by_hooks, take_call
 from .tape import RECORDER
 
 _MOST_KERNELS = 2**12
 _NARROWED = {"linear": 2, "conv1d": 2, "conv2d": 2, "conv3d": 2, "scaled_dot_product_attention": 3}
 """How many leading operands autocast narrows. A bias or a mask stays as it is, since the server adds it in f32."""
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 class _LayerKernel(Ruled):
@@ -35,10 +37,10 @@ class _LayerKernel(Ruled):
         self._application, self._narrow = application, narrow
         self._gradients: dict[object, _LayerGradient | None] = {}
 
-    def gradient(self, wrt: tuple[int, ...], of: tuple[int, ...], given: tuple[Layout, ...]) -> _LayerGradient | None:
-        """None if the server cannot derive it."""
-        if (key := (wrt, of, given)) not in self._gradients:
-            gradient = _LayerGradient(self, wrt, of, given)
+    def gradient(self, needs: tuple[bool, ...], given: tuple[Layout | None, ...]) -> _LayerGradient | None:
+        """For the operands that need one, from the results that have one. None if the server cannot derive it."""
+        if (key := (needs, given)) not in self._gradients:
+            gradient = _LayerGradient(self, _positions(needs), _positions(given), list(filter(None, given)))
             try:
                 with rehearsal(self.operands, []) as (values, numbers):
                     gradient.write_forward(values, numbers, is_checked=True)
@@ -75,25 +77,32 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: _LayerKernel, seeds: list[int], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         results = RECORDER.record(kernel, tensors, seeds)
-        ctx.call = kernel, seeds, RECORDER.last_place
-        ctx.save_for_backward(*tensors)
+        if saves_by_hooks():
+            ctx.save_for_backward(*tensors)
+            ctx.call = kernel, seeds, RECORDER.last_place, None
+        else:
+            ctx.call = kernel, seeds, RECORDER.last_place, Saved(tensors)
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
-        (kernel, seeds, place), tensors, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[2:]
-        wrt = tuple([position for position, is_needed in enumerate(needs) if is_needed])
-        of = tuple([position for position, own in enumerate(gradients) if own is not None])
-        given = [gradients[position] for position in of]
-        if not of:
+        (kernel, seeds, place, saved), needs = take_call(ctx), ctx.needs_input_grad[2:]
+        tensors = saved.tensors(kernel.operands) if saved else ctx.saved_tensors
+        given = [own for own in gradients if own is not None]
+        if not given:
             return (None,) * (2 + len(needs))
-        results: Sequence[torch.Tensor | None]
-        if not torch.is_grad_enabled() and (gradient := kernel.gradient(wrt, of, tuple(map(layout_of, given)))):
-            results = RECORDER.run(gradient, [*tensors, *given], seeds, place)
+        layouts = tuple([own if own is None else layout_of(own) for own in gradients])
+        results: list[torch.Tensor | None] = []
+        if not torch.is_grad_enabled() and are_plain(given) and (gradient := kernel.gradient(needs, layouts)):
+            results += RECORDER.run(gradient, [*tensors, *given], seeds, place)
         else:
-            results = by_autograd(kernel.split_up, tensors, wrt, of, given)
-        return None, None, *map(dict(zip(wrt, results, strict=True)).get, range(len(needs)))
+            results += by_autograd(kernel.split_up, tensors, _positions(needs), _positions(layouts), given)
+        return None, None, *[results.pop(0) if is_needed else None for is_needed in needs]
+
+
+def _positions(flags: Sequence[object]) -> list[int]:
+    return [place for place, own in enumerate(flags) if own]
 
 
 _record = super(torch.autograd.Function, _Recorded).apply  # skips the Python wrapper, which is for `torch.func`
@@ -109,16 +118,25 @@ def by_autograd(
     """Within a backward pass, runs a function again and has PyTorch differentiate it."""
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad():  # the views keep the tensors' own hooks, and their dependence on each other, out of it
-        inputs = [own.view_as(own).requires_grad_() if place in wrt else own for place, own in enumerate(tensors)]
+        inputs = [own.view_as(own) if place in wrt else own for place, own in enumerate(tensors)]
+        for place in wrt:
+            if not inputs[place].requires_grad:  # within `torch.func.vmap`, even a needless call raises
+                inputs[place].requires_grad_()
         results = function(inputs)
     outputs, wanted = [results[place] for place in of], [inputs[place] for place in wrt]
     return torch.autograd.grad(outputs, wanted, gradients, create_graph=creates_graph, allow_unused=True)
 
 
-def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether nothing wants to see the operators: no subclass, dispatch mode, `torch.func` or forward-mode gradient."""
+def are_plain(values: Iterable[Any]) -> bool:
+    """Whether nothing stands between a kernel and the tensors among these values.
+
+    That would be a subclass, a dispatch mode, a `vmap`, forward-mode gradients, or the lazy sign of `z.conj().imag`.
+    """
+    for own in values:
+        if (own.is_neg() or _is_batched(own)) if type(own) in PLAIN else isinstance(own, torch.Tensor):
+            return False
     is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    return not is_watched and forward_ad._current_level < 0 and PLAIN.issuperset(map(type, tensors))
+    return not is_watched and forward_ad._current_level < 0
 
 
 class Layer:
@@ -136,7 +154,7 @@ class Layer:
 
     def whole(self, narrow: torch.dtype | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`narrow` is autocast's dtype. `NotImplemented` if the layer has to be split up."""
-        if not are_plain([own for own in args if isinstance(own, torch.Tensor)]):
+        if not are_plain(args):
             return NotImplemented
         call = Call(args, kwargs)
         if (kernel := self._kernels.get((call.key, narrow), self)) is self:
@@ -146,7 +164,7 @@ class Layer:
         with LOCK:
             RECORDER.cut_before(kernel, call.tensors)
             seeds = GENERATOR.next_seeds(kernel.seed_count) if kernel.seed_count else []
-            if torch.is_grad_enabled() and any(own.requires_grad for own in call.tensors):
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(*call.tensors):
                 results = _record(kernel, seeds, *call.tensors)
             else:
                 results = RECORDER.record(kernel, call.tensors, seeds)
@@ -182,6 +200,6 @@ def _narrowing(rule: Callable[..., Any], count: int, narrow: torch.dtype, *args:
 def _split_up(overload: Any, *args: Any, **kwargs: Any) -> Any:
     if not overload._can_decompose():
         raise Unimplemented(f"{overload} is not supported with these arguments, or within this transformation")
-    if are_plain([own for own in args if isinstance(own, torch.Tensor)]):
+    if are_plain(args):
         return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     return overload.decompose(*args, **kwargs)  # in Python, where sizes may be symbols

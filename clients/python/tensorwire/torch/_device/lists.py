@@ -39,6 +39,8 @@ class ListOperator:
         if not isinstance(kernel, Ruled) or is_on_cpu or _writes_shared_storage(kernel, call.tensors):
             return self._one_by_one(args, kwargs)
         results = RECORDER.run(kernel, call.tensors, call.numbers)
+        if self._is_foreach and kernel.written:  # PyTorch leaves this to the kernel
+            torch.autograd.graph.increment_version(args[0])
         return results if self._schema.returns else None
 
     def _kernel(self, call: Call) -> Ruled | None:

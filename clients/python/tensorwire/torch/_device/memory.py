@@ -31,6 +31,7 @@ _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _new_tensor = torch._C._acc.create_empty_tensor
 _new_storage = torch._C._construct_storage_from_data_pointer
+_swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # not in PyTorch 2.11
 
 
 class Layout:
@@ -48,6 +49,7 @@ class Layout:
             strides[axis] == math.prod(shape[inner] for inner in long[place + 1 :]) for place, axis in enumerate(long)
         )
         """Whether its elements fill their span, once each."""
+        self.is_row_major = strides == row_major_strides(shape)
 
     @cached_property
     def dense(self) -> Layout:
@@ -73,6 +75,10 @@ class Layout:
 
 
 layout = lru_cache(2**16)(Layout)
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple([math.prod(max(own, 1) for own in shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -127,10 +133,25 @@ def new_tensor(contents: Contents, seen: Layout | None = None) -> torch.Tensor:
     own = seen or contents.layout
     storage: Any = _new_storage(_Addresses.next, _Addresses.device, own.span_bytes)
     _Addresses.next += (own.span_bytes | 511) + 1
+    if own.is_row_major and _swap_memory:  # takes a third of the time
+        tensor = _new_tensor(own.shape, own.dtype)
+        memory, storage = storage, storage_of(tensor)
+        _swap_memory(storage, memory)
+    else:
+        tensor = _new_tensor((), own.dtype)
+        set_storage(CPU_KERNELS, tensor, storage, 0, own.shape, own.strides)
     storage.contents = contents
-    tensor = _new_tensor((), own.dtype)
-    set_storage(CPU_KERNELS, tensor, storage, 0, own.shape, own.strides)
     return tensor
+
+
+def grown(storage: Storage, larger: Storage) -> Storage:
+    """Gives a storage the memory of a larger one, so that its views follow it. Where PyTorch cannot, gives `larger`."""
+    if not _swap_memory:
+        return larger
+    _swap_memory(storage, _new_storage(0, _Addresses.device, 0))
+    _swap_memory(storage, larger)
+    storage.contents = larger.contents
+    return storage
 
 
 def empty(seen: Layout) -> torch.Tensor:

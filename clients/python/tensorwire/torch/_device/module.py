@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -35,6 +36,14 @@ def device(device: Any = None) -> AbstractContextManager[None]:
     return nullcontext()
 
 
+def set_device(device: Any) -> None:
+    """Selects nothing either."""
+
+
+def empty_cache() -> None:
+    """The server frees a tensor's memory when the tensor dies, so there is nothing to do."""
+
+
 def synchronize(device: Any = None) -> None:
     """Sends what has been recorded, waits until the server has run it, and raises any failure."""
     RECORDER.flush()
@@ -48,12 +57,24 @@ def manual_seed_all(seed: int) -> None:
 manual_seed = manual_seed_all
 
 
+def initial_seed() -> int:
+    return GENERATOR.seed
+
+
 def get_rng_state(device: Any = None) -> torch.Tensor:
     return GENERATOR.state
 
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
     GENERATOR.state = new_state
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [GENERATOR.state]
+
+
+def set_rng_state_all(new_states: Sequence[torch.Tensor]) -> None:
+    (GENERATOR.state,) = new_states
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -25,9 +25,9 @@ from .tape import RECORDER
 aten = torch.ops.aten
 
 _MOST_PLANS = 2**12
+_FILLS = ("fill", "masked_fill")
 _TAKE_FED_NUMBERS = {
-    "add", "sub", "rsub", "mul", "div", "addcmul", "addcdiv", "lerp", "fill", "masked_fill", "eq", "ne", "lt", "le",
-    "gt", "ge",
+    "add", "sub", "rsub", "mul", "div", "addcmul", "addcdiv", "lerp", "eq", "ne", "lt", "le", "gt", "ge", *_FILLS,
 }  # fmt: skip
 """A new value of these operators' numbers builds no new program."""
 _FED_KEYWORDS = ("alpha", "value")
@@ -79,7 +79,7 @@ class Operator:
             return self._into_outs(args, kwargs)
         if kwargs.get("generator") is not None:
             return NotImplemented
-        frees = _FED_KEYWORDS if self._takes_fed_numbers and holds_any_number(args[0]) else None
+        frees = _FED_KEYWORDS if self._takes_fed_numbers and self._can_feed(args) else None
         call = Call(args, kwargs, frees)
         key = call.key, torch.get_default_dtype()
         kernel, layouts, is_for_client = self._plans.get(key) or self._planned(key, call, frees)
@@ -94,6 +94,11 @@ class Operator:
         remaining = iter(results)
         returned = [own and next(remaining) for own in layouts]
         return returned if self._gives_list else tuple(returned) or None
+
+    def _can_feed(self, args: Sequence[Any]) -> bool:
+        """A fed real number is an f32, which would lose digits on its way into an integer tensor."""
+        fills_integers = self._name in _FILLS and not args[0].is_floating_point()
+        return holds_any_number(args[0]) and not (fills_integers and type(args[-1]) is float)
 
     def _planned(self, key: object, call: Call, frees: Collection[str] | None) -> _Plan:
         """A refusal is not remembered where it may be due to a number that the key leaves out."""

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from . import module
+from . import compiling, module
 from .memory import LOCK, NAME, Storage, new_tensor, storage_of
 from .transfers import on_cpu, storage_from_cpu
 
@@ -17,6 +18,7 @@ def patch_pytorch() -> None:
     _replace_storage_methods()
     _print_from_cpu()
     _fuse_adam()
+    _compile_by_default()
     torch._C._accelerator_isAllocatorInitialized = lambda: False  # so `torch.accelerator.empty_cache` does nothing
     torch._C._accelerator_synchronizeDevice = module.synchronize  # type: ignore[assignment]
     torch.backends.mha.set_fastpath_enabled(False)  # else `nn.Transformer` calls fused kernels in eval mode
@@ -58,6 +60,20 @@ def _fuse_adam() -> None:
             torch.autograd.graph.increment_version(params)
 
     owner._multi_tensor_adam = step
+
+
+def _compile_by_default() -> None:
+    """Inductor has no code for this device, so a plain `torch.compile` gives such graphs to the device's back end."""
+    owner: Any = torch._TorchCompileInductorWrapper
+    original = owner.__call__
+
+    def compiled(wrapper: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        values = tree_leaves([inputs, [node.meta.get("example_value") for node in graph.graph.nodes]])
+        if any(isinstance(own, torch.Tensor) and own.device.type == NAME for own in values):
+            return compiling.backend(graph, inputs)
+        return original(wrapper, graph, inputs, **options)
+
+    owner.__call__ = compiled
 
 
 def _print_from_cpu() -> None:

@@ -27,9 +27,8 @@ _SMALL_BYTES = 2**14
 """The client keeps a copy of contents up to this size."""
 _LIBRARIES = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<"
 
-_CONTENTS, _STORED_DTYPE, _ORIGIN = attrgetter("contents"), attrgetter("layout.dtype"), attrgetter("origin")
+_ORIGIN = attrgetter("origin")
 _weak = weakref.ref
-_storage_offset = torch.Tensor.storage_offset
 _graph_task = torch._C._current_graph_task_id
 
 
@@ -132,41 +131,36 @@ class Recorder:
     def record(
         self, kernel: Kernel, tensors: Sequence[torch.Tensor], numbers: list[Any], forward: Place | None = None
     ) -> list[torch.Tensor]:
-        """Gives the kernel's results, and gives the operands that it writes new contents. The caller holds `LOCK`."""
-        storages = list(map(storage_of, tensors))
-        contents = list(map(_CONTENTS, storages))
-        if list(map(_STORED_DTYPE, contents)) != kernel.dtypes:
-            contents = self.contents_of(tensors)
-        results = self.append(kernel, contents, [*map(_storage_offset, tensors), *numbers], forward)
-        serial, made = self.tape.serial, self.tape.made
-        for place in kernel.written:
-            old = contents[place]
-            new = storages[place].contents = Contents(old.layout, serial, len(made), old.origin)
-            made.append(_weak(new))
-        return results
+        """Gives the kernel's results, and gives the operands that it writes new contents. The caller holds `LOCK`.
 
-    def contents_of(self, tensors: Sequence[torch.Tensor]) -> list[Contents]:
-        """The contents of each tensor's storage, in the tensor's dtype."""
-        pairs = zip(map(_CONTENTS, map(storage_of, tensors)), tensors, strict=True)
-        return [own if own.layout.dtype is tensor.dtype else self._reinterpreted(tensor) for own, tensor in pairs]
-
-    def append(
-        self, kernel: Kernel, contents: Sequence[Contents], numbers: list[Any], forward: Place | None
-    ) -> list[torch.Tensor]:
-        """`forward` is the node whose backward pass this is. The caller holds `LOCK`."""
+        `forward` is the node whose backward pass this is. Every operator passes through here, so it makes few calls.
+        """
         tape = self.tape
-        serial, made = tape.serial, tape.made
-        indices = tuple([own.index if own.tape == serial else tape.number_of(own) for own in contents])
+        serial, made, read, indices, offsets = tape.serial, tape.made, [], [], []
+        for tensor in tensors:
+            own = storage_of(tensor).contents
+            if own.layout.dtype is not tensor.dtype:
+                own = self._reinterpreted(tensor)
+                if self.tape is not tape:  # reading the bytes has sent the tape
+                    return self.record(kernel, tensors, numbers, forward)
+            read.append(own)
+            indices.append(own.index if own.tape == serial else tape.number_of(own))
+            offsets.append(tensor.storage_offset())
         if kernel.can_fail:
             tape.lines[len(tape.nodes)] = users_line()
-        tape.nodes.append((kernel, indices, forward[1] if forward and forward[0] == serial else None))
+        tape.nodes.append((kernel, tuple(indices), forward[1] if forward and forward[0] == serial else None))
+        tape.numbers += offsets
         tape.numbers += numbers
         tape.size += kernel.size
         results = []
-        for own in kernel.results:
-            result = Contents(own, serial, len(made))
-            made.append(_weak(result))
-            results.append(new_tensor(result))
+        for seen in kernel.results:
+            own = Contents(seen, serial, len(made))
+            made.append(_weak(own))
+            results.append(new_tensor(own))
+        for place in kernel.written:
+            old = read[place]
+            own = storage_of(tensors[place]).contents = Contents(old.layout, serial, len(made), old.origin)
+            made.append(_weak(own))
         return results
 
     def cut_before(self, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:

@@ -17,10 +17,12 @@ from .memory import (
     Contents,
     Storage,
     empty,
+    grown,
     is_whole,
     layout,
     layout_of,
     new_tensor,
+    row_major_strides,
     set_storage,
     storage_of,
 )
@@ -82,9 +84,9 @@ def _check_device(device: torch.device | None) -> None:
 
 def _empty(size: Sequence[int], *, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any) -> Any:
     if memory_format in (None, torch.contiguous_format) and min(size, default=0) >= 0:
-        strides = [math.prod(max(own, 1) for own in size[axis + 1 :]) for axis in range(len(size))]
+        strides = row_major_strides(size)
     else:
-        strides = torch.empty(size, device="meta", memory_format=memory_format).stride()  # type: ignore[assignment]
+        strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
     return _empty_strided(size, strides, dtype=dtype, device=device)
 
 
@@ -107,7 +109,7 @@ def _resize(tensor: torch.Tensor, size: Sequence[int], *, memory_format: Any = N
         larger = empty(layout((needed,), (1,), tensor.dtype))
         if held:
             larger[:held] = tensor.detach().as_strided((held,), (1,), 0)
-        storage = storage_of(larger)
+        storage = grown(storage, storage_of(larger))
     set_storage(CPU_KERNELS, tensor, storage, offset, size, strides)
     return tensor
 
