@@ -1,7 +1,8 @@
 """A decoder on an engine: its weights, its adapters and its key-value cache. It runs the batches that it is given.
 
 A step is two programs. The first runs the layers, and depends on the step's shape. The second turns hidden states into
-tokens, and depends on how they are sampled. Keeping them apart keeps the large programs few.
+tokens, and depends on how they are sampled. Keeping them apart keeps the large programs few. When a batch with
+penalties changes, a third, small one first writes the sampler's `HISTORY`.
 """
 
 from __future__ import annotations

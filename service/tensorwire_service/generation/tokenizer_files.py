@@ -35,10 +35,12 @@ def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
         config |= read_object(folder / "special_tokens_map.json", optional=True)
         ids, known = read_object(folder / "added_tokens.json", optional=True), own.get_added_tokens_decoder()
         config["added_tokens_decoder"] = {id: {"content": token} for token, id in ids.items() if id not in known}
-    kind = str(config.get("tokenizer_class") or read_object(folder / CONFIG_FILE, optional=True).get("model_type"))
-    if kind.lower().startswith("gpt2"):
+    family = str(read_object(folder / CONFIG_FILE, optional=True).get("model_type"))
+    # Mistral's folders name Llama's class, but Transformers takes their tokenizer.json as it is.
+    kind = family if family == "mistral" else str(config.get("tokenizer_class") or family).lower()
+    if kind.startswith("gpt2"):
         config = _GPT2_TOKENS | config
-    _configure(own, config, kind.lower())
+    _configure(own, config, kind)
     _add_tokens(own, config)
     return own, config
 

@@ -189,6 +189,20 @@ def test_an_adapter_may_replace_whole_tensors_and_add_tokens(tmp_path, family, i
         complete(client, "tuned", [vocabulary - 1], 1)
 
 
+@pytest.mark.exhaustive
+def test_an_adapters_own_head_is_quantized_like_its_base(tmp_path):
+    model = save_decoder(tmp_path / "base", settings='engine = "cpu"\nquantization = "int8"')
+    model.name_or_path = "base"
+    tuned = peft.get_peft_model(model, peft.LoraConfig(modules_to_save=["lm_head"]))
+    tuned.lm_head.modules_to_save.default.weight.data.neg_()
+    tuned.save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
+    tuned.merge_and_unload().save_pretrained(shutil.copytree(tmp_path / "base", tmp_path / "merged"))
+    with serving(tmp_path) as client:
+        found, wanted, base = (scored(client, name, random_tokens(9), 2)[0] for name in ("tuned", "merged", "base"))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+    assert abs(found - base).max() > 0.1
+
+
 def test_an_adapters_request_outlives_its_base(tmp_path):
     model = save_decoder(tmp_path / "base")
     model.name_or_path = "base"

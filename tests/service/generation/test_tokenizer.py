@@ -53,6 +53,7 @@ def word_piece():
         (byte_level, "GPT2", {"eos_token": "<|endoftext|>"}, {"special_tokens_map": {"eos_token": "<|end|>"}}),
         (old_sentencepiece, "Llama", {"legacy": False, "eos_token": "</s>"}, {}),
         (old_sentencepiece, "Llama", {"legacy": True, "eos_token": "</s>"}, {}),
+        (old_sentencepiece, "Llama", {"legacy": False, "eos_token": "</s>"}, {"config": {"model_type": "mistral"}}),
         (word_piece, "Bert", {"do_lower_case": False}, {}),
     ],
 )
