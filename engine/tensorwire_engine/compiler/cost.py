@@ -85,6 +85,7 @@ class Meter:
         self._check_running = check_running
         self.cost = Cost()
         self._deadline = time.thread_time() + limits.max_build_seconds  # this clock stops during Ctrl-Z
+        self._earliest_deadline = time.monotonic() + limits.max_build_seconds  # and this one takes no system call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
@@ -110,7 +111,7 @@ class Meter:
 
     def charge(self, cost: Cost) -> None:
         self._check_running()
-        if time.thread_time() > self._deadline:
+        if time.monotonic() > self._earliest_deadline and time.thread_time() > self._deadline:
             seconds = self._limits.max_build_seconds
             raise LimitExceeded(f"the build takes more than {seconds:g} s; {option('max_build_seconds')} raises that")
         self.cost = Cost(self.cost.work + cost.work, self.cost.launches + cost.launches)

@@ -19,7 +19,7 @@ _log = logging.getLogger("tensorwire")
 
 _MOST_EXAMPLES = 8
 _FEWEST_OPERATIONS, _OPERATIONS_AN_OBJECT = 2**18, 64  # on symbols, that a trace may take
-_MOST_TRACES = 8
+_MOST_TRACES = 16
 _MOST_FAMILIES = 64
 _MOST_OBJECTS = 2**20  # in all of them: about 200 MB. One trace of BERT-base's training step has 25,000
 
@@ -30,6 +30,7 @@ class _Family:
 
     length: int
     """Of one such argument, in objects."""
+    hits: int = 0
     misses: int = 0
     examples: deque[list[int]] = field(default_factory=lambda: deque(maxlen=_MOST_EXAMPLES))
     """The sizes of the latest misses, newest first."""
@@ -38,6 +39,12 @@ class _Family:
     @property
     def objects(self) -> int:
         return self.length + sum(len(tape) + len(blueprint) for tape, blueprint in self.traces)
+
+    @property
+    def is_worth_a_trace(self) -> bool:
+        """Tracing is slower than a call. Unless traces get reused it gets rarer: some functions guard on every size."""
+        misses = self.misses
+        return misses in (2, 3, 4, 6) or (misses >= 8 and misses.bit_count() == 1) or 2 * self.hits >= misses > 1
 
 
 class ShapeCache(Generic[Argument, Result]):
@@ -56,11 +63,12 @@ class ShapeCache(Generic[Argument, Result]):
         family = self._families.get_or_make((key, pattern), lambda: _Family(length))
         for tape, blueprint in family.traces:
             if (registers := tape.run(sizes)) is not None:
+                family.hits += 1
                 return cast(Result, blueprint.build(registers))
         family.misses += 1
         family.examples.appendleft(sizes)
         try:
-            if _is_worth_a_trace(family.misses) and (traced := _traced(function, argument, sizes, family)):
+            if family.is_worth_a_trace and (traced := _traced(function, argument, sizes, family)):
                 tape, blueprint, registers = traced
                 family.traces = (*family.traces, (tape, blueprint))[-_MOST_TRACES:]
                 return cast(Result, blueprint.build(registers))
@@ -83,8 +91,3 @@ def _traced(
     except Exception:
         _log.debug("a function failed on symbolic sizes", exc_info=True)
         return None
-
-
-def _is_worth_a_trace(misses: int) -> bool:
-    """Tracing is a few times slower than a call. It gets rarer, since some functions guard on every size."""
-    return misses in (2, 3, 4, 6) or (misses >= 8 and misses.bit_count() == 1)

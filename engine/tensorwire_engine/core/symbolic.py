@@ -140,6 +140,12 @@ def applied(function: Function, number: Any, constant: Any) -> Any:
     return result
 
 
+def larger(left: Any, right: Any) -> Any:
+    """`max`, with no guard on which of the two it is."""
+    symbol = left if type(left) is Symbol else right
+    return symbol.tape.compute(max, left, right) if type(symbol) is Symbol else max(left, right)
+
+
 def _arithmetic(function: Function, is_reflected: bool = False) -> Callable[[Symbol, Any], Any]:
     def method(self: Symbol, other: Any) -> Any:
         if not isinstance(other, int | float):

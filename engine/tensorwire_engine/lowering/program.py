@@ -32,6 +32,7 @@ def program(op: Program, plan: Plan) -> None:
     planned, steps = _PLANS.get((costs, Identity(implementations), is_strict), planned_and_fused, op)
     arena = allocate([[value.root for value in step.values.values()] for step in steps], plan.segment_bytes)
 
+    @cache
     def address(value: Value) -> Address:
         root = value.root
         if not root.slot:

@@ -26,9 +26,11 @@ class Pin:
     __slots__ = ("_compressed", "entry", "id")
 
     def __init__(self, id: str, descriptor: object) -> None:
+        """`descriptor` is JSON: its values, or the bytes of its text."""
+        text = descriptor if isinstance(descriptor, bytes) else json.dumps(descriptor, separators=(",", ":")).encode()
         self.id = id
         self.entry: CacheEntry | None = None
-        self._compressed = zlib.compress(json.dumps(descriptor, separators=(",", ":")).encode(), level=1)
+        self._compressed = zlib.compress(text, level=1)
 
     @property
     def size_bytes(self) -> int:

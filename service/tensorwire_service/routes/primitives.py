@@ -18,6 +18,7 @@ from ..accepting import is_program
 from ..api.call import Call, ThisCall
 from ..api.openapi import DESCRIPTOR, takes
 from ..api.schemas import DescribedPrimitive, PlanStep, PrimitiveInfo, ProgramPlan
+from ..http import media
 from ..threads import in_turn, result_of
 from . import EngineName, make_router
 
@@ -34,7 +35,7 @@ Prefer = Annotated[str, Header(description="With `return=minimal`, `args` is lef
 async def create_primitive(call: ThisCall, engine: EngineName = "auto") -> dict[str, Any]:
     """Builds a descriptor's primitive, or finds it in the cache."""
     chosen = await call.service.engine(engine)
-    operation = await _from_descriptor(call, _resolve)
+    operation = await _from_descriptor(call, lambda fields, _: _resolve(fields))
     chosen.check_room_to_build(operation, call.tenant)
     build, cache_hit = chosen.build(operation, call.tenant, call.tenant.budget(chosen))
     await result_of(build)
@@ -72,10 +73,12 @@ async def get_primitive(call: ThisCall, primitive_id: str) -> dict[str, Any]:
     raise PrimitiveNotFound(f"no engine has the primitive {brief(primitive_id)}: it may have been evicted")
 
 
-async def _from_descriptor(call: Call, resolve: Callable[[object], T]) -> T:
-    """Applies `resolve` to the body. For a program that runs off the event loop, since it may take long."""
-    found: T | partial[T] = await call.only_json(
-        lambda fields: partial(resolve, fields) if is_program(fields) else resolve(fields)
+async def _from_descriptor(call: Call, resolve: Callable[[object, bytes], T]) -> T:
+    """Applies `resolve` to the body's values and text. For a program, which may take long, that runs on a thread."""
+    media.sent(call.headers, media.JSON)
+    text = await call.json_text(None)
+    found: T | partial[T] = await call.interpreted(
+        text, lambda fields: partial(resolve, fields, text) if is_program(fields) else resolve(fields, text)
     )
     return await in_turn(call.tenant, found) if isinstance(found, partial) else found
 
@@ -86,9 +89,9 @@ def _resolve(fields: object) -> Operation:
     return operation
 
 
-def _resolve_with_pin(engine: Engine, fields: object) -> tuple[Operation, Pin]:
+def _resolve_with_pin(engine: Engine, fields: object, text: bytes) -> tuple[Operation, Pin]:
     operation = _resolve(fields)
-    return operation, Pin(operation.id_on(engine.id), fields)
+    return operation, Pin(operation.id_on(engine.id), text)
 
 
 def _details(primitive: Primitive) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pytest
 from tensorwire_engine.core import shape_cache
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.core.shape_cache import ShapeCache
+from tensorwire_engine.core.symbolic import larger
 
 SIZES = random.Random(0).choices(range(1, 70), k=300)
 
@@ -36,6 +37,7 @@ def test_arithmetic_is_traced_once():
         lambda a, b: (a // b, a * b // b, 1 / a, min(a, 32) + max(b, 5)),
         lambda a, b: list(range(a)),
         lambda a, b: (math.gcd(a, 8), math.sqrt(b), f"{a * 999:,}"),
+        lambda a, b: (larger(a, b), larger(30, a), larger(b, 30), larger(2, 1)),
         lambda a, b: sorted([a, b, 30]),
         lambda a, b: len({a + 1, b + 1, a + 1}) if a != b else 1,
         lambda a, b: (isinstance(a, int), isinstance(a / 2, float)),
@@ -73,6 +75,17 @@ def test_a_function_that_guards_on_every_size_is_rarely_traced():
     for size in range(300):
         cache.get(None, lambda own: traced.append(type(own[0]) is not int) or int(own[0]), (size,))
     assert sum(traced) <= 10
+
+
+def test_a_function_with_a_dozen_branches_gets_a_trace_for_each():
+    def function(sizes):
+        return [sizes[0] * 2, sum(sizes[0] > bound for bound in range(1000, 12_000, 1000))]
+
+    assert run_all(function, [(size,) for size in random.Random(0).sample(range(12_000), 400)]) < 40
+
+
+def test_the_larger_of_two_sizes_needs_no_trace_for_each():
+    assert run_all(lambda pair: larger(*pair), [(3, 9), (8, 4), (5, 20), (30, 6), (7, 11)]) == 2
 
 
 def test_memory_is_bounded(monkeypatch):

@@ -15,6 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import to_json
+
 from tensorwire_engine.core.errors import PrimitiveNotFound
 from tensorwire_engine.primitives import Descriptor
 from tensorwire_engine.primitives.contract.operation import Operation
@@ -90,7 +92,5 @@ class Pins:
         return built
 
     def _pin(self, descriptor: Descriptor) -> Steps[Any]:
-        call = Call(
-            "POST", self._path, _HEADERS, json.dumps(descriptor._to_short_json(), separators=(",", ":")).encode()
-        )
+        call = Call("POST", self._path, _HEADERS, to_json(descriptor._to_short_json()))
         return (yield from self._endpoint.exchange(call)).fields

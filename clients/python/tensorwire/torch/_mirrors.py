@@ -16,7 +16,7 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -456,8 +456,7 @@ def _size(mirror: Mirror) -> int:
 
 def _progress(what: str, session: Session, mirrors: Iterable[Mirror]) -> AbstractContextManager[Callable[[int], None]]:
     total = sum(map(_size, mirrors))
-    is_shown = _SHOWS_PROGRESS[session] and total >= _QUIET_BYTES
-    return progress(what, True, total) if is_shown else nullcontext(lambda count: None)
+    return progress(what, _SHOWS_PROGRESS[session] and total >= _QUIET_BYTES, total)
 
 
 @contextmanager

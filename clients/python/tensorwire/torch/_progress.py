@@ -15,6 +15,9 @@ PATIENCE_SECONDS = 2.0
 @contextmanager
 def progress(what: str, enabled: bool, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each count of bytes done. A terminal gets a bar, and a log gets one line."""
+    if not enabled:
+        yield lambda count: None
+        return
     console, label = Console(stderr=True), f"tensorwire: {what}"
     amount = [DownloadColumn()] if total_bytes else []
     bar = Progress(
@@ -29,8 +32,6 @@ def progress(what: str, enabled: bool, total_bytes: int | None = None) -> Iterat
     task = bar.add_task(what, total=total_bytes)
     is_live = console.is_terminal or console.is_jupyter
     timer = threading.Timer(PATIENCE_SECONDS, bar.start if is_live else lambda: console.out(f"{label}..."))
-    if not enabled:
-        timer.cancel()
     timer.start()
     try:
         yield lambda count: bar.advance(task, count)

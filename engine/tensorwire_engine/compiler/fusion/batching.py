@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
+from ...core.symbolic import larger
 from ...programs.passes.nodes import Value
 from .graph import Task
 
@@ -23,7 +25,7 @@ class _Batch:
 def batched(tasks: Sequence[Task]) -> list[list[Task]]:
     """A map moves up to an earlier one if its operands are ready there, and its results do not raise peak memory."""
     live = _live_bytes(tasks)
-    peak = max(live, default=0)
+    peak = reduce(larger, live, 0)
     batches: list[list[Task]] = []
     made_in: dict[Value, int] = {}
     open_: dict[Hashable, _Batch] = {}
@@ -44,7 +46,7 @@ def batched(tasks: Sequence[Task]) -> list[list[Task]]:
         if len(open_) > _MOST_OPEN:
             del open_[next(iter(open_))]
         for other in open_.values():
-            other.highest = max(other.highest, alive)
+            other.highest = larger(other.highest, alive)
     return batches
 
 

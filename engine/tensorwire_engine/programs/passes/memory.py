@@ -54,13 +54,13 @@ def allocate(steps: Sequence[Iterable[Value]], segment_bytes: float = math.inf) 
 
 
 def _lowest_gap(spans: list[list[int]], size: int, life: int, segment_bytes: float) -> int:
-    gap = 0
+    gap, last_in_first_segment = 0, segment_bytes - size
     for start, end, times in spans:
         if end > gap and times & life:
-            if start >= gap + size:
+            if start > gap and start >= gap + size:
                 break
             gap = end
-            if size <= segment_bytes < gap % segment_bytes + size:
+            if gap > last_in_first_segment and size <= segment_bytes < gap % segment_bytes + size:
                 gap += int(segment_bytes - gap % segment_bytes)
     return gap
 
