@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from tensorwire_engine.runtime.session import Session, Submission
+from tensorwire_engine.runtime.session import Session
+from tensorwire_engine.runtime.submission import Submission
 from tensorwire_engine.wire.request import Request
 
 from .threads import in_turn, wait_until

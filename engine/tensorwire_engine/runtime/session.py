@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from ..compiler.cost import check_work
 from ..compiler.limits import check_limit, option
-from ..compiler.primitive import Primitive
 from ..core.errors import (
     Busy,
     GroupFailed,
@@ -29,57 +26,26 @@ from ..core.errors import (
 from ..core.memory import MemoryDesc
 from ..primitives.contract.operation import Operation
 from ..wire.request import Request, check_name
-from .admission import Adapter, Admission, AdmissionOptions
+from .admission import Admission, AdmissionOptions
 from .binder import Binder, StateInUse, TakesLong
 from .cache import Build
 from .calls import BoundCall
 from .engine import Engine
 from .group import Group, Seat, Transport
-from .job import Answer, Job, JobOptions, too_late
+from .job import Answer, Job, JobOptions
 from .message_buffers import MessageBuffers
-from .pins import Pin, PinTable
+from .pins import Pin
 from .pool import Account, Block, Budget
-from .stream import Stream, StreamState, answered, cancelled
+from .session_builds import SessionBuilds
+from .stream import DEFAULT_STREAM, Stream, StreamState, answered
+from .submission import Submission
 from .tensor import Tensor
 from .transfers import Upload
+from .waits import Waits
 from .work import Work
 
-DEFAULT_STREAM = "default"
 _AT_ONCE = answered(Answer())
 """A blocker that makes the caller try again without waiting."""
-
-
-@dataclass
-class Submission:
-    """A request on its way to being accepted."""
-
-    request: Request
-    uploads: list[Upload] = field(default_factory=list)
-    """One for each of the request's inputs, filled. Emptied on acceptance."""
-    stream: str | None = DEFAULT_STREAM
-    """None runs it beside the session's streams, as a tensor's own routes do."""
-    sequence: int | None = None
-    adapt: Adapter | None = None
-    deadline: float = math.inf
-    """The time by which it must start, on the monotonic clock."""
-    after: int | None = None
-    """The sequence number of the request that the stream must have accepted last."""
-    unanswered: int | None = None
-    """The client may still retry the requests from this sequence number on."""
-    arrived_at: float = field(default_factory=time.monotonic)
-    job: Job | None = None
-    answer: Future[Answer] | None = None
-    """Set on acceptance. With `"wait": false` it is done at once."""
-    builds: dict[str, Build] = field(default_factory=dict)
-    """Holds the request's primitives between attempts, whatever the cache evicts."""
-    has_missed: bool = False
-    runs_here: bool = False
-    is_quick: bool = False
-    """The caller cannot spare the time to check a large bound call. Cleared if that turns out to be needed."""
-
-    def unfinished_build(self) -> Build | None:
-        """Returns the one that was queued last, so that a request with thousands is checked again only a few times."""
-        return next((build for build in reversed(self.builds.values()) if not build.done()), None)
 
 
 class Session:
@@ -92,16 +58,16 @@ class Session:
         self._lock = threading.Lock()
         self._budget = Budget(engine.limits.session_memory_limit, option("session_memory_limit"))
         self._account = Account((self._budget, shared) if shared else (self._budget,))
-        self._token = shared or self._budget
+        token = shared or self._budget
         self._tensors: dict[str, Tensor] = {}
         self._streams = {DEFAULT_STREAM: Stream(engine)}
         self._deleted: list[Future[None]] = []
         """When each deleted stream's work ends. Until then it holds a thread and a queue, and so counts as a stream."""
-        self._pins = PinTable(engine.limits.max_primitives, engine.launch_budget.share_of(self._token))
-        self._binder = Binder(engine.launch_budget.share_of(self._token))
+        self._builds = SessionBuilds(engine, self._account, token)
+        self._binder = Binder(engine.launch_budget.share_of(token))
         self._running: set[Future[None]] = set()
         self._turns = threading.Semaphore(engine.limits.max_running_requests)
-        self._waiting: set[Future[None]] = set()
+        self._waits = Waits()
         self._is_sealed = False
         # Checking a request may take seconds, so it runs outside the lock. Other callers get a future to wait for.
         self._is_checking = False
@@ -199,25 +165,25 @@ class Session:
 
     def build_pinned(self, pin: Pin, operation: Operation | None = None) -> tuple[Build, bool]:
         """`Engine.build_pinned`, in this session's turn and at its token's expense."""
-        return self.engine.build_pinned(pin, self._account, self._token, operation)
+        return self._builds.build_pinned(pin, operation)
 
     def check_room_to_build(self, operation: Operation) -> None:
         self.engine.check_room_to_build(operation, self._account)
 
     def pinned(self) -> dict[str, Pin]:
-        return self._pins.all()
+        return self._builds.pins.all()
 
     def pin(self, pin: Pin, *, evict: bool = False) -> None:
         """Keeps the id valid in this session. If it has too many, `evict` unpins the least recently used."""
         with self._lock:
             self._check_open()
-            self._pins.add(pin, evict=evict)
+            self._builds.pins.add(pin, evict=evict)
 
     def unpin(self, id: str) -> None:
         """Requests that have been accepted hold their primitives, and still run."""
         with self._lock:
             self._check_open()
-            self._pins.remove(id)
+            self._builds.pins.remove(id)
 
     def calls(self) -> dict[str, dict[str, str]]:
         return {name: call.args for name, call in self._binder.calls.all().items()}
@@ -245,7 +211,7 @@ class Session:
         with self._lock:
             self._check_open()
             count = self.stream(stream).cancel(up_to)
-        self._wake_all()
+        self._waits.wake_all()
         return count
 
     def try_accept(self, submission: Submission) -> Future[Any] | None:
@@ -262,7 +228,7 @@ class Session:
             self._is_checking = True
         try:
             if submission.answer is None and (blocker := self._accept(submission, stream)):
-                return self._until(blocker)
+                return self._waits.until(blocker)
             submission.uploads.clear()
             return None
         finally:
@@ -285,7 +251,7 @@ class Session:
         """From now on nothing changes but by the requests that were accepted, so that the session can be saved."""
         with self._lock:
             self._is_sealed = True
-        self._wake_all()
+        self._waits.wake_all()
 
     def resume(
         self,
@@ -299,7 +265,7 @@ class Session:
             self._tensors.update(tensors)
             self._streams.update((name, Stream(self.engine, state)) for name, state in streams.items())
             for pin in pins:
-                self._pins.restore(pin)
+                self._builds.pins.restore(pin)
             for name, args in calls.items():
                 self._binder.calls.add(name, BoundCall(args))
 
@@ -308,10 +274,10 @@ class Session:
         with self._lock:
             self.engine.pool.close(self._account)
             self._tensors, self._streams = {}, {}  # a check under way still reads the old ones
-            self._pins.clear()
+            self._builds.pins.clear()
             self._binder.clear()
             self.leave()
-        self._wake_all()
+        self._waits.wake_all()
 
     def _check_open(self) -> None:
         self.engine.check_running()
@@ -324,32 +290,16 @@ class Session:
         self._checked = self._checked or Future()
         return self._checked
 
-    def _until(self, blocker: Future[Any]) -> Future[None]:
-        """A future that is done when the blocker is, or earlier if the session is cancelled, sealed or closed."""
-        wait: Future[None] = Future()
-        self._waiting.add(wait)
-        blocker.add_done_callback(lambda _: self._wake(wait))
-        return wait
-
-    def _wake(self, wait: Future[None]) -> None:
-        with suppress(KeyError):  # of several threads, only one removes it
-            self._waiting.remove(wait)
-            wait.set_result(None)
-
-    def _wake_all(self) -> None:
-        for wait in list(self._waiting):
-            self._wake(wait)
-
     def _accept(self, submission: Submission, stream: Stream) -> Future[Any] | None:
         request = submission.request
-        _check_wanted(submission, stream)
+        submission.check_wanted(stream)
         stream.check_follows(submission.after)
         # An awaited request reports the failure of any earlier `"wait": false` request, so those must end first.
         if request.wait and (earlier := stream.last_pending(unawaited_only=True)):
             return earlier
         if stream.has_failure and self._report_failure(submission, stream):
             return None
-        self._find_pinned(submission)
+        self._builds.find_pinned(submission)
         if unfinished := submission.unfinished_build():
             return unfinished
         stream.check_room()
@@ -365,14 +315,14 @@ class Session:
             raise
         except Busy:
             # A build found too many of the token's launches in use. Waiting helps unless they are this request's own.
-            self._drop_failed_builds(submission)
+            self._builds.drop_failed(submission)
             if running:
                 return running
             raise
 
     def _admit(self, submission: Submission, stream: Stream) -> Future[Any] | None:
         request, uploads = submission.request, [upload.tensor for upload in submission.uploads]
-        start_build, pending = partial(self._start_build, submission), stream.last_pending()
+        start_build, pending = partial(self._builds.start, submission), stream.last_pending()
         options = AdmissionOptions(submission.adapt, submission.is_quick, may_wait=bool(pending))
         try:
             admission = Admission.of(request, uploads, self._tensors, self._binder, start_build, options)
@@ -422,7 +372,7 @@ class Session:
         request = submission.request
         with self._lock, ExitStack() as locks:
             self._check_open()
-            _check_wanted(submission, stream)
+            submission.check_wanted(stream)
             # It may have been cancelled during its check.
             submission.answer = stream.replay(submission.sequence, submission.unanswered)
             if submission.answer:
@@ -451,45 +401,8 @@ class Session:
         self.finished_at = time.monotonic()
         self._running.discard(ended)
 
-    def _find_pinned(self, submission: Submission) -> None:
-        """Starts to rebuild those of the request's pinned primitives that were evicted."""
-        for op in submission.request.ops:
-            if isinstance(id := op.primitive, str) and id not in submission.builds and (pin := self._pins.get(id)):
-                submission.builds[id] = pin.build() or self.build_pinned(pin)[0]
-
-    def _start_build(self, submission: Submission, wanted: Operation | str) -> Build:
-        key = wanted if isinstance(wanted, str) else wanted.key
-        if key not in submission.builds:
-            if isinstance(wanted, str):
-                submission.builds[key] = self.engine.find(wanted)
-            else:
-                if not submission.has_missed:  # once it has begun to queue builds, it may queue all that it needs
-                    self.check_room_to_build(wanted)
-                submission.builds[key], is_hit = self.engine.build(wanted, self._account, self._token)
-                submission.has_missed |= not is_hit
-        return submission.builds[key]
-
-    def _drop_failed_builds(self, submission: Submission) -> None:
-        """Lets the next attempt start them again, unless the request could never fit."""
-        budget, launches = self.engine.launch_budget, 0
-        for key, build in list(submission.builds.items()):
-            if not build.done():
-                continue
-            if isinstance(outcome := build.result(), Primitive):
-                launches += budget.launches_of(outcome)
-            else:
-                del submission.builds[key]
-        budget.check_fits("the request's primitives together have", launches)
-
     def _check_work(self, work: int) -> None:
         check_work("the request", work, self.engine.limits, self.engine.device)
 
     def _take(self, size: int) -> Block:
         return self.engine.pool.take(size, self._account)
-
-
-def _check_wanted(submission: Submission, stream: Stream) -> None:
-    if submission.arrived_at <= stream.cancelled_at:
-        raise cancelled()
-    if time.monotonic() >= submission.deadline:
-        raise too_late()

@@ -18,6 +18,7 @@ from .engine import Engine
 from .job import Answer, Job
 from .scratchpad import Scratchpad
 
+DEFAULT_STREAM = "default"
 MAX_HELD_ANSWERS = 16
 _BACKLOG_SHARE = 8
 

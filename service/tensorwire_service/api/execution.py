@@ -14,8 +14,9 @@ from tensorwire_engine.compiler.limits import check_limit
 from tensorwire_engine.core.errors import InvalidArguments, MalformedRequest, brief
 from tensorwire_engine.core.lru import LRU
 from tensorwire_engine.runtime.job import Answer, too_late
-from tensorwire_engine.runtime.session import Session, Submission
+from tensorwire_engine.runtime.session import Session
 from tensorwire_engine.runtime.stream import Stream
+from tensorwire_engine.runtime.submission import Submission
 from tensorwire_engine.wire.framing import AFTER_HEADER, JSON_LENGTH_HEADER, SEQUENCE_HEADER, UNANSWERED_HEADER
 from tensorwire_engine.wire.request import Request, parse_request
 

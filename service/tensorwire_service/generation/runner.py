@@ -27,7 +27,8 @@ from tensorwire_engine.runtime.cache import Build
 from tensorwire_engine.runtime.engine import Engine, built
 from tensorwire_engine.runtime.job import Answer
 from tensorwire_engine.runtime.pins import Pin
-from tensorwire_engine.runtime.session import Session, Submission
+from tensorwire_engine.runtime.session import Session
+from tensorwire_engine.runtime.submission import Submission
 from tensorwire_engine.runtime.transfers import Upload
 from tensorwire_engine.wire.request import Fetch, Input, Op, Request
 

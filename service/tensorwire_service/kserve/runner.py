@@ -31,7 +31,8 @@ from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.runtime.cache import Build
 from tensorwire_engine.runtime.engine import Engine, built
 from tensorwire_engine.runtime.pins import Pin
-from tensorwire_engine.runtime.session import Session, Submission
+from tensorwire_engine.runtime.session import Session
+from tensorwire_engine.runtime.submission import Submission
 from tensorwire_engine.runtime.transfers import SMALL_BYTES, Upload
 from tensorwire_engine.wire.request import Fetch, Input, Op, Request
 

@@ -17,7 +17,8 @@ from tensorwire_engine.core.errors import Busy, LimitExceeded, OutOfMemory, Tens
 from tensorwire_engine.core.memory import MemoryDesc, Model
 from tensorwire_engine.core.packing import unpack
 from tensorwire_engine.runtime.pool import block_size
-from tensorwire_engine.runtime.session import Session, Submission
+from tensorwire_engine.runtime.session import Session
+from tensorwire_engine.runtime.submission import Submission
 from tensorwire_engine.runtime.transfers import Download, Piece, Upload
 from tensorwire_engine.wire.checksums import checksum_mismatch, crc32
 from tensorwire_engine.wire.request import Fetch, Input, Name, Op, Request, check_name

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from tensorwire_engine.core.errors import InvalidArguments, UnsupportedMediaType, brief, from_validation
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.runtime.admission import Adapter
-from tensorwire_engine.runtime.session import Session, Submission
+from tensorwire_engine.runtime.session import Session
+from tensorwire_engine.runtime.submission import Submission
 from tensorwire_engine.runtime.transfers import Upload
 from tensorwire_engine.wire.request import Input, Op, Request, parse_request
 

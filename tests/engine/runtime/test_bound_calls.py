@@ -25,7 +25,8 @@ from tensorwire_engine.engines import Engines
 from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime import calls
 from tensorwire_engine.runtime.job import Job
-from tensorwire_engine.runtime.session import Session, Submission
+from tensorwire_engine.runtime.session import Session
+from tensorwire_engine.runtime.submission import Submission
 from tensorwire_engine.wire.request import parse_request
 
 WIDTH = 16

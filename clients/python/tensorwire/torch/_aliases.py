@@ -65,6 +65,22 @@ class Storage:
         return torch._C._storage_Use_Count(self.untyped._cdata) > len(self.tensors()) + 1  # the 1 is our own `untyped`
 
 
+class Layout(NamedTuple):
+    """Where a tensor's elements lie."""
+
+    storage: Storage
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    span: Span
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        offset = int(tensor.storage_offset())
+        return cls(Storage.of(tensor), tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), Span.of(tensor))
+
+
 def find_aliases(storages: Collection[Storage]) -> None:
     """Completes each storage's `tensors`. It searches the heap only if a reference count shows that some are missing.
 

@@ -11,30 +11,27 @@ that uses no local tensor therefore checks nothing out, hashes nothing and trans
 
 from __future__ import annotations
 
-import atexit
 import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorwire_engine.core.dtypes import Array, DType
-from tensorwire_engine.core.errors import TensorwireError, Unavailable
+from tensorwire_engine.core.errors import TensorwireError
 
 from .._core.scope import AnyTensor
 from .._io.arrays import as_array
 from .._session.session import Session
-from ._aliases import Span, Storage, find_aliases
+from ._aliases import Layout, Span, find_aliases
 from ._dtypes import stored_as, to_torch
 from ._progress import progress
 from ._stale import block_reads
-from ._watching import access, observers_of, paused, unwatch, watch
+from ._watching import access, observers_of, paused, plain_torch, unwatch, watch
 
 LOCK = threading.RLock()
 """Held while mirrors change state, and so from a call's `check_in` until its program is queued."""
@@ -50,7 +47,7 @@ _UNREACHABLE = (
 _MIRRORS: WeakSet[Mirror] = WeakSet()
 _BY_TENSOR: WeakValueDictionary[int, Mirror] = WeakValueDictionary()
 _CHECKED_OUT: WeakSet[Mirror] = WeakSet()
-_SHOWS_PROGRESS: WeakKeyDictionary[Session, bool] = WeakKeyDictionary()
+SHOWS_PROGRESS: WeakKeyDictionary[Session, bool] = WeakKeyDictionary()
 """Of each attached session."""
 
 
@@ -60,26 +57,12 @@ class Clock:
     now = 0
 
 
-class _Layout(NamedTuple):
-    storage: Storage
-    dtype: torch.dtype
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    span: Span
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> _Layout:
-        offset = int(tensor.storage_offset())
-        return cls(Storage.of(tensor), tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), Span.of(tensor))
-
-
 class Mirror:
     """The state of one local tensor. It outlives the tensor while an alias or a replica needs it."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = weakref.ref(tensor)
-        self.layout = _Layout.of(tensor)
+        self.layout = Layout.of(tensor)
         self.revision = 0
         """Counts the writes, local and remote."""
         self.copies: WeakSet[Copy] = WeakSet()
@@ -132,7 +115,7 @@ class Mirror:
 
     def store(self, array: Array) -> None:
         """Takes the downloaded values of `newest`."""
-        with _plain_torch():
+        with plain_torch():
             with self._unguarded():
                 self.values().copy_(to_torch(array, self.layout.dtype))
             if (tensor := self.tensor()) is not None:
@@ -141,7 +124,7 @@ class Mirror:
         self._digest = None
 
     def _hashed(self) -> bytes:
-        with _plain_torch():
+        with plain_torch():
             dense = self.values().cpu().contiguous().reshape(-1)
             return hashlib.sha256(as_array(dense.view(torch.uint8)).data).digest() if dense.numel() else b""
 
@@ -149,7 +132,7 @@ class Mirror:
         """By hash, since a write through `.data` or NumPy leaves PyTorch's version counter alone."""
         before = self.layout, self._digest
         if (tensor := self.tensor()) is not None:
-            self.layout = _Layout.of(tensor)
+            self.layout = Layout.of(tensor)
         self._digest = None if self._digest is None else self._hashed()
         if self._digest is None or (self.layout, self._digest) != before:
             self.revision += 1
@@ -182,10 +165,10 @@ class Mirror:
     def _guard(self, is_stale: bool) -> None:
         """Blocks or unblocks the reads that no watch sees."""
         if is_stale and not self._unblock:
-            with _plain_torch():
+            with plain_torch():
                 self._unblock = block_reads(self.layout.storage.untyped, self.layout.span, self._watched_tensors())
         elif self._unblock and not is_stale:
-            with _plain_torch():
+            with plain_torch():
                 self._unblock()
             self._unblock = None
 
@@ -254,7 +237,7 @@ class Replica(Copy):
         self.remote, self.revision = remote, self.mirror.revision
 
     def _send(self) -> None:
-        with _plain_torch():
+        with plain_torch():
             array = as_array(self.mirror.values())
         dtype, queue = self._dtype or stored_as(self.mirror.layout.dtype), self.session._queue
         if hasattr(self, "remote") and (self.remote.shape, self.remote.dtype) == (array.shape, dtype):
@@ -324,7 +307,7 @@ def check_in() -> None:
     for mirror in set(_CHECKED_OUT).difference(mirrors):
         mirror._digest = None
         _CHECKED_OUT.discard(mirror)
-    with _plain_torch():
+    with plain_torch():
         for mirror in mirrors:
             mirror._notice_local_writes()
         storages = {mirror.layout.storage for mirror in mirrors}
@@ -403,50 +386,16 @@ def unwatched() -> Iterator[None]:
                 mirror._guard(True)
 
 
-def attach(session: Session, shows_progress: bool) -> None:
-    """Arranges for the session's newer values to be downloaded before it closes, or the interpreter exits."""
-    if session not in _SHOWS_PROGRESS:
-        session._before_close.append(partial(_detach, weakref.ref(session)))
-        atexit.unregister(_detach_all)  # the last handler runs first, and the session has one that ends it
-        atexit.register(_detach_all)
-    _SHOWS_PROGRESS[session] = shows_progress
+def forget(session: Session) -> None:
+    """Drops the session's copies. A tensor that has no other becomes ordinary again."""
+    for mirror in list(_MIRRORS):
+        mirror.copies -= {copy for copy in mirror.copies if copy.session is session}
+        if not mirror.copies and mirror.newest is None:
+            mirror._unwatch()
+    check_in()
 
 
-def release_orphans(session: Session) -> None:
-    """Downloads what dropped trainers have left on the server, which frees its memory there."""
-    download(own for own in _newer_in(session) if not any(copy.session is session for copy in own.copies))
-
-
-def _detach(reference: Callable[[], Session | None]) -> None:
-    with LOCK:
-        if (session := reference()) is None:
-            return
-        if stale := _newer_in(session):
-            try:
-                wait_for(session)
-            except Unavailable:
-                raise
-            except TensorwireError:  # work that failed unawaited has changed no weight, and must not stop the download
-                pass
-            download(stale)
-        for mirror in list(_MIRRORS):
-            mirror.copies -= {copy for copy in mirror.copies if copy.session is session}
-            if not mirror.copies and mirror.newest is None:
-                mirror._unwatch()
-        check_in()
-
-
-def _detach_all() -> None:
-    """Python prints what this raises, so a script's last steps cannot fail unnoticed."""
-    with ExitStack() as last:
-        for session in list(_SHOWS_PROGRESS):
-            _SHOWS_PROGRESS[session] = False  # it takes a thread, which cannot start at exit
-            if not ((queue := session._queue).driver.is_closed or queue.driver.is_inherited):
-                _detach(weakref.ref(session))
-                last.callback(queue.driver.run, queue.finish_labelled())
-
-
-def _newer_in(session: Session) -> list[Mirror]:
+def newer_in(session: Session) -> list[Mirror]:
     return [mirror for mirror in _MIRRORS if mirror.newest is not None and mirror.newest._session is session]
 
 
@@ -456,11 +405,4 @@ def _size(mirror: Mirror) -> int:
 
 def _progress(what: str, session: Session, mirrors: Iterable[Mirror]) -> AbstractContextManager[Callable[[int], None]]:
     total = sum(map(_size, mirrors))
-    return progress(what, _SHOWS_PROGRESS[session] and total >= _QUIET_BYTES, total)
-
-
-@contextmanager
-def _plain_torch() -> Iterator[None]:
-    """Escapes the watches, and whatever modes were active in the code that used the tensor."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch._C._DisableFuncTorch():
-        yield
+    return progress(what, SHOWS_PROGRESS[session] and total >= _QUIET_BYTES, total)

@@ -24,6 +24,7 @@ from .._requests.pins import Built
 from .._session.session import Session
 from .._tracing.recording import Arguments, Recording
 from . import _mirrors
+from ._attaching import attach, release_orphans
 from ._attributes import AttributeGuard, OutsideState, Reads
 from ._calls import Call
 from ._device.memory import NAME as DEVICE
@@ -100,7 +101,7 @@ class UploadedModel:
         self._remotes: list[AnyTensor] = []
         self._refreshed_at = self._uploaded_at = -1
         with LOCK:
-            _mirrors.attach(session, shows_progress)
+            attach(session, shows_progress)
             self._index()
 
     def refresh(self) -> None:
@@ -123,7 +124,7 @@ class UploadedModel:
         _mirrors.check_in()
         if self._uploaded_at != Clock.now:
             if self._uploaded_at < 0:
-                _mirrors.release_orphans(self.session)
+                release_orphans(self.session)
             _mirrors.upload(self.session, self.replicas.values())
             remotes = [replica.remote for replica in self.replicas.values()]
             if not all(map(is_, remotes, self._remotes)):  # a change of dtype and back, which another model saw

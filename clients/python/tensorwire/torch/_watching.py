@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 _OBSERVERS = "_tensorwire_observers"
 _ATTRIBUTES = "shape dtype device layout ndim nbytes itemsize requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta"
@@ -130,3 +131,10 @@ def paused(tensors: Iterable[Any]) -> Iterator[None]:
         for tensor, observers in watched:
             for observer in observers:
                 watch(tensor, observer)
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Escapes the watches, and whatever modes were active in the code that used the tensor."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch._C._DisableFuncTorch():
+        yield
