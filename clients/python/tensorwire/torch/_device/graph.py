@@ -95,6 +95,16 @@ class Graph(NamedTuple):
     outputs: tuple[int, ...]
 
 
+class Step(NamedTuple):
+    """All that decides a program but the recorded numbers."""
+
+    graph: Graph
+    undefined: tuple[int, ...]
+    """The inputs that nothing has written, which are taken as zeros."""
+    updates: tuple[int, ...]
+    """For each output, the number of the input that it replaces in place, or else 0."""
+
+
 @dataclass
 class _Draws:
     seed: Value | None = None
@@ -169,7 +179,7 @@ class GraphWriter:
     def __init__(self, graph: Graph, numbers: Numbers) -> None:
         self.starts: list[tuple[int, int]] = []
         """For each node that has been written, the position of its first op in the program, and its own position."""
-        self._graph, self._numbers, self._needed = graph, numbers, _needed(graph)
+        self._graph, self._numbers, self._needed = graph, numbers, needed_nodes(graph)
         self._contents: dict[int, tuple[Value, Layout]] = {}
         self._views: dict[object, Value] = {}
         self._gradients = {
@@ -238,7 +248,7 @@ def _reads_the_same(graph: Graph, forward: int | None, indices: tuple[int, ...])
     return all(own == indices[place] or place in kernel.written for place, own in enumerate(earlier))
 
 
-def _needed(graph: Graph) -> list[bool]:
+def needed_nodes(graph: Graph) -> list[bool]:
     wanted, needed = set(graph.outputs), []
     end = sum(len(kernel.results) + len(kernel.written) for kernel, _, _ in graph.nodes)
     for kernel, indices, _ in reversed(graph.nodes):

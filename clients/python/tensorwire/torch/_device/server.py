@@ -24,6 +24,7 @@ from ..._core.scope import AnyTensor
 from ..._core.tensor import Tensor
 from ..._io.arrays import as_array
 from ..._io.chunks import PIECE_BYTES
+from ..._requests.batch import Batch
 from ..._session.session import Session
 from ..._tracing.eager import Eager
 from .._dtypes import stored_as, to_torch
@@ -31,25 +32,16 @@ from .._math_mode import math_mode
 from .._progress import progress
 from .._values import Constants, Value
 from .feeding import FIXED, Feeding
-from .graph import DeviceTrace, Graph, GraphWriter, zeros
+from .graph import DeviceTrace, Graph, GraphWriter, Step, zeros
 from .memory import Contents
+from .pieces import Cutter, Piece
 
 _MOST_PROGRAMS = 256
 _MOST_COPIED_BYTES = 2**27
 """A larger upload is sent from where it lies, which waits for the work before it."""
 _SMALL_OUTPUT_BYTES = 2**14
-_OP_IN_PROGRAM = re.compile(r"ops\[\d+\]\S*: .*?ops\[(\d+)\]\S*: ")
+_OP_IN_PROGRAM = re.compile(r"ops\[(\d+)\]\S*: .*?ops\[(\d+)\]\S*: ")
 """The server names the call in its request, and then the op in the call's program."""
-
-
-class Step(NamedTuple):
-    """All that decides a program but the recorded numbers."""
-
-    graph: Graph
-    undefined: tuple[int, ...]
-    """The inputs that nothing has written, which are taken as zeros."""
-    updates: tuple[int, ...]
-    """For each output, the number of the input that it replaces in place, or else 0."""
 
 
 class _Program(NamedTuple):
@@ -63,6 +55,31 @@ class _Program(NamedTuple):
     numbers: Feeding
     starts: list[tuple[int, int]]
     fetches: bool
+
+
+_Programs = LRU[tuple[Step, str], _Program]
+_Culprits = dict[int, Callable[[int], str]]
+"""For each call by its position in a request, a function that names the operator behind an op of its program."""
+
+
+class _Call(NamedTuple):
+    program: _Program
+    arrays: dict[str, Array]
+    culprit: Callable[[int], str]
+
+    def queue(
+        self, inputs: Sequence[AnyTensor], batches: dict[Batch, _Culprits], is_last: bool = True
+    ) -> list[AnyTensor]:
+        """The calls of one tape share `batches`, and go in one request where the server's limits allow."""
+        program, culprits = self.program, _Culprits()
+        tensors = dict(zip(program.inputs, inputs, strict=True))
+        label = partial(_explained, culprits)
+        run = program.bound.queue(
+            tensors, self.arrays, fetch=is_last and program.fetches, label=label if is_last else None
+        )
+        culprits |= batches.get(run.batch, {}) | {len(run.batch.ops) - 1: self.culprit}
+        batches[run.batch], run.batch.label = culprits, label
+        return [run.tensors[name] for name in program.outputs]
 
 
 class _Held:
@@ -91,7 +108,10 @@ class Server:
         self.held = _Held()
         """The live contents that have been on this server."""
         self._queue = session._queue
-        self._programs: LRU[tuple[Step, str], _Program] = session._program_cache(_MOST_PROGRAMS)
+        self._programs: _Programs = session._program_cache(_MOST_PROGRAMS)
+        self._pieces: _Programs = session._program_cache(_MOST_PROGRAMS)
+        """Apart, so that a long generation does not evict the training step."""
+        self._cutter = Cutter()
 
     def trace(self) -> DeviceTrace:
         return DeviceTrace(Eager(self.session))
@@ -111,31 +131,39 @@ class Server:
     def run(
         self, step: Step, inputs: Sequence[AnyTensor], numbers: Sequence[float], lines: Mapping[int, str]
     ) -> Callable[[], list[AnyTensor]]:
-        """Builds the step's program if need be. Gives a function that queues it, and gives its new tensors."""
-        reals, key = np.array(numbers, np.float64), (step, math_mode())
-        program = self._programs.get(key)
-        if program is None:
-            feeding = Feeding.first(reals, _expected_to_change(step.graph))
-            program = self._programs[key] = self._build(step, numbers, feeding)
-        elif not program.numbers.fits(reals):
-            program = self._programs[key] = self._build(step, numbers, program.numbers.widened(reals))
-        fed = program.numbers.fed(reals)
-        with np.errstate(all="ignore"):  # each number is read in one dtype, and need not fit the others
-            arrays = {name: fed.astype(dtype.numpy) for name, dtype in program.feeds.items()}
-
-        def queue() -> list[AnyTensor]:
-            label = partial(_explained, step.graph, program.starts, lines)
-            tensors = dict(zip(program.inputs, inputs, strict=True))
-            run = program.bound.queue(tensors, arrays, fetch=program.fetches, label=label)
-            return [run.tensors[name] for name in program.outputs]
-
-        return queue
+        """Builds the step's programs if need be. Gives a function that queues them, and gives the new tensors."""
+        program = self._programs.get((step, math_mode()))
+        if program is None and (pieces := self._cutter.pieces(step, numbers, lines)):
+            found = ((self._pieces.get((own.step, math_mode())), own) for own in pieces)
+            calls = [self._call(known, self._pieces, own.step, own.numbers, own.lines) for known, own in found]
+            return partial(_queue_pieces, step, inputs, pieces, calls)
+        return partial(self._call(program, self._programs, step, numbers, lines).queue, inputs, {})
 
     def send(self) -> None:
         """Sends what is queued without waiting for it, and raises any failure that has arrived."""
         if last := self._queue.default_stream.last:
             self._queue.driver.run(self._queue.send_ahead(last))
         self._queue.sender.report_unseen()
+
+    def _call(
+        self,
+        program: _Program | None,
+        programs: _Programs,
+        step: Step,
+        numbers: Sequence[float],
+        lines: Mapping[int, str],
+    ) -> _Call:
+        """`program` is the step's entry in `programs`. It is replaced if other numbers are built into it."""
+        reals = np.array(numbers, np.float64)
+        if program is None or not program.numbers.fits(reals):
+            feeding = (
+                program.numbers.widened(reals) if program else Feeding.first(reals, _expected_to_change(step.graph))
+            )
+            program = programs[step, math_mode()] = self._build(step, numbers, feeding)
+        fed = program.numbers.fed(reals)
+        with np.errstate(all="ignore"):  # each number is read in one dtype, and need not fit the others
+            arrays = {name: fed.astype(dtype.numpy) for name, dtype in program.feeds.items()}
+        return _Call(program, arrays, partial(_failed_operator, step.graph, program.starts, lines))
 
     def _build(self, step: Step, numbers: Sequence[float], feeding: Feeding) -> _Program:
         trace, constants, graph = self.trace(), self.constants, step.graph
@@ -188,6 +216,15 @@ class Server:
         return _Program(bound, inputs, outputs, feeds, feeding, writer.starts, fetches)
 
 
+def _queue_pieces(step: Step, inputs: Sequence[AnyTensor], pieces: list[Piece], calls: list[_Call]) -> list[AnyTensor]:
+    defined = [~place for place in range(len(step.graph.inputs)) if ~place not in step.undefined]
+    tensors, batches = dict(zip(defined, inputs, strict=True)), dict[Batch, _Culprits]()
+    for piece, call in zip(pieces, calls, strict=True):
+        results = call.queue([tensors[index] for index in piece.inputs], batches, piece is pieces[-1])
+        tensors.update(zip(piece.outputs, results, strict=True))
+    return [tensors[index] for index in step.graph.outputs]
+
+
 def download(tensor: AnyTensor, dtype: torch.dtype) -> torch.Tensor:
     """Waits for the tensor, and raises the failure of any program before it."""
     queue = tensor._queue
@@ -210,10 +247,14 @@ def _expected_to_change(graph: Graph) -> Array:
     return np.array(flags, bool)
 
 
-def _explained(graph: Graph, starts: list[tuple[int, int]], lines: Mapping[int, str], detail: str) -> str:
+def _failed_operator(graph: Graph, starts: list[tuple[int, int]], lines: Mapping[int, str], op: int) -> str:
+    _, node = starts[bisect_right(starts, (op, len(graph.nodes))) - 1]
+    return graph.nodes[node][0].name + lines.get(node, "")
+
+
+def _explained(culprits: _Culprits, detail: str) -> str:
     """Words the server's error in terms of PyTorch's operators and the user's lines."""
     consequence = "The operations that were sent with it have had no effect"
-    if not (found := _OP_IN_PROGRAM.match(detail)):
+    if not ((found := _OP_IN_PROGRAM.match(detail)) and (culprit := culprits.get(int(found[1])))):
         return f"operations on the device failed: {detail}. They have had no effect"
-    _, node = starts[bisect_right(starts, (int(found[1]), len(graph.nodes))) - 1]
-    return f"{graph.nodes[node][0].name}{lines.get(node, '')} failed: {detail[found.end() :]}. {consequence}"
+    return f"{culprit(int(found[2]))} failed: {detail[found.end() :]}. {consequence}"

@@ -16,9 +16,9 @@ import torch
 from tensorwire_engine.core.errors import Busy, InvalidArguments, TensorwireError, Unavailable
 
 from ..._core.scope import AnyTensor
-from .graph import Graph, Kernel, Node
+from .graph import Graph, Kernel, Node, Step
 from .memory import LOCK, Contents, Layout, Storage, layout, new_tensor, storage_of
-from .server import Server, Step, closed, download
+from .server import Server, closed, download
 
 _MOST_OPERATORS = 2**14
 """Keeps a program within the server's default limit on ops."""
