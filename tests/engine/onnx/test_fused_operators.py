@@ -86,6 +86,11 @@ def test_multi_head_attention(check):
     )
 
 
+def test_causal_attention_to_another_number_of_keys_is_refused(check):
+    with pytest.raises(tw.Unimplemented, match="runtimes disagree"):
+        check("y = com.microsoft.MultiHeadAttention <num_heads = 4, unidirectional = 1> (x, k, k)", x=X, k=X[:, :3])
+
+
 @pytest.mark.parametrize(
     "fields", ["", ", do_rotary = 1, local_window_size = 2", ", do_rotary = 1, rotary_interleaved = 1"]
 )

@@ -143,3 +143,14 @@ def test_indices_that_are_expanded_from_a_vector(check):
         x=normal(4, 3),
         rows=np.int64([[-1], [1]]),
     )
+
+
+@pytest.mark.parametrize(("transformation", "old", "new"), [("asymmetric", 14, 4), ("half_pixel", 7, 39)])
+def test_a_nearest_coordinate_that_is_whole_rounds_as_in_onnx_runtime(check, transformation, old, new):
+    fields = f'coordinate_transformation_mode = "{transformation}", nearest_mode = "floor"'
+    check(f'y = Resize <{fields}> (x, "", "", sizes)', weights={"sizes": [new]}, x=normal(old))
+
+
+def test_only_constant_padding_reads_its_value(check):
+    weights = {"widths": [2, 1], "value": np.float32(7)}
+    check('y = Pad <mode = "reflect"> (x, widths, value)', weights=weights, x=normal(5))

@@ -149,6 +149,8 @@ def _multi_head_attention(
         own if len(own.dims) == 4 else by_head(plus(own, term), num_heads)
         for own, term in zip((query, key, value), biases, strict=True)
     )
+    if unidirectional and 1 < query.dims[2] != key.dims[2]:
+        raise Unimplemented("with more or fewer new keys than queries, runtimes disagree on what is unidirectional")
     if past_key and past_value:
         key, value = F.concat([past_key, key], 2), F.concat([past_value, value], 2)
     y = _attended(query, key, value, mask, attention_bias, unidirectional, mask_filter_value, scale, padding)

@@ -14,6 +14,7 @@ from ..values import Value, known
 from .registry import operator
 
 _LONGEST_AXIS = 2**20  # an input may choose the size, and the tables take the host's memory
+_HALF = 0.5 + 1e-6  # with the margin within which ONNX Runtime sees a tie
 
 Transformation = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn"
@@ -26,11 +27,11 @@ class _Axis(NamedTuple):
     new: int
     scale: float
 
-    def sources(self, transformation: Transformation) -> Array:
+    def sources(self, transformation: Transformation, dtype: type[np.floating]) -> Array:
         """The input coordinate of each output element."""
         if (size := max(self.old, self.new)) > _LONGEST_AXIS:
             raise LimitExceeded(f"it resizes axes of at most {_LONGEST_AXIS:,}, got {size:,}", limit=_LONGEST_AXIS)
-        places = np.arange(self.new, dtype=np.float64)
+        places = np.arange(self.new, dtype=dtype)
         match transformation:
             case "align_corners":
                 return places * (self.old - 1) / max(self.new - 1, 1)
@@ -41,7 +42,9 @@ class _Axis(NamedTuple):
             case "pytorch_half_pixel" if self.new == 1:
                 return places
             case "half_pixel_symmetric":
-                return (places + 0.5) / self.scale - 0.5 + (self.old - self.new / self.scale) / 2
+                scale = dtype(self.scale)
+                offset = self.old / 2 * (1 - self.new / (scale * self.old))
+                return np.asarray(offset + (places.astype(np.float64) + 0.5) / scale - 0.5, dtype)
         return (places + 0.5) / self.scale - 0.5
 
 
@@ -69,7 +72,8 @@ def resize(
     for axis, change in zip(chosen, changes, strict=True):
         if change.old == change.new and change.scale == 1:
             continue
-        sources = change.sources(coordinate_transformation_mode)
+        # Where a coordinate is a whole number or a tie, its rounding error picks the element. ONNX Runtime's are f32.
+        sources = change.sources(coordinate_transformation_mode, np.float32 if mode == "nearest" else np.float64)
         if mode == "nearest":
             rounding = nearest_mode or ("ceil" if change.scale < 1 else "floor")
             x = F.gather(x, known(_rounded(sources, rounding).clip(0, change.old - 1), DType.S32), axis)
@@ -102,9 +106,9 @@ def _changes(olds: list[int], scales: list[float], sizes: list[int], policy: str
 
 
 def _rounded(sources: Array, rounding: Rounding) -> Array:
-    sources = sources.astype(np.float32)  # so that the scale's own rounding error cannot move a tie
-    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
-    return np.asarray((np.floor if rounding in ("floor", "round_prefer_ceil") else np.ceil)(sources + shift))
+    shift = {"round_prefer_floor": -_HALF, "round_prefer_ceil": _HALF}.get(rounding, 0)
+    shifted = sources.astype(np.float64) + shift
+    return np.asarray(np.floor(shifted) if rounding in ("floor", "round_prefer_ceil") else np.ceil(shifted))
 
 
 def _cubic(distances: Array, a: float) -> Array:

@@ -147,6 +147,7 @@ def _pad(
             x = F.gather(x, places if mode == "wrap" else F.minimum(places, F.subtract(period, places)), axis)
         else:
             widths[axis] = before, after
+    value = value if mode == "constant" else None
     return F.pad(x, widths, _PADDING[mode], value or 0) if any(map(any, widths)) else x
 
 
