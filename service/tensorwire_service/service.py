@@ -45,6 +45,8 @@ class Service:
         self.catalog = Catalog(settings, self.engines)
         collectors = ModelMetrics(self.models, self.catalog.states), GenerationMetrics(self.catalog)
         self.metrics = Metrics(self.engines_in_use, self.leases, *collectors)
+        self.open_requests = 0
+        """Those over HTTP that have not been answered."""
         self.is_draining = False
         self.lost_sessions = 0
         """How many sessions the stop failed to save."""

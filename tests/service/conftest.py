@@ -76,5 +76,6 @@ def stalled(monkeypatch):
             go.set()
 
     monkeypatch.setattr(Job, "run", run_when_let)
-    monkeypatch.setattr("tensorwire_engine.runtime.job._BRIEF_SECONDS", 0)  # or the event loop would stall too
+    for name in "_BRIEF_SECONDS", "_BRIEF_SECONDS_ALONE":  # or the event loop would stall too
+        monkeypatch.setattr(f"tensorwire_engine.runtime.stream.{name}", 0)
     return stall

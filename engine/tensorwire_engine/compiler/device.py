@@ -175,7 +175,7 @@ class Replay:
     def run(self, queue: Queue, buffers: Buffers, launches: range, halt: Halt, known: Addresses = ()) -> None:
         """`known` has the addresses of the buffers that `buffers` can look up but does not list."""
         addresses, index = self.addresses(buffers, known), launches.start
-        if 0 in addresses:
+        if np.count_nonzero(np.frombuffer(addresses, np.uint64)) < len(addresses):
             raise KeyError(next(name for name, slot in self._slots.items() if not addresses[slot]))
         while (index := self._run_natively(queue, addresses, index, launches.stop, halt)) < launches.stop:
             halt.check()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import threading
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import accumulate
+from typing import ClassVar
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 5, 10, 60, 300)
 """The upper bounds of a histogram's buckets."""
@@ -30,12 +32,14 @@ class Durations:
 
 
 class Activity:
+    _last_stream: ClassVar[tuple[int, float]] = 0, 0.0
+    """The stream of the last request on any engine, since they share one event loop; and since when it has had all."""
+
     def __init__(self) -> None:
         self.builds = Durations()
         self.waits = Durations()
         self.queued = 0
         """Requests that were accepted and have not ended."""
-        self._last_stream = 0
         self._lock = threading.Lock()
         self._device_seconds: dict[str, float] = defaultdict(float)
 
@@ -43,10 +47,15 @@ class Activity:
         with self._lock:
             self.queued += change
 
-    def is_alone(self, stream: int) -> bool:
-        """Called for each accepted request. Says whether it is the only one, and follows one of the same stream."""
-        earlier, self._last_stream = self._last_stream, stream
-        return self.queued == 1 and earlier == stream
+    def seconds_alone(self, stream: int) -> float | None:
+        """Called for each accepted request. Says for how long only its stream has had requests, on any engine.
+
+        None if another request is queued here, or if the one before it was another stream's.
+        """
+        (earlier, since), now = Activity._last_stream, time.monotonic()
+        if earlier != stream:
+            Activity._last_stream = stream, now
+        return now - since if earlier == stream and self.queued == 1 else None
 
     def count_device_seconds(self, by_kind: Mapping[str, float]) -> None:
         with self._lock:

@@ -29,7 +29,6 @@ from .transfers import SMALL_BYTES, Download
 from .work import Fetched, Step, Work
 
 _COPIED_BYTES = 8 * SMALL_BYTES
-_BRIEF_SECONDS = 0.005
 _NO_WORK = Work([])
 
 
@@ -87,8 +86,10 @@ class Job:
         self.size_bytes = sum(block.size for block in {tensor.block for tensor in made})
         """The memory that was taken for it on acceptance."""
         seconds = sum(step.bound.checked.seconds if step.bound and not work.group else math.inf for step in work.steps)
-        self.is_brief = seconds < _BRIEF_SECONDS and self.size_bytes <= _COPIED_BYTES and not self._is_profiled(work)
-        """Whether it is known to end within a few milliseconds, on an idle device."""
+        self.expected_seconds = (
+            seconds if self.size_bytes <= _COPIED_BYTES and not self._is_profiled(work) else math.inf
+        )
+        """On an idle device, going by the last run of its bound calls. Infinite if that is not known."""
         self._context = copy_context()  # carries the request's id to the log
         engine.activity.count_queued(1)
 

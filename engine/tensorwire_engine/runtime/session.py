@@ -394,7 +394,9 @@ class Session:
             self._running.add(job.ended)
             job.ended.add_done_callback(self._finished)
             may_run_here = submission.is_quick and request.wait and submission.stream and submission.after is None
-            submission.runs_here = stream.enqueue(job, may_run_here=bool(may_run_here))
+            submission.runs_here = stream.enqueue(
+                job, may_run_here=bool(may_run_here), is_only_request=submission.is_only_request
+            )
             return True
 
     def _finished(self, ended: Future[None]) -> None:

@@ -21,6 +21,9 @@ from .scratchpad import Scratchpad
 DEFAULT_STREAM = "default"
 MAX_HELD_ANSWERS = 16
 _BACKLOG_SHARE = 8
+_BRIEF_SECONDS, _BRIEF_SECONDS_ALONE = 0.005, 0.025
+"""The longest job that a caller runs itself; and the longest if no other client has been seen for `_ALONE_SECONDS`."""
+_ALONE_SECONDS = 1
 
 
 class StreamState(NamedTuple):
@@ -167,20 +170,22 @@ class Stream:
             is_heavy = len(self._jobs) > 1 and self._queued_bytes > self._engine.pool.limit // _BACKLOG_SHARE
             return self._jobs[0].ended if is_heavy else None
 
-    def enqueue(self, job: Job, *, may_run_here: bool = False) -> bool:
+    def enqueue(self, job: Job, *, may_run_here: bool = False, is_only_request: bool = False) -> bool:
         """Returns True if no thread was woken for the job, and the caller must call `run_here`.
 
         Waking a thread, and being woken by it, takes as long as a small model does. So the caller runs a brief job
-        itself if nobody would have to wait for that: the engine is idle, and its last request was this stream's too.
+        itself if nobody would have to wait for that: the engine is idle, and the last request was this stream's too.
         """
         with self._lock:
             self._jobs.append(job)
             self._queued_bytes += job.size_bytes
-            is_alone = self._engine.activity.is_alone(id(self)) and len(self._arriving) <= 1
+            alone = self._engine.activity.seconds_alone(id(self))
             if len(self._jobs) > 1:
                 return False
-            if may_run_here and is_alone and job.is_brief:
-                return True
+            if may_run_here and alone is not None and len(self._arriving) <= 1:
+                longest = _BRIEF_SECONDS_ALONE if is_only_request and alone >= _ALONE_SECONDS else _BRIEF_SECONDS
+                if job.expected_seconds < longest:
+                    return True
             self._engine.workers.submit(self._drain)
             return False
 

@@ -42,6 +42,8 @@ class Submission:
     runs_here: bool = False
     is_quick: bool = False
     """The caller cannot spare the time to check a large bound call. Cleared if that turns out to be needed."""
+    is_only_request: bool = False
+    """The caller has no other request to serve, so it can afford to run a longer one itself."""
 
     def unfinished_build(self) -> Build | None:
         """Returns the one that was queued last, so that a request with thousands is checked again only a few times."""

@@ -50,9 +50,9 @@ async def execute(call: Call, session: Session, stream: str | None) -> Response:
             answer = (await result_of(earlier)).checked()
         elif stream or request.wait:
             uploads = await inputs.receive(call.body, session, sources)
-            answer = await run(
-                session, Submission(request, uploads, stream, sequence, check_size, deadline, after, unanswered)
-            )
+            submission = Submission(request, uploads, stream, sequence, check_size, deadline, after, unanswered)
+            submission.is_only_request = call.service.open_requests == 1
+            answer = await run(session, submission)
         else:
             raise InvalidArguments('"wait": false needs a session, since /v1/compute keeps nothing')
 

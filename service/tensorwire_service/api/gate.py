@@ -39,6 +39,7 @@ class Gate:
         if scope["path"].startswith(KSERVE):
             call.body = body_of(call.headers, receive, self._service.settings)
         response = _ResponseSender(call, send)
+        self._service.open_requests += 1
         try:
             with call.until_answered:
                 self._admit(call, scope)
@@ -49,6 +50,7 @@ class Gate:
             if not response.status:  # once a response has begun, uvicorn can only cut the connection
                 await problem(error, path=scope["path"])(scope, receive, response.send)
         finally:
+            self._service.open_requests -= 1
             del scope[SCOPE_KEY]
         route = getattr(scope.get("endpoint"), "__name__", "none")
         user = call.tenant.name if hasattr(call, "tenant") else None
