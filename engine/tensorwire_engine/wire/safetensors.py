@@ -96,7 +96,7 @@ class Header(NamedTuple):
     def parse(cls, text: bytes) -> Header:
         """Parses the `header_length` bytes after the file's first `LENGTH_BYTES`, and verifies their checksum."""
         try:
-            fields = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+            fields = json.loads(text.decode(), object_pairs_hook=_checked_object)
         except (ValueError, RecursionError) as error:
             raise _damaged(f"cannot be read: {error}") from None
         if not isinstance(fields, dict):
@@ -168,7 +168,9 @@ def _entry(name: str, fields: object) -> Entry:
     raise _damaged(f"needs a dtype, a shape and data_offsets that agree for {brief(name)}, got {brief(fields)}")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _checked_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a repeated key, and half a surrogate pair, which JSON can spell but UTF-8 cannot."""
+    "".join([text for pair in pairs for text in pair if isinstance(text, str)]).encode()
     fields = dict(pairs)
     if len(fields) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)

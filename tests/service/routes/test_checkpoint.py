@@ -89,6 +89,7 @@ def test_an_invalid_tensor_is_not_saved(cpu_session):
         (file_of(b"{nonsense"), 400, "cannot be read"),
         (file_of(b"[" * 5000), 400, "cannot be read"),
         (file_of(b'{"x": 1, "x": 2}'), 400, "'x' more than once"),
+        (file_of(b'{"__metadata__": {"epoch": "\\ud800"}}'), 400, "surrogates"),
         (file_of([]), 400, "no object"),
         (file_of({"x": ENTRY, "y": ENTRY}), 400, "starts 'y' at 0"),
         (file_of({"x": ENTRY | {"data_offsets": [4, 12]}}, bytes(12)), 400, "starts 'x' at 4"),
