@@ -25,7 +25,8 @@ from tests.deploy.cluster import answers
 from tests.deploy.tools import CHECKOUT, eventually, free_port, run
 from tests.service.helpers import Client, data
 
-RELEASES = {"cpu": "bookworm", "nvidia": "bookworm", "intel": "bookworm", "amd": "trixie"}
+RELEASES = {"cpu": "bookworm", "nvidia": "bookworm", "intel": "bookworm", "amd": "trixie", "distributed": "bookworm"}
+"""The targets, and `distributed`, which is `cpu` with that extra."""
 TOKEN = "the-token"
 
 _ENTER = """
@@ -105,8 +106,9 @@ class Image:
 def image(request, buildah, tmp_path_factory):
     vendor, folder = request.param, tmp_path_factory.mktemp(request.param)
     base = base_image(buildah, RELEASES[vendor], folder / "base")
+    target = ("cpu", "--build-arg", "EXTRAS=generation,onnx,distributed") if vendor == "distributed" else (vendor,)
     buildah(
-        *("build", "--pull-never", "--format", "docker", "--build-arg", f"BASE={base}", "--target", vendor),
+        *("build", "--pull-never", "--format", "docker", "--build-arg", f"BASE={base}", "--target", *target),
         *("--secret", f"id=ca,src={ssl.get_default_verify_paths().cafile}"),
         *("--tag", vendor, "--file", CHECKOUT / "docker/Dockerfile", CHECKOUT),
     )
@@ -120,7 +122,7 @@ def image(request, buildah, tmp_path_factory):
 def test_the_size(image):
     megabytes = int(run("du", "--summarize", "--bytes", image.root).split()[0]) / 1e6
     print(f"{image.vendor}: {megabytes:.0f} MB unpacked")
-    assert megabytes < 700 or image.vendor in ("amd", "intel")
+    assert megabytes < 700 or image.vendor in ("amd", "intel", "distributed")
 
 
 def test_only_the_volume_and_tmp_can_be_written(image):
@@ -143,6 +145,18 @@ def test_a_session_outlives_its_container(image):
         session.upload(np.arange(5.0), name="kept")
     with image.serving() as url, tw.connect(url, token=TOKEN, session=session.id) as session:
         assert session.tensors()["kept"].numpy().tolist() == [0, 1, 2, 3, 4]
+
+
+def test_sessions_form_a_group_only_with_the_extra(image):
+    with image.serving() as url, tw.connect(url, token=TOKEN) as first, tw.connect(url, token=TOKEN) as second:
+        if image.vendor != "distributed":
+            with pytest.raises(tw.Unimplemented, match="distributed"):
+                tw.form_group([first, second])
+            return
+        tw.form_group([first, second])
+        totals = [tw.ops.run(tw.AllReduce(members=2), src=own.upload([1.0, 2.0]))["dst"] for own in (first, second)]
+        second.flush()
+        assert [own.numpy().tolist() for own in totals] == [[2, 4]] * 2
 
 
 def test_the_health_check_follows_tls(image):
@@ -175,5 +189,5 @@ def test_opencl_is_told_of_the_vendors_driver(image):
         (library,) = libraries
         run(*image.command("python", "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", library))
     else:
-        assert libraries == {"cpu": [], "nvidia": ["libnvidia-opencl.so.1"]}[image.vendor]
+        assert libraries == (["libnvidia-opencl.so.1"] if image.vendor == "nvidia" else [])
     assert ("NVIDIA_DRIVER_CAPABILITIES=compute,utility" in image.config["Env"]) == (image.vendor == "nvidia")
