@@ -100,6 +100,10 @@ class Plan:
     def keeps(self, output: str) -> bool:
         return self._places is None or self._places[output] is not None
 
+    def is_placed(self, name: str) -> bool:
+        """Whether a program has given this stage a location of that name."""
+        return self._places is not None and name in self._places
+
     def desc(self, argument: str) -> MemoryDesc:
         return self._operation.arguments[argument].desc
 
@@ -147,13 +151,13 @@ class Plan:
         """Sorts, scans, locates or appends."""
         self._schedule.add_sort_scan(job)
 
-    def send(self, message: Message, pieces: Sequence[View]) -> None:
+    def send(self, message: Message, pieces: Sequence[View], *, in_place: bool = False) -> None:
         """Starts a collective on these dense, row-major tensors."""
-        self._schedule.launches.append(CollectiveLaunch.of(message, pieces, is_start=True))
+        self._schedule.launches.append(CollectiveLaunch.of(message, pieces, "send in place" if in_place else "send"))
 
     def receive(self, message: Message, pieces: Sequence[View]) -> None:
         """Waits for the oldest collective that has been started, and stores its result."""
-        self._schedule.launches.append(CollectiveLaunch.of(message, pieces, is_start=False))
+        self._schedule.launches.append(CollectiveLaunch.of(message, pieces, "receive"))
 
     @contextmanager
     def attending(self, job: FusedAttention) -> Iterator[None]:

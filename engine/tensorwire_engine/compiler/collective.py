@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from ..core.dtypes import DType
 from .device import Address, Buffers, Launch, Memory, Moves, Queue
 from .primitive import GROUP, STATUS
 from .view import View
+
+Phase = Literal["send", "send in place", "receive"]
+
+SENT, RECEIVED = "(sent)", "(received)"
+"""Among the locations of half a collective: that of its message, if this lies in `MESSAGES`."""
 
 
 class Message(NamedTuple):
@@ -34,6 +39,9 @@ class Exchange(Protocol):
     def start(self, queue: Queue, message: Message, sources: Sequence[Piece]) -> None:
         """Queues copies of the sources, and returns while the message travels."""
 
+    def start_in_place(self, message: Message, piece: Piece) -> None:
+        """For a message that lies in `MESSAGES`, where its result replaces it. It is finished with no targets."""
+
     def finish(self, queue: Queue, targets: Sequence[Piece]) -> None:
         """Waits for the oldest unfinished message, and queues the copies of its result."""
 
@@ -41,19 +49,19 @@ class Exchange(Protocol):
 @dataclass(frozen=True)
 class CollectiveLaunch(Launch):
     message: Message
-    is_start: bool
+    phase: Phase
     places: tuple[tuple[Address, int], ...]
     """Where each piece lies, and its size in bytes."""
 
     @classmethod
-    def of(cls, message: Message, pieces: Sequence[View], *, is_start: bool) -> CollectiveLaunch:
+    def of(cls, message: Message, pieces: Sequence[View], phase: Phase) -> CollectiveLaunch:
         width = message.dtype.itemsize
         places = ((Address(own.buffer, own.offset * width), own.elements * width) for own in pieces if own.elements)
-        return cls(message, is_start, tuple(places))
+        return cls(message, phase, tuple(places))
 
     @property
     def kernel(self) -> str:  # type: ignore[override]
-        return "send" if self.is_start else "receive"
+        return self.phase
 
     @property
     def buffers(self) -> Sequence[str]:
@@ -63,8 +71,10 @@ class CollectiveLaunch(Launch):
     def run(self, queue: Queue, buffers: Buffers) -> None:
         exchange: Exchange = buffers[GROUP]
         pieces = [Piece(buffers[buffer], offset, size) for (buffer, offset), size in self.places]
-        if self.is_start:
+        if self.phase == "send":
             exchange.start(queue, self.message, pieces)
+        elif self.phase == "send in place":
+            exchange.start_in_place(self.message, *pieces)
         else:
             exchange.finish(queue, pieces)
 

@@ -19,6 +19,9 @@ STATUS = "(status)"
 FLAG = MemoryDesc([1], DType.S32)
 GROUP = "(group)"
 """Not memory, but the `Exchange` through which collectives reach the other members of the session's group."""
+MESSAGES = "(messages)"
+"""Where a program on the host keeps the values that travel. The group lends it, since after a failure the library of
+collectives may write to it for longer than the request lasts."""
 
 
 def previous(argument: str) -> str:
@@ -56,6 +59,7 @@ class Outline:
     stages: list[Stage] = field(default_factory=list)
     preparations: list[Preparation] = field(default_factory=list)
     live_bytes: int = 0
+    message_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)

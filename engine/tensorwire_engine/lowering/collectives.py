@@ -1,6 +1,7 @@
 """A collective packs its sources into a message, sends that, and unpacks the result.
 
-A program builds the two halves as separate stages, by giving each no memory for the other half's arguments.
+A program builds the two halves as separate stages, by giving each no memory for the other half's arguments. If it
+has laid out the message itself, it also gives none for the arguments that already lie there.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import math
 from collections.abc import Sequence
 
 from ..compiler.builder import Plan
-from ..compiler.collective import Message
+from ..compiler.collective import RECEIVED, SENT, Message
 from ..compiler.view import View
 from ..core.dtypes import DType
 from ..core.memory import MemoryDesc
@@ -25,19 +26,29 @@ def collective(op: Collective, plan: Plan) -> None:
     dims = tuple(plan.desc(name).dims for name in sources)
     message = Message(op.kind, op.members, dtype, dims, op.root if isinstance(op, GroupBroadcast) else 0)
     rows = [op.members] if isinstance(op, AllGather) else []
+    flat = MemoryDesc([sum(map(math.prod, dims))], dtype)
     if op.members == 1:
-        packed = _pack(plan, message, sources)
+        packed = _pack(plan, plan.scratch(flat), message, sources)
         _unpack(plan, packed.reshaped((*rows, packed.elements)), message, results)
+        return
+    if plan.is_placed(SENT):
+        plan.send(message, [_pack(plan, plan.view(SENT, flat), message, sources)], in_place=True)
+        return
+    if plan.is_placed(RECEIVED):
+        plan.receive(message, [])
+        _unpack(plan, plan.view(RECEIVED, flat), message, results)
         return
     if plan.keeps("src"):
         with plan.scope():
-            plan.send(message, _as_they_lie(plan, sources, dtype) or [_pack(plan, message, sources)])
+            plan.send(
+                message, _as_they_lie(plan, sources, dtype) or [_pack(plan, plan.scratch(flat), message, sources)]
+            )
     if plan.keeps("dst"):
         is_interleaved = rows and len(results) > 1
         if not is_interleaved and (views := _as_they_lie(plan, results, dtype)):
             plan.receive(message, views)
         else:
-            packed = plan.scratch(MemoryDesc([*rows, sum(map(math.prod, dims))], dtype))
+            packed = plan.scratch(MemoryDesc([*rows, *flat.dims], dtype))
             plan.receive(message, [packed])
             _unpack(plan, packed, message, results)
 
@@ -48,16 +59,15 @@ def _as_they_lie(plan: Plan, arguments: Sequence[str], dtype: DType) -> list[Vie
     return list(map(plan.view, arguments)) if is_plain and (plan.is_on_host or len(arguments) == 1) else []
 
 
-def _pack(plan: Plan, message: Message, sources: Sequence[str]) -> View:
-    packed = plan.scratch(MemoryDesc([sum(map(math.prod, message.dims))], message.dtype))
+def _pack(plan: Plan, packed: View, message: Message, sources: Sequence[str]) -> View:
     parts = zip(sources, _parts(packed, message), strict=True)
-    plan.sweep_independent([moved(plan.view(name), part)] for name, part in parts if part.elements)
+    plan.sweep_independent([moved(plan.view(name), part)] for name, part in parts if part.elements and plan.keeps(name))
     return packed
 
 
 def _unpack(plan: Plan, packed: View, message: Message, results: Sequence[str]) -> None:
     parts = zip(results, _parts(packed, message), strict=True)
-    plan.sweep_independent([moved(part, plan.view(name))] for name, part in parts if part.elements)
+    plan.sweep_independent([moved(part, plan.view(name))] for name, part in parts if part.elements and plan.keeps(name))
 
 
 def _parts(packed: View, message: Message) -> list[View]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import cache
 
 from ..compiler.builder import Plan
+from ..compiler.collective import RECEIVED, SENT
 from ..compiler.device import Address
-from ..compiler.fusion import CPU, GPU, Step, fused_steps, locations, receive_late, unfused_steps
-from ..compiler.primitive import Preparation, previous
+from ..compiler.fusion import CPU, GPU, Step, fused_steps, lay_out_messages, locations, receive_late, unfused_steps
+from ..compiler.primitive import MESSAGES, Preparation, previous
 from ..compiler.stages import Identity
 from ..core.errors import TensorwireError
 from ..core.shape_cache import ShapeCache
@@ -30,11 +31,15 @@ def program(op: Program, plan: Plan) -> None:
         return planned._replace(nodes=[]), list(receive_late(steps))
 
     planned, steps = _PLANS.get((costs, Identity(implementations), is_strict), planned_and_fused, op)
-    arena = allocate([[value.root for value in step.values.values()] for step in steps], plan.segment_bytes)
+    messages = lay_out_messages(steps if plan.is_on_host else [])
+    roots = ([value.root for value in step.values.values() if value.root not in messages.values] for step in steps)
+    arena = allocate(list(roots), plan.segment_bytes)
 
     @cache
     def address(value: Value) -> Address:
         root = value.root
+        if root in messages.values:
+            return Address(MESSAGES, messages.values[root] + value.offset)
         if not root.slot:
             buffer, start = plan.scratch_address(arena.offsets[root], root.desc.size_bytes)
             return Address(buffer, start + value.offset)
@@ -42,18 +47,22 @@ def program(op: Program, plan: Plan) -> None:
         is_replaced = not is_result and argument in op.updates and op.prop != "backward"
         return Address(previous(argument) if is_replaced else argument, offset + value.offset)
 
-    def build(step: Step) -> None:
+    def build(index: int, step: Step) -> None:
         node = step.node
-        if step.sweeps:
+        if index in messages.steps:
+            places = locations(node, planned, address) | dict.fromkeys(messages.in_place[index])
+            places[SENT if node.reads else RECEIVED] = Address(MESSAGES, messages.steps[index])
+            plan.stage(node.operation, places, step.origins, None)
+        elif step.sweeps:
             addresses = {buffer: address(value) for buffer, value in step.values.items()}
             plan.stage_sweeps(step.sweeps, addresses, node.operation, step.implementation, step.origins)
         else:
             plan.stage(node.operation, locations(node, planned, address), step.origins, _index_rule(node, plan))
 
-    for step, top in zip(steps, arena.used_bytes, strict=True):
+    for index, (step, top) in enumerate(zip(steps, arena.used_bytes, strict=True)):
         try:
             with plan.scope(skip=top):
-                build(step)
+                build(index, step)
         except TensorwireError as error:
             raise error._copy(detail=f"{', '.join(step.origins)}: {error.detail}", argument=None) from None
 
@@ -62,7 +71,7 @@ def program(op: Program, plan: Plan) -> None:
     plan.outline.preparations += (
         Preparation(argument, built(operation.key), sources) for argument, operation, sources in planned.preparations
     )
-    plan.outline.live_bytes = arena.live_bytes
+    plan.outline.live_bytes, plan.outline.message_bytes = arena.live_bytes, messages.size_bytes
 
 
 def _index_rule(node: Node, plan: Plan) -> IndexRule | None:

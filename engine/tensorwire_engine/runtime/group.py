@@ -26,6 +26,7 @@ from .message_buffers import MessageBuffers
 
 _POLL_SECONDS = 0.05
 _COMMIT = "commit"
+_NO_BYTES: Array = np.empty(0, np.uint8)
 
 
 class Transport(Protocol):
@@ -59,15 +60,14 @@ class Group:
         self._lock = threading.Lock()
         self._thread = Workers(1, "tensorwire group")
         self._transport: Transport
+        self._lent = _NO_BYTES
         self._travelling: deque[tuple[Future[None], list[Array]]] = deque()
         """Each unfinished message's buffers. The last of them receives its result."""
         self.connected = self._submit(lambda: setattr(self, "_transport", connect(self)))
         """Done when all the members are connected, or the group has failed."""
 
     def start(self, queue: Queue, message: Message, sources: Sequence[Piece]) -> None:
-        if message.members != self.size:
-            raise GroupFailed(f"the {message.kind} is for {message.members} members, but the group has {self.size}")
-        self._submit(partial(self._agree_on, message))  # during the copies
+        self._announce(message)  # during the copies
         size = sum(piece.size for piece in sources)
         buffers = list(map(self._buffers.take, [size, size * self.size] if message.kind == "all_gather" else [size]))
         if message.kind != "group_broadcast" or message.root == self.rank:
@@ -75,12 +75,25 @@ class Group:
                 queue.start_read(piece.memory, part, piece.offset)
         self._travelling.append((self._submit(partial(self._exchange, message, buffers, queue.marker())), buffers))
 
+    def start_in_place(self, message: Message, piece: Piece) -> None:
+        self._announce(message)
+        data = piece.memory[piece.offset : piece.offset + piece.size]
+        self._travelling.append((self._submit(partial(self._exchange, message, [data], lambda: None)), []))
+
+    def lend(self, size: int) -> Array:
+        """The buffer `MESSAGES` for one program, which is the same for the next if it is large enough."""
+        if len(self._lent) < size:
+            self.check()
+            self._buffers.give_back([self._lent] if len(self._lent) else [])
+            self._lent = self._buffers.take(size)
+        return self._lent
+
     def finish(self, queue: Queue, targets: Sequence[Piece]) -> None:
         arrived, buffers = self._travelling.popleft()
         if not arrived.done():
             queue.marker()  # so that the device starts on what is queued meanwhile
         self._await(arrived)
-        for piece, part in zip(targets, _cut(buffers[-1], targets), strict=True):
+        for piece, part in zip(targets, _cut(buffers[-1], targets), strict=True) if targets else ():
             queue.start_write(piece.memory, part, piece.offset)
         self._buffers.give_back(buffers)  # their next user waits for a later marker, and so for these copies
 
@@ -100,6 +113,11 @@ class Group:
     def check(self) -> None:
         if self.failure:
             raise self.failure._copy()
+
+    def _announce(self, message: Message) -> None:
+        if message.members != self.size:
+            raise GroupFailed(f"the {message.kind} is for {message.members} members, but the group has {self.size}")
+        self._submit(partial(self._agree_on, message))
 
     def _submit(self, work: Callable[[], None]) -> Future[None]:
         def run() -> None:
@@ -142,6 +160,7 @@ class Group:
     def _close(self) -> None:
         vars(self).pop("_transport", None)
         self._buffers.close()
+        self._lent = _NO_BYTES
         self.is_closed = True
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiler.device import NEVER, Queue
-from ..compiler.primitive import GROUP, STATUS, previous
+from ..compiler.primitive import GROUP, MESSAGES, STATUS, previous
 from ..core.dtypes import Array
 from ..core.errors import CheckFailed, DeadlineExceeded, TensorInvalid, TensorwireError, brief
 from .checked_call import BoundArguments, Frame
@@ -223,7 +223,7 @@ class Job:
             buffers = Frame(step.bound, scratchpad)
             group = work.group if work.group and step.primitive.has_collectives else None
             if group:
-                buffers[GROUP] = group
+                buffers[GROUP], buffers[MESSAGES] = group, group.lend(step.primitive.outline.message_bytes)
             for buffer, tensor in step.reads.items():
                 buffers[buffer] = tensor.block.memory
             for buffer, tensor in step.writes.items():

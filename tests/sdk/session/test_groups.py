@@ -86,6 +86,27 @@ def test_a_program_neither_drops_nor_merges_nor_folds_a_collective(group):
         assert np.array_equal(second[:2], first[1:])
 
 
+@pytest.mark.parametrize("wire_dtype", [None, pytest.param("bf16", marks=pytest.mark.exhaustive)])
+def test_sums_in_place_leave_every_other_value_alone(group, wire_dtype):
+    """The sources are an input, a value that is read again, one that is listed twice, a view and an unaligned one."""
+    kind, inputs = tw.AllReduce(members=2, wire_dtype=wire_dtype), np.arange(32.0).reshape(2, 4, 4) % 5
+
+    def program(x, total):
+        kept, twice = x + 1, x + 2
+        first = total([x, kept, twice, twice, (x + 3).T, x + 4, x[0, :3] + 5, x + 6])
+        second = total(first)
+        third = total(second)
+        return [kept * 1, second[2] * 1, *(own * 1 for own in third)]
+
+    def run(rank, session):
+        return session.compile(lambda x: program(x, lambda own: collective(kind, own)))(session.upload(inputs[rank]))
+
+    sums = [sum(own) for own in zip(*(program(x, list) for x in inputs), strict=True)]
+    for x, results in zip(inputs, on_each(group(2, ("cpu", "numpy")), run), strict=True):
+        for ours, theirs in zip(results, [x + 1, sums[1] * 2, *(own * 4 for own in sums[2:])], strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+
+
 @pytest.mark.parametrize("is_compiled", [True, False])
 def test_no_member_updates_anything_if_one_fails_a_check_after_the_exchange(group, is_compiled):
     sessions = group(2)

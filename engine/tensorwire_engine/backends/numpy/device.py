@@ -68,6 +68,8 @@ class NumpyDevice(Device):
     def allocate(self, size: int) -> Array:
         return aligned_bytes(size)
 
+    pinned_memory = allocate
+
     def queue(self, profiling: bool = False) -> AbstractContextManager[Queue]:
         return self._queue
 

@@ -6,7 +6,18 @@ sweeps share launches. An op that is more than a few sweeps, such as attention o
 """
 
 from .halves import receive_late
+from .messages import lay_out_messages
 from .profit import CPU, GPU, Costs
 from .steps import Step, fused_steps, locations, unfused_steps
 
-__all__ = ["CPU", "GPU", "Costs", "Step", "fused_steps", "locations", "receive_late", "unfused_steps"]
+__all__ = [
+    "CPU",
+    "GPU",
+    "Costs",
+    "Step",
+    "fused_steps",
+    "lay_out_messages",
+    "locations",
+    "receive_late",
+    "unfused_steps",
+]

@@ -23,6 +23,7 @@ from .._queued import Queued
 from .._uploaded import UploadedModel
 from .collectives import broadcast_in_place, buckets, exchanged
 
+_CACHE_LINE = 64
 _SERIALS = 2**16
 """Few enough that f32 adds up those of all the members exactly."""
 
@@ -58,6 +59,7 @@ class GroupAccumulator(Accumulator):
         outputs, gradients = super().finish(pending, export, names, inputs)
         last_first = {name: gradients[name] for name in reversed(self._model.parameters) if name in gradients}
         for bucket in buckets(last_first):
+            bucket.sort(key=lambda name: gradients[name].desc.size_bytes % _CACHE_LINE > 0)  # to keep most aligned
             own = [gradients[name] for name in bucket]
             wire_dtype = self._role.wire_dtype or (None if own[0].dtype is accumulator(own[0].dtype) else "f32")
             summed = exchanged(AllReduce(members=self._role.members, wire_dtype=wire_dtype), own)
