@@ -156,9 +156,12 @@ def served(*options, prelude="", stderr=None):
 def served_as_peers(count, *options):
     """Yields servers in processes of their own, each of which lists them all as its peers."""
     with contextlib.ExitStack() as stack:
-        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-    peers = [word for port in ports for word in ("--peer", f"127.0.0.1:{port}")]
-    with contextlib.ExitStack() as stack:
+        holders = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for holder in holders:  # it never listens, so a server can share its port, but no other test is given that
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", 0))
+        ports = [own.getsockname()[1] for own in holders]
+        peers = [word for port in ports for word in ("--peer", f"127.0.0.1:{port}")]
         yield [stack.enter_context(served("--port", port, "--no-state-dir", *peers, *options)) for port in ports]
 
 

@@ -21,7 +21,7 @@ from ..settings import Settings
 from .schemas import Card, Roster
 
 _LOOPBACK = "127.0.0.1"
-_ANSWER_SECONDS = 3
+_ANSWER_SECONDS = 10
 _MOST_AT_ONCE = 64
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import signal
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -77,12 +76,11 @@ def test_twenty_steps_match_one_device_and_survive_a_death_in_mid_step(start, co
 @exhaustive
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_loop_that_reads_no_loss_learns_of_a_hung_member(start, victim):
-    run = start(3, timeout_seconds=1)
+    run = start(3, timeout_seconds=10)
     run.train(2)
     run.servers[victim].send_signal(signal.SIGSTOP)
-    started = time.monotonic()
     with pytest.raises(tw.GroupFailed, match="step 3 of Sequential failed: lost"):
-        while time.monotonic() < started + 60:
+        for _ in range(1000):
             run.trainer.step(*run.batch())
     run.train(2)
     run.servers[victim].send_signal(signal.SIGCONT)
@@ -92,12 +90,21 @@ def test_a_loop_that_reads_no_loss_learns_of_a_hung_member(start, victim):
 
 
 @exhaustive
-def test_a_member_that_died_between_steps_is_found_by_a_build(start):
-    run = start(2, timeout_seconds=1)
+@pytest.mark.parametrize(
+    ("fault", "victim", "call"),
+    [("SIGKILL", 0, "build"), ("SIGSTOP", 1, "build"), ("SIGSTOP", 0, "evaluate"), ("SIGSTOP", 0, "save")],
+)
+def test_a_member_that_is_lost_between_steps_is_found_by_the_next_call(start, tmp_path, fault, victim, call):
+    run = start(2, timeout_seconds=10)
     run.train(2)
-    run.servers[0].kill()
+    run.servers[victim].send_signal(signal.Signals[fault])
+    calls = {
+        "build": lambda: run.trainer.step(*models.points(10)),
+        "evaluate": lambda: run.trainer.evaluate(*run.batch()),
+        "save": lambda: run.trainer.save(tmp_path / "run.safetensors"),
+    }
     with pytest.raises(tw.GroupFailed, match="lost"):
-        run.trainer.step(*models.points(10))
+        calls[call]()
     run.train(2)
     run.check()
 

@@ -12,10 +12,11 @@ from tensorwire_engine.core.errors import GroupFailed, TensorwireError, Unavaila
 from ..._transport.effects import disconnect
 from ..._transport.retry import Endpoint
 from .._mirrors import Clock, WriteSet
+from .liveness import ANSWER_SECONDS
 from .member import Member
 from .rounds import Round
 
-_RETRY_SECONDS, _ANSWER_SECONDS = 1, 5
+_RETRY_SECONDS = 1
 
 
 class Recovery(NamedTuple):
@@ -47,7 +48,7 @@ def recover(members: Sequence[Member], group: object, rounds: Sequence[Round], t
         wait(ends, seconds)
         return [member for member, end in zip(among, ends, strict=True) if end.done() and not end.exception()]
 
-    if not (survivors := completing(drain, completing(leave, members, _ANSWER_SECONDS), None)):
+    if not (survivors := completing(drain, completing(leave, members, ANSWER_SECONDS), None)):
         raise Unavailable("none of the trainer's sessions answers; its next call will try them again")
     histories = {member: [own.has_succeeded_on(member) for own in rounds] for member in survivors}
     leader = members[0] if members[0] in survivors else max(survivors, key=histories.__getitem__)

@@ -38,6 +38,7 @@ from .._dtypes import to_torch
 from .._mirrors import LOCK, Clock
 from .._on_device import is_on_device
 from .gradients import Role
+from .liveness import watch
 from .member import Member, Prepared
 from .recovery import recover
 from .rounds import Round
@@ -108,7 +109,7 @@ class GroupTrainer(Trainer):
             self._connect()
             self._split_and_prepare(leader.example, is_step=True)
         for own in session:
-            own._queue.endpoint.retry_seconds = min(own._queue.endpoint.retry_seconds, timeout_seconds)
+            watch(own, timeout_seconds)
             own._before_close.append(partial(_settle_before_close, weakref.ref(self)))
 
     @property
