@@ -21,8 +21,10 @@ def state(request, monkeypatch):
     own = SimpleNamespace(
         holder=Holder(), plain={"a": 1, "b": 1}, ordered=OrderedDict(a=1, b=2), default=defaultdict(dict), items=[1]
     )
+    own.empty = {}
     entries = [(vars(own.holder), name) for name in ("scale", "absent", "_forward_hooks", "forward")]
-    own.snapshot = Snapshot(entries, [own.holder._forward_hooks, own.plain, own.ordered, own.default, own.items])
+    containers = [own.holder._forward_hooks, own.plain, own.empty, own.ordered, own.default, own.items]
+    own.snapshot = Snapshot(entries, containers)
     return own
 
 
@@ -46,6 +48,8 @@ CHANGES = {
     "a hook": lambda state: state.holder._forward_hooks.update({0: print}),
     "a hook in a new registry": hook_in_a_new_registry,
     "a store that the interpreter has specialized": set_in_a_specialized_loop,
+    "an empty dict filled from another": lambda state: state.empty.update({"a": 1}),
+    "a cleared dict": lambda state: state.plain.clear(),
     "a renamed key": lambda state: state.plain.update(c=state.plain.pop("b")),
     "a key moved to the end": lambda state: state.plain.update(a=state.plain.pop("a")),
     "a reordered OrderedDict": lambda state: state.ordered.move_to_end("a"),

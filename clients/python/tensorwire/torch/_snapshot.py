@@ -19,11 +19,11 @@ _Entry = tuple[dict[str, Any], str]
 
 _OF_MODULES = {*REGISTRIES, *HOOKS, "_compiled_call_impl", "forward"}
 _SEPARATOR = [object()]
-_VERSIONED = (dict, defaultdict) if sys.version_info < (3, 13) else ()
+_VERSIONED = (dict, defaultdict) if sys.version_info < (3, 12) else ()
 """The types whose version changes with every write.
 
-An `OrderedDict` keeps its version when it is reordered. From Python 3.13 on, an object's `__dict__` may share the
-object's own storage, where an attribute can be written without going through the dict.
+An `OrderedDict` keeps its version when it is reordered. Up to Python 3.11 the interpreter keeps the versions (PEP 509).
+Later, PyTorch derives them from dict watchers, which we do not rely on to see every write.
 """
 
 
