@@ -60,6 +60,33 @@ def check_training(device, rank, reference_group, **options):
     return ours
 
 
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(nn.Linear(4, 3) for _ in range(4))
+
+    def forward(self, x, branch):
+        return {"chosen": self.branches[branch](x), "ignored": self.branches[3](x)}
+
+
+def check_unused_parameters(device, rank, reference_group, **options):
+    """Weight decay shows whether a parameter that no process has used gets a gradient of 0 or none."""
+    model, options = Branching(), options | {"find_unused_parameters": True}
+    theirs = DistributedDataParallel(copy.deepcopy(model), process_group=reference_group, **options)
+    ours = DistributedDataParallel(model.to(device), **options)
+    batches = [models.points(4) for _ in range(4)]
+    for wrapped, place in (ours, device), (theirs, "cpu"):
+        optimizer = torch.optim.SGD(wrapped.parameters(), 0.1, weight_decay=0.5)
+        for step, (x, y) in enumerate(batches):
+            if step == 2:
+                with wrapped.no_sync():
+                    wrapped(x.to(place), 2 * rank)["chosen"].sum().backward()
+            F.cross_entropy(wrapped(x.to(place), rank * step % 2)["chosen"], y.to(place)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close({name: own.cpu() for name, own in ours.state_dict().items()}, dict(theirs.state_dict()))
+
+
 def main(urls):
     warnings.simplefilter("error", twt.FallbackWarning)
     rank = int(os.environ["RANK"])
@@ -67,8 +94,10 @@ def main(urls):
     dist.init_process_group("tensorwire")
     reference_group = dist.new_group(backend="gloo")
     check_collectives(device, rank, dist.get_world_size())
-    with pytest.raises(tw.Unimplemented, match="find_unused_parameters"):
-        DistributedDataParallel(models.mlp().to(device), find_unused_parameters=True)
+    with pytest.raises(tw.Unimplemented, match="static_graph"):
+        DistributedDataParallel(models.mlp().to(device), static_graph=True)
+    for is_view in False, True:
+        check_unused_parameters(device, rank, reference_group, gradient_as_bucket_view=is_view)
     check_training(device, rank, reference_group, gradient_as_bucket_view=True)
     model = check_training(device, rank, reference_group)
     model(torch.randn(4, 4, device=device)).sum().backward()

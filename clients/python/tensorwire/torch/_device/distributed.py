@@ -8,13 +8,12 @@ import atexit
 import secrets
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ProcessGroup, ReduceOp, Store, Work, _create_work_from_future
-from torch.nn.parallel import DistributedDataParallel
 
 from tensorwire_engine.core.errors import Unimplemented
 from tensorwire_engine.primitives import AllGather, AllReduce, GroupBroadcast
@@ -26,6 +25,7 @@ from . import module
 from .graph import Kernel, Numbers, current_trace
 from .memory import NAME, Layout, layout_of
 from .tape import RECORDER
+from .unused_parameters import support_unused_parameters
 
 _LONGEST_TIMEOUT = timedelta(days=1)
 _ADDED_BY_GLOO = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int64)
@@ -40,21 +40,7 @@ _FOLDS: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = {
 def register_backend() -> None:
     if dist.is_available():
         dist.Backend.register_backend(NAME, SessionGroup, devices=[NAME])
-        _refuse_unused_parameters()
-
-
-def _refuse_unused_parameters() -> None:
-    """To track them, PyTorch's C++ asks the device for pinned memory, which a device written in Python cannot give."""
-    original = DistributedDataParallel.__init__
-
-    @wraps(original)
-    def checked(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if getattr(self, "device_type", None) == NAME and (self.find_unused_parameters or self.static_graph):
-            remedy = "freeze the parameters that get no gradient, or give tensorwire.torch.Trainer a list of sessions"
-            raise Unimplemented(f"the {NAME} device has no find_unused_parameters or static_graph: {remedy}")
-
-    DistributedDataParallel.__init__ = checked  # type: ignore[method-assign]
+        support_unused_parameters()
 
 
 class _Exchange(Kernel):
