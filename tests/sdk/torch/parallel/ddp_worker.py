@@ -87,6 +87,22 @@ def check_unused_parameters(device, rank, reference_group, **options):
     assert_close({name: own.cpu() for name, own in ours.state_dict().items()}, dict(theirs.state_dict()))
 
 
+def check_sync_batch_norm(device, rank, size):
+    """Against plain batch norm on the whole batch, of which the processes have unequal parts."""
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Conv1d(2, 3, 1, bias=False), nn.BatchNorm1d(3), nn.Tanh())
+    ours = DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)).to(device))
+    optimizers = [torch.optim.SGD(own.parameters(), 0.1) for own in (ours, whole)]
+    for _ in range(3):
+        parts = [torch.randn(1 + 2 * index, 2, 4) + 3 for index in range(size)]
+        (ours(parts[rank].to(device)).exp().sum() * size).backward()
+        whole(torch.cat(parts)).exp().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close({name: own.cpu() for name, own in ours.module.state_dict().items()}, dict(whole.state_dict()), 1e-4)
+
+
 def main(urls):
     warnings.simplefilter("error", twt.FallbackWarning)
     rank = int(os.environ["RANK"])
@@ -96,6 +112,7 @@ def main(urls):
     check_collectives(device, rank, dist.get_world_size())
     with pytest.raises(tw.Unimplemented, match="static_graph"):
         DistributedDataParallel(models.mlp().to(device), static_graph=True)
+    check_sync_batch_norm(device, rank, dist.get_world_size())
     for is_view in False, True:
         check_unused_parameters(device, rank, reference_group, gradient_as_bucket_view=is_view)
     check_training(device, rank, reference_group, gradient_as_bucket_view=True)

@@ -57,6 +57,11 @@ def test_a_short_batch_leaves_a_session_idle_if_the_model_fails_on_one_row(sessi
     assert caplog.text.count("leave sessions idle") == 1
 
 
+def test_sync_batch_norm_is_refused(sessions):
+    with pytest.raises(tw.Unimplemented, match="SyncBatchNorm"):
+        trainer_for(sessions(2), model := nn.SyncBatchNorm(4), F.mse_loss, sgd(model), batch(4))
+
+
 RELATING = {
     "chosen and rejected halves": (lambda out, y: out[: y.shape[0] // 2].sum() - out.sum(), "slice.Tensor works along"),
     "mixup": (lambda out, y: F.mse_loss(out, y.flip(0)), "flip.default works along"),

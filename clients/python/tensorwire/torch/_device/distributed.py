@@ -24,6 +24,7 @@ from .._values import Value
 from . import module
 from .graph import Kernel, Numbers, current_trace
 from .memory import NAME, Layout, layout_of
+from .sync_batch_norm import support_sync_batch_norm
 from .tape import RECORDER
 from .unused_parameters import support_unused_parameters
 
@@ -41,6 +42,7 @@ def register_backend() -> None:
     if dist.is_available():
         dist.Backend.register_backend(NAME, SessionGroup, devices=[NAME])
         support_unused_parameters()
+        support_sync_batch_norm()
 
 
 class _Exchange(Kernel):

@@ -82,9 +82,13 @@ class GroupTrainer(Trainer):
         **options: Any,
     ) -> None:
         check_members(session)
-        if is_on_device(args[0] if args else options.get("model")):
+        if is_on_device(model := args[0] if args else options.get("model")):
             remedy = "keep the model on the CPU, or use DistributedDataParallel"
             raise Unimplemented(f"a model on the device lives in one session, and cannot train in several: {remedy}")
+        modules = model.modules() if isinstance(model, torch.nn.Module) and len(session) > 1 else ()
+        if any(isinstance(own, torch.nn.SyncBatchNorm) for own in modules):
+            remedy = "use BatchNorm, or DistributedDataParallel on the device"
+            raise Unimplemented(f"SyncBatchNorm would see only one session's shard of each batch: {remedy}")
         if gradient_dtype not in (None, torch.float32, torch.bfloat16):
             raise InvalidArguments(f"gradient_dtype needs torch.float32 or torch.bfloat16; got {brief(gradient_dtype)}")
         self._role = partial(Role, "bf16" if gradient_dtype is torch.bfloat16 else None)
