@@ -229,3 +229,11 @@ def test_views_follow_a_tensor_that_grows(device):
     view = x[1:3]
     x.resize_(8)[2:] = 7
     assert view.tolist() == [1, 7]
+
+
+def test_long_lists_that_differ_in_one_layout(device):
+    def doubled(device):
+        square, same = torch.randn(2, 2).to(device), [torch.randn(2, 2).to(device) for _ in range(16)]
+        return [torch._foreach_mul([*same, last], 2)[-1] for last in (square, square.t(), square[0], square.long())]
+
+    check(doubled, device)

@@ -20,11 +20,12 @@ from tensorwire_engine.core.lru import LRU
 
 from .._dtypes import stored_as
 from .._values import Constant, Value
+from .arguments import PLAIN
 from .graph import Gradient, Graph, GraphWriter, Kernel, Numbers, zeros
 from .layers import are_plain, by_autograd
 from .memory import LOCK, NAME, Layout, empty, is_whole, layout_of, layouts_of, storage_of
 from .randomness import GENERATOR, Seed
-from .saved import Snapshot, saves_by_hooks, take_call
+from .saved import Snapshot, restored, saves_by_hooks, snapshot_of, take_call
 from .tape import RECORDER, NeedsValues, Place, Tape
 
 _LOG = logging.getLogger("tensorwire")
@@ -84,9 +85,9 @@ class _CompiledGraph:
         """A string says why the graph is recorded operator by operator."""
 
     def run(self, *args: Any) -> Any:
-        tensors = [own for own in args if isinstance(own, torch.Tensor)]
-        others = tuple([own for own in args if not isinstance(own, torch.Tensor)])
-        is_plain = all(type(own) is int for own in others) and are_plain(tensors) and not saves_by_hooks()
+        tensors = [own for own in args if type(own) is not int]
+        others = tuple([own for own in args if type(own) is int])
+        is_plain = PLAIN.issuperset(map(type, tensors)) and are_plain(tensors) and not saves_by_hooks()
         if not (tensors and is_plain and all(hasattr(storage_of(own), "contents") for own in tensors)):
             _LOG.info(_NOT_AS_ONE, "it takes more than tensors of the device and sizes, or a mode or a hook watches it")
             return self._function(*args)
@@ -251,7 +252,7 @@ class _Saved(NamedTuple):
 
     def unchanged_inputs(self) -> list[torch.Tensor]:
         return [
-            own if storage_of(own).contents is snapshot.contents else snapshot.restored(own, seen)
+            own if storage_of(own).contents is snapshot[0] else restored(own, snapshot, seen)
             for own, snapshot, seen in zip(self.tensors, self.snapshots, self.kernel.operands, strict=True)
         ]
 
@@ -264,7 +265,7 @@ class _Saved(NamedTuple):
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: _Forward, args: Sequence[Any], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        snapshots, position = list(map(Snapshot.of, tensors)), GENERATOR.position()
+        snapshots, position = [snapshot_of(own) for own in tensors], GENERATOR.position()
         seeds = GENERATOR.next_seeds(kernel.seed_count)
         results = RECORDER.record(kernel, tensors, seeds)
         ctx.call = _Saved(kernel, args, tensors, snapshots, position, seeds, _Autocast.now(), RECORDER.last_place)

@@ -49,6 +49,8 @@ class ListOperator:
         if len(lengths) != 1 or not all(map(holds_any_number, call.args[0])):
             return None
         written = [place for place, own in enumerate(self._schema.arguments) if is_written(own)]
+        if not self._is_foreach and call.kwargs.get("grad_scale") is None:
+            del written[1]  # a fused optimizer writes its gradients only to unscale them
         applications, known = [], dict[object, list[Layout]]()
         for index in range(lengths.pop()):
             lists = [own[index : index + 1] if type(own) is list else own for own in template]
@@ -90,9 +92,9 @@ def _writes_shared_storage(kernel: Ruled, tensors: Sequence[torch.Tensor]) -> bo
     """Then one element of the lists would have to see what another has written."""
     if not kernel.written or kernel.size == 1:
         return False
-    storages = list(map(id, map(storage_of, tensors)))
-    if len(set(storages)) == len(storages):
+    if len(set(map(storage_of, tensors))) == len(tensors):
         return False
+    storages = list(map(id, map(storage_of, tensors)))
     uses, own_uses = Counter(storages), kernel.reads_by_application()
     return any(
         uses[storages[target]] > sum(storages[place] == storages[target] for place in places)

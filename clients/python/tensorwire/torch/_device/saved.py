@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .memory import LOCK, Contents, Layout, new_tensor, storage_of
+from .memory import LOCK, Contents, Layout, empty, new_tensor, storage_of
+
+Snapshot = tuple[Contents, Any]
+"""A tensor's values at one moment, as its contents and its offset. Contents never change, so nothing is copied."""
 
 
-class Snapshot(NamedTuple):
-    """A tensor's values at one moment. Contents never change, so it copies nothing."""
+def snapshot_of(tensor: torch.Tensor) -> Snapshot:
+    return storage_of(tensor).contents, tensor.storage_offset()
 
-    contents: Contents
-    offset: Any
 
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> Snapshot:
-        return cls(storage_of(tensor).contents, tensor.storage_offset())
-
-    def restored(self, tensor: torch.Tensor, seen: Layout) -> torch.Tensor:
-        """A stand-in for a tensor that has changed since. It has no history, so no second gradient can reach it."""
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise _modified(tensor)
-        with LOCK:
-            whole = new_tensor(self.contents)
-        whole = whole if whole.dtype is seen.dtype else whole.new_empty(0, dtype=seen.dtype).set_(storage_of(whole))
-        return whole.as_strided(seen.shape, seen.strides, self.offset)
+def restored(tensor: torch.Tensor, snapshot: Snapshot, seen: Layout) -> torch.Tensor:
+    """A stand-in for a tensor that has changed since. It has no history, so no second gradient can reach it."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise _modified(tensor)
+    with LOCK:
+        storage = storage_of(new_tensor(snapshot[0]))
+    return empty(seen).set_(storage, snapshot[1], seen.shape, seen.strides)
 
 
 class Saved:
@@ -42,7 +38,7 @@ class Saved:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors, self._versions = tensors, [own._version for own in tensors]
-        self._snapshots = [None if type(own) is torch.nn.Parameter else Snapshot.of(own) for own in tensors]
+        self._snapshots = [None if type(own) is torch.nn.Parameter else snapshot_of(own) for own in tensors]
 
     def tensors(self, layouts: Sequence[Layout]) -> Sequence[torch.Tensor]:
         tensors = list(self._tensors)
@@ -50,7 +46,7 @@ class Saved:
             if own._version != self._versions[place]:
                 if not (snapshot := self._snapshots[place]):
                     raise _modified(own)
-                tensors[place] = snapshot.restored(own, layouts[place])
+                tensors[place] = restored(own, snapshot, layouts[place])
         return tensors
 
 

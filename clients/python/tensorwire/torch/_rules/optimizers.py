@@ -50,7 +50,7 @@ def _adam(is_decoupled: bool, *args: Any) -> list[Value]:
     first, second = (F.negative(F.expm1(F.multiply(step, F.log1p(F.negative(own))))) for own in (share, square_share))
     spread = F.add(F.divide(F.sqrt(states[-1]), F.sqrt(second)), eps)
     new = F.subtract(new, F.divide(F.multiply(states[0], F.divide(rate, first)), spread))
-    return _unless(overflowed, [weight, given, mean, square, largest], [new, unscaled, *states])
+    return _unless(overflowed, scale, [weight, given, mean, square, largest], [new, unscaled, *states])
 
 
 def _sgd(weight: Value, given: Value, velocity: Value | None, *options: Any) -> list[Value]:
@@ -64,18 +64,18 @@ def _sgd(weight: Value, given: Value, velocity: Value | None, *options: Any) -> 
         states = [gradient if is_first else F.add(F.multiply(F.widened(velocity), momentum), damped)]
         gradient = F.add(gradient, F.multiply(states[0], momentum)) if is_nesterov else states[0]
     new = F.subtract(wide, F.multiply(gradient, rate))
-    return _unless(overflowed, [weight, given, velocity], [new, unscaled, *states])
+    return _unless(overflowed, scale, [weight, given, velocity], [new, unscaled, *states])
 
 
 def _scalar(number: Any, like: Value) -> Value:
     return F.convert(F.reshape(number, ()), like.dtype) if isinstance(number, Value) else F.full_like(like, number, ())
 
 
-def _unless(overflowed: Value | None, olds: list[Any], news: list[Value]) -> list[Value]:
-    """A `GradScaler` skips the step whose gradients have overflowed."""
-    if overflowed is None:
-        return news
-    return [F.where(F.reshape(overflowed, ()), old, new) for old, new in zip(olds, news, strict=False)]
+def _unless(overflowed: Value | None, scale: Value | None, olds: list[Any], news: list[Value]) -> list[Value]:
+    """A `GradScaler` skips the step whose gradients have overflowed. Without its scale, they are not written."""
+    if overflowed is not None:
+        news = [F.where(F.reshape(overflowed, ()), old, new) for old, new in zip(olds, news, strict=False)]
+    return [news[0], *news[2:]] if scale is None else news
 
 
 ELEMENT_RULES |= {"_fused_adam": partial(_adam, False), "_fused_adamw": partial(_adam, True), "_fused_sgd": _sgd}
