@@ -88,6 +88,17 @@ def test_attention_that_is_spelled_out(connect, steps, name):
     assert (steps()["attention"], steps()["softmax"]) == ((2, 0) if is_fused else (0, 2))
 
 
+def test_inference_fuses_a_learned_bias_and_a_mask(connect, steps):
+    torch.manual_seed(0)
+    model = Spelled(
+        lambda self, scores: scores + self.bias + (1 - self.allowed) * torch.finfo(torch.float32).min
+    ).eval()
+    x = torch.randn(2, 3, 5, 8)
+    with torch.no_grad():
+        assert_close(twt.load(connect(engine="numpy"), model, x, dtype=torch.bfloat16)(x), model(x), 0.02)
+    assert (steps()["attention"], steps()["softmax"]) == (1, 0)
+
+
 def test_multihead_attention_copies_no_head(connect, steps):
     layer, x = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, norm_first=True), torch.randn(5, 3, 16)
     assert_close(twt.load(connect(engine="numpy"), layer.eval(), x)(x), layer(x))

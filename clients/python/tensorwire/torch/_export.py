@@ -130,7 +130,7 @@ class Export:
         self.mutated_inputs = [names.index(spec.target) for spec in mutations]
         """The positions of the inputs that a call changes in place."""
         self.guards = Guards([node.meta["val"] for node in self.inputs], shapes)
-        rewrite(graph)
+        rewrite(graph, differentiates=variant.trainable is not None)
         outputs = zip(graph.output_node().args[0], self._outputs, strict=True)
         self.results = [node for node, spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
         self.dtypes = [_dtype(node) for node in self.results]

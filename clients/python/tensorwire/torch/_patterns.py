@@ -23,7 +23,7 @@ _REPEATED_HEADS = (aten.view.default, (aten.expand.default, (aten.unsqueeze.defa
 _BIAS_POSITIONS = {aten.linear.default: 2, aten.convolution.default: 2, aten.addmm.default: 0}
 
 
-def rewrite(graph: Graph) -> None:
+def rewrite(graph: Graph, *, differentiates: bool) -> None:
     """Rewrites the graph in place. Nodes that are left unused stay in it."""
     for node in graph.nodes:
         node.target = aten.view.default if node.target is aten._unsafe_view.default else node.target
@@ -32,7 +32,7 @@ def rewrite(graph: Graph) -> None:
             node.replace_all_uses_with(node.args[0])
     for node in reversed(graph.nodes):
         if node.target is aten.matmul.default:
-            fuse_attention(node)
+            fuse_attention(node, differentiates)
         if node.target is aten.scaled_dot_product_attention.default:
             _simplify_attention(node)
         elif node.target is _MUL:
