@@ -13,7 +13,6 @@ from tensorwire_engine.programs import functions as F
 from .._pullback import Pullback
 from .._values import Value
 from .elementwise import scaled
-from .layers import scaled_sum
 from .random import coins, whole_numbers
 from .table import DEVICE_RULES, LAYER_RULES, RULES, overload_of, rule, rules
 
@@ -70,7 +69,6 @@ rules(
         "clamp_max": lambda x, high: shared("clamp")(x, None, high),
         "tril": F.tril,
         "triu": F.triu,
-        "baddbmm": scaled_sum,
         "sgn": F.sign,
         "nonzero_static": F.nonzero,
         "_index_put_impl": lambda *args: shared("index_put")(*args[:4]),

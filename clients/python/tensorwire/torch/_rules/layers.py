@@ -46,10 +46,11 @@ def _linear(x: Value, weight: Value, bias: Value | None) -> Value:
 def _addmm(bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
     if alpha == beta == 1 and a.dtype.is_floating:
         return F.apply(Matmul(), src=a, weights=b, bias=F.with_rank(bias, 2))
-    return scaled_sum(bias, a, b, beta, alpha)
+    return _scaled_sum(bias, a, b, beta, alpha)
 
 
-def scaled_sum(bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+@rule("baddbmm")
+def _scaled_sum(bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
     """`beta * bias + alpha * (a @ b)`, rounded only at the end."""
     if a.dtype.is_floating:
         product, bias = F.apply(Matmul(dst={"dtype": accumulator(a.dtype)}), src=a, weights=b), F.widened(bias)
