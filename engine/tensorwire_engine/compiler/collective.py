@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from ..core.dtypes import DType
 from .device import Address, Buffers, Launch, Memory, Moves, Queue
-from .primitive import GROUP, STATUS
+from .primitive import GROUP, STATUS, Primitive
 from .view import View
 
 Phase = Literal["send", "send in place", "receive"]
@@ -84,3 +85,14 @@ class CollectiveLaunch(Launch):
             return Address(buffer, start + address.offset)
 
         return replace(self, places=tuple((moved(address), size) for address, size in self.places))
+
+
+_MESSAGES: WeakKeyDictionary[Primitive, tuple[Message, ...]] = WeakKeyDictionary()
+
+
+def messages_of(primitive: Primitive) -> tuple[Message, ...]:
+    """In the order in which it sends them."""
+    if primitive not in _MESSAGES:
+        halves = (own for own in primitive.launches if isinstance(own, CollectiveLaunch))
+        _MESSAGES[primitive] = tuple(own.message for own in halves if own.phase != "receive")
+    return _MESSAGES[primitive]

@@ -11,13 +11,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..compiler.collective import Message, Piece
+from ..compiler.collective import Message, Piece, messages_of
 from ..compiler.device import Queue
+from ..compiler.primitive import Primitive
 from ..core.dtypes import Array, DType
 from ..core.errors import GroupFailed, brief
 from ..core.workers import Workers
@@ -26,6 +27,7 @@ from .message_buffers import MessageBuffers
 
 _POLL_SECONDS = 0.05
 _COMMIT = "commit"
+_INTENTS_AT_ONCE = 32
 _NO_BYTES: Array = np.empty(0, np.uint8)
 
 
@@ -61,10 +63,23 @@ class Group:
         self._thread = Workers(1, "tensorwire group")
         self._transport: Transport
         self._lent = _NO_BYTES
+        self._unsent: Sequence[Message] = ()
+        """The running primitive's."""
+        self._agreed = 0
+        """How many of the next messages the members have compared. Only the group's thread uses it."""
         self._travelling: deque[tuple[Future[None], list[Array]]] = deque()
         """Each unfinished message's buffers. The last of them receives its result."""
         self.connected = self._submit(lambda: setattr(self, "_transport", connect(self)))
         """Done when all the members are connected, or the group has failed."""
+
+    def begin(self, primitive: Primitive) -> Array:
+        """Call it before each run of a primitive with collectives. Lends that run the buffer `MESSAGES`."""
+        self._unsent = messages_of(primitive)
+        if len(self._lent) < (size := primitive.outline.message_bytes):
+            self.check()
+            self._buffers.give_back([self._lent] if len(self._lent) else [])
+            self._lent = self._buffers.take(size)
+        return self._lent
 
     def start(self, queue: Queue, message: Message, sources: Sequence[Piece]) -> None:
         self._announce(message)  # during the copies
@@ -80,14 +95,6 @@ class Group:
         data = piece.memory[piece.offset : piece.offset + piece.size]
         self._travelling.append((self._submit(partial(self._exchange, message, [data], lambda: None)), []))
 
-    def lend(self, size: int) -> Array:
-        """The buffer `MESSAGES` for one program, which is the same for the next if it is large enough."""
-        if len(self._lent) < size:
-            self.check()
-            self._buffers.give_back([self._lent] if len(self._lent) else [])
-            self._lent = self._buffers.take(size)
-        return self._lent
-
     def finish(self, queue: Queue, targets: Sequence[Piece]) -> None:
         arrived, buffers = self._travelling.popleft()
         if not arrived.done():
@@ -100,7 +107,7 @@ class Group:
     def vote(self) -> None:
         """Returns once every member has reached the point at which its step can no longer fail."""
         if self._votes:
-            self._await(self._submit(partial(self._agree_on, _COMMIT)))
+            self._await(self._submit(partial(self._agree_on, [_COMMIT])))
 
     def fail(self, why: str) -> None:
         """Breaks the group, unless it is broken already. Never blocks."""
@@ -117,7 +124,8 @@ class Group:
     def _announce(self, message: Message) -> None:
         if message.members != self.size:
             raise GroupFailed(f"the {message.kind} is for {message.members} members, but the group has {self.size}")
-        self._submit(partial(self._agree_on, message))
+        self._submit(partial(self._agree_on, self._unsent[:_INTENTS_AT_ONCE]))
+        self._unsent = self._unsent[1:]
 
     def _submit(self, work: Callable[[], None]) -> Future[None]:
         def run() -> None:
@@ -148,20 +156,37 @@ class Group:
         else:
             self._transport.broadcast(data, message.root)
 
-    def _agree_on(self, intent: Message | str) -> None:
-        """Compares a digest of fixed size first. Gloo may abort the process if two messages differ in length."""
-        own = np.frombuffer(bytearray(hashlib.sha256(repr(intent).encode()).digest()), np.uint8)
-        digests = np.empty((self.size, len(own)), np.uint8)
-        self._transport.all_gather(own, digests.reshape(-1))
-        if differing := np.flatnonzero((digests != own).any(axis=1)).tolist():
-            what = intent if isinstance(intent, str) else f"{intent.kind} of {intent.dtype} {brief(list(intent.dims))}"
-            raise GroupFailed(f"rank {self.rank} has reached its {what}, but rank {differing[0]} runs another op")
+    def _agree_on(self, intents: Sequence[Message | str]) -> None:
+        """Makes sure that every member has the first intent next. Gloo may abort the process if two lengths differ.
+
+        The members compare digests of as many intents as all of them know, so the later ones need no round trip.
+        """
+        if not self._agreed:
+            own = np.zeros(_INTENTS_AT_ONCE, np.uint64)
+            own[: len(intents)] = list(map(_digest, intents))
+            digests = np.empty((self.size, len(own)), np.uint64)
+            self._transport.all_gather(own.view(np.uint8), digests.reshape(-1).view(np.uint8))
+            self._agreed = int(digests.all(axis=0).sum())
+            for position, rank in np.argwhere((digests != own).T[: self._agreed]):
+                what = _describe(intents[position])
+                raise GroupFailed(f"rank {self.rank} has reached its {what}, but rank {rank} runs another op")
+        self._agreed -= 1
 
     def _close(self) -> None:
         vars(self).pop("_transport", None)
         self._buffers.close()
         self._lent = _NO_BYTES
         self.is_closed = True
+
+
+@lru_cache(1024)
+def _digest(intent: Message | str) -> int:
+    """Never 0, which stands for none."""
+    return int.from_bytes(hashlib.sha256(repr(intent).encode()).digest()[:8]) | 1
+
+
+def _describe(intent: Message | str) -> str:
+    return intent if isinstance(intent, str) else f"{intent.kind} of {intent.dtype} {brief(list(intent.dims))}"
 
 
 def _cut(buffer: Array, pieces: Sequence[Piece]) -> list[Array]:

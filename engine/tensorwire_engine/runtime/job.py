@@ -223,7 +223,7 @@ class Job:
             buffers = Frame(step.bound, scratchpad)
             group = work.group if work.group and step.primitive.has_collectives else None
             if group:
-                buffers[GROUP], buffers[MESSAGES] = group, group.lend(step.primitive.outline.message_bytes)
+                buffers[GROUP], buffers[MESSAGES] = group, group.begin(step.primitive)
             for buffer, tensor in step.reads.items():
                 buffers[buffer] = tensor.block.memory
             for buffer, tensor in step.writes.items():

@@ -150,6 +150,28 @@ def test_messages_that_differ_fail_every_member_and_a_new_group_works(group):
     assert np.array_equal(run([3, 3]), np.full((2, 1, 3), 2))
 
 
+@pytest.mark.parametrize("cut", [1, pytest.param(35, marks=pytest.mark.exhaustive)])
+def test_members_may_cut_their_programs_anywhere_and_a_late_difference_is_found(group, cut):
+    sessions = group(2)
+
+    def totals(x, count):
+        for _ in range(count):
+            (x,) = collective(tw.AllReduce(members=2), [x])
+        return x
+
+    def run(rank, session, last):
+        x = session.compile(lambda x: totals(x, cut if rank else cut + 2))(np.ones(2))
+        return [session.compile(lambda x: totals(totals(x, 2 * rank)[: last[rank]], 1))(x)]
+
+    assert np.array_equal(
+        on_each(sessions, lambda rank, own: run(rank, own, [2, 2])), np.full((2, 1, 2), 2.0 ** (cut + 3))
+    )
+    with pytest.raises(tw.GroupFailed, match="rank 1 runs another op"):
+        on_each(sessions, lambda rank, own: run(rank, own, [2, 1]))
+    with pytest.raises(tw.GroupFailed):
+        sessions[1].wait()
+
+
 def test_a_silent_member_fails_the_others_after_the_timeout(group):
     waiting, _ = group(2, timeout_seconds=0.2)
     started = time.monotonic()

@@ -40,6 +40,12 @@ def test_a_loss_of_means_sums_penalties_and_constants(sessions):
     check_training(sessions(2), model, loss_fn, [models.points(5), models.points(5), models.points(1)])
 
 
+@pytest.mark.exhaustive
+def test_a_loss_that_overflows_is_infinite(sessions):
+    model, x = nn.Linear(4, 4), torch.randn(4, 4)
+    assert trainer_for(sessions(2), model, F.mse_loss, sgd(model), (x, x)).step(x, x * 1e30).item() == torch.inf
+
+
 def test_accumulation_gives_the_gradient_of_the_whole_batch(sessions):
     model = models.mlp()
     local = copy.deepcopy(model)

@@ -5,6 +5,7 @@ Shards add up as micro-batches do: each mean in the loss is a sum of numerators 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -99,7 +100,8 @@ class GroupAccumulator(Accumulator):
         serials, rests, rows, *totals = self._totals([serial, *(own if role.rows else [0] * len(own))], dtype)
         in_step = F.equal(serials, serial * role.members)
         self._model.session._scope.run(Check(message="another member has skipped a step"), {"src": in_step})
-        whole: AnyTensor = combined(totals[: len(counts)], totals[len(counts) :]) + rests / rows
+        terms = combined(totals[: len(counts)], totals[len(counts) :])
+        whole: AnyTensor = F.where(F.equal(abs(terms), math.inf), terms, terms + rests / rows)
         return F.convert(whole, loss.dtype)
 
     def _share_buffers(self, export: Export) -> None:
