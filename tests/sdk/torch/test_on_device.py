@@ -43,3 +43,18 @@ def test_a_model_on_the_device_is_loaded(session):
 def test_an_export_takes_inputs_from_the_device(session):
     model, x = models.mlp(), torch.randn(5, 4)
     assert_close(check_outputs(session, model, (x,))(x.to(twt.device(session))), model(x))
+
+
+def test_a_later_hook_and_a_cpu_tensor_in_a_closure_count(session):
+    def loss_fn(logits, labels):
+        return nn.functional.cross_entropy(logits, labels, weights)
+
+    model, batch, weights = models.mlp(), models.points(), torch.tensor([1.0, 2, 3])
+    local = copy.deepcopy(model)
+    optimizer, local_optimizer = (torch.optim.Adagrad(own.parameters(), 0.1, eps=1e-3) for own in (model, local))
+    trainer = trainer_for(session, model, loss_fn, optimizer, batch)
+    for _ in range(2):
+        assert_close(trainer.step(*batch), local_step(local, loss_fn, local_optimizer, batch))
+        weights[0] += 5
+        for own in (model, local):
+            own[0].register_forward_hook(lambda module, inputs, result: 3 * result)

@@ -19,6 +19,7 @@ from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from .._session.session import Session
 from . import _device
 from ._device.memory import NAME
+from ._device.operators import UPLOADS_OPERANDS
 from ._device.randomness import GENERATOR
 from ._dtypes import stored_as, to_torch
 from ._export import Function
@@ -48,9 +49,23 @@ class Compiled:
     def on_device(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         device = _device.device(self._session)
         inputs = tree_map_only((torch.Tensor, np.ndarray), lambda own: torch.as_tensor(own).to(device), (args, kwargs))
-        with torch.autocast(NAME, self._narrow, enabled=self._narrow is not None):
+        with _as_if_exported(), torch.autocast(NAME, self._narrow, enabled=self._narrow is not None):
             results = self._function(*inputs)
         return tree_map_only(torch.Tensor, lambda own: own.float() if own.dtype is self._narrow else own, results)
+
+
+@contextmanager
+def _as_if_exported() -> Iterator[None]:
+    """An export notices a new hook, and takes CPU tensors from a closure. Dynamo and the device have to be told to."""
+    token = UPLOADS_OPERANDS.set(True)
+    try:
+        with (
+            torch._dynamo.config.patch(skip_nnmodule_hook_guards=False),
+            torch._functorch.config.patch(fake_tensor_prefer_device_type=NAME),
+        ):
+            yield
+    finally:
+        UPLOADS_OPERANDS.reset(token)
 
 
 def brought_back(results: Any, inputs: Any) -> Any:
@@ -90,7 +105,7 @@ class Loop:
 
         def closure() -> Any:
             self._local_optimizer.zero_grad()
-            with torch.enable_grad():
+            with _as_if_exported(), torch.enable_grad():
                 losses.append(self._compiled_loss.on_device(args, kwargs))
                 losses[-1].backward()
             if self._max_grad_norm is not None:

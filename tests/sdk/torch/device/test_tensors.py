@@ -237,3 +237,8 @@ def test_long_lists_that_differ_in_one_layout(device):
         return [torch._foreach_mul([*same, last], 2)[-1] for last in (square, square.t(), square[0], square.long())]
 
     check(doubled, device)
+
+
+def test_storages_can_be_made_on_the_device(device):
+    storage = torch.UntypedStorage([1, 2, 3]).to(device=device)
+    assert (storage.device, storage.cpu().tolist(), storage.new().nbytes()) == (device, [1, 2, 3], 0)

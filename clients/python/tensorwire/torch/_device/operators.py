@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -35,6 +36,10 @@ _TAKE_CPU_INDICES = frozenset({"index", "_unsafe_index", "index_put", "_index_pu
 _FILL_ANY_LAYOUT = frozenset({"fill", "zero"})
 _HOLD_ANY_NUMBER = (torch.float32, torch.float64, torch.int64)
 _RENAMED = {aten.bernoulli_.float: aten.bernoulli.p}
+
+
+UPLOADS_OPERANDS = ContextVar("UPLOADS_OPERANDS", default=False)
+"""Whether an operator takes CPU tensors beside those of the device, which PyTorch would refuse."""
 
 
 class _Plan(NamedTuple):
@@ -172,7 +177,11 @@ class Operator:
         return outs[0] if len(outs) == 1 else tuple(outs)
 
     def _check_devices(self, args: Sequence[Any]) -> None:
-        if self._name not in _TAKE_CPU_INDICES or args[0].is_cpu:
+        if self._is_in_place and args[0].is_cpu:
+            may_mix = False
+        else:
+            may_mix = UPLOADS_OPERANDS.get() or (self._name in _TAKE_CPU_INDICES and not args[0].is_cpu)
+        if not may_mix:
             found = f"found at least two devices, {NAME}:0 and cpu, in {self.overload}"
             raise RuntimeError(f"Expected all tensors to be on the same device, but {found}")
 

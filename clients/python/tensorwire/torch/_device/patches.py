@@ -25,7 +25,13 @@ def patch_pytorch() -> None:
 
 
 def _replace_storage_methods() -> None:
-    """`deepcopy` and `pickle` call these, whose C++ needs an allocator. Storages of other devices are not affected."""
+    """`deepcopy`, `pickle` and a `DataLoader`'s workers call these, whose C++ crashes without an allocator."""
+    construct: Any = torch.UntypedStorage.__new__
+
+    def new(kind: type, *args: Any, **options: Any) -> Any:
+        if (device := options.get("device")) is None or isinstance(device, int) or torch.device(device).type != NAME:
+            return construct(kind, *args, **options)
+        return storage_from_cpu(construct(kind, *args))
 
     def clone(storage: Storage) -> Storage:
         with LOCK:
@@ -42,7 +48,9 @@ def _replace_storage_methods() -> None:
     def either(own: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
         return lambda storage, *args: (own if hasattr(storage, "contents") else original)(storage, *args)
 
-    for name, own in (("clone", clone), ("_write_file", write_file), ("_set_from_file", set_from_file)):
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment]
+    methods: dict[str, Any] = {"clone": clone, "_write_file": write_file, "_set_from_file": set_from_file}
+    for name, own in (methods | {"new": lambda like: new(type(like), device=NAME)}).items():
         setattr(torch.UntypedStorage, name, either(own, getattr(torch.UntypedStorage, name)))
 
 
