@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tensorwire as tw
-from tests.sdk.torch.comparing import check_training, sgd, trainer_for
+from tests.sdk.torch.comparing import assert_close, check_training, sgd, trainer_for
 
 
 class Flattening(nn.Linear):
@@ -68,6 +68,7 @@ RELATING = {
     "shifted rows": (lambda out, y: F.mse_loss(out, y.roll(1, 0)), "works along"),
     "ranking": (lambda out, y: (out.log_softmax(0) * y).mean(), "softmax.default works along"),
     "hard examples": (lambda out, y: squares(out, y).sum(1).sort().values[-1], "sort.default works along"),
+    "hard pixels": (lambda out, y: squares(out, y).flatten().topk(3).values.mean(), "topk.default works along"),
     "rows picked by value": (lambda out, y: out[y.argmax(1) % 2].mean(), "index.Tensor works along"),
     "centred rows": (lambda out, y: F.mse_loss(out - out.mean(0), y), "depends on aten.mean.dim of the whole batch"),
     "halves by a view": (lambda out, y: out.view(2, -1).prod(0).mean(), "cuts it into parts"),
@@ -97,6 +98,18 @@ def test_a_loss_that_relates_rows_is_refused(sessions, name, rows):
 def test_time_major_inputs_are_refused(sessions, layer, loss_fn, words, length):
     with pytest.raises(tw.Unimplemented, match=words):
         trainer_for(sessions(2), model := layer(), loss_fn, sgd(model), batch(length, 5))
+
+
+@pytest.mark.exhaustive
+def test_tokens_may_be_sorted_and_counted_by_expert(sessions):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = MixtralForCausalLM(MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=4)).bfloat16()
+    tokens = torch.randint(64, (4, 6))
+    expected = model(input_ids=tokens, labels=tokens).loss.detach()
+    trainer = trainer_for(sessions(2), model, None, sgd(model), inputs := {"input_ids": tokens, "labels": tokens})
+    assert_close(trainer.step(**inputs), expected, 2**-8)
 
 
 @pytest.mark.exhaustive

@@ -20,6 +20,7 @@ from .._nodes import name_of, operands_of
 _KEEP_ORDER = {"_to_copy", "expand", "slice", "squeeze", "unsqueeze", "view"}
 _LAY_OUT = {"cat", "permute", "squeeze", "sym_size", "unsqueeze"}
 """Operators that name a dim, but do not work along it."""
+_PICK = ("gather", "index", "scatter", "select", "slice", "split")
 _BATCH_FIRST = "put the batch first in the inputs, as with batch_first=True"
 _WITHIN_SHARDS = "use DistributedDataParallel to do that within each shard"
 
@@ -79,7 +80,7 @@ def _faults(node: Node, rows: Rows, reads_data: bool) -> Iterator[str]:
         yield f"an attention layer attends along it: {_BATCH_FIRST}"
     if sum(rows.axes(node)) > 1:
         yield f"{node.target} pairs each row with every other, as a contrastive loss does: {_WITHIN_SHARDS}"
-    if reads_data and any(rows.are_exactly(args[0], axis) for axis in _axes_worked_along(node)):
+    if reads_data and any(_mixes_rows(node, axis, rows) for axis in _axes_worked_along(node)):
         yield f"{node.target} works along it: {_WITHIN_SHARDS}"
     if name == "slice" and sum(rows.axes(node)) > sum(rows.axes(args[0])):
         yield f"{node.target} gives each row values that depend on its position: {_BATCH_FIRST}"
@@ -87,6 +88,13 @@ def _faults(node: Node, rows: Rows, reads_data: bool) -> Iterator[str]:
         axes = (has_rows for size, has_rows in zip(_shape(node), rows.axes(node), strict=True) if size != 1)
         if not next(axes, True):
             yield f"{node.target} cuts it into parts: {_WITHIN_SHARDS}"
+
+
+def _mixes_rows(node: Node, axis: int, rows: Rows) -> bool:
+    """An axis that only contains the rows may be routed to experts, or be two batches that `cat` has joined."""
+    operand = node.all_input_nodes[0]
+    is_routing = name_of(node).startswith(_PICK) or not _value(operand).is_floating_point()
+    return rows.are_exactly(operand, axis) if is_routing else any(rows.axes(operand)) and rows.axes(operand)[axis]
 
 
 def _axes_worked_along(node: Node) -> list[int]:
@@ -112,8 +120,10 @@ def _keeps_rows(index: Any) -> bool:
 
 
 def _is_statistic(node: Node, operands: Sequence[Node], rows: Rows) -> bool:
-    """Exempts one result among several, such as batch norm's new mean, and tests such as `mask.all()`."""
-    is_exempt = not name_of(node) or _value(node).dtype is torch.bool
+    """Exempts one result among several, such as batch norm's new mean; tests such as `mask.all()`; and the counts by
+    which a mixture of experts sorts its tokens.
+    """
+    is_exempt = name_of(node) in ("", "histc") or _value(node).dtype is torch.bool
     return not (is_exempt or any(rows.axes(node))) and any(any(rows.axes(own)) for own in operands)
 
 
