@@ -37,6 +37,17 @@ def test_hugging_faces_trainer_with_lora_resumes(each_device, tmp_path, monkeypa
     check(lambda device: (train(device), train(device, tmp_path / device.type / "checkpoint-2")), each_device, 1e-4)
 
 
+def test_hugging_faces_trainer_in_bf16(device, tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(device))
+    model, dtypes, ids = ZOO["llama"]()[0], [], torch.arange(3, 8)
+    model.lm_head.register_forward_hook(lambda module, inputs, result: dtypes.append(result.dtype))
+    options = transformers.TrainingArguments(tmp_path, max_steps=1, bf16=True, disable_tqdm=True)
+    transformers.Trainer(model, options, train_dataset=[{"input_ids": ids, "labels": ids}]).train()
+    assert dtypes == [torch.bfloat16]
+
+
 def test_a_pretrained_model_changes_its_mode_and_is_saved(device, tmp_path):
     model = ZOO["llama"]()[0]
     model.save_pretrained(tmp_path / "before")

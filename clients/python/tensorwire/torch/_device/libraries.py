@@ -30,7 +30,8 @@ def lightning_strategy(device: torch.device) -> Any:
 
 
 def patch_libraries() -> None:
-    for name, patch in (("kernels", _patch_kernels), ("safetensors", _patch_safetensors)):
+    patches = {"kernels": _patch_kernels, "safetensors": _patch_safetensors, "transformers": _patch_transformers}
+    for name, patch in patches.items():
         if any(importlib.metadata.distributions(name=name)):  # a script's own kernels.py must not be imported
             with suppress(ImportError, AttributeError):
                 patch()
@@ -44,6 +45,14 @@ def _patch_kernels() -> None:
     owner: Any = sys.modules[importlib.import_module("kernels").kernelize.__module__]
     check = owner._validate_device_type
     owner._validate_device_type = lambda device_type: None if device_type == NAME else check(device_type)
+
+
+def _patch_transformers() -> None:
+    """`TrainingArguments(bf16=True)` asks only the devices on its own list whether they have bf16."""
+    for owner in filter(
+        None, (importlib.import_module("transformers.utils"), sys.modules.get("transformers.training_args"))
+    ):
+        vars(owner)["is_torch_bf16_gpu_available"] = lambda: True
 
 
 def _patch_safetensors() -> None:
