@@ -8,6 +8,8 @@ import pytest
 
 import tensorwire as tw
 from tensorwire import ops
+from tensorwire_engine.compiler.collective import CollectiveLaunch
+from tensorwire_engine.runtime.group import Group
 
 SHAPES = [(5, 3, 2), (), (0, 4), (7,)]
 
@@ -105,6 +107,20 @@ def test_sums_in_place_leave_every_other_value_alone(group, wire_dtype):
     for x, results in zip(inputs, on_each(group(2, ("cpu", "numpy")), run), strict=True):
         for ours, theirs in zip(results, [x + 1, sums[1] * 2, *(own * 4 for own in sums[2:])], strict=True):
             np.testing.assert_array_equal(ours, theirs)
+
+
+def test_on_the_cpu_intermediates_travel_without_a_copy(group, monkeypatch):
+    launches, begin = [], Group.begin
+    monkeypatch.setattr(Group, "begin", lambda own, run: launches.append(run.launches) or begin(own, run))
+
+    def program(x):
+        first, second = collective(tw.AllReduce(members=2), [x + 1, x[:16] + 2])
+        return [first * 2, second * 2]
+
+    results = on_each(group(2), lambda rank, own: own.compile(program)(np.ones(32)))
+    assert [own.tolist() for own in results[0]] == [[8] * 32, [12] * 16]
+    assert [isinstance(own, CollectiveLaunch) for own in launches[0]] == [False, False, True, True, False, False]
+    assert launches[0][2].kernel == "send in place"
 
 
 @pytest.mark.parametrize("is_compiled", [True, False])
