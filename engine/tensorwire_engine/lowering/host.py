@@ -13,9 +13,8 @@ from ..compiler.expression import Expr, Type, constant, coordinate, gather, sele
 from ..compiler.sweep import Store
 from ..core.layout import Dims
 from ..primitives import Pooling
-from .formulas import clamp
-from .pooling import divisor_of, winners
-from .windows import Phase, in_phase, phases, whole
+from .pooling import shares_of, winners
+from .windows import Phase, in_phase, phases
 
 _MOST_PHASES = 16
 _FEW_TAPS = 16
@@ -37,16 +36,16 @@ def _pooling_gradient(op: Pooling, plan: Plan) -> None:
     count = math.prod(min(window.stride, size) for window, size in zip(geometry, sizes, strict=True))
     if count > _MOST_PHASES or target.is_blocked:
         raise Declined("it has many phases, or blocks")
-    diff_dst, spatial, turns = plan.unblocked(plan.view("diff_dst")), range(2, rank), range(rank, 2 * rank - 2)
+    share_of = shares_of(op, plan, geometry, sizes)
+    spatial, turns = range(2, rank), range(rank, 2 * rank - 2)
     kernel = [window.taps for window in geometry]
     weights = [math.prod(kernel[axis + 1 :]) for axis in range(rank - 2)]
 
     def share(phase: Sequence[Phase]) -> Expr:
         indices = list(map(Phase.window, phase, spatial, turns))
-        gradient = gather(diff_dst, [0, 1, *indices])
+        gradient = share_of(indices)
         if op.algorithm != "max":
-            inside = [clamp(index, 0, whole(dim - 1)) for index, dim in zip(indices, diff_dst.dims[2:], strict=True)]
-            return gradient / divisor_of(op, geometry, sizes, inside)
+            return gradient
         steps = {turn: (len(own.taps), own.taps.step * w) for turn, own, w in zip(turns, phase, weights, strict=True)}
         tap = coordinate(steps, sum(own.taps.start * weight for own, weight in zip(phase, weights, strict=True)))
         return select(gather(winners(op, plan), [0, 1, *indices], Type.WHOLE).equals(tap), gradient, 0)
@@ -57,8 +56,8 @@ def _pooling_gradient(op: Pooling, plan: Plan) -> None:
         if math.prod(kernel) > _FEW_TAPS and all(own.taps for own in phase):
             plan.sweep([Store(view, total(share(phase)))], over=turns)
         else:
-            shares = map(share, itertools.product(*map(_tap_by_tap, phase)))
-            by_size[view.dims].append(Store(view, sum(shares, constant(0))))
+            terms = map(share, itertools.product(*map(_tap_by_tap, phase)))
+            by_size[view.dims].append(Store(view, sum(terms, constant(0))))
     for stores in by_size.values():
         plan.sweep(stores)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from ..compiler.builder import Plan
@@ -50,8 +50,8 @@ def pooling(op: Pooling, plan: Plan) -> None:
         _backward_by_phases(op, plan, geometry, sizes, spatial, reduced)
     else:
         indices, taps = zip(*map(covering, geometry, sizes, counts, spatial, reduced), strict=True)
-        share = _share(op, plan, plan.unblocked(plan.view("diff_dst")), geometry, sizes, indices, taps)
-        plan.sweep([plan.store("diff_src", total(share))], over=reduced)
+        gradient = _gradient(op, plan, geometry, sizes)
+        plan.sweep([plan.store("diff_src", gradient(indices, taps))], over=reduced)
 
 
 def _tiles(window: Window, size: int) -> bool:
@@ -81,7 +81,7 @@ def _forward(
 ) -> list[Store]:
     src, places = plan.unblocked(plan.view("src")), list(map(tap_place, geometry, counts, spatial, taps))
     if op.algorithm != "max":
-        divisor = divisor_of(op, geometry, sizes, list(map(counter, spatial, counts)))
+        divisor = _divisor(op, geometry, sizes, list(map(counter, spatial, counts)))
         return results(op, plan, total(gather(src, [0, 1, *places])) / divisor)
     x = gather(src, [0, 1, *places], outside=-math.inf)
     best = largest(x)
@@ -106,13 +106,13 @@ def _backward_by_phases(
     op: Pooling, plan: Plan, geometry: list[Window], sizes: Dims, spatial: range, turns: range
 ) -> None:
     """The elements of a phase are covered by the same taps, so no element has to search for its windows."""
-    diff_dst = plan.unblocked(plan.view("diff_dst"))
+    gradient = _gradient(op, plan, geometry, sizes)
     with rearranged(plan, lambda value: [plan.store("diff_src", value)]) as finish:
         for phase in itertools.product(*map(phases, geometry, sizes)):
             value = constant(0)
             if all(own.taps for own in phase):
                 indices, taps = (list(map(place, phase, spatial, turns)) for place in (Phase.window, _tap_of))
-                value = total(_share(op, plan, diff_dst, geometry, sizes, indices, taps))
+                value = gradient(indices, taps)
             plan.sweep(finish(value, partial(in_phase, phase, spatial)), over=turns)
 
 
@@ -120,23 +120,33 @@ def _tap_of(phase: Phase, _: int, turn_axis: int) -> Expr:
     return coordinate({turn_axis: (len(phase.taps), phase.taps.step)}, phase.taps.start)
 
 
-def _share(
-    op: Pooling,
-    plan: Plan,
-    diff_dst: View,
-    geometry: list[Window],
-    sizes: Dims,
-    indices: Sequence[Expr],
-    taps: Sequence[Expr],
-) -> Expr:
-    """What the window with these indices passes back to the element under these taps."""
-    share = gather(diff_dst, [0, 1, *indices])
+def _gradient(
+    op: Pooling, plan: Plan, geometry: list[Window], sizes: Dims
+) -> Callable[[Sequence[Expr], Sequence[Expr]], Expr]:
+    """Returns the formula of an element's gradient, given the indices of the windows that cover it and their taps."""
+    share_of = shares_of(op, plan, geometry, sizes)
+
+    def gradient(indices: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
+        share = share_of(indices)
+        if op.algorithm == "max":
+            winner = gather(winners(op, plan), [0, 1, *indices], _tap_type(geometry))
+            share = select(winner.equals(_tap_number(geometry, taps).to(winner.type)), share, 0)
+        return total(share)
+
+    return gradient
+
+
+def shares_of(op: Pooling, plan: Plan, geometry: list[Window], sizes: Dims) -> Callable[[Sequence[Expr]], Expr]:
+    """Returns the formula of what the window with some indices passes back."""
+    shares = plan.unblocked(plan.view("diff_dst"))
     if op.algorithm != "max":
-        lasts = (whole(count - 1) for count in diff_dst.dims[2:])
-        inside = [minimum(maximum(index, 0), last) for index, last in zip(indices, lasts, strict=True)]
-        return share / divisor_of(op, geometry, sizes, inside)
-    winner = gather(winners(op, plan), [0, 1, *indices], _tap_type(geometry))
-    return select(winner.equals(_tap_number(geometry, taps).to(winner.type)), share, 0)
+        divisor = _divisor(op, geometry, sizes, list(map(counter, itertools.count(2), shares.dims[2:])))
+        if divisor.op == "parameter":
+            return lambda indices: gather(shares, [0, 1, *indices]) / divisor
+        # A window's own divisor takes dozens of steps, so it is worked out once and not for each tap.
+        diff_dst, shares = shares, plan.scratch(unblocked(plan.desc("diff_dst"), plan.real))
+        plan.sweep([Store(shares, load(diff_dst) / divisor)])
+    return lambda indices: gather(shares, [0, 1, *indices])
 
 
 def _tap_type(geometry: list[Window]) -> Type:
@@ -144,7 +154,7 @@ def _tap_type(geometry: list[Window]) -> Type:
     return Type.REAL if math.prod(window.taps for window in geometry) <= 2**24 else Type.WHOLE
 
 
-def divisor_of(op: Pooling, geometry: list[Window], sizes: Dims, indices: Sequence[Expr]) -> Expr:
+def _divisor(op: Pooling, geometry: list[Window], sizes: Dims, indices: Sequence[Expr]) -> Expr:
     """Of the windows with these indices."""
     if op.algorithm == "avg_include_padding" or not any(window.before or window.after for window in geometry):
         return parameter(math.prod(window.taps for window in geometry))
