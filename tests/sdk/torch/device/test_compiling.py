@@ -106,3 +106,11 @@ def test_inputs_are_read_through_their_strides_and_signs(device):
 def test_calls_written_for_inductor(device, builds, options):
     assert torch.compile(lambda x: x * 2 + 1, **options)(torch.ones(2).to(device)).tolist() == [3, 3]
     assert [kernel.name for kernel, _, _ in builds[-1].nodes] == ["a compiled graph"]
+
+
+def test_a_dynamic_graph_is_one_operator_until_a_float_keeps_changing(device, builds):
+    scaled, is_whole = torch.compile(lambda x, factor: x * factor + 1, backend="tensorwire", dynamic=True), []
+    for size, factor in enumerate((0.5, 0.5, 1.5, 2.5, 0.5), 2):
+        assert scaled(torch.ones(size).to(device), factor).tolist() == [factor + 1] * size
+        is_whole.append(len(builds[-1].nodes) == 1)
+    assert is_whole == [True, True, True, False, True]

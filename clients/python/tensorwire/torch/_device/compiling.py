@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
-from torch.utils.checkpoint import checkpoint
 
 from tensorwire_engine.core.dtypes import DType
 from tensorwire_engine.core.lru import LRU
@@ -21,6 +20,7 @@ from tensorwire_engine.core.lru import LRU
 from .._dtypes import stored_as
 from .._values import Constant, Value
 from .arguments import PLAIN
+from .dynamo_graphs import find_outside, keep_draws_in_checkpoints, take_floats_as_numbers
 from .graph import Gradient, Graph, GraphWriter, Kernel, Numbers, zeros
 from .layers import are_plain, by_autograd
 from .memory import LOCK, NAME, Layout, empty, is_whole, layout_of, layouts_of, storage_of
@@ -31,6 +31,9 @@ from .tape import RECORDER, NeedsValues, Place, Tape
 _LOG = logging.getLogger("tensorwire")
 _NOT_AS_ONE = "a compiled graph is recorded operator by operator: %s"
 _MOST_SHAPES = 256
+_MOST_FLOATS = 2
+"""Floats are built into the graph, so each new value costs a program. Operator by operator, they become its inputs."""
+_NUMBERS = (int, float, bool)
 
 
 class _CannotReplay(Exception):
@@ -38,35 +41,11 @@ class _CannotReplay(Exception):
 
 
 def backend(graph: GraphModule, example_inputs: Sequence[Any], **inductors_options: Any) -> Callable[..., Any]:
-    modules = [own for own in graph.modules() if isinstance(own, GraphModule)]
-    for module in modules:
-        for node in module.graph.find_nodes(
-            op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint
-        ):
-            node.target, node.kwargs = _checkpointed, {}
-            module.recompile()
-    if outside := [node.target for own in modules for node in own.graph.nodes if _reaches_outside(own, node)]:
-        _LOG.info(_NOT_AS_ONE, f"it uses {outside[0]}")
+    keep_draws_in_checkpoints(graph)
+    if outside := find_outside(graph):
+        _LOG.info(_NOT_AS_ONE, f"it uses {outside}")
         return graph.forward
     return _CompiledGraph(graph).run
-
-
-def _checkpointed(function: Callable[..., Any], *args: Any) -> Any:
-    """Dynamo's own operator leaves the random state to the compiler, and would recompute with other dropout masks."""
-    return checkpoint(function, *args, use_reentrant=False)
-
-
-def _reaches_outside(graph: GraphModule, node: torch.fx.Node) -> bool:
-    """Whether the node may depend on more than the values of the graph's inputs.
-
-    A module or a tensor that the graph holds may change between calls, a custom operator may run any Python, and
-    `as_strided` may read any part of a storage.
-    """
-    if node.op == "get_attr":
-        return not isinstance(getattr(graph, str(node.target), None), GraphModule)
-    is_operator = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    is_custom = is_operator and not str(node.target).startswith("aten.")
-    return node.op == "call_module" or is_custom or (node.op != "placeholder" and "as_strided" in str(node.target))
 
 
 class _Autocast(NamedTuple):
@@ -80,13 +59,23 @@ class _Autocast(NamedTuple):
 
 class _CompiledGraph:
     def __init__(self, graph: GraphModule) -> None:
+        self._float_places = take_floats_as_numbers(graph)
         self._function = graph.forward
+        self._floats: set[str] = set()
         self._kernels: LRU[object, _Forward | str] = LRU(_MOST_SHAPES)
         """A string says why the graph is recorded operator by operator."""
 
-    def run(self, *args: Any) -> Any:
-        tensors = [own for own in args if type(own) is not int]
-        others = tuple([own for own in args if type(own) is int])
+    def run(self, *given: Any) -> Any:
+        args = list(given)
+        for place in self._float_places:
+            args[place] = args[place].item()
+        floats = repr([args[place] for place in self._float_places])
+        if floats not in self._floats and len(self._floats) >= _MOST_FLOATS:
+            _LOG.info(_NOT_AS_ONE, "one of its floats keeps changing: pass that as a tensor of the device")
+            return self._function(*args)
+        self._floats.add(floats)
+        tensors = [own for own in args if type(own) not in _NUMBERS]
+        others = floats, *[own for own in args if type(own) in (int, bool)]
         is_plain = PLAIN.issuperset(map(type, tensors)) and are_plain(tensors) and not saves_by_hooks()
         if not (tensors and is_plain and all(hasattr(storage_of(own), "contents") for own in tensors)):
             _LOG.info(_NOT_AS_ONE, "it takes more than tensors of the device and sizes, or a mode or a hook watches it")
