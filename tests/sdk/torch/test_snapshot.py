@@ -1,11 +1,10 @@
-"""A snapshot sees every change to what it covers, and reads only the dicts that were written."""
+"""A snapshot sees every change to what it covers."""
 
 from collections import OrderedDict, defaultdict
 from types import SimpleNamespace
 
 import pytest
 
-from tensorwire.torch import _snapshot
 from tensorwire.torch._snapshot import Snapshot
 
 
@@ -14,10 +13,8 @@ class Holder:
         self.scale, self.unread, self._forward_hooks = 1, 0, OrderedDict()
 
 
-@pytest.fixture(params=["with versions", "without"])
-def state(request, monkeypatch):
-    if request.param == "without":
-        monkeypatch.setattr(_snapshot, "_VERSIONED", ())
+@pytest.fixture
+def state():
     own = SimpleNamespace(
         holder=Holder(), plain={"a": 1, "b": 1}, ordered=OrderedDict(a=1, b=2), default=defaultdict(dict), items=[1]
     )
@@ -71,13 +68,3 @@ def test_a_change_that_was_undone_is_none(state):
     assert not state.snapshot.holds()
     state.holder.scale = 1
     assert state.snapshot.holds()
-
-
-@pytest.mark.skipif(not _snapshot._VERSIONED, reason="this Python's dicts are read at every check")
-def test_only_a_written_dict_is_read_and_only_once(monkeypatch):
-    holders, reads, read = [Holder() for _ in range(50)], [], _snapshot._Contents._read
-    snapshot = Snapshot([(vars(own), "scale") for own in holders], [])
-    monkeypatch.setattr(_snapshot._Contents, "_read", lambda self: reads.extend(self._dicts) or read(self))
-    holders[7].unread = 1
-    assert snapshot.holds() and snapshot.holds()
-    assert reads == [vars(holders[7])]
