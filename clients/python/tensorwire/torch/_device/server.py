@@ -37,6 +37,8 @@ from .memory import Contents
 from .pieces import Cutter, Piece
 
 _MOST_PROGRAMS = 256
+_MOST_PIECES = 1024
+"""A token of `generate()` has about four of its own."""
 _MOST_COPIED_BYTES = 2**27
 """A larger upload is sent from where it lies, which waits for the work before it."""
 _SMALL_OUTPUT_BYTES = 2**14
@@ -109,7 +111,7 @@ class Server:
         """The live contents that have been on this server."""
         self._queue = session._queue
         self._programs: _Programs = session._program_cache(_MOST_PROGRAMS)
-        self._pieces: _Programs = session._program_cache(_MOST_PROGRAMS)
+        self._pieces: _Programs = session._program_cache(_MOST_PIECES)
         """Apart, so that a long generation does not evict the training step."""
         self._cutter = Cutter()
 
