@@ -248,7 +248,7 @@ SRC = {"src": tensor(2, 6)}
     [
         ({"kind": "slice", **SRC}, {}, {"starts": [-9, None], "stops": [2, 99], "steps": [1]}),
         ({"kind": "slice", **SRC}, {"steps": [5, -2]}, {"starts": [0, 5], "stops": [1, 0], "steps": [1, -2]}),
-        ({"kind": "pad", "padding_l": [1, 2], **SRC}, {}, {"padding_r": [1, 2], "value": -0.0}),
+        ({"kind": "pad", "padding_l": [1, 2], **SRC}, {}, {"padding_r": [1, 2], "value": 0.0}),
         ({"kind": "concat", **SRC}, {"axis": 1}, {"axis": -1}),
         ({"kind": "fill", "dst": tensor(2)}, {"value": 0.1}, {"value": float(np.float32(0.1))}),
         ({"kind": "iota", "dst": tensor(2)}, {"start": 2}, {"start": 2.0, "axis": -1}),

@@ -66,6 +66,12 @@ def test_floats_at_their_extremes(session):
         "roots": (lambda x: torch.stack([x**0.5, x.rsqrt()]), tensor([-INF, -0.0, 4])),
         "alpha": (lambda a, b: a.sub(b, alpha=2), tensor([3e38, INF, 1]), tensor([3e38, 3e38, 2])),
         "celu": (lambda x: F.celu(x, -2.0), tensor([-1.0, 1])),
+        "signed zeros as numbers": (
+            lambda x: torch.stack(
+                [x / 0.0, x / -0.0, 1 / torch.full_like(x, -0.0), 1 / F.pad(x[1:], (1, 0), value=-0.0)]
+            ),
+            torch.ones(2),
+        ),
         "signed zeros": (lambda x: x / tensor([0.0, -0.0]), torch.ones(2)),
         "lost coordinates": (
             lambda x, grid: torch.stack(
