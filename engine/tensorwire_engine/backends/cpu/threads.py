@@ -11,7 +11,7 @@ import numpy as np
 
 from ...core.dtypes import Array
 from ...core.workers import Workers
-from ..numpy.device import aligned_bytes
+from ..numpy.device import CACHE_LINE, aligned_bytes
 from .kernel import Kernel, address_of
 from .loops import tasks
 from .loops.library import library
@@ -28,20 +28,31 @@ class _Crew:
     def __init__(self) -> None:
         self.board = array("q", [0] * len(Board))
         self.lock = threading.Lock()
-        self.size = 0
+        self.seats: set[int] = set()
+        """Those that helpers have. The board's own thread has seat 0."""
         self.is_needed = False
 
-    def keeps_helper(self) -> bool:
+    def keeps_helper(self, seat: int) -> bool:
         with self.lock:
-            self.size -= not self.is_needed
+            if not self.is_needed:
+                self.seats.remove(seat)
             return self.is_needed
 
 
 class _Own(threading.local):
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
         self.crew = _Crew()
-        self.memory: Array = aligned_bytes(_MEMORY_BYTES)
+        self.memory = _thread_memory(_MEMORY_BYTES)
         self.address: int = self.memory.ctypes.data
+        self.shares: Array = aligned_bytes((threads + 1) * CACHE_LINE).view(np.int64).reshape(threads + 1, -1)[:, 0]
+        self.shares_address: int = self.shares.ctypes.data
+
+
+def _thread_memory(size: int) -> Array:
+    """Words, of which the first is the thread's seat."""
+    words: Array = aligned_bytes(CACHE_LINE + -(-size // 8) * 8).view(np.int64)
+    words[0] = 0
+    return words
 
 
 class Threads:
@@ -50,7 +61,7 @@ class Threads:
     def __init__(self, count: int) -> None:
         self.count = count
         self._helpers = Workers(max(count - 1, 1), "cpu tiles")
-        self._own = _Own()
+        self._own = _Own(count)
         self._worker = library().address(tasks.work)
         self._work, self._work_briefly = _FUNCTION(self._worker), _BRIEF_FUNCTION(self._worker)
         self._lead, self._assist = (_FUNCTION(library().address(role)) for role in (tasks.lead, tasks.assist))
@@ -62,10 +73,10 @@ class Threads:
         return kernel.memory_bytes <= _MEMORY_BYTES
 
     def replay(self, words: list[int], threads: int, is_brief: bool) -> int:
-        """Calls `tasks.replay`. `words` lacks the board and `lead`."""
+        """Calls `tasks.replay`. `words` lacks the board, `lead` and the shares."""
         crew = self._own.crew
         crew.board[Board.WORKER] = self._worker
-        header = array("q", [*words, address_of(crew.board), self._leader])
+        header = array("q", [*words, address_of(crew.board), self._leader, self._own.shares_address])
         try:
             if threads > 1:
                 self._recruit(crew, threads - 1)
@@ -74,32 +85,35 @@ class Threads:
             crew.is_needed = False
 
     def run_kernel(self, kernel: Kernel, addresses: list[int]) -> None:
-        call = array("q", [0, kernel.address, *addresses])
+        own = self._own
+        threads = min(self.count, kernel.threads) if self.fits(kernel) and not kernel.is_brief else 1
+        own.shares[:] = 0
+        own.shares[0] = threads
+        call = array("q", [own.shares_address, kernel.address, *addresses])
         if not self.fits(kernel):
-            memory = aligned_bytes(kernel.memory_bytes)
+            memory = _thread_memory(kernel.memory_bytes)
             self._work(address_of(call), memory.ctypes.data)
-        elif kernel.is_brief:
-            self._work_briefly(address_of(call), self._own.address)
-        elif kernel.threads == 1 or self.count == 1:
-            self._work(address_of(call), self._own.address)
+        elif threads == 1:
+            (self._work_briefly if kernel.is_brief else self._work)(address_of(call), own.address)
         else:
-            crew = self._own.crew
+            crew = own.crew
             crew.board[Board.WORKER], crew.board[Board.CALL] = self._worker, address_of(call)
             try:
-                self._recruit(crew, min(self.count, kernel.threads) - 1)
-                self._lead(address_of(crew.board), self._own.address)
+                self._recruit(crew, threads - 1)
+                self._lead(address_of(crew.board), own.address)
             finally:
                 crew.is_needed = False
 
     def _recruit(self, crew: _Crew, size: int) -> None:
         with crew.lock:
             crew.is_needed = True
-            while crew.size < size:
-                self._helpers.submit(self._help, crew)
-                crew.size += 1
+            for seat in set(range(1, size + 1)) - crew.seats:
+                self._helpers.submit(self._help, crew, seat)
+                crew.seats.add(seat)
 
-    def _help(self, crew: _Crew) -> None:
-        while crew.keeps_helper():
+    def _help(self, crew: _Crew, seat: int) -> None:
+        self._own.memory[0] = seat
+        while crew.keeps_helper(seat):
             self._assist(address_of(crew.board), self._own.address)
 
     def run(self, task: Callable[[int], None], tasks: int) -> None:

@@ -2,12 +2,18 @@
 
 The thread that launches a kernel puts the call on its board. Helpers watch that board, and stay for a moment after the
 kernel, so that the next one need not wake them.
+
+The tasks are cut into contiguous shares. A thread starts on the share of its seat, so from kernel to kernel it meets
+the part of a tensor that is in its own cache. It then helps with the other shares.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
+from ...numpy.device import CACHE_LINE
 from .code import I32, Code, Value, Variable
 from .interpreter import WORD, Words, Workplace, run_routine
 from .library import YIELD
@@ -29,7 +35,8 @@ class Board(IntEnum):
 def work(code: Code) -> Value:
     """Takes a call and the thread's memory, and does tasks until none is left.
 
-    A call holds the next task, the address of a kernel, and those of its buffers.
+    A call holds the addresses of the shares, of a kernel, and of its buffers. The shares are cache lines: the first has
+    their number, and each later one how many of a share's tasks were taken. The first line of `memory` has the seat.
 
     A task is a part of a tile. It runs the first routines at each of its steps, and then the last routine. A kernel
     holds the number of tasks, the parts and the steps of a tile, the steps of a part, where the frame starts in the
@@ -37,20 +44,30 @@ def work(code: Code) -> Value:
     """
     call, memory = code.arguments
     kernel = Words((call + WORD).load())
-    tasks, parts, steps, share, frame, last, first_routines = (kernel.next() for _ in range(7))
-    workplace = Workplace(call + 2 * WORD, memory, memory + frame)
-    going = Variable(tasks > 0)
-    with code.repeat_while(going):
-        task = call.update_atomically("add", 1)
-        going.set(task < tasks)
-        with code.when(going.get()):
-            start = task % parts * share
-            with code.count((steps - start).at_most(share)) as turn, code.count(first_routines) as index:
-                workplace.frame.store(turn)
-                routine = (kernel.address + index * WORD).load()
-                run_routine(code, routine, task / parts * steps + start + turn, workplace)
-            run_routine(code, last, task, workplace)
+    tasks, parts, steps, part_steps, frame, last, first_routines = (kernel.next() for _ in range(7))
+    workplace = Workplace(call + 2 * WORD, memory + CACHE_LINE, memory + CACHE_LINE + frame)
+    with _taken_tasks(code, call.load(), memory.load(), tasks) as task:
+        start = task % parts * part_steps
+        with code.count((steps - start).at_most(part_steps)) as turn, code.count(first_routines) as index:
+            workplace.frame.store(turn)
+            routine = (kernel.address + index * WORD).load()
+            run_routine(code, routine, task / parts * steps + start + turn, workplace)
+        run_routine(code, last, task, workplace)
     return call
+
+
+@contextmanager
+def _taken_tasks(code: Code, shares: Value, seat: Value, tasks: Value) -> Iterator[Value]:
+    count = shares.load()
+    with code.count(count) as visited:
+        share = (seat + visited) % count
+        first, stop, taken = tasks * share / count, tasks * (share + 1) / count, shares + (share + 1) * CACHE_LINE
+        going = Variable(first + taken.load_atomically() < stop)
+        with code.when(going.get()), code.repeat_while(going):
+            task = first + taken.update_atomically("add", 1)
+            going.set(task < stop)
+            with code.when(going.get()):
+                yield task
 
 
 def replay(code: Code) -> Value:
@@ -58,12 +75,13 @@ def replay(code: Code) -> Value:
 
     It takes a list of words and the thread's memory. The words are the range's start and stop, and the addresses of:
     the flag that halts it, each launch's start among the rows (or `NO_ROW`), the rows, the buffers' addresses, room for
-    a call, the board, and `lead`. A row holds a kernel's address, its threads, the number of its tensors, and for each
-    tensor a buffer's slot and an offset.
+    a call, the board, `lead`, and room for the shares. A row holds a kernel's address, its threads, the number of its
+    tensors, and for each tensor a buffer's slot and an offset.
     """
     words, memory = code.arguments
     header = Words(words)
-    start, stop, halt, starts, rows, addresses, call, board, leader = (header.next() for _ in range(9))
+    start, stop, halt, starts, rows, addresses, call, board, leader, shares = (header.next() for _ in range(10))
+    call.store(shares)
     (board + Board.CALL * WORD).store(call)
     index, going = Variable(start), Variable(start < stop)
     with code.repeat_while(going):
@@ -72,7 +90,9 @@ def replay(code: Code) -> Value:
         with code.when(going.get()):
             row = Words(rows + row_start * WORD)
             kernel, threads, tensors = (row.next() for _ in range(3))
-            call.store(code.constant(0))
+            shares.store(threads)
+            with code.count(threads) as share:
+                (shares + (share + 1) * CACHE_LINE).store(code.constant(0))
             (call + WORD).store(kernel)
             with code.count(tensors) as tensor:
                 place = row.address + tensor * (2 * WORD)
