@@ -97,6 +97,20 @@ def test_a_sum_over_the_batch_that_is_divided_by_the_length_stays_a_sum(session)
     check(session, nn.Linear(4, 3), lambda _: loss, [(x[:3], y[:3]), (x[3:], y[3:])], (x, y))
 
 
+@pytest.mark.parametrize(
+    ("rows", "divisor"),
+    [(1, lambda output: 6), (1, lambda output: output.shape[1]), (2, lambda output: 4 + 0 * len(output)), (2, len)],
+    ids=["a constant beside one row", "the length of one row", "a multiple of a fixed size", "a fixed size"],
+)
+def test_a_divisor_that_only_resembles_the_batch_size(session, rows, divisor):
+    x, y = torch.randn(3 * rows, 6, 4), torch.randn(3 * rows, 6, 3)
+
+    def loss(output, target):
+        return (output - target).square().sum() / divisor(output)
+
+    check(session, nn.Linear(4, 3), lambda _: loss, list(zip(x.split(rows), y.split(rows), strict=True)), (x, y))
+
+
 def dice(output, labels):
     predicted, wanted = output.sigmoid(), targets(labels)
     return (1 - 2 * (predicted * wanted).sum(0) / (predicted + wanted).sum(0)).sum()

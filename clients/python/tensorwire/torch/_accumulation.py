@@ -14,9 +14,11 @@ from tensorwire_engine.programs import functions
 from .._core.modes import TRACE
 from .._core.scope import AnyTensor
 from .._tracing.trace import Trace
+from ._calls import Call
 from ._export import Export
 from ._loss_terms import LossTerms
 from ._mirrors import wait_for
+from ._probing import terms_of
 from ._queued import Queued
 from ._uploaded import UploadedModel
 
@@ -69,6 +71,11 @@ class Accumulator:
         self._counts: dict[int, AnyTensor] = {}
         self._generation = model.generation
         self._terms: WeakKeyDictionary[Export, LossTerms] = WeakKeyDictionary()
+
+    def split_loss(self, export: Export, call: Call, exported: Callable[[Call], Export]) -> None:
+        """Comes before any other use of this export. `exported` gives the model's export for another call."""
+        if export not in self._terms:
+            self._terms[export] = terms_of(export, call, exported)
 
     def prepare(self, export: Export, names: frozenset[str]) -> frozenset[SumKey]:
         """Creates the sums that `add` needs, and gives their keys."""
@@ -123,8 +130,6 @@ class Accumulator:
         return loss
 
     def _terms_of(self, export: Export) -> LossTerms:
-        if export not in self._terms:
-            self._terms[export] = LossTerms(export)
         return self._terms[export]
 
     def _differentiate(

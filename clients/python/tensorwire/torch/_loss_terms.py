@@ -57,6 +57,8 @@ class LossTerms:
         self._loss_node, self._scalings = loss, scalings
         self.nodes: dict[Node, None] = {}
         """The nodes whose values `objectives` needs."""
+        self.has_guessed = False
+        """Whether it took a number for the batch size, only because the export has fixed that size to match."""
         self._inputs = export.inputs
         self._left_out = 0
         self._of_batch, self._of_weights = set(export.inputs), set[Node]()
@@ -233,7 +235,11 @@ class LossTerms:
         if not free_symbols(firsts).isdisjoint(free_symbols(size)):
             return True
         rows = _shape(self._batch)[0]
-        return is_concrete_int(rows) and size.node.expr.as_content_primitive()[0] % int(rows) == 0
+        return self._guess(is_concrete_int(rows) and size.node.expr.as_content_primitive()[0] % int(rows) == 0)
+
+    def _guess(self, is_batch_size: bool) -> bool:
+        self.has_guessed |= is_batch_size
+        return is_batch_size
 
     def _is_count(self, value: Any) -> bool:
         """Whether a value adds up over micro-batches: a size, or a sum such as that of a mask."""
@@ -260,9 +266,9 @@ class LossTerms:
         if not math.isclose(number, round(number)) or number < 1:
             return False
         if int(size) > 1:
-            return round(number) % int(size) == 0
+            return self._guess(round(number) % int(size) == 0)
         fixed = ([int(own) for own in _shape(node) if is_concrete_int(own)] for node in self._inputs)
-        return any(round(number) in accumulate(sizes, mul) for sizes in fixed)
+        return self._guess(any(round(number) in accumulate(sizes, mul) for sizes in fixed))
 
     def _is_sum_over_batch(self, node: Node) -> bool:
         """Whether the node is like `losses.sum(0)`, whose elements each add up over micro-batches."""

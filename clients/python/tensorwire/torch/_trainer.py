@@ -180,11 +180,15 @@ class Trainer:
             self._reached = (export, Clock.now), names
         return export, self._reached[1]
 
+    def _split_loss(self, export: Export, call: Call) -> None:
+        self._micro_batches.split_loss(export, call, partial(self._model.export, self._loss, differentiates=True))
+
     def _prepare_example(self, call: Call) -> None:
         self._prepare_step(call)
 
     def _prepare_micro_batch(self, call: Call) -> tuple[Export, frozenset[SumKey], Callable[[str], Queued]]:
         export, names = self._differentiable(call)
+        self._split_loss(export, call)
         added, add = self._micro_batches.prepare(export, names), self._micro_batches.add
         key = export, names, "accumulate"
         return export, added, self._model.program(key, lambda *inputs: add(export, names, inputs), export, call)
@@ -192,7 +196,8 @@ class Trainer:
     def _prepare_step(self, call: Call) -> tuple[Export, Update, frozenset[SumKey], Callable[[str], Queued]]:
         model, micro_batches = self._model, self._micro_batches
         export, names = self._differentiable(call)
-        pending = micro_batches.pending.for_step(names)
+        if pending := micro_batches.pending.for_step(names):
+            self._split_loss(export, call)
         update = self._optimizer.plan(names | names_in(pending) if pending else names)
 
         def body(*inputs: AnyTensor) -> tuple[list[AnyTensor], list[AnyTensor], AnyTensor | None]:

@@ -68,10 +68,6 @@ def refusal(cause: str) -> Unimplemented:
     return Unimplemented(f"the inputs cannot be split along their first dim, since {cause}")
 
 
-def sizes_in(export: Export) -> set[Any]:
-    return {size for node in export.inputs[0].graph.nodes for size in _shape(node)}
-
-
 def _faults(node: Node, rows: Rows, reads_data: bool) -> Iterator[str]:
     name, args = name_of(node), list[Any](node.args)
     if name == "recurrent" and rows.axes(args[1])[0]:

@@ -107,6 +107,9 @@ class Member(Trainer):
         self._model.role.terms = terms_of(export, self._shard, exported)
         return export, names
 
+    def _split_loss(self, export: Export, call: Call) -> None:
+        """A member has split it already, for every step."""
+
     def _prepare_example(self, call: Call) -> None:
         self.example = call
 
