@@ -12,11 +12,11 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorwire_engine.core.cached import cached_property
 from tensorwire_engine.engines import Engines
 from tensorwire_engine.programs.binding import resolve_json
 from tensorwire_engine.runtime.engine import Engine

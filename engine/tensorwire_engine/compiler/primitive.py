@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
+from ..core.cached import cached_property
 from ..core.dtypes import DType
 from ..core.memory import MemoryDesc
 from ..primitives.contract.operation import Operation

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
+from ..core.cached import cached_property
 from ..core.dtypes import DType, accumulator
 from ..core.layout import Dims
 from .expression import DOT, REDUCTIONS, Expr, nodes, rewrite

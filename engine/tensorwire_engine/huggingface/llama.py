@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from ..core.cached import cached_property
 from ..core.errors import InvalidArguments
 from ..programs import functions as F
 from ..programs.builder import Symbol

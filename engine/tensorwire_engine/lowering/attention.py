@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cached_property
 from typing import NamedTuple
 
 from ..compiler.attention import PRODUCT, FusedAttention
@@ -32,6 +31,7 @@ from ..compiler.expression import (
 )
 from ..compiler.sweep import Store
 from ..compiler.view import View
+from ..core.cached import cached_property
 from ..core.dtypes import DType
 from ..core.layout import Dims
 from ..core.memory import MemoryDesc

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from ..compiler.builder import Plan
 from ..compiler.expression import Expr, constant, inverse_root, load, maximum, minimum, moments, parameter, total
 from ..compiler.sweep import Store
 from ..compiler.view import View
+from ..core.cached import cached_property
 from ..primitives.kinds.normalization import Normalization
 from .formulas import clamp
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
+from ..core.cached import cached_property
 from ..core.errors import TensorwireError
 from ..core.memory import MemoryDesc
 from ..programs import functions as F

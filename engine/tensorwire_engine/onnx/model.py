@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 
+from ..core.cached import cached_property
 from ..core.dtypes import Array
 from ..core.errors import InvalidArguments, LimitExceeded, TensorwireError, Unimplemented, brief
 from ..core.layout import Dims

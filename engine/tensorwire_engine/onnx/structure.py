@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from ..core.cached import cached_property
 from ..core.dtypes import DType
 from ..core.errors import InvalidArguments, brief
 from .values import Value

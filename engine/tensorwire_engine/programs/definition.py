@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
+from ..core.cached import cached_property
 from ..core.errors import InvalidArguments, brief
 from ..core.memory import MemoryDesc, MemorySpec, Model, complete
 from ..core.structures import Shared

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
+from tensorwire_engine.core.cached import cached_property
 from tensorwire_engine.core.dtypes import Array, DType
 from tensorwire_engine.core.errors import InvalidArguments, OutOfMemory
 from tensorwire_engine.core.memory import MemoryDesc, complete

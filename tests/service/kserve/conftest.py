@@ -1,11 +1,11 @@
 import contextlib
-import functools
 
 import httpx
 import pytest
 import tritonclient.grpc
 from tritonclient.http import InferenceServerClient
 
+from tensorwire_engine.core.cached import cached_property
 from tensorwire_service.server import EmbeddedServer
 from tensorwire_service.settings import Settings
 
@@ -19,12 +19,12 @@ class Served:
         )
         self._stack = stack
 
-    @functools.cached_property
+    @cached_property
     def triton(self):
         address = self.server.url.removeprefix("http://")
         return self._stack.enter_context(InferenceServerClient(address, concurrency=8, network_timeout=240))
 
-    @functools.cached_property
+    @cached_property
     def grpc(self):
         return self._stack.enter_context(tritonclient.grpc.InferenceServerClient(self.server.grpc_address))
 

@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from enum import Enum
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial  # noqa: TID251 (users' models have it)
 from itertools import repeat
 from operator import is_
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace

@@ -9,13 +9,13 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
+from tensorwire_engine.core.cached import cached_property
 from tensorwire_engine.core.dtypes import Array, DType, convert
 from tensorwire_engine.core.errors import InvalidArguments
 from tensorwire_engine.core.memory import MemoryDesc

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from ...compiler.expression import Expr, Type, load, memory_strides, nodes
 from ...compiler.sort_scan import Book
 from ...compiler.sweep import MatrixProduct, Store, Sweep
 from ...compiler.view import View
+from ...core.cached import cached_property
 from ...core.layout import Digit, Dims
 from ...core.memory import MemoryDesc
 from .tuning import Tuning

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 from ...compiler.expression import Type
+from ...core.cached import cached_property
 from ...core.dtypes import DType
 from .factors import Factor, Words
 from .product import ProductSkeleton

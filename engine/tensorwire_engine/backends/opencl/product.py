@@ -6,12 +6,12 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import ClassVar, cast
 
 from ...compiler.expression import WindowedTerm
 from ...compiler.sweep import MatrixProduct, Sweep
 from ...compiler.view import View
+from ...core.cached import cached_property
 from .factors import Factor, linearized
 from .rendering import Renderer, widened
 from .skeleton import Loop, Recipe, Side, Skeleton

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from ...compiler.sort_scan import Book
 from ...compiler.sweep import MatrixProduct, Sweep
 from ...compiler.view import View
+from ...core.cached import cached_property
 from ...core.dtypes import DType
 from .factors import Factor, Words, arranged
 from .product import ProductSkeleton

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
+from ...core.cached import cached_property
 from ...core.lru import LRU
 from .binaries import KernelCache, Source, kernel_file
 

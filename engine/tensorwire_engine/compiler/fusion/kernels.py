@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
+from ...core.cached import cached_property
 from ..expression import is_product, nodes
 from ..sweep import Sweep
 from .joining import Links, is_map, joined, joined_in_part

@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from json.encoder import encode_basestring_ascii
 from typing import Any, TypeVar
 
+from ...core.cached import cached_property
 from ...core.dtypes import DType, accumulator
 from ...core.errors import InvalidArguments
 from ...core.memory import MemoryDesc, Model, identities, layout_of

@@ -9,11 +9,12 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 
+from tensorwire_engine.core.cached import cached_property
 from tensorwire_engine.core.errors import TensorwireError
 from tensorwire_engine.core.layout import MAX_RANK
 from tensorwire_engine.core.memory import MemoryDesc
