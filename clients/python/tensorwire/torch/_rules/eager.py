@@ -121,17 +121,6 @@ rules(
 )
 
 
-@device_rule("_softmax_backward_data")
-def _softmax_backward(gradient: Value, y: Value, axis: int, _: object) -> Value:
-    weighted = F.multiply(_wide(gradient), y)
-    return F.multiply(F.subtract(gradient, F.sum(weighted, axis if y.dims else None, True)), y)
-
-
-@device_rule("_log_softmax_backward_data")
-def _log_softmax_backward(gradient: Value, y: Value, axis: int, _: object) -> Value:
-    return F.subtract(gradient, F.multiply(F.exp(_wide(y)), F.sum(_wide(gradient), axis if y.dims else None, True)))
-
-
 @device_rule("embedding_dense_backward")
 def _embedding_backward(gradient: Value, indices: Value, rows: int, padding_index: int, by_frequency: bool) -> Value:
     def look_up(weight: Value, own: Value) -> list[Value]:

@@ -60,6 +60,19 @@ def _scaled_sum(bias: Value, a: Value, b: Value, beta: float, alpha: float) -> V
     return F.add(result, scaled(bias, beta)) if beta else result
 
 
+@rule("_softmax_backward_data")
+def _softmax_backward(gradient: Value, y: Value, axis: int, _: object) -> Value:
+    weighted = F.multiply(F.widened(gradient), y)
+    return F.multiply(F.subtract(gradient, F.sum(weighted, axis if y.dims else None, True)), y)
+
+
+@rule("_log_softmax_backward_data")
+def _log_softmax_backward(gradient: Value, y: Value, axis: int, _: object) -> Value:
+    return F.subtract(
+        gradient, F.multiply(F.exp(F.widened(y)), F.sum(F.widened(gradient), axis if y.dims else None, True))
+    )
+
+
 @rule("rms_norm")
 def _rms_norm(x: Value, dims: Sequence[int], weight: Value | None, eps: float | None) -> Value:
     return F.rms_norm(

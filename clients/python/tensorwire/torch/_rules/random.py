@@ -20,13 +20,19 @@ _MANTISSA_BITS = {DType.BF16: 7, DType.F16: 10}
 
 rules(
     {
-        "native_dropout": lambda x, p, train: (F.dropout(x, p, training=train is not False), None),
         "bernoulli.p": lambda x, p, _: coins(x, x.dims, p),
         "exponential": lambda x, rate, _: F.divide(F.log(_uniform(x)), -rate),
         "randn_like": lambda x, *_: _normal(x),
         "normal_functional": lambda x, mean, deviation, _: F.add(scaled(_normal(x), deviation), mean),
     }
 )
+
+
+@rule("native_dropout")
+def _dropout(x: Value, p: float, train: bool | None) -> tuple[Value, None]:
+    """PyTorch multiplies by 0 if it drops everything, which keeps NaN."""
+    trains = train is not False
+    return F.multiply(x, 0) if trains and p == 1 else F.dropout(x, p, training=trains), None
 
 
 @rule("rand_like")
