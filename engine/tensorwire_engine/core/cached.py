@@ -16,6 +16,6 @@ if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property  # noqa: TID251
 else:
 
-    class cached_property(functools.cached_property):  # noqa: TID251 (pydantic knows this base class)
+    class cached_property(functools.cached_property):  # noqa: TID251
         def __get__(self, instance, owner=None):
             return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))

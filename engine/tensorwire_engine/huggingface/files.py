@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from ..core.cached import cached_property
 from ..core.errors import InvalidArguments, Unimplemented, brief, from_validation
 
 
@@ -34,7 +35,7 @@ class Config(BaseModel):
     So a key that is on by default must be a field, even if only its default is implemented.
     """
 
-    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False, ignored_types=(cached_property,))
 
     harmless: ClassVar[str] = ""
     """A regular expression for the keys that do not affect inference."""
