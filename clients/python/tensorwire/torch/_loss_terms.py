@@ -59,6 +59,8 @@ class LossTerms:
         """The nodes whose values `objectives` needs."""
         self.has_guessed = False
         """Whether it took a number for the batch size, only because the export has fixed that size to match."""
+        self.inexact: Node | None = None
+        """A term that is no sum or mean over the rows, so that its parts do not add up to the whole batch's."""
         self._inputs = export.inputs
         self._left_out = 0
         self._of_batch, self._of_weights = set(export.inputs), set[Node]()
@@ -182,6 +184,8 @@ class LossTerms:
 
     def _by_batch_size(self, node: Node) -> _Term:
         """Weights a term that is not a mean or sum, such as a ratio of sums. No weighting is exact for such a term."""
+        if node in self._of_weights and not self._is_linear_in_means(node):
+            self.inexact = node
         if (batch := self._batch) is None:
             return self._weighted(node, lambda values: 1, "1")
         self.nodes[batch] = None
@@ -269,6 +273,15 @@ class LossTerms:
             return self._guess(round(number) % int(size) == 0)
         fixed = ([int(own) for own in _shape(node) if is_concrete_int(own)] for node in self._inputs)
         return self._guess(any(round(number) in accumulate(sizes, mul) for sizes in fixed))
+
+    def _is_linear_in_means(self, node: Node) -> bool:
+        """Whether weighting by the batch size is exact for it, as for `x.mean(0).sum()`."""
+        name, operands = name_of(node), [own for own in node.all_input_nodes if own in self._of_batch]
+        if name in ("mean", "sum") and operands and not self._is_pooled(operands[0]):
+            return name == "mean"
+        is_scaled = len(operands) == 1 and (name == "mul" or (name == "div" and node.args[1] not in operands))
+        is_linear = is_scaled or name in {*_REARRANGES, "add", "mean", "neg", "sub", "sum"}
+        return node not in self._of_batch or (is_linear and all(map(self._is_linear_in_means, operands)))
 
     def _is_sum_over_batch(self, node: Node) -> bool:
         """Whether the node is like `losses.sum(0)`, whose elements each add up over micro-batches."""

@@ -37,6 +37,7 @@ SPLITTABLE = {
     "sums without a gradient": (nn.Linear, lambda out, y: out.sum() + y.exp().sum() + 0.9 * y.numel(), [batch(5)]),
     "unreduced cross-entropy": (nn.Linear, focal, [batch(5)]),
     "a label for each row": (nn.Linear, lambda out, y: out[torch.arange(y.shape[0]), y.argmax(1)].mean(), [batch(5)]),
+    "a mean for each column": (nn.Linear, lambda out, y: 2 * squares(out, y).mean(0).sum(), [batch(5)]),
     "twin inputs": (nn.Linear, lambda out, y: squares(*torch.cat([out, y]).tanh().chunk(2)).mean(), [batch(5)]),
 }
 
@@ -73,6 +74,8 @@ RELATING = {
     "centred rows": (lambda out, y: F.mse_loss(out - out.mean(0), y), "depends on aten.mean.dim of the whole batch"),
     "halves by a view": (lambda out, y: out.view(2, -1).prod(0).mean(), "cuts it into parts"),
     "positions": (lambda out, y: F.mse_loss(out + torch.eye(64, 4)[: y.shape[0]], y), "depend on its position"),
+    "Dice": (lambda out, y: 1 - (out.sigmoid() * y).sum() / (out.sigmoid() + y).sum(), "no sum or mean over rows"),
+    "the root of a mean": (lambda out, y: F.mse_loss(out, y).sqrt(), "no sum or mean over rows"),
     "contrastive": (lambda out, y: F.cross_entropy(out @ y.T, torch.arange(len(y))), "pairs each row"),
 }
 

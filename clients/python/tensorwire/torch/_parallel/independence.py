@@ -22,7 +22,7 @@ _LAY_OUT = {"cat", "permute", "squeeze", "sym_size", "unsqueeze"}
 """Operators that name a dim, but do not work along it."""
 _PICK = ("gather", "index", "scatter", "select", "slice", "split")
 _BATCH_FIRST = "put the batch first in the inputs, as with batch_first=True"
-_WITHIN_SHARDS = "use DistributedDataParallel to do that within each shard"
+WITHIN_SHARDS = "use DistributedDataParallel to do that within each shard"
 
 
 class Rows:
@@ -56,7 +56,7 @@ def check_rows_are_independent(export: Export, rows: Rows) -> None:
         operands = [own for own in node.all_input_nodes if own in data and not name_of(node).endswith("_like")]
         statistic = next((statistics[own] for own in operands if own in statistics), None)
         if statistic and any(rows.axes(node)):
-            raise refusal(f"each row depends on {statistic.target} of the whole batch: {_WITHIN_SHARDS}")
+            raise refusal(f"each row depends on {statistic.target} of the whole batch: {WITHIN_SHARDS}")
         if fault := next(_faults(node, rows, bool(operands)), None):
             raise refusal(fault)
         data |= {node} if operands else set()
@@ -75,15 +75,15 @@ def _faults(node: Node, rows: Rows, reads_data: bool) -> Iterator[str]:
     if "scaled_dot_product" in name and rows.axes(args[1])[-2]:
         yield f"an attention layer attends along it: {_BATCH_FIRST}"
     if sum(rows.axes(node)) > 1:
-        yield f"{node.target} pairs each row with every other, as a contrastive loss does: {_WITHIN_SHARDS}"
+        yield f"{node.target} pairs each row with every other, as a contrastive loss does: {WITHIN_SHARDS}"
     if reads_data and any(_mixes_rows(node, axis, rows) for axis in _axes_worked_along(node)):
-        yield f"{node.target} works along it: {_WITHIN_SHARDS}"
+        yield f"{node.target} works along it: {WITHIN_SHARDS}"
     if name == "slice" and sum(rows.axes(node)) > sum(rows.axes(args[0])):
         yield f"{node.target} gives each row values that depend on its position: {_BATCH_FIRST}"
     if name == "view" and reads_data and rows.are_exactly(args[0], 0):
         axes = (has_rows for size, has_rows in zip(_shape(node), rows.axes(node), strict=True) if size != 1)
         if not next(axes, True):
-            yield f"{node.target} cuts it into parts: {_WITHIN_SHARDS}"
+            yield f"{node.target} cuts it into parts: {WITHIN_SHARDS}"
 
 
 def _mixes_rows(node: Node, axis: int, rows: Rows) -> bool:

@@ -11,7 +11,7 @@ from .._calls import Call
 from .._export import Export
 from .._loss_terms import LossTerms
 from .._probing import enlarged, terms_beside, unused_prime
-from .independence import Rows, check_rows_are_independent, refusal
+from .independence import WITHIN_SHARDS, Rows, check_rows_are_independent, refusal
 from .shards import Shard
 
 _CHECKED: WeakKeyDictionary[Export, LossTerms] = WeakKeyDictionary()
@@ -29,12 +29,18 @@ def terms_of(export: Export, shard: Shard, exported: Callable[[Call], Export]) -
 def _checked(export: Export, shard: Shard, exported: Callable[[Call], Export]) -> LossTerms:
     inputs = [export.inputs[position] for position in shard.split_inputs]
     if (rows := Rows(inputs)).are_symbolic:
-        check_rows_are_independent(export, rows)
-        return LossTerms(export)
+        return _independent_terms(export, rows)
     prime = unused_prime(export)
     try:
         probe = exported(enlarged(shard.call, shard.split_inputs, prime))
     except InvalidArguments as error:
         raise refusal(f"the model takes only some batch sizes: {error.detail}") from None
-    check_rows_are_independent(probe, Rows([probe.inputs[position] for position in shard.split_inputs], prime))
+    _independent_terms(probe, Rows([probe.inputs[position] for position in shard.split_inputs], prime))
     return terms_beside(export, probe)
+
+
+def _independent_terms(export: Export, rows: Rows) -> LossTerms:
+    check_rows_are_independent(export, rows)
+    if inexact := (terms := LossTerms(export)).inexact:
+        raise refusal(f"the loss has a term, from {inexact.target}, that is no sum or mean over rows: {WITHIN_SHARDS}")
+    return terms
