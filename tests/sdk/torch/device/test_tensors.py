@@ -5,6 +5,7 @@ import copy
 import io
 import pickle
 import random
+import subprocess
 import sys
 
 import pytest
@@ -133,6 +134,19 @@ def test_draws_follow_the_seed_and_have_pytorchs_distributions(device):
     assert torch.equal(draws(), first) and not (first == second).all(1).any()
     torch.testing.assert_close(first.mean(1), torch.tensor([0, 2, 1, 1.5]), atol=0.08, rtol=0)
     torch.testing.assert_close(first.var(1), torch.tensor([1, 2, 1 / 3, 0.75]), atol=0.1, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_seed_that_is_set_before_the_device_exists_applies_to_it():
+    script = """if True:
+        import torch, tensorwire.torch as twt
+        torch.manual_seed(7)
+        device = twt.device()
+        first = torch.rand(8, device=device)
+        torch.manual_seed(7)
+        print(torch.equal(first, torch.rand(8, device=device)))
+    """
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True\n"
 
 
 def test_tensors_follow_the_device_to_another_session_and_past_a_close(connect):

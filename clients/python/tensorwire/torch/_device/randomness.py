@@ -18,7 +18,7 @@ class Seed(int):
 
 class Generator:
     def __init__(self) -> None:
-        self.seed, self._count = torch.initial_seed(), 0
+        self.seed = self._count = 0
 
     def reset(self, seed: int) -> None:
         self.seed, self._count = int(seed) % 2**64, 0

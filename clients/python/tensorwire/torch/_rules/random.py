@@ -14,18 +14,30 @@ from tensorwire_engine.programs import functions as F
 from .._dtypes import stored_as
 from .._values import Value
 from .elementwise import scaled
-from .table import rule, rules
+from .table import rule
 
 _MANTISSA_BITS = {DType.BF16: 7, DType.F16: 10}
 
-rules(
-    {
-        "bernoulli.p": lambda x, p, _: coins(x, x.dims, p),
-        "exponential": lambda x, rate, _: F.divide(F.log(_uniform(x)), -rate),
-        "randn_like": lambda x, *_: _normal(x),
-        "normal_functional": lambda x, mean, deviation, _: F.add(scaled(_normal(x), deviation), mean),
-    }
-)
+
+@rule("bernoulli.p")
+def _bernoulli_with(x: Value, p: float, _: object) -> Value:
+    return coins(x, x.dims, p)
+
+
+@rule("exponential")
+def _exponential(x: Value, rate: float, _: object) -> Value:
+    return F.divide(F.log(_uniform(x)), -rate)
+
+
+@rule("randn_like")
+def _randn_like(x: Value, *_: object) -> Value:
+    return _normal(x)
+
+
+@rule("normal_functional")
+def _normal_with(x: Value, mean: float, deviation: float, _: object) -> Value:
+    spread: Value = scaled(_normal(x), deviation)
+    return F.add(spread, mean)
 
 
 @rule("native_dropout")
