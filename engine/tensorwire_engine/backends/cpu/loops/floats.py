@@ -62,7 +62,9 @@ def encoded(value: Value, dtype: DType) -> Value:
     if dtype is DType.F32:
         return bits
     if dtype is DType.BF16:
-        return value.is_nan().select(_NAN, _add_rounding_bias(bits, 16)) >> 16
+        # One shuffle does the work of a shift and a narrowing.
+        bits = rounded_to_bf16(value).reinterpreted(I32)
+        return bits.repacked(I16).shuffled(range(1, 2 * bits.lanes, 2)) if bits.lanes > 1 else bits >> 16
     format = _FORMATS[dtype]
     size, dropped = abs(value), _FRACTION_BITS - format.fraction_bits
     normal = _add_rounding_bias(size.reinterpreted(I32) - (_BIAS - format.bias << _FRACTION_BITS), dropped) >> dropped
@@ -71,6 +73,12 @@ def encoded(value: Value, dtype: DType) -> Value:
     subnormal = (size + rounder).reinterpreted(I32) - rounder.reinterpreted(I32)
     finite = (size < 2.0 ** (1 - format.bias)).select(subnormal, normal.at_most(format.overflow))
     return value.is_nan().select(format.nan, finite) | bits >> 31 << format.sign_bit
+
+
+def rounded_to_bf16(value: Value) -> Value:
+    """The nearest bf16, as an f32. AVX-512's own conversion is no faster, and takes subnormal numbers as 0."""
+    bits = value.is_nan().select(_NAN, _add_rounding_bias(value.reinterpreted(I32), 16))
+    return (bits & -(1 << 16)).reinterpreted(F32)
 
 
 def _add_rounding_bias(bits: Value, dropped: int) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ....core.dtypes import DType
 from .code import F32, F64, I32, I64, Value, Variable, concatenated
-from .floats import decoded, encoded
+from .floats import decoded, encoded, rounded_to_bf16
 
 _LN2_HIGH = 0.693359375  # has so few bits that its integer multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -246,8 +246,11 @@ def _floor_div(a: Value, b: Value) -> Value:
 
 
 def _extreme(wins: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    """Builds a max or min that propagates NaN. Only `a` is tested, which keeps the test off the accumulator's path."""
-    return lambda a, b: a.is_nan().select(a, wins(a, b).select(a, b))
+    """Builds a max or min that propagates NaN. Only `a` is tested, which keeps the test off the accumulator's path.
+
+    The inner select is one instruction. If the outer one chose `a` too, LLVM would merge them into a slower chain.
+    """
+    return lambda a, b: a.is_nan().select(math.nan, wins(a, b).select(a, b)) if a.is_real else wins(a, b).select(a, b)
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -275,7 +278,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": lambda x: x.through("sqrt"),
     "rint": lambda x: x.through("rint"),
     "floor": lambda x: x.through("floor"),
-    "round_bf16": lambda x: decoded(encoded(x, DType.BF16), DType.BF16),
+    "round_bf16": rounded_to_bf16,
     "round_f16": lambda x: decoded(encoded(x, DType.F16), DType.F16),
     "lt": operator.lt,
     "le": operator.le,
