@@ -14,7 +14,7 @@ from .loops.vectors import Spacing
 from .routine import LOCAL
 from .steps import Access, Step
 
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 2048  # and twice this with AVX-512, whose loops reach memory at twice the rate
 _CACHED_BYTES = 2**18  # a tensor this small is not worth prefetching
 _UNCACHED_BYTES = 2**24  # a result this large would push its own start out of the cache
 
@@ -64,19 +64,19 @@ def prefetches(order: LoopOrder, step: Step) -> tuple[int, dict[Dims, int]]:
     is_streamed = spacing in (Spacing.ADJACENT, Spacing.ALTERNATE, Spacing.TRANSPOSED) and order.is_hot(step)
     if not is_streamed or access.buffer == LOCAL or access.end < _CACHED_BYTES or bypasses_cache(order, step):
         return 0, {}
-    leaders = _leaders(order, step)
+    leaders, ahead = _leaders(order, step), _PREFETCH_BYTES * (1 + order.processor.has("avx512f"))
     covered, distance, along = order.lanes * access.dtype.itemsize * max(len(leaders), 1), 0, None
     for axis in reversed((*order.outer, *order.inner)):  # out to a loop so long that few prefetches fall past its end
-        if (stride := access.strides[axis] * order.step(axis)) and covered < 16 * _PREFETCH_BYTES:
-            distance, along = stride * -(-_PREFETCH_BYTES // covered), axis
+        if (stride := access.strides[axis] * order.step(axis)) and covered < 16 * ahead:
+            distance, along = stride * -(-ahead // covered), axis
             covered *= order.turns(axis)
     rows, columns = dict.fromkeys(leaders, 1), order.dims[order.column]
     row_bytes, is_whole = columns * access.dtype.itemsize, order.turns(order.column) * order.lanes >= columns
-    if spacing is Spacing.ADJACENT and along != order.column and is_whole and row_bytes < _PREFETCH_BYTES:
+    if spacing is Spacing.ADJACENT and along != order.column and is_whole and row_bytes < ahead:
         for offset in sorted(rows, reverse=True):  # short rows come fastest in the order in which they lie
             if offset - row_bytes in rows:
                 rows[offset - row_bytes] += rows.pop(offset)
-    return distance, {leaders[offset]: count for offset, count in rows.items() if covered > _PREFETCH_BYTES}
+    return distance, {leaders[offset]: count for offset, count in rows.items() if covered > ahead}
 
 
 def _leaders(order: LoopOrder, step: Step) -> dict[int, Dims]:
