@@ -181,7 +181,9 @@ class LoopOrder:
     def _unroll(self) -> None:
         if self._transposed:
             (axis,) = set(self._transposed.values())
-            self.unrolled[axis] = 4
+            # A square of 16 reads each cache line once. With shorter vectors, its shuffles cost more than that saves.
+            is_square = self.lanes == 16 and self._fits(16, axis, 1 / 8) and self._has_registers_for(16)
+            self.unrolled[axis] = 16 if is_square and 16 * self._body() <= 2 * _UNROLLED_BODY else 4
             return
         taps = self._taps(self.column)
         if has_taps := bool(taps) and self._body() * self._size(taps) <= 5 * _UNROLLED_BODY:
@@ -214,6 +216,8 @@ class LoopOrder:
     def _widen(self) -> None:
         """LLVM splits a wider vector into several registers, which unrolls the loop along the columns."""
         if any(self._own_cost(s) > 4 or self.spacing(s) is Spacing.ALTERNATE for s in self.steps if self.is_hot(s)):
+            return
+        if self._transposed and self.lanes == 16:  # a cache set would not hold the lines of 32 rows
             return
         lanes, is_ragged = 2 * self.lanes, not self._divides(self.lanes, self.column)
         fits = self._fits(lanes, self.column, 1 / 8) if is_ragged else self._divides(lanes, self.column)

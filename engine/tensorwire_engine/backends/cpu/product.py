@@ -31,7 +31,7 @@ from .steps import access_of
 from .tiling import padded
 
 _DEPTH = 256  # 8-bit products sum exactly in f32 up to this depth
-_SIDE = 256  # keeps the right operand's panel in the L2 cache
+_SIDE = 256  # keeps the right operand's panel in an L2 cache of 512 KiB
 _FEWEST_STEPS, _MOST_PARTS = 8, 16
 _SHORTEST_RUN = 4
 _FEW_ROWS, _LARGE_MATRIX = 8, 2**17
@@ -76,16 +76,17 @@ class _Choice(NamedTuple):
 def _choices(sweep: Sweep, found: MatrixProduct, threads: int) -> Iterator[_Choice]:
     """The candidate tilings and their costs. Either operand may be the right one, along which the vectors run."""
     depth, repeats = min(sweep.row_length, _DEPTH), sweep.size(found.batch) * sweep.parts
+    widest = _SIDE * (1 + library().processor.has("avx512f"))  # as a rule, such processors have twice that cache
     for product in (found, found._replace(left=found.right, right=found.left, m=found.n, n=found.m)):
         if sweep.dims[product.n[-1]] < _SHORTEST_RUN:  # as for the taps of a window
             product = product._replace(n=tuple(sorted(product.n, key=sweep.dims.__getitem__)))
         is_in_place = bool(_pitch_in_place(sweep, product))
         left_cost = _STREAMED if is_in_place else _packing_cost(product.left, product.k)
-        area = _SIDE**2 * (1 + is_in_place)  # a packed left operand takes its share of the cache
+        area = _SIDE * widest * (1 + is_in_place)  # a packed left operand takes its share of the cache
         right_cost = _packing_cost(product.right, product.n)
         transpose_cost = 0 if product.m == found.m else _TRANSPOSED / sweep.row_length  # to transpose the result
-        heights = {_tiled(sweep, product.m, most, HEIGHT) for most in _halves(2 * area // _SIDE, 5 + is_in_place)}
-        widths = {_tiled(sweep, product.n, most, LANES) for most in _halves(_SIDE, 3)}
+        heights = {_tiled(sweep, product.m, most, HEIGHT) for most in _halves(2 * area // _SIDE, 2 * LANES)}
+        widths = {_tiled(sweep, product.n, most, LANES) for most in _halves(widest, 4 * LANES)}
         for down, across in ((down, across) for down in sorted(heights) for across in sorted(widths)):
             m, n = math.prod(down.shape), math.prod(across.shape)
             step = depth * (padded(m, 2) * padded(n) + m * left_cost + n * right_cost + m * n * transpose_cost) + _STEP
@@ -99,8 +100,8 @@ def _packing_cost(factor: Expr, across: Dims) -> int:
     return _TRANSPOSED if factor.view and memory_strides(factor)[across[-1]] > 2 else _PACKED
 
 
-def _halves(most: int, count: int) -> list[int]:
-    return [max(most >> times, 1) for times in range(count)]
+def _halves(most: int, least: int) -> list[int]:
+    return [most >> times for times in range((most // least).bit_length())]
 
 
 def _tiled(sweep: Sweep, axes: Dims, most: int, unit: int = 1) -> Tiling:

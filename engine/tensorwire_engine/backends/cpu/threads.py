@@ -17,7 +17,7 @@ from .loops import tasks
 from .loops.library import library
 from .loops.tasks import Board
 
-_MEMORY_BYTES = 3 * 2**20  # of each thread. A kernel that needs more runs alone.
+_MEMORY_BYTES = 6 * 2**20  # of each thread. A kernel that needs more runs alone.
 _FUNCTION = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 _BRIEF_FUNCTION = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)  # keeps Python's lock, which can take long to get back
 

@@ -238,8 +238,9 @@ class Value:
         name = f"llvm.masked.store.{_mangled(value.raw.type)}.p0"
         self.code.call(name, VOID, value, self._pointer(offset), I32(1), mask)
 
-    def prefetch(self, offset: Operand = 0) -> None:
-        self.code.call("llvm.prefetch.p0", VOID, self._pointer(offset), I32(0), I32(3), I32(1))
+    def prefetch(self, offset: Operand = 0, level: int = 1) -> None:
+        """Into the cache of this level."""
+        self.code.call("llvm.prefetch.p0", VOID, self._pointer(offset), I32(0), I32(4 - level), I32(1))
 
     def load_atomically(self) -> Value:
         return Value(self.code, self.code.builder.load_atomic(self._pointer(), "seq_cst", 8, typ=I64))

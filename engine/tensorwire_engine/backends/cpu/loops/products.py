@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....core.dtypes import DType
+from ...numpy.device import CACHE_LINE
 from .code import F32, I32, I64, LANES, Code, Scalar, Value, Variable, size_of
 from .dots import Dot, dot_for
 from .interpreter import Instruction
@@ -19,7 +20,6 @@ HEIGHT = 6
 CHAIN = 32
 """The number of steps along k that are accumulated in sequence. A longer sum needs `carry`."""
 _LAST_HEIGHT = 4
-_CACHE_WAY = 4096  # bytes
 _EXACT = 2**24  # f32 represents every integer up to this
 
 
@@ -157,19 +157,20 @@ def _register_tile(
     for place in places:
         place.prefetch()
 
-    # Each register tile fetches two rows of the next strip, unless they would fall into the same sets of the cache.
-    following = (left.pitch % _CACHE_WAY).equals(0).select(row, row + HEIGHT)
-    ahead = [left.row(following + (column / (width * LANES) * 2 + i) % HEIGHT) for i in range(2)]
-    start = Variable(right.start + column * 4)
-    with code.count(product.depth * 4, 4) as offset:
-        vectors = [start.get().load(word, LANES, j * LANES * 4) for j in range(width)]
-        start.set(start.get() + right.pitch)
-        for line in ahead:
-            line.prefetch(offset)
-        for i, line in enumerate(lines):
-            number = line.load(word, offset=offset).spread()
-            for vector, total in zip(vectors, sums[i * width :], strict=False):
-                total.set(add(number, vector, total.get()))
+    start, row_bytes, strip_bytes = Variable(right.start + column * 4), product.depth * 4, left.pitch * HEIGHT
+    with code.count(row_bytes, CACHE_LINE) as done:
+        for line in lines:  # the next strip, but not into the L1 cache, where it could evict this one
+            line.prefetch(done + strip_bytes, level=2)
+        offset, stop = Variable(done), (done + CACHE_LINE).at_most(row_bytes)
+        with code.repeat_while(going := Variable(done < stop)):
+            vectors = [start.get().load(word, LANES, j * LANES * 4) for j in range(width)]
+            start.set(start.get() + right.pitch)
+            for i, line in enumerate(lines):
+                number = line.load(word, offset=offset.get()).spread()
+                for vector, total in zip(vectors, sums[i * width :], strict=False):
+                    total.set(add(number, vector, total.get()))
+            offset.set(offset.get() + 4)
+            going.set(offset.get() < stop)
 
     terms = [total.get() if result == running else total.get().to(I32).to(result) for total in sums]
     with code.either(product.adds) as (adds, is_first):
