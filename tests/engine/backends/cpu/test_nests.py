@@ -19,6 +19,11 @@ from ...programs.workbench import Workbench, op
 
 exhaustive = pytest.mark.exhaustive
 WINDOW = {"strides": 2, "padding_l": 1}
+FEATURES = {
+    "4 lanes": "",
+    "8 lanes": host().features.replace("+avx512", "-avx512"),
+    "16 lanes": f"{host().features},+avx512f,+avx512bw,-avx512f",
+}
 
 
 def agrees_with_numpy(engine, descriptor):
@@ -46,6 +51,8 @@ def loop_shapes(dtype):
         weights = memory([131, 77], dtype, layout)
         for rows in (1, 29):
             yield f"{rows} rows {layout}", {"kind": "matmul", "src": memory([rows, 131], dtype), "weights": weights}
+    rows, columns = (memory([3, 61, 47], dtype, layout) for layout in ("abc", "acb"))  # 16 nearly divides both
+    yield "transposing squares", {"kind": "binary", "algorithm": "max", "src": rows, "src_1": columns}
     rgb = {"src": memory([2, 3, 21, 37], dtype, "nhwc"), "weights": memory([19, 3, 7, 7], dtype, "ohwi")}
     yield "few channels", {"kind": "convolution", **rgb, **WINDOW}
 
@@ -57,7 +64,7 @@ def test_each_form_of_loops(compiling, name, dtype):
 
 
 @exhaustive
-@pytest.mark.parametrize("features", ["", f"{host().features},+avx512f,+avx512bw,-avx512f"], ids=["4 lanes", "16"])
+@pytest.mark.parametrize("features", FEATURES.values(), ids=FEATURES)
 @pytest.mark.parametrize("name", dict(loop_shapes("f32")))
 def test_the_forms_for_other_registers(compiling, engine_with, name, features):
     engine = engine_with(library.FOLDER, host()._replace(features=features))
