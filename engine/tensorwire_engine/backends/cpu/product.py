@@ -85,8 +85,8 @@ def _choices(sweep: Sweep, found: MatrixProduct, threads: int) -> Iterator[_Choi
         area = _SIDE * widest * (1 + is_in_place)  # a packed left operand takes its share of the cache
         right_cost = _packing_cost(product.right, product.n)
         transpose_cost = 0 if product.m == found.m else _TRANSPOSED / sweep.row_length  # to transpose the result
-        heights = {_tiled(sweep, product.m, most, HEIGHT) for most in _halves(2 * area // _SIDE, 2 * LANES)}
-        widths = {_tiled(sweep, product.n, most, LANES) for most in _halves(widest, 4 * LANES)}
+        heights = {_tiled(sweep, product.m, most, HEIGHT) for most in _halves(2 * area // _SIDE, _SIDE // 8)}
+        widths = {_tiled(sweep, product.n, most, LANES) for most in _halves(widest, _SIDE // 4)}
         for down, across in ((down, across) for down in sorted(heights) for across in sorted(widths)):
             m, n = math.prod(down.shape), math.prod(across.shape)
             step = depth * (padded(m, 2) * padded(n) + m * left_cost + n * right_cost + m * n * transpose_cost) + _STEP
@@ -101,7 +101,7 @@ def _packing_cost(factor: Expr, across: Dims) -> int:
 
 
 def _halves(most: int, least: int) -> list[int]:
-    return [most >> times for times in range((most // least).bit_length())]
+    return [size for times in range(most.bit_length()) if (size := most >> times) >= least]
 
 
 def _tiled(sweep: Sweep, axes: Dims, most: int, unit: int = 1) -> Tiling:
