@@ -222,16 +222,16 @@ def test_a_large_batch_travels_with_its_step(proxy, proxied):
     assert result.item() == images.size and len(proxy.seen) == 1
 
 
-def test_the_next_batches_upload_while_one_computes(session, usage, stalled):  # noqa: F811
+def test_the_next_batches_upload_while_one_computes(session, usage, stalled, eventually):  # noqa: F811
     run = Run(session)
     run.step(0).item()
     with stalled():
         losses = [run.step(number) for number in range(4)]
-        assert usage(session.id)["pending"] == 3
+        eventually(lambda: usage(session.id)["pending"] == 3)  # the last may still be on its way
     assert np.isfinite(session.fetch(*losses)).all()
 
 
-def test_a_loss_read_on_another_stream_waits_for_no_later_step(connect, usage, stalled):  # noqa: F811
+def test_a_loss_read_on_another_stream_waits_for_no_later_step(connect, usage, stalled, eventually):  # noqa: F811
     run, twin = Run(connect()), Run(connect())
     session, expected = run.session, twin.step(0).item()
     reader, earlier = session.stream("reader"), run.step(0)
@@ -239,7 +239,8 @@ def test_a_loss_read_on_another_stream_waits_for_no_later_step(connect, usage, s
     with stalled():
         run.step(1)
         session.flush()
-        assert session.fetch(earlier, stream=reader) == [expected] and usage(session.id)["pending"] == 1
+        assert session.fetch(earlier, stream=reader) == [expected]
+        eventually(lambda: usage(session.id)["pending"] == 1)
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])
