@@ -47,7 +47,7 @@ def register() -> object:
         raise InvalidArguments(f"PyTorch has room for one device of another package, and {taken} has taken it")
     backend_registration._setup_privateuseone_for_python_backend(NAME, module, device_guard=_Guard())
     set_device(torch.device(NAME, 0))
-    module.manual_seed(torch.initial_seed())  # until now, `torch.manual_seed` has reached only the CPU
+    module.manual_seed(torch.initial_seed())  # `torch.manual_seed` skips a device that is not registered yet
 
     library_of: Callable[[str], Any] = cache(partial(torch.library.Library, kind="IMPL"))
     for overload, kernel, key in _kernels():

@@ -348,9 +348,9 @@ class Code:
         self.builder.position_at_end(after)
 
     @contextmanager
-    def count(self, stop: Value, step: int = 1) -> Iterator[Value]:
-        """A loop over `range(0, stop, step)`."""
-        index, going = Variable(self.constant(0)), Variable(stop > 0)
+    def count(self, stop: Value, step: int = 1, start: Operand = 0) -> Iterator[Value]:
+        """A loop over `range(start, stop, step)`."""
+        index, going = Variable(stop.like(start)), Variable(stop > start)
         with self.when(going.get()), self.repeat_while(going):
             yield index.get()
             index.set(index.get() + step)

@@ -248,9 +248,14 @@ def _floor_div(a: Value, b: Value) -> Value:
 def _extreme(wins: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     """Builds a max or min that propagates NaN. Only `a` is tested, which keeps the test off the accumulator's path.
 
-    The inner select is one instruction. If the outer one chose `a` too, LLVM would merge them into a slower chain.
+    Choosing the winner is one instruction. If the test for NaN chose `a` too, LLVM would merge both into slower code.
     """
-    return lambda a, b: a.is_nan().select(math.nan, wins(a, b).select(a, b)) if a.is_real else wins(a, b).select(a, b)
+
+    def extreme(a: Value, b: Value) -> Value:
+        winner = wins(a, b).select(a, b)
+        return a.is_nan().select(math.nan, winner) if a.is_real else winner
+
+    return extreme
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {

@@ -161,16 +161,13 @@ def _register_tile(
     with code.count(row_bytes, CACHE_LINE) as done:
         for line in lines:  # the next strip, but not into the L1 cache, where it could evict this one
             line.prefetch(done + strip_bytes, level=2)
-        offset, stop = Variable(done), (done + CACHE_LINE).at_most(row_bytes)
-        with code.repeat_while(going := Variable(done < stop)):
+        with code.count((done + CACHE_LINE).at_most(row_bytes), 4, start=done) as offset:
             vectors = [start.get().load(word, LANES, j * LANES * 4) for j in range(width)]
             start.set(start.get() + right.pitch)
             for i, line in enumerate(lines):
-                number = line.load(word, offset=offset.get()).spread()
+                number = line.load(word, offset=offset).spread()
                 for vector, total in zip(vectors, sums[i * width :], strict=False):
                     total.set(add(number, vector, total.get()))
-            offset.set(offset.get() + 4)
-            going.set(offset.get() < stop)
 
     terms = [total.get() if result == running else total.get().to(I32).to(result) for total in sums]
     with code.either(product.adds) as (adds, is_first):
