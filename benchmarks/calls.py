@@ -88,7 +88,7 @@ class Remote:
             self.session.wait()
             return time.perf_counter() - start
 
-        with mock.patch("tensorwire.torch._uploaded._SMALL_OUTPUT_BYTES", -1):  # a fetch would end the request
+        with mock.patch("tensorwire.torch._uploaded._fetches", return_value=False):  # a fetch would end the request
             one, many = (min(request_seconds(calls) for _ in range(3)) for calls in (1, 1 + _CALLS_IN_ONE_REQUEST))
         return (many - one) / _CALLS_IN_ONE_REQUEST
 

@@ -19,6 +19,10 @@ class Setup(NamedTuple):
     """Picks what inference fetches from the model's result."""
     loss: Callable[[Any, torch.Tensor], torch.Tensor]
 
+    @property
+    def has_dropout(self) -> bool:
+        return any(isinstance(own, torch.nn.Dropout) and own.p for own in self.model.modules())
+
 
 class Workload(NamedTuple):
     trains: bool

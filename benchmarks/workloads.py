@@ -31,6 +31,7 @@ from .workload_models import WORKLOADS, Setup, Workload, parse
 _FORK = multiprocessing.get_context("fork")  # so that PyTorch and the models' code are imported once
 _LEARNING_RATE = 1e-5
 _CHECKED_STEPS = 4
+_DRAWS, _MANY_LABELS = 8, 1024
 _ALLOWED_ERROR = 5e-2  # of the largest logit or loss, after dozens of layers in bf16, and with other dropout masks
 
 Step = Callable[[], torch.Tensor]
@@ -126,14 +127,20 @@ def _allow_tf32(is_allowed: bool) -> None:
 def _expected(workload: Workload, setup: Setup) -> torch.Tensor:
     """PyTorch's first result in f32, and for training its next losses in the workload's own precision.
 
-    In bf16, an untrained ResNet-50's loss falls half as fast as in f32, under autocast too.
+    In bf16, an untrained ResNet-50's loss falls half as fast as in f32, under autocast too. With dropout these are the
+    means of several runs, since the loss of a batch of 32 varies by several percent from one mask to the next.
     """
+
+    def run() -> torch.Tensor:
+        results = [_local_step(workload, setup, None)()]
+        if workload.trains:
+            step = _local_step(workload, setup, workload.dtype)
+            results += [step() for _ in range(_CHECKED_STEPS)][1:]
+        return torch.stack(results)
+
     _allow_tf32(False)
-    results = [_local_step(workload, setup, None)()]
-    if workload.trains:
-        step = _local_step(workload, setup, workload.dtype)
-        results += [step() for _ in range(_CHECKED_STEPS)][1:]
-    return torch.stack(results)
+    is_noisy = workload.trains and setup.target.numel() < _MANY_LABELS and setup.has_dropout
+    return torch.stack([run() for _ in range(_DRAWS if is_noisy else 1)]).mean(0)
 
 
 def _time_ours(workload: Workload, options: argparse.Namespace) -> Result:

@@ -39,9 +39,9 @@ class Engines:
     not.
     """
 
-    def __init__(self, limits: Limits | None = None, cpu_threads: int | None = None) -> None:
+    def __init__(self, limits: Limits | None = None, cpu_threads: int | None = None, cuda_graphs: bool = True) -> None:
         self.limits = limits or Limits()
-        self._cpu_threads = cpu_threads
+        self._cpu_threads, self._cuda_graphs = cpu_threads, cuda_graphs
         self._opencl: dict[str, _Found] | None = None
         self._lock = threading.RLock()
         self._by_name: dict[str, Engine] = {}
@@ -104,5 +104,6 @@ class Engines:
             if self._opencl is None:
                 from .backends import opencl  # loads the drivers, which must not happen before a fork
 
-                self._opencl = {f"opencl:{index}": _Found(*found) for index, found in enumerate(opencl.find_devices())}
+                devices = opencl.find_devices(self._cuda_graphs)
+                self._opencl = {f"opencl:{index}": _Found(*found) for index, found in enumerate(devices)}
             return self._opencl

@@ -37,7 +37,7 @@ class Service:
         """Without a `state` directory no session is saved. Without leases, a session lasts until it is closed."""
         self.settings = settings
         self.access = Access(settings)
-        self.engines = Engines(engine_limits(settings), settings.cpu_threads)
+        self.engines = Engines(engine_limits(settings), settings.cpu_threads, not settings.no_cuda_graphs)
         self.leases = Leases(settings.max_sessions)
         self.parking = Parking(state, settings, self.leases, self.engine) if state else None
         self.memberships = Memberships(settings)

@@ -163,6 +163,7 @@ class Settings(BaseSettings):
     access_log: bool | None = Field(default=None, description="Log each request: true or false. Default: with json.")
     verbose: bool = Field(default=False, description="Log the implementation and the time of each primitive that runs.")
     cpu_threads: Count | None = Field(default=None, description="Threads of the cpu engine. Default: the usable cores.")
+    no_cuda_graphs: bool = Field(default=False, description="On Hopper GPUs too, launch kernels through OpenCL alone.")
     memory_limit: DeviceMemory | None = Field(
         default=None, description="The memory to use on each device: 8GiB, or 80% of the device's. Default: 90%."
     )

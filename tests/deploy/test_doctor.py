@@ -53,7 +53,7 @@ def test_a_required_gpu_that_is_missing_fails_and_saved_sessions_are_left_alone(
 @pytest.fixture
 def check(monkeypatch, capsys):
     """Runs the doctor against a server's cpu engine, expecting it to fail, and gives what it printed."""
-    monkeypatch.setattr("tensorwire_engine.backends.opencl.find_devices", list)
+    monkeypatch.setattr("tensorwire_engine.backends.opencl.find_devices", lambda _: [])
     monkeypatch.setattr(
         sys.modules["tensorwire._cli.doctor"], "FAMILIES", {"products": FAMILIES["matrix products"][:1]}
     )

@@ -50,6 +50,7 @@ def test_a_dead_device_ends_its_sessions_and_fails_the_health_check(tmp_path, mo
 def test_an_opencl_error_loses_the_device_only_if_it_takes_no_more_commands(client_of, monkeypatch):
     import pyopencl as cl
 
+    from tensorwire_engine.backends.opencl.cuda.stream import Stream
     from tensorwire_engine.backends.opencl.queue import OpenClQueue
 
     def fail(*_):
@@ -60,7 +61,8 @@ def test_an_opencl_error_loses_the_device_only_if_it_takes_no_more_commands(clie
     monkeypatch.setattr(Job, "_launch", fail)
     refused(session.execute(), 500, "internal_error")
     ok(client.get("/healthz"))
-    monkeypatch.setattr(OpenClQueue, "write", fail)
+    for queue in OpenClQueue, Stream:
+        monkeypatch.setattr(queue, "write", fail)
     refused(session.execute(), 410, "device_lost")
     refused(client.get("/healthz"), 503, "unavailable")
 

@@ -63,16 +63,17 @@ def test_device_time_goes_to_the_kind_that_took_it(client_of, engine_name):
 @pytest.mark.opencl
 @pytest.mark.parametrize("profile", [False, True])
 def test_the_host_waits_for_the_device_only_after_the_last_launch(client, monkeypatch, profile):
+    from tensorwire_engine.backends.opencl.cuda.stream import Stream
     from tensorwire_engine.backends.opencl.launches import KernelLaunch
     from tensorwire_engine.backends.opencl.queue import OpenClQueue
-    from tensorwire_engine.backends.opencl.replay import KernelReplay
+    from tensorwire_engine.compiler.device import Replay
 
     def noting(name, method):
         return lambda *arguments: (calls.append(name), method(*arguments))[1]
 
     calls, session = [], client.session("opencl")
-    launchers = (KernelLaunch, "run"), (KernelReplay, "run")
-    for owner, name in (*launchers, (OpenClQueue, "finish"), (OpenClQueue, "span")):
+    launchers = (KernelLaunch, "run"), (Replay, "run")
+    for owner, name in (*launchers, *itertools.product((OpenClQueue, Stream), ("finish", "span"))):
         monkeypatch.setattr(owner, name, noting(name, getattr(owner, name)))
     ok(session.execute(inputs=[X], ops=[SQUARE, PROGRAM, SOFTMAX], profile=profile))
     assert calls.count("run") >= 3

@@ -20,7 +20,7 @@ from .expression import Expr, Type, largest, load, parameter, total
 from .primitive import FLAG, STATUS, Outline, Primitive, Stage, previous
 from .schedule import Schedule, partial_store
 from .sort_scan import SortScanJob
-from .stages import Location, Number, Placeholders, SharedTemplates, Templates
+from .stages import Location, Number, Placed, Placeholders, SharedTemplates, Templates
 from .sweep import Store, Sweep
 from .view import View
 
@@ -90,6 +90,10 @@ class Plan:
     @property
     def is_on_host(self) -> bool:
         return self._schedule.device.is_host
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self._schedule.device.overlaps_launches
 
     def has_cores_for(self, dtype: DType, multiply_adds: int) -> bool:
         return self._schedule.device.has_cores_for(dtype, multiply_adds)
@@ -195,7 +199,7 @@ class Plan:
 
     def stage(
         self, operation: Operation, places: Mapping[str, Location], origins: tuple[str, ...], rule: IndexRule | None
-    ) -> None:
+    ) -> Placed:
         """Nests one op of a program. `rule` is its index rule, in the program's terms."""
         placeholders = Placeholders.of(operation, places)
 
@@ -205,11 +209,12 @@ class Plan:
 
         assert self._templates
         template = self._templates.get((operation.key, placeholders.pattern, self.is_strict), lower)
-        launches = template.add_to(self._schedule, placeholders.moves)
+        placed = template.add_to(self._schedule, placeholders.moves)
         self._schedule.index_rules += (
             rule if rule and own == operation.index_rule else own for own in template.index_rules
         )
-        self.outline.stages.append(Stage(operation, template.implementation, origins, launches))
+        self.outline.stages.append(Stage(operation, template.implementation, origins, placed.launches))
+        return placed
 
     def stage_sweeps(
         self,
@@ -218,7 +223,7 @@ class Plan:
         operation: Operation,
         implementation: str,
         origins: tuple[str, ...],
-    ) -> None:
+    ) -> Placed:
         """Adds a stage that is one sweep, or several independent ones without reductions.
 
         `addresses` says where each buffer of the sweeps starts. They must be aligned for any vector access.
@@ -235,9 +240,10 @@ class Plan:
             self._schedule.device.require_f64()
         assert self._templates
         template = self._templates.get(tuple([sweep.key for sweep in sweeps]), lower)
-        launches = template.add_to(self._schedule, addresses)
+        placed = template.add_to(self._schedule, addresses)
         name = f"{self._schedule.device.kind}:{implementation}"
-        self.outline.stages.append(Stage(operation, name, origins, launches))
+        self.outline.stages.append(Stage(operation, name, origins, placed.launches))
+        return placed
 
     def build_apart(self, operation: Operation) -> Primitive:
         assert self._templates

@@ -14,6 +14,7 @@ import numpy as np
 from ..core.dtypes import Array, DType
 from ..core.errors import Cancelled, OutOfMemory, TensorwireError
 from .attention import FusedAttention
+from .concurrency import Footprints
 from .sort_scan import Book, SortScanJob
 from .sweep import Sweep
 
@@ -206,6 +207,8 @@ class Device(ABC):
     largest_allocation: int
     is_host: bool
     """Whether its memory is an array of bytes that the host can read and write."""
+    overlaps_launches = False
+    """Whether its replays run a program's independent launches side by side."""
 
     @property
     def configuration(self) -> object:
@@ -239,7 +242,7 @@ class Device(ABC):
         """New host memory that the device copies at full speed, for a caller that will keep it. May block."""
         return np.empty(size, np.uint8)
 
-    def replay(self, launches: Sequence[Launch]) -> Replay:
+    def replay(self, launches: Sequence[Launch], footprints: Footprints) -> Replay:
         """Prepares compiled launches for being run many times."""
         return Replay(launches)
 

@@ -33,6 +33,10 @@ DOT = "dot"
 _WINDOWED = "windowed"
 APPROXIMATE = "approximate"
 """Marks a division or a square root that need not be correctly rounded."""
+FUSED = "fused"
+"""Marks the addition of a product, which need not be rounded first."""
+SMALL = "small"
+"""Marks a floor whose operand is from 0 to 2^22."""
 
 
 class Expr:
@@ -195,6 +199,16 @@ total, product, largest, smallest = map(_function, ("sum", "product", "largest",
 def ratio(dividend: Operand, divisor: Expr) -> Expr:
     """The quotient within two ulps, if 1 / divisor is no subnormal. A GPU's exact division is slow, and branches."""
     return Expr("div", Type.REAL, _alike((dividend, divisor)), APPROXIMATE)
+
+
+def multiply_add(left: Operand, right: Expr, addend: Expr) -> Expr:
+    """With one rounding or two."""
+    return Expr("add", Type.REAL, (left * right, addend), FUSED)
+
+
+def small_floor(value: Expr) -> Expr:
+    """Of a value from 0 to 2^22. A GPU's own floor takes as long as eight additions."""
+    return Expr("floor", Type.REAL, (value,), SMALL)
 
 
 def inverse_root(value: Expr) -> Expr:

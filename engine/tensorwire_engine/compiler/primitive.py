@@ -11,6 +11,7 @@ from ..core.dtypes import DType
 from ..core.memory import MemoryDesc
 from ..primitives.contract.operation import Operation
 from ..primitives.contract.signature import IndexRule
+from .concurrency import Footprints
 from .device import NEVER, Addresses, Buffers, Halt, Launch, Queue, Replay
 from .in_place import Aliases, InPlace, find_in_place
 
@@ -58,6 +59,7 @@ class Outline:
 
     stages: list[Stage] = field(default_factory=list)
     preparations: list[Preparation] = field(default_factory=list)
+    footprints: Footprints = field(default_factory=Footprints)
     live_bytes: int = 0
     message_bytes: int = 0
 
@@ -75,14 +77,14 @@ class Primitive:
     segments: Mapping[str, int]
     """The size of each of the scratchpad's buffers."""
     aliases: tuple[Aliases, ...]
-    make_replay: Callable[[Sequence[Launch]], Replay]
+    make_replay: Callable[[Sequence[Launch], Footprints], Replay]
     work: int = 0
     """Of one execution, its preparations included, as `cost.py` counts it."""
 
     @cached_property
     def replay(self) -> Replay:
         """Made at the first run, so that a program which is built and never run does not pay for it."""
-        return self.make_replay(self.launches)
+        return self.make_replay(self.launches, self.outline.footprints)
 
     @cached_property
     def has_collectives(self) -> bool:

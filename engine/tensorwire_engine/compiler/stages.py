@@ -49,6 +49,14 @@ class Identity:
         return isinstance(other, Identity) and other._held is self._held
 
 
+class Placed(NamedTuple):
+    """Where a stage's launches are in the list, and where it keeps its own intermediates."""
+
+    launches: range
+    scratch: Address
+    scratch_bytes: int
+
+
 class Template(NamedTuple):
     implementation: str
     launches: tuple[Launch, ...]
@@ -59,15 +67,15 @@ class Template(NamedTuple):
     configuration: object
     """The device's configuration when the template was made."""
 
-    def add_to(self, schedule: Schedule, moves: Moves) -> range:
-        """Adds its launches, with each placeholder moved to the stage's memory. Says where in the list they are."""
+    def add_to(self, schedule: Schedule, moves: Moves) -> Placed:
+        """Adds its launches, with each placeholder moved to the stage's memory."""
         first = len(schedule.launches)
         status = Address(STATUS, len(schedule.index_rules) * FLAG.size_bytes)
         moves = {**moves, STATUS: status, SCRATCHPAD: schedule.scratch.reserve(self.scratchpad_bytes)}
         schedule.device.charge(self.cost)
         schedule.launches += [launch.relocated(moves) for launch in self.launches]
         schedule.aliases += [own.relocated(moves, first) for own in self.aliases]
-        return range(first, len(schedule.launches))
+        return Placed(range(first, len(schedule.launches)), moves[SCRATCHPAD], self.scratchpad_bytes)
 
 
 class Placeholders(NamedTuple):

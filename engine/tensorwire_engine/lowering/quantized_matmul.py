@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import operator
-from functools import reduce
-
 from ..compiler.builder import Plan
-from ..compiler.expression import Expr, dot, floor, load, select
+from ..compiler.expression import Expr, dot, load, multiply_add, select, small_floor
 from ..compiler.sweep import Store
 from ..compiler.view import View
 from ..core.dtypes import DType
@@ -36,10 +33,10 @@ def quantized_matmul(op: QuantizedMatmul, plan: Plan) -> None:
             stores = []
             for row in range(rows):
                 values = [load(src.at(_ROW, row).at(_HALF, half)) for half in range(len(halves))]
-                if groups == len(halves) == 1:
-                    product = scale * dot(halves[0], values[0])
+                if op.bits == 4:
+                    product = dot(scale, multiply_add(halves[0], values[0], halves[1] * values[1]))
                 else:
-                    product = dot(scale, reduce(operator.add, map(operator.mul, halves, values)))
+                    product = scale * dot(halves[0], values[0]) if groups == 1 else dot(scale, halves[0] * values[0])
                 stores.append(store(dst.at(_ROW, row), product))
             plan.sweep(stores, over=_ALONG_K)
             return
@@ -55,8 +52,8 @@ def _centred_halves(op: QuantizedMatmul, views: dict[str, View]) -> list[Expr]:
     """The integers in each byte, less their zero point. Reals unpack them exactly, and faster than 64-bit integers."""
     weights, groups = views["weights"], views["weight_scales"].dims[1]
     byte = load(weights.split(1, groups, 1, weights.dims[1] // groups).expanded(_ROW))
-    high = floor(byte * (1 / 16))
-    halves = [byte - 16 * high, high] if op.bits == 4 else [byte]
+    high = small_floor(byte * (1 / 16))
+    halves = [multiply_add(-16, high, byte), high] if op.bits == 4 else [byte]
     if "weight_zero_points" in views:
         zero_point = load(views["weight_zero_points"].expanded(_ROW))
         return [half - zero_point for half in halves]

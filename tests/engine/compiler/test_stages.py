@@ -90,4 +90,4 @@ def test_a_stage_far_into_the_scratchpad_keeps_its_kernel_with_32_bit_indices(mo
         x = np.exp(x) / np.exp(x).sum(1, keepdims=True)
     np.testing.assert_allclose(result, x, rtol=1e-5)
     launches = bench.primitive(program(["x0"], ops, ["x4"])).launches
-    assert len({launch.command()[0].compiled.int_ptr for launch in launches}) == 1
+    assert len({id(launch.command.kernel) for launch in launches}) == 1

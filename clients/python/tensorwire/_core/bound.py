@@ -56,12 +56,18 @@ class BoundProgram:
         self._binding = self._queue.bind(operation, self._held_slots), dict[str, Slot]()
         """With the tensor arguments that it includes."""
         self._last_slots: dict[str, Slot] | None = None
+        self._last_outputs: list[Slot] = []
         inputs = {argument: operation.inputs[argument] for argument in (*feeds, *arrays)}  # small ones first
         self._fits = self._queue.limits.fits_one_request(inputs.values(), len(operation.outputs))
         # A call that fetches ends its request. So its temporaries can have the same names every time, which saves the
         # server from checking the same request again.
         self._temporaries = {name: self._queue.slot(desc) for name, desc in (inputs | operation.outputs).items()}
         self._fields = {name: desc.to_json() for name, desc in inputs.items()}
+
+    @property
+    def are_outputs_read(self) -> bool:
+        """Whether the user has read all that the last call kept on the server, and so will likely do so again."""
+        return bool(self._last_outputs) and all(slot.is_fetched for slot in self._last_outputs)
 
     def queue(
         self,
@@ -107,6 +113,7 @@ class BoundProgram:
             handles=(self._held, tensors) if steady else self._held,
         )
         batch, fetched = queue.call(call, label)
+        self._last_outputs = call.outputs
         for place, slot in enumerate(outputs.values()) if keep and fetch else ():
             slot.prefetch = Prefetch(batch, fetched, place)
         return Run(batch, kept, fetched if fetch else None)

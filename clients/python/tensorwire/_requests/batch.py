@@ -57,6 +57,8 @@ class Slot:
     is_bound: bool = False
     """It is in a `Binding`, whose calls do not keep `writer` and `users` up to date."""
     prefetch: Prefetch | None = None
+    is_fetched: bool = False
+    """Whether the user has read it."""
 
     def define(self, desc: MemoryDesc, outcome: Outcome, workspace_key: str | None = None) -> None:
         """Records that the tensor gets a new value."""

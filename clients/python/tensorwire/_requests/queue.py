@@ -192,6 +192,8 @@ class Queue:
             return batch, batch.arrays
 
     def fetch(self, slots: Sequence[Slot], chosen: StreamState | None = None) -> Steps[list[Array]]:
+        for slot in slots:
+            slot.is_fetched = True
         if prefetches := _prefetches(slots):
             for batch, _, _ in prefetches:
                 yield from self.sender.deliver(batch)

@@ -46,7 +46,7 @@ CAPTURED = "captured"
 _MAX_PROGRAMS = 256
 _MAX_VARIANTS = 64
 _MAX_EXPORTS_PER_VARIANT = 64
-_SMALL_OUTPUT_BYTES = 2**14
+_SMALL_OUTPUT_BYTES, _READ_OUTPUT_BYTES = 2**14, 2**24
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 _TRAINING = itemgetter("training")
 
@@ -357,8 +357,9 @@ def _program_key(key: Hashable, call: Call, arguments: Arguments) -> Hashable:
 
 
 def _fetches(program: _CachedProgram, call: Call) -> bool:
-    """Small outputs come back with the answer even if they stay on the server, so reading them takes no request."""
-    return not call.is_remote or program.output_bytes <= _SMALL_OUTPUT_BYTES
+    """Outputs that stay on the server come back with the answer too, if they are small or will likely be read."""
+    most_bytes = _READ_OUTPUT_BYTES if program.bound.are_outputs_read else _SMALL_OUTPUT_BYTES
+    return not call.is_remote or program.output_bytes <= most_bytes
 
 
 def _check(name: str, tensor: torch.Tensor) -> None:

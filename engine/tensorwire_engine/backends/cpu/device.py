@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...compiler.concurrency import Footprints
 from ...compiler.device import Launch, Replay
 from ...compiler.sweep import Sweep
 from ...core.dtypes import DType
@@ -57,7 +58,7 @@ class CpuDevice(NumpyDevice):
     def corrections(self, sweep: Sweep) -> list[Launch]:
         return [] if sweep.real is DType.F64 else corrections(sweep)
 
-    def replay(self, launches: Sequence[Launch]) -> Replay:
+    def replay(self, launches: Sequence[Launch], footprints: Footprints) -> Replay:
         return KernelReplay(launches, self._threads)
 
     def _run_tasks(self, task: Callable[[int], None], count: int) -> None:

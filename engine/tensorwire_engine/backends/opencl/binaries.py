@@ -6,25 +6,24 @@ NVIDIA's driver and PoCL keep compiled kernels on disk themselves. For other dri
 from __future__ import annotations
 
 import hashlib
-import re
 import threading
 import warnings
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple, cast
 
-import numpy as np
 import pyopencl as cl
 from platformdirs import user_cache_path
 from pyopencl.characterize import has_src_build_cache
 
 from ...core.disk_cache import DiskCache
-from ...core.errors import Unimplemented
 from ...core.lru import LRU
 from ...core.machine import usable_cores
 from ...core.workers import Workers
+from .driver import Kernel, Source
+from .ptx import binary_of, nvidia_generation
 
 FOLDER = user_cache_path("tensorwire") / "opencl"
 _CAPACITY = 2048
@@ -44,40 +43,20 @@ def kernel_file(name: str) -> str:
     return files(__package__).joinpath("kernels", f"{name}.cl").read_text()
 
 
-def nvidia_generation(device: cl.Device) -> int:
-    """90 for sm_90. 0 unless the compiler is NVIDIA's: PoCL's CUDA device has the extension too, but takes no PTX."""
-    if "NVIDIA" not in device.platform.name or "cl_nv_device_attribute_query" not in device.extensions:
-        return 0
-    return int(device.compute_capability_major_nv * 10 + device.compute_capability_minor_nv)
-
-
-class Source(NamedTuple):
-    name: str
-    text: str
-    resident: int
-    value_bytes: int
-    """The size of the last argument, if that is passed by value."""
-
-
-class Kernel(NamedTuple):
-    compiled: cl.Kernel
-    lock: threading.Lock
-    """Held from setting the arguments until the launch."""
-    program: cl.Program
-    """Intel's CPU runtime forgets a program that only its kernels refer to."""
+def build_options(device: cl.Device) -> list[str]:
+    rounds_correctly = bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+    rounding = ["-cl-fp32-correctly-rounded-divide-sqrt"] * rounds_correctly
+    return ["-cl-std=CL1.2", "-w", f"-DNVIDIA_SM={nvidia_generation(device)}", *rounding]
 
 
 class KernelCache:
-    def __init__(self, context: cl.Context) -> None:
-        self._context = context
+    def __init__(self, context: cl.Context, load: Callable[[cl.Program, Source], Kernel]) -> None:
+        self._context, self._load = context, load
         self._lock = threading.Lock()
         self._kernels: LRU[Source, Future[Kernel]] = LRU(_CAPACITY)
         self._compilers = Workers(usable_cores(), "compiler")
         (device,) = context.devices
-        self._generation = nvidia_generation(device)
-        self._options = ["-cl-std=CL1.2", "-w", f"-DNVIDIA_SM={self._generation}"]
-        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self._options = build_options(device)
         self._disk = None if has_src_build_cache(device) else DiskCache(FOLDER)
         self._driver = (device.platform.name, device.platform.version, device.name, device.driver_version)
         self.compilations = 0
@@ -95,17 +74,7 @@ class KernelCache:
         self._compilers.shutdown()
 
     def _compile(self, source: Source) -> Kernel:
-        program = self._built(source.text)
-        if source.resident and self._generation:
-            (ptx,) = cast(list[bytes], program.get_info(cl.program_info.BINARIES))
-            program = cl.Program(self._context, self._context.devices, [_reworked(ptx, source.resident)])
-            program.build(self._options)
-        kernel = cl.Kernel(program, source.name)
-        if not self._generation:  # NVIDIA's compiler fits each kernel to its work-group, or fails to build it
-            _check_fits(kernel, *self._context.devices)
-        if source.value_bytes:  # otherwise pyopencl finds the type by trial, at every launch
-            kernel.set_arg_types([*[None] * (kernel.num_args - 1), np.dtype((np.void, source.value_bytes))])
-        return Kernel(kernel, threading.Lock(), program)
+        return self._load(self._built(source.text), source)
 
     def _built(self, text: str) -> cl.Program:
         name = hashlib.sha256(repr((self._driver, self._options, text)).encode()).hexdigest()
@@ -116,7 +85,7 @@ class KernelCache:
                 return program
         program = self._from_source(text)
         if self._disk:
-            self._disk.write(name, cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0])
+            self._disk.write(name, binary_of(program))
         return program
 
     def _from_source(self, text: str, retries: int = 2) -> cl.Program:
@@ -129,26 +98,3 @@ class KernelCache:
                 raise
             return self._from_source(text, retries - 1)
         return program
-
-
-def _check_fits(kernel: cl.Kernel, device: cl.Device) -> None:
-    """A driver may build a kernel that needs too many registers or too much local memory, and fail only its launch."""
-    info = cl.kernel_work_group_info
-    group, *_ = cast(list[int], kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, device))
-    for unit, needed, most in (
-        ("work-items in a work-group", group, kernel.get_work_group_info(info.WORK_GROUP_SIZE, device)),
-        ("bytes of local memory", kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device), device.local_mem_size),
-    ):
-        if needed > most:
-            name = device.name.strip()
-            raise Unimplemented(
-                f"the kernel {kernel.function_name} needs {needed:,} {unit}, but {name} allows {most:,}"
-            )
-
-
-def _reworked(ptx: bytes, resident: int) -> bytes:
-    """Adds to the PTX what OpenCL C cannot express: the least number of resident work-groups, and the sm_90a target."""
-    ptx = re.sub(rb"^\.(reqntid|maxntid) .*", rb"\g<0>\n.minnctapersm %d" % resident, ptx, count=1, flags=re.MULTILINE)
-    if b"//sm_90a " in ptx:
-        ptx = re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(b"//sm_90a ", b"")
-    return ptx

@@ -11,22 +11,24 @@ import numpy as np
 import pyopencl as cl
 
 from ...compiler.attention import FusedAttention
-from ...compiler.device import Declined, Device, Launch, Queue, Replay
+from ...compiler.concurrency import Footprints
+from ...compiler.device import Declined, Device, Launch, Memory, Queue, Replay
 from ...compiler.sort_scan import Book, SortScanJob
 from ...compiler.sweep import MatrixProduct, Sweep
 from ...core.dtypes import Array, DType
 from ...core.errors import DeviceLost, OutOfMemory, TensorwireError, Unimplemented
 from .attention import attention_recipes
 from .binaries import KernelCache
+from .cuda import cuda_driver
 from .depthwise import Depthwise
+from .driver import Driver
 from .launches import KernelLaunch
 from .map import MapSkeleton
 from .multi_tensor import combined
-from .pinned import PinnedPool, lend, pin
+from .opencl_driver import OpenClDriver
+from .pinned import PinnedPool, lend
 from .portable_product import PortableProduct
-from .queue import OpenClQueue
 from .reduce import ReduceSkeleton
-from .replay import KernelReplay, NativeLoop
 from .skeleton import Recipe, Skeleton
 from .sort_scan import recipes
 from .tensor_core_product import CoreProduct
@@ -52,34 +54,34 @@ class OpenClDevice(Device):
     kind = "opencl"
     is_host = False
 
-    def __init__(self, device: cl.Device) -> None:
-        self._context = _context_on(device)
+    def __init__(self, device: cl.Device, cuda_graphs: bool) -> None:
+        context = _context_on(device)
+        self.driver: Driver = (cuda_driver(device) if cuda_graphs else None) or OpenClDriver(context)
+        self.overlaps_launches = self.driver.overlaps_launches
         self.driver_device = device
         self.memory_bytes = device.global_mem_size
         self.largest_allocation = device.max_mem_alloc_size
-        self.kernel_cache = KernelCache(self._context)
-        self._tensor_maps = TensorMaps(self._context, self.kernel_cache)
+        self.kernel_cache = KernelCache(context, self.driver.load)
+        self._tensor_maps = TensorMaps(self, self.kernel_cache)
         self.tuning = tuning_for(device)
         self._tuning_lock = threading.Lock()
-        self._queues: dict[bool, deque[OpenClQueue]] = defaultdict(lambda: deque(maxlen=_MOST_IDLE))
+        self._queues: dict[bool, deque[Queue]] = defaultdict(lambda: deque(maxlen=_MOST_IDLE))
         self._staging: deque[Array] = deque(maxlen=_MOST_IDLE)
-        self._mapping_queue = cl.CommandQueue(self._context)
-        self._pinned = PinnedPool(self._mapping_queue)
-        self._loop = NativeLoop()
+        self._pinned = PinnedPool(self.driver.pin)
 
     @property
     def configuration(self) -> object:
         return self.tuning
 
-    def allocate(self, size: int) -> cl.Buffer:
-        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+    def allocate(self, size: int) -> Memory:
+        return self.driver.allocate(size)
 
     @contextmanager
     def queue(self, profiling: bool = False) -> Iterator[Queue]:
         try:
             queue = self._queues[profiling].pop()
         except IndexError:
-            queue = OpenClQueue(self._context, profiling)
+            queue = self.driver.queue(profiling)
         yield queue
         self._queues[profiling].append(queue)
 
@@ -87,17 +89,17 @@ class OpenClDevice(Device):
         try:
             pinned = self._staging.pop()
         except IndexError:
-            pinned = pin(self._mapping_queue, _STAGING_BYTES)
+            pinned = self.driver.pin(_STAGING_BYTES)
         return lend(pinned, _STAGING_BYTES, self._staging)
 
     def host_memory(self, size: int) -> Array:
         return self._pinned.take(size)
 
     def pinned_memory(self, size: int) -> Array:
-        return pin(self._mapping_queue, size) if 0 < size <= self.largest_allocation else super().pinned_memory(size)
+        return self.driver.pin(size) if 0 < size <= self.largest_allocation else super().pinned_memory(size)
 
-    def replay(self, launches: Sequence[Launch]) -> Replay:
-        return KernelReplay(launches, self._loop)
+    def replay(self, launches: Sequence[Launch], footprints: Footprints) -> Replay:
+        return self.driver.replay(launches, footprints)
 
     def require_f64(self) -> None:
         if "cl_khr_fp64" not in self.driver_device.extensions.split():
@@ -131,7 +133,7 @@ class OpenClDevice(Device):
         def explain(error: Exception) -> Exception:
             return error if is_last_resort or not self._is_alive() else self._refuse(name, error)
 
-        return KernelLaunch.of(recipe, self._context, self.kernel_cache, self._tensor_maps, explain)
+        return KernelLaunch.of(recipe, self.driver, self.kernel_cache, self._tensor_maps, explain)
 
     def _refuse(self, kernel: str, error: Exception) -> Declined:
         _log.warning("the driver cannot build %s, so slower kernels serve until the server restarts: %s", kernel, error)
@@ -144,22 +146,20 @@ class OpenClDevice(Device):
         self._pinned.close()
 
     def diagnose(self, error: Exception) -> TensorwireError:
-        if not isinstance(error, cl.Error):
+        if not (failure := self.driver.failure(error)):
             return super().diagnose(error)
         if not self._is_alive():
-            return DeviceLost(f"the device stopped working, and its tensors are lost: {error.routine} failed")
-        if isinstance(error, cl.MemoryError) or error.code == cl.status_code.OUT_OF_RESOURCES:
+            return DeviceLost(f"the device stopped working, and its tensors are lost: {failure.routine} failed")
+        if failure.is_out_of_memory:
             return OutOfMemory("the device has less free memory than its limit: another program may hold some")
         return super().diagnose(error)
 
     def _is_alive(self) -> bool:
         """After a kernel faults, every later command of the context fails."""
         try:
-            OpenClQueue(self._context, profiling=False).write(self.allocate(1), 0, np.zeros(1, np.uint8))
-        except cl.MemoryError:
-            return True
-        except cl.Error:
-            return False
+            self.driver.queue(profiling=False).write(self.allocate(1), 0, np.zeros(1, np.uint8))
+        except Exception as error:
+            return isinstance(error, cl.MemoryError | MemoryError)
         return True
 
     def _skeleton(self, sweep: Sweep) -> Skeleton:

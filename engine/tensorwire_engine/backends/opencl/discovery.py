@@ -18,11 +18,11 @@ _Item = TypeVar("_Item")
 _TYPES = {cl.device_type.GPU: "gpu", cl.device_type.ACCELERATOR: "accelerator", cl.device_type.CPU: "cpu"}
 
 
-def find_devices() -> list[tuple[dict[str, Any], Callable[[], OpenClDevice]]]:
+def find_devices(cuda_graphs: bool) -> list[tuple[dict[str, Any], Callable[[], OpenClDevice]]]:
     """Each usable device's description and a way to open it: discrete GPUs, then integrated ones, then the rest."""
     usable = [device for device in _all_devices() if not _why_unusable(device)]
     usable.sort(key=lambda device: (0, _is_integrated(device)) if _type_of(device) == "gpu" else (1, False))
-    return [(_describe(device), partial(OpenClDevice, device)) for device in usable]
+    return [(_describe(device), partial(OpenClDevice, device, cuda_graphs)) for device in usable]
 
 
 def unusable_devices() -> list[str]:

@@ -1,4 +1,4 @@
-"""One launch of a kernel. `replay.py` runs many at once; `run` serves profiles, which need each launch's event."""
+"""One launch of a kernel. A `Replay` runs many at once; `run` serves profiles, which time each launch."""
 
 from __future__ import annotations
 
@@ -8,35 +8,34 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-import pyopencl as cl
-from pyopencl import enqueue_nd_range_kernel
-
 from ...compiler.device import Buffers, Launch, Moves
 from ...core.errors import Unimplemented
-from .binaries import Kernel, KernelCache, Source, kernel_file
+from .binaries import KernelCache, kernel_file
+from .driver import Command, Driver, Kernel, Source
 from .skeleton import Offset, Recipe
 from .tensor_maps import TensorMap, TensorMaps
-
-_TABLE_FLAGS = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
 
 
 @dataclass(frozen=True, slots=True)
 class _Shared:
     """What a launch has in common with its relocated copies."""
 
-    context: cl.Context
+    driver: Driver
     compiling: Future[Kernel]
     explain: Callable[[Exception], Exception]
     """Gives the exception to raise for a failed compilation."""
     maps: TensorMaps
     tensor_maps: tuple[TensorMap, ...]
-    work_items: tuple[int]
-    group: tuple[int]
+    groups: int
+    group: int
     is_table_by_value: bool
 
 
 class KernelLaunch(Launch):
-    __slots__ = ("_buffers", "_constants", "_kernel", "_offsets", "_shared", "_table", "kernel")
+    __slots__ = ("_buffers", "_offsets", "_shared", "_table", "command", "kernel")
+
+    command: Command
+    """Set once the kernel is compiled."""
 
     def __init__(
         self, kernel: str, shared: _Shared, table: bytes, buffers: Sequence[str], offsets: Sequence[Offset] = ()
@@ -49,7 +48,7 @@ class KernelLaunch(Launch):
     def of(
         cls,
         recipe: Recipe,
-        context: cl.Context,
+        driver: Driver,
         kernel_cache: KernelCache,
         maps: TensorMaps,
         explain: Callable[[Exception], Exception],
@@ -58,19 +57,12 @@ class KernelLaunch(Launch):
         table, by_value = recipe.table, recipe.is_table_by_value
         text = recipe.prelude + kernel_file(recipe.skeleton)
         compiling = kernel_cache.kernel(Source(recipe.skeleton, text, recipe.resident, table.nbytes * by_value))
-        sizes = (recipe.groups * recipe.group,), (recipe.group,)
-        shared = _Shared(context, compiling, explain, maps, recipe.tensor_maps, *sizes, by_value)
+        shared = _Shared(driver, compiling, explain, maps, recipe.tensor_maps, recipe.groups, recipe.group, by_value)
         return cls(recipe.kernel, shared, table.tobytes(), recipe.buffers, recipe.offsets)
 
     @property
     def buffers(self) -> Sequence[str]:
         return self._buffers
-
-    def command(self) -> tuple[Kernel, int, int, Sequence[Any], bytes]:
-        """Once compiled: the kernel, work-items and group size, the constant buffers, and any table passed by value."""
-        shared = self._shared
-        constants, table = (self._constants[:-1], self._table) if shared.is_table_by_value else (self._constants, b"")
-        return self._kernel, *shared.work_items, *shared.group, constants, table
 
     def relocated(self, moves: Moves) -> Launch:
         assert self._offsets
@@ -83,17 +75,15 @@ class KernelLaunch(Launch):
         """A failure carries the build log."""
         shared = self._shared
         try:
-            self._kernel = shared.compiling.result()
-            maps = tuple(map(shared.maps.buffer, shared.tensor_maps))
-        except (cl.RuntimeError, cl.LogicError, Unimplemented) as error:  # the second is how NVIDIA's assembler refuses
-            raise shared.explain(error) from None
-        if shared.is_table_by_value:
-            self._constants: tuple[Any, ...] = (*maps, self._table)
-        else:
-            self._constants = (*maps, cl.Buffer(shared.context, _TABLE_FLAGS, hostbuf=self._table))
+            kernel = shared.compiling.result()
+            constants = tuple(map(shared.maps.buffer, shared.tensor_maps))
+        except Exception as error:
+            if isinstance(error, Unimplemented) or shared.driver.failure(error):
+                raise shared.explain(error) from None
+            raise
+        if not shared.is_table_by_value:
+            constants += (shared.driver.constant(self._table),)
+        self.command = Command(kernel, shared.groups, shared.group, constants, self._table * shared.is_table_by_value)
 
     def run(self, queue: Any, buffers: Buffers) -> None:
-        (kernel, lock, _), shared = self._kernel, self._shared
-        with lock:
-            kernel.set_args(*map(buffers.__getitem__, self._buffers), *self._constants)
-            queue.record(enqueue_nd_range_kernel(queue.commands, kernel, shared.work_items, shared.group))
+        queue.launch(self.command, [buffers[name] for name in self._buffers])

@@ -5,11 +5,10 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from ...core.dtypes import Array
 from ...core.workers import Workers
@@ -17,15 +16,6 @@ from ...core.workers import Workers
 _SMALLEST_BYTES = 2**12
 _MOST_BYTES = 2**25  # in the buffers of one size
 _MOST_BUFFERS = 64
-_BYTE = np.dtype(np.uint8)
-
-
-def pin(queue: cl.CommandQueue, size: int) -> Array:
-    """Blocks, perhaps until running kernels have ended."""
-    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
-    access: Any = cl.map_flags.READ | cl.map_flags.WRITE
-    pinned: Array = cl.enqueue_map_buffer(queue, buffer, access, 0, (size,), _BYTE)[0]
-    return pinned
 
 
 def lend(pinned: Array, size: int, idle: deque[Array]) -> Array:
@@ -38,8 +28,8 @@ def lend(pinned: Array, size: int, idle: deque[Array]) -> Array:
 class PinnedPool:
     """A few buffers for each power of two. If none is idle, it lends ordinary memory, and pins one more for later."""
 
-    def __init__(self, queue: cl.CommandQueue) -> None:
-        self._queue = queue
+    def __init__(self, pin: Callable[[int], Array]) -> None:
+        self._pin = pin
         self._lock = threading.Lock()
         self._idle: dict[int, deque[Array]] = defaultdict(deque)
         self._counts: dict[int, int] = defaultdict(int)
@@ -54,7 +44,7 @@ class PinnedPool:
             if self._counts[capacity] < min(_MOST_BYTES // capacity, _MOST_BUFFERS):
                 self._counts[capacity] += 1
                 with suppress(RuntimeError):  # the host has no thread to spare
-                    self._pinner.submit(lambda: idle.append(pin(self._queue, capacity)))
+                    self._pinner.submit(lambda: idle.append(self._pin(capacity)))
         return np.empty(size, np.uint8)
 
     def close(self) -> None:

@@ -1,23 +1,30 @@
+"""An OpenCL command queue."""
+
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from ...compiler.device import Queue, Span
+from ...compiler.device import Span
 from ...core.dtypes import Array
+from .driver import Command, KernelQueue, wait_for_gpu
 
-# GPU drivers wait by spinning a core, which answers soonest. Further streams nap instead.
-_SPINNING = threading.Lock()
-_SPIN_SECONDS = 300e-6
-_LONGEST_NAP = 1e-3
 _ZERO_WORD, _ZERO_BYTE = np.zeros(4, np.uint32), np.zeros(1, np.uint8)
 
 
-class OpenClQueue(Queue):
+class OpenClKernel(NamedTuple):
+    compiled: cl.Kernel
+    lock: threading.Lock
+    """Held from setting the arguments until the launch."""
+    program: cl.Program
+    """Intel's CPU runtime forgets a program that only its kernels refer to."""
+
+
+class OpenClQueue(KernelQueue):
     def __init__(self, context: cl.Context, profiling: bool) -> None:
         timing = cl.command_queue_properties.PROFILING_ENABLE
         self.commands = cl.CommandQueue(context, properties=timing) if profiling else cl.CommandQueue(context)
@@ -28,11 +35,11 @@ class OpenClQueue(Queue):
         self._transfers: list[cl.Event] = []
         """Each holds its host array, and would wait for its copy if it were dropped earlier."""
 
-    def record(self, event: cl.Event) -> None:
-        """Notes a command that was queued."""
-        self._is_busy = True
-        if self._timed is not None:
-            self._timed.append(event)
+    def launch(self, command: Command, memories: Sequence[cl.Buffer]) -> None:
+        (kernel, lock, _), groups, group, constants, value = command
+        with lock:
+            kernel.set_args(*memories, *constants, *[value] * bool(value))
+            self._record(cl.enqueue_nd_range_kernel(self.commands, kernel, (groups * group,), (group,)))
 
     def handle_for_launches(self) -> int:
         """The `cl_command_queue`, for a caller that enqueues on it directly."""
@@ -64,20 +71,18 @@ class OpenClQueue(Queue):
 
     def clear(self, memory: cl.Buffer, size: int) -> None:
         pattern = _ZERO_BYTE if size % _ZERO_WORD.nbytes else _ZERO_WORD
-        self.record(cl.enqueue_fill_buffer(self.commands, memory, pattern, 0, size))
+        self._record(cl.enqueue_fill_buffer(self.commands, memory, pattern, 0, size))
 
     def finish(self) -> None:
         if not self._is_busy:
             return
         self._is_busy = False
-        may_spin = _SPINNING.acquire(blocking=False)
         try:
-            if self._driver_spins and not may_spin:
-                self._nap_until(cl.enqueue_marker(self.commands))
-            self.commands.finish()
+            if self._driver_spins:
+                wait_for_gpu(self.commands.finish, self._start_polling)
+            else:
+                self.commands.finish()
         finally:
-            if may_spin:
-                _SPINNING.release()
             self._transfers.clear()
 
     def span(self, work: Callable[[], None]) -> Span | None:
@@ -92,10 +97,12 @@ class OpenClQueue(Queue):
         first, last = events[0], events[-1]
         return lambda: (first.profile.start, last.profile.end)
 
-    def _nap_until(self, event: cl.Event) -> None:
-        """Naps grow with the wait, and so add at most a 64th to a long one."""
+    def _record(self, event: cl.Event) -> None:
+        self._is_busy = True
+        if self._timed is not None:
+            self._timed.append(event)
+
+    def _start_polling(self) -> Callable[[], bool]:
+        event = cl.enqueue_marker(self.commands)
         self.commands.flush()
-        start = time.perf_counter()
-        while event.command_execution_status > cl.command_execution_status.COMPLETE:
-            waited = time.perf_counter() - start
-            time.sleep(0 if waited < _SPIN_SECONDS else min(waited / 64, _LONGEST_NAP))
+        return lambda: event.command_execution_status <= cl.command_execution_status.COMPLETE

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ...compiler.expression import Expr, Type
+from ...compiler.expression import DOT, Expr, Type
 from ...compiler.sweep import Store, Sweep
 from ...core.dtypes import DType
 from .rendering import Renderer
-from .skeleton import GROUP, Recipe, Skeleton, power_of_two_above
+from .skeleton import GROUP, Recipe, Side, Skeleton, power_of_two_above
 from .tuning import Tuning
 
 _MOST_STEPS = 256  # a longer chain of f32 additions drifts
@@ -26,10 +26,11 @@ class ReduceSkeleton(Skeleton):
         inner = len(sweep.dims) - 1
         self._rows_are_runs = inner in sweep.reduced
         if self.is_tuned and sweep.reduced and (self._rows_are_runs or math.prod(sweep.dims) >= tuning.row_lanes_from):
-            self.lanes = self.widest(inner, self.streamed())
+            self.lanes = max(self.widest(inner, self.streamed()), self._ragged_lanes(), key=lambda side: side.size)
         self._row_lanes = 1 if self._rows_are_runs else self.lanes.size
         self._rows = sweep.rows // self._row_lanes
-        self._length = sweep.row_length * self._row_lanes // self.lanes.size
+        self._length = -(-sweep.row_length * self._row_lanes // self.lanes.size)
+        self._is_ragged = self._rows_are_runs and bool(sweep.dims[inner] % self.lanes.size)
         self._team = self._choose_team()
         self._groups_per_part = -(-self._rows * self._team // GROUP)
 
@@ -58,11 +59,13 @@ class ReduceSkeleton(Skeleton):
             "part_length": self._part_length(sweep.parts),
             "groups_per_part": self._groups_per_part,
             "team": team,
+            "row_length": sweep.row_length,
             "rows_are_runs": int(self._rows_are_runs),
             "kept_rank": len(sweep.kept),
             "reduced_rank": len(sweep.reduced),
         }
         defines = {
+            "IS_RAGGED": int(self._is_ragged),
             "ROW_LANES": self._row_lanes,
             "STEPS": steps if is_short else 0,
             "WHOLE_STEPS": self._length // team if is_short else 0,
@@ -76,6 +79,17 @@ class ReduceSkeleton(Skeleton):
         loops = [self.loop(axis) for axis in (*reversed(sweep.kept), *reversed(sweep.reduced))]
         groups = self._groups_per_part * sweep.parts
         return self.assemble(renderer, defines, sizes, loops, groups, ["rows_are_runs", "kept_rank", "reduced_rank"])
+
+    def _ragged_lanes(self) -> Side:
+        """Where every row starts on a whole vector, as an odd vocabulary's logits do, its last may be incomplete."""
+        sweep, axis = self.sweep, len(self.sweep.dims) - 1
+        moving = [view for view in sweep.views if view.buffer and view.strides[axis]]
+        if sweep.reduced != (axis,) or sweep.real is DType.F64 or not moving or sweep.row_length < _SHORT_ROW:
+            return Side()
+        lanes = min(self.tuning.word_bytes // max(view.dtype.itemsize for view in moving), 8)
+        starts = (math.gcd(view.offset, *view.strides[:axis]) for view in moving)
+        are_plain = all(view.strides[axis] == 1 and not view.indexed for view in moving)
+        return Side(axis, lanes) if are_plain and not any(start % lanes for start in starts) else Side()
 
     def _part_length(self, parts: int) -> int:
         """A multiple of the team's size, which also keeps each part's accesses aligned."""
@@ -127,8 +141,11 @@ class ReduceSkeleton(Skeleton):
             args = ", ".join(renderer.names[arg] for arg in node.args)
             if node.op == "merged_moments":
                 takes.append(f"{state}[lane] = moments_merge({state}[lane], ((moments_State){{{args}}}));")
+            elif node.data is DOT and node.type is Type.REAL:
+                takes.append(f"{state}[lane] = {renderer.multiply_add(node.args[0], f'{state}[lane]')};")
             else:
                 takes.append(f"{state}[lane] = {_reducer(node)}_take({state}[lane], seen, {args});")
+        takes = [f"IF_IN_ROW {take}" for take in takes]
         each_step = renderer.loads([view for view in views if view not in once])
         each_step += ["IF_DUE", *renderer.tile(stores, known, uses, takes, declared)]
         return ["{", *renderer.loads(once), *ahead, "BEGIN_WALK", *each_step, "END_WALK", "}"]

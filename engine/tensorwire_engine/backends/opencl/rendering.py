@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from ...compiler.expression import APPROXIMATE, REDUCTIONS, Expr, Type, WindowedTerm, nodes
+from ...compiler.expression import APPROXIMATE, FUSED, REDUCTIONS, SMALL, Expr, Type, WindowedTerm, nodes
 from ...compiler.sweep import Store, Sweep
 from ...compiler.view import View
 from ...core.dtypes import DType
@@ -66,7 +66,7 @@ def widened(node: Expr, item: str) -> str:
     dtype = node.data.dtype
     if node.type is Type.BITS:
         return item
-    if dtype.is_floating or (dtype, node.type) == (DType.S8, Type.REAL):
+    if dtype.is_floating or (dtype in (DType.S8, DType.U8) and node.type is Type.REAL):
         return f"widen_{dtype}({item})"
     return f"({item} != 0)" if dtype is DType.BOOL or node.type is Type.TRUTH else item
 
@@ -142,6 +142,12 @@ class Renderer:
         loads = self.loads(self.loaded([formula], known))
         return [*loads, *self.tile([], known, [formula], [f"{variable} = {self.names[formula]};"])]
 
+    def multiply_add(self, term: Expr, addend: str) -> str:
+        """One instruction, if the term is a plain product of reals."""
+        if term.op == "mul" and term.type is Type.REAL and not WindowedTerm.of(term):
+            return f"mad({self.names[term.args[0]]}, {self.names[term.args[1]]}, {addend})"
+        return f"{self.names[term]} + {addend}"
+
     def moving_along(self, axes: Collection[int]) -> str:
         """A bit for each of the first 64 operands that has a stride along these axes."""
         moving = (index for view, index in self.operands.items() if any(view.strides[axis] for axis in axes))
@@ -182,6 +188,10 @@ class Renderer:
                 return f"{int(node.data)}L"
             case "mul" if term := WindowedTerm.of(node):
                 return f"{self._reach(term.window)[0]} ? {args[0]} * {args[1]} : 0"
+            case "add" if node.data == FUSED:
+                return self.multiply_add(node.args[0], args[1])
+            case "floor" if node.data == SMALL:
+                return f"small_floor({args[0]})"
             case "div" | "sqrt" if node.data == APPROXIMATE:
                 return f"approximate_{node.op}({', '.join(args)})"
             case "philox" if node.args[0].op == "position":

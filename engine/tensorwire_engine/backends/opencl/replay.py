@@ -19,8 +19,8 @@ import llvmlite.binding as llvm
 import pyopencl as cl
 
 from ...compiler.device import Halt, Launch, Replay
-from .binaries import Kernel
 from .launches import KernelLaunch
+from .queue import OpenClKernel
 
 _NO_ROW = -1
 _LOOP = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
@@ -35,11 +35,11 @@ class NativeLoop:
         self._code = llvm.create_mcjit_compiler(module, machine)
         self._code.finalize_object()
         self.run = _LOOP(self._code.get_function_address("replay"))
-        self.driver_functions = [_driver_function(name) for name in ("clSetKernelArg", "clEnqueueNDRangeKernel")]
+        self.driver_functions = [opencl_function(name) for name in ("clSetKernelArg", "clEnqueueNDRangeKernel")]
         self._lock = threading.Lock()
         self._twins: WeakKeyDictionary[object, tuple[cl.Kernel, array[int]]] = WeakKeyDictionary()
 
-    def twin_of(self, kernel: Kernel) -> tuple[int, int]:
+    def twin_of(self, kernel: OpenClKernel) -> tuple[int, int]:
         """The handle of a second kernel object with the same code, and the address of the word that locks it.
 
         The loop cannot take Python's lock on the first one's arguments. Both live as long as `kernel` does.
@@ -51,8 +51,8 @@ class NativeLoop:
         return twin[0].int_ptr, twin[1].buffer_info()[0]
 
 
-def _driver_function(name: str) -> int:
-    """The one that pyopencl calls. Like the dynamic linker, this prefers a preloaded library, such as Oclgrind."""
+def opencl_function(name: str) -> int:
+    """The address of the one that pyopencl calls. This prefers a preloaded library, such as Oclgrind."""
     paths = ["OpenCL.dll"] if sys.platform == "win32" else [None, cl._cl.__file__]
     library = next(library for library in map(ctypes.CDLL, paths) if hasattr(library, name))
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
@@ -69,9 +69,9 @@ class KernelReplay(Replay):
                 self._add_row(launch)
 
     def _add_row(self, launch: KernelLaunch) -> None:
-        kernel, work_items, group, constants, table = launch.command()
+        kernel, groups, group, constants, table = launch.command
         self._words.extend(
-            (*self._loop.twin_of(kernel), work_items, group, len(launch.buffers), len(constants), len(table))
+            (*self._loop.twin_of(kernel), groups * group, group, len(launch.buffers), len(constants), len(table))
         )
         self._words.extend(map(self._slot, launch.buffers))
         self._words.extend([buffer.int_ptr for buffer in constants])

@@ -131,7 +131,7 @@ class Skeleton(ABC):
     def loop(self, axis: int) -> Loop:
         """The loop that covers the whole axis, a tile at a time."""
         step = math.prod(side.size for side in (self.lines, self.lanes) if side.axis == axis)
-        return Loop(axis, self.sweep.dims[axis] // step, step)
+        return Loop(axis, -(-self.sweep.dims[axis] // step), step)
 
     def assemble(
         self,

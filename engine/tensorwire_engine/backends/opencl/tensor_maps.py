@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import struct
+from typing import NamedTuple, cast
 
-import numpy as np
-import pyopencl as cl
-
-from ...core.cached import cached_property
+from ...compiler.device import Device, Memory
 from ...core.lru import LRU
-from .binaries import KernelCache, Source, kernel_file
+from .binaries import KernelCache, kernel_file
+from .driver import Command, KernelQueue, Source
 
+_MATRIX = struct.Struct("IIIQ")
 _MAP_BYTES = 128
 _CAPACITY = 4096
 
@@ -26,24 +26,19 @@ class TensorMap(NamedTuple):
 
 
 class TensorMaps:
-    def __init__(self, context: cl.Context, kernel_cache: KernelCache) -> None:
-        self._context, self._kernel_cache = context, kernel_cache
-        self._buffers: LRU[TensorMap, cl.Buffer] = LRU(_CAPACITY)
+    def __init__(self, device: Device, kernel_cache: KernelCache) -> None:
+        self._device, self._kernel_cache = device, kernel_cache
+        self._buffers: LRU[TensorMap, Memory] = LRU(_CAPACITY)
 
-    def buffer(self, map: TensorMap) -> cl.Buffer:
+    def buffer(self, map: TensorMap) -> Memory:
         """The map in device memory, ready for any queue."""
         return self._buffers.get_or_make(map, lambda: self._written(map))
 
-    @cached_property
-    def _queue(self) -> cl.CommandQueue:
-        return cl.CommandQueue(self._context)
-
-    def _written(self, map: TensorMap) -> cl.Buffer:
-        kernel, lock, _ = self._kernel_cache.kernel(Source("tensor_map", kernel_file("tensor_map"), 1, 0)).result()
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        buffer = cl.Buffer(self._context, flags, hostbuf=np.zeros(_MAP_BYTES, np.uint8))
-        with lock:
-            kernel.set_args(buffer, *np.array(map[:3], np.uint32), np.uint64(map.pitch))
-            written = cl.enqueue_nd_range_kernel(self._queue, kernel, (1,), (1,))
-        written.wait()
+    def _written(self, map: TensorMap) -> Memory:
+        kernel = self._kernel_cache.kernel(Source("tensor_map", kernel_file("tensor_map"), 1, _MATRIX.size)).result()
+        buffer = self._device.allocate(_MAP_BYTES)
+        with self._device.queue() as queue:
+            queue.clear(buffer, _MAP_BYTES)
+            cast(KernelQueue, queue).launch(Command(kernel, 1, 1, (), _MATRIX.pack(*map)), [buffer])
+            queue.finish()
         return buffer

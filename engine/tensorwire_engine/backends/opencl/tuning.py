@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pyopencl as cl
 
-from .binaries import nvidia_generation
+from .ptx import nvidia_generation
 from .tables import table_of
 from .tiles import CPU_TABLE, DEFAULT_TABLE, Loop, Table
 

@@ -8,6 +8,7 @@ sweeps share launches. An op that is more than a few sweeps, such as attention o
 from .halves import receive_late
 from .messages import lay_out_messages
 from .profit import CPU, GPU, Costs
+from .side_steps import side_steps
 from .steps import Step, fused_steps, locations, unfused_steps
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "lay_out_messages",
     "locations",
     "receive_late",
+    "side_steps",
     "unfused_steps",
 ]

@@ -19,7 +19,7 @@ def receive_late(steps: Iterable[Step]) -> Iterator[Step]:
             yield (receiving := travelling.popleft())
             awaited -= {value.root for value in receiving.values.values()}
         if (node := step.node).is_collective:
-            yield step._replace(node=replace(node, writes={}), values=node.reads)
+            yield step._replace(node=replace(node, writes={}), values=node.reads, written=frozenset())
             travelling.append(step._replace(node=replace(node, reads={}), values=node.writes))
             awaited |= {value.root for value in node.writes.values()}
         else:

@@ -30,6 +30,8 @@ class Step(NamedTuple):
     origins: tuple[str, ...]
     values: dict[str, Value]
     """The memory that it touches. For sweeps, by the names of their buffers."""
+    written: frozenset[Value]
+    """The roots of those that it writes."""
     sweeps: tuple[Sweep, ...] = ()
     """Several are independent maps."""
     implementation: str = ""
@@ -99,8 +101,9 @@ _Lowered = tuple[Recording, list[Kernel]]
 def _step(tasks: Sequence[Task]) -> Step:
     first = tasks[0]
     origins = tuple(dict.fromkeys(origin for task in tasks for node in task.nodes for origin in node.origins))
+    written = frozenset(value.root for task in tasks for value in task.writes)
     if not first.kernel:
-        return Step(first.nodes[0], origins, {str(index): value for index, value in enumerate(first.values)})
+        return Step(first.nodes[0], origins, {str(index): value for index, value in enumerate(first.values)}, written)
     sweeps = first.kernel.sweeps
     values: dict[str, Value] = {}
     for place, task in enumerate(tasks):
@@ -108,7 +111,7 @@ def _step(tasks: Sequence[Task]) -> Step:
         prefix = f"{place}." if place else ""
         values |= {f"{prefix}{index}": task.values[index] for index in (*task.kernel.loaded, *task.kernel.stored)}
         sweeps += (_renamed(task.kernel.sweep, prefix),) if place else ()
-    return Step(first.nodes[0], origins, values, sweeps, first.implementation)
+    return Step(first.nodes[0], origins, values, written, sweeps, first.implementation)
 
 
 def _renamed(sweep: Sweep, prefix: str) -> Sweep:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pyopencl as cl
 import pytest
 
-from tensorwire_engine.backends.opencl.binaries import _reworked, nvidia_generation
+from tensorwire_engine.backends.opencl.ptx import completed, for_cuda, nvidia_generation
 from tensorwire_engine.core.errors import Unimplemented
 from tests.engine.backends.opencl.workload import retuned_engine
 from tests.engine.draws import normal
@@ -17,7 +17,7 @@ PORTABLE = b"".join(line for line in HOPPER.splitlines(keepends=True) if b"wgmma
 
 
 def changed_lines(ptx, resident):
-    before, after = ([line.strip() for line in text.decode().splitlines()] for text in (ptx, _reworked(ptx, resident)))
+    before, after = ([line.strip() for line in text.decode().splitlines()] for text in (ptx, completed(ptx, resident)))
     return [line for line in difflib.ndiff(before, after) if line[0] in "+-"]
 
 
@@ -41,12 +41,18 @@ def test_a_kernel_without_them_keeps_its_target(target):
 
 
 def test_a_target_that_is_already_sm_90a_stays():
-    assert b"\n.target sm_90a, " in _reworked(HOPPER.replace(b".target sm_90", b".target sm_90a"), 1)
+    assert b"\n.target sm_90a, " in completed(HOPPER.replace(b".target sm_90", b".target sm_90a"), 1)
 
 
 @pytest.mark.parametrize("directive", [b".reqntid", b".maxntid"])
 def test_the_resident_work_groups_follow_the_work_group_size(directive):
-    assert directive + b" 128, 1, 1\n.minnctapersm 4\n{" in _reworked(HOPPER.replace(b".reqntid", directive), 4)
+    assert directive + b" 128, 1, 1\n.minnctapersm 4\n{" in completed(HOPPER.replace(b".reqntid", directive), 4)
+
+
+def test_cuda_gets_no_register_that_only_opencl_sets():
+    reads = b"mov.b32 %r1, %envreg3; mov.b32 %r2, %envreg6; mov.b32 %r3, %envreg16;"
+    ptx = for_cuda(PORTABLE.replace(b"ret;", reads))
+    assert b"mov.b32 %r1, 0; mov.b32 %r2, %nctaid.x; mov.b32 %r3, 0;" in ptx and b"\n.target sm_90a, " in ptx
 
 
 @pytest.mark.opencl

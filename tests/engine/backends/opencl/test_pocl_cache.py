@@ -54,7 +54,7 @@ def test_a_damaged_or_unwritable_cache_still_gives_the_answer(tmp_path):
 
 @pytest.mark.opencl
 def test_a_cache_that_another_process_uses_is_not_tidied(tmp_path):
-    listing = "from tensorwire_engine.backends.opencl import discovery; discovery.find_devices(); print(); input()"
+    listing = "from tensorwire_engine.backends.opencl import discovery; discovery.find_devices(False); print(); input()"
     environment = {name: value for name, value in os.environ.items() if name != "POCL_CACHE_DIR"}
     environment["XDG_CACHE_HOME"] = str(tmp_path)
     with subprocess.Popen([sys.executable, "-uc", listing], stdin=PIPE, stdout=PIPE, env=environment) as first:
@@ -77,7 +77,7 @@ def test_a_build_that_loses_a_race_for_the_cache_is_repeated(monkeypatch):
         return build(program, options)
 
     monkeypatch.setattr(cl.Program, "build", fail_once)
-    with closing(KernelCache(cl.Context(discovery._all_devices()[:1]))) as kernels:
+    with closing(KernelCache(cl.Context(discovery._all_devices()[:1]), lambda program, _: program)) as kernels:
         kernel = kernels.kernel(Source("one", "kernel void one(global int *dst) { *dst = 1; }", 0, 0)).result()
-    assert kernel.compiled.function_name == "one"
+    assert kernel.kernel_names == "one"
     assert not failures

@@ -36,6 +36,12 @@ def exercise_but_long_products(engine):
     check(engine, {"kind": "reorder"}, src=src)
     check(engine, {"kind": "shuffle", "group_size": 4}, src=src)
     check(engine, {"kind": "softmax", "dropout": True}, src=normal([5, 132]), **dropout_inputs(0.3, 7, 2))
+    for dtype, length, pitch in ("bf16", 67, 72), ("f32", 1030, 1032):  # rows that end within a vector
+        padded = normal([3, length], dtype, [pitch, 1])
+        check(engine, {"kind": "softmax", "dst": {"strides": [pitch, 1]}}, src=padded)
+        strides = [3 * pitch, pitch, 1]
+        plain_norm = {"kind": "batch_normalization", "prop": "forward_training", "dst": {"strides": strides}}
+        check(engine, plain_norm, src=normal([1, 3, length], dtype, strides))
     check(engine, PRODUCT, src=normal([2, 67, 19]), weights=normal([2, 19, 5], layout="acb", seed=1))
 
 

@@ -70,8 +70,12 @@ INTEGER(s32, int)
 INTEGER(u8, uchar)
 #if NVIDIA_SM
 INTEGER(s8, char)
-#define widen_s8(stored) (stored)
-#else  // the plain conversions between char and float crash Mesa's compiler
+// The conversion instruction has an eighth of an addition's throughput. This puts the byte in the mantissa of 2^23.
+INLINE real widen_u8(u8 stored) { return as_float(0x4B000000u | stored) - 0x1p23f; }
+INLINE real widen_s8(s8 stored) { return as_float(0x4B000080u ^ as_uchar(stored)) - (0x1p23f + 128); }
+#else
+#define widen_u8(stored) (stored)
+// The plain conversions between char and float crash Mesa's compiler.
 INLINE real widen_s8(s8 stored) { return (real)(as_uchar(stored) ^ 128) - 128; }
 INLINE s8 narrow_s8(real x) { return isnan(x) ? 0 : (int)rint(clamp(x, (real)-128, (real)127)); }
 INLINE s8 saturate_s8(long x) { return convert_char_sat(x); }
@@ -84,6 +88,7 @@ INLINE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a)
 INLINE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float approximate_div(float a, float b) { asm("rcp.approx.f32 %0, %0;" : "+f"(b)); return a * b; }
 INLINE float approximate_sqrt(float x) { asm("sqrt.approx.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE float small_floor(float x) { asm("add.rm.f32 %0, %0, 0f4B000000;" : "+f"(x)); return x - 0x1p23f; }
 INLINE bf16 narrow_bf16(float x) {
     bf16 stored;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored) : "f"(x));
@@ -107,6 +112,7 @@ INLINE real maximum(real a, real b) { return (a > b) | (a != a) ? a : b; }
 INLINE real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
 INLINE real approximate_div(real a, real b) { return a / b; }
 INLINE real approximate_sqrt(real x) { return sqrt(x); }
+INLINE real small_floor(real x) { return floor(x); }
 INLINE bf16 narrow_bf16(float x) { return select(rounded_bits(as_uint(x), 16), 0x7FC0u, x != x); }
 #endif
 

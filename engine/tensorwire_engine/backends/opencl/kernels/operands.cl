@@ -77,7 +77,8 @@ INLINE_LOOP void advance(index_t *at, IN_TABLE Loop *loops, int count, index_t i
 #define BLANK(o) Tile##o tile##o;
 #define LOAD(o) \
     BLANK(o) EACH_WORD(o) tile##o.words[item / run##o] = *(global const Word##o *)POINTER(o, ITEM_OFFSET(o, item));
-#define STORE(o) EACH_WORD(o) *(global Word##o *)POINTER(o, ITEM_OFFSET(o, item)) = tile##o.words[item / run##o];
+#define STORE_TILE(o) EACH_WORD(o) *(global Word##o *)POINTER(o, ITEM_OFFSET(o, item)) = tile##o.words[item / run##o];
+#define STORE STORE_TILE
 
 // A gather whose indices are the same all over the tile.
 #define GATHER(o, tile, is_inside, moves) \

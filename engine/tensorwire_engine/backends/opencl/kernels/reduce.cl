@@ -3,8 +3,8 @@
 // A work-item's lanes are neighbours in memory: further elements of its row if ROW_LANES is 1, else further rows.
 // The order of every sum follows from the table alone, so that results repeat bit for bit.
 //
-// SIZES: rows, length and part_length, all in tiles; groups_per_part; team, a power of two; rows_are_runs, whether
-// neighbouring work-items share a row; kept_rank, then reduced_rank, of the loops.
+// SIZES: rows, length and part_length, all in tiles; groups_per_part; team, a power of two; row_length,
+// in elements; rows_are_runs, whether neighbouring work-items share a row; kept_rank, then reduced_rank, of the loops.
 
 // A reducer has a State, an empty one, a way to merge two, and a way to take the `seen`-th value.
 #define REDUCER(NAME, TYPE, EMPTY, MERGED)                      \
@@ -57,11 +57,23 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
 #define IF_DUE
 #endif
 
+// A ragged row ends within its last vector. That is loaded whole, since it is aligned, and its other lanes are ignored.
+#if IS_RAGGED
+#define IF_IN_ROW if (lane < lanes_in_row)
+#undef STORE
+#define STORE(o)                                                                                                 \
+    if (lanes##o == 1 || lanes_in_row >= LANES) { STORE_TILE(o) }                                                \
+    else UNROLLED for (int i = 0; i < lanes##o; i++) if (i < lanes_in_row) *POINTER(o, at[o] + i) = tile##o.items[i];
+#else
+#define IF_IN_ROW
+#endif
+
 #define BEGIN_WALK                                                 \
     EACH_STEP {                                                    \
         index_t at[OPERANDS];                                      \
         EACH_OPERAND at[o] = row_at[o];                            \
         advance(at, table->loops + KEPT_RANK, REDUCED_RANK, STEP); \
+        lanes_in_row = table->row_length - STEP * LANES;           \
         real seen = i + 1;
 #define END_WALK }
 
@@ -130,7 +142,7 @@ void reduce(BUFFERS, TABLE_ARGUMENT) {
     index_t begin = part * table->part_length, end = min(begin + table->part_length, table->length);
     index_t steps = has_row && begin < end ? (end - begin + team - 1 - member) >> team_bits : 0;
 
-    index_t row_at[OPERANDS], *at = row_at;
+    index_t row_at[OPERANDS], *at = row_at, lanes_in_row = 0;
     EACH_OPERAND at[o] = table->starts[o] + part * table->part_strides[o];
     advance(at, table->loops, KEPT_RANK, has_row ? row : 0);
     BODY

@@ -9,14 +9,16 @@
     SET("global_dim", "b32", axis ", " size) SET("box_dim", "b32", axis ", " box) \
     SET("element_stride", "b32", axis ", 1")
 
+typedef struct { uint row_bytes, rows, box_rows; ulong pitch; } Matrix;
+
 kernel __attribute__((reqd_work_group_size(1, 1, 1)))
-void tensor_map(global uchar *map, uint row_bytes, uint rows, uint box_rows, ulong pitch) {
+void tensor_map(global uchar *map, const Matrix matrix) {
     asm volatile(SET("global_address", "b64", "%0") SET("rank", "b32", "3") SET("elemtype", "b32", "0")
                  AXIS("0", "%1", "128") AXIS("1", "%2", "%3") AXIS("2", "0x40000000", "1") AXIS("3", "0x40000000", "1")
                  SET("global_stride", "b64", "0, %4") SET("global_stride", "b64", "1, %5")
                  SET("global_stride", "b64", "2, %6")
                  SET("interleave_layout", "b32", "0") SET("swizzle_mode", "b32", "3") SET("fill_mode", "b32", "0")
                  "//sm_90a fence.proxy.tensormap::generic.release.gpu;"
-                 :: "l"(map), "r"(row_bytes), "r"(rows), "r"(box_rows), "l"(pitch), "l"(16UL), "l"(1UL << 34)
-                 : "memory");
+                 :: "l"(map), "r"(matrix.row_bytes), "r"(matrix.rows), "r"(matrix.box_rows), "l"(matrix.pitch),
+                    "l"(16UL), "l"(1UL << 34) : "memory");
 }

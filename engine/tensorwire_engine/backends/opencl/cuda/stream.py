@@ -1,0 +1,142 @@
+"""A CUDA stream, as a queue."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+
+from ....compiler.device import Span
+from ....core.dtypes import Array
+from ..driver import Command, KernelQueue, wait_for_gpu
+from .api import NOT_READY, Context, CudaError, Resource
+
+_NON_BLOCKING = 1  # does not wait for the default stream, which PyTorch may be using
+_SLEEPS_UNTIMED = 3  # an event's flags
+
+
+class Arguments:
+    """A kernel's arguments, and the list of their addresses that CUDA takes."""
+
+    __slots__ = ("_pointers", "address", "words")
+
+    def __init__(self, command: Command, buffers: Iterable[int]) -> None:
+        self.words = array("Q", [*buffers, *(own.handle for own in command.constants)])
+        count = len(self.words) + bool(command.value)
+        self.words.frombytes(command.value)
+        first = self.words.buffer_info()[0]
+        self._pointers = array("Q", range(first, first + 8 * count, 8))
+        self.address = self._pointers.buffer_info()[0]
+
+
+class _Stamp(Resource):
+    __slots__ = ("nanoseconds",)
+
+    nanoseconds: int
+    """Set once its stream has finished."""
+
+
+class Stream(KernelQueue):
+    def __init__(self, cuda: Context) -> None:
+        self._cuda = cuda
+        self._stream = Resource(cuda, cuda.make("cuStreamCreate", _NON_BLOCKING), "cuStreamDestroy_v2")
+        self._is_busy = False
+        self._transfers: list[Array] = []
+        self._is_timing = False
+        self._stamps: list[_Stamp] = []
+        """Those since the stream last finished, after the last one from before that."""
+
+    @property
+    def handle(self) -> int:
+        return self._stream.handle
+
+    def enqueue(self, routine: str, *arguments: object) -> None:
+        """For a routine whose last argument is the stream."""
+        self._is_busy = True
+        self._cuda(routine, *arguments, self._stream.handle)
+
+    def launch(self, command: Command, memories: Sequence[Resource]) -> None:
+        arguments = Arguments(command, [own.handle for own in memories])
+        sizes = command.groups, 1, 1, command.group, 1, 1, 0
+        self._timed("cuLaunchKernel", command.kernel.function, *sizes, self.handle, arguments.address, None)
+
+    def write(self, memory: Resource, offset: int, data: Array) -> None:
+        self.start_write(memory, data, offset)
+        self.finish()
+
+    def read(self, memory: Resource, offset: int, into: Array) -> None:
+        self.start_read(memory, into, offset)
+        self.finish()
+
+    def start_write(self, memory: Resource, data: Array, offset: int = 0) -> None:
+        if len(data):
+            self.enqueue("cuMemcpyHtoDAsync_v2", memory.handle + offset, self._held(data), data.nbytes)
+
+    def start_read(self, memory: Resource, into: Array, offset: int = 0) -> None:
+        if len(into):
+            self.enqueue("cuMemcpyDtoHAsync_v2", self._held(into), memory.handle + offset, into.nbytes)
+
+    def marker(self) -> Callable[[], None]:
+        event = Resource(self._cuda, self._cuda.make("cuEventCreate", _SLEEPS_UNTIMED), "cuEventDestroy_v2")
+        self.enqueue("cuEventRecord", event.handle)
+        return lambda: self._cuda("cuEventSynchronize", event.handle)
+
+    def clear(self, memory: Resource, size: int) -> None:
+        self._timed("cuMemsetD8Async", memory.handle, 0, size, self.handle)
+
+    def finish(self) -> None:
+        if not self._is_busy:
+            return
+        self._is_busy = False
+        try:
+            wait_for_gpu(self._synchronize, lambda: self._has_ended)
+        finally:
+            self._transfers.clear()
+        if len(self._stamps) > 1:
+            self._read_stamps()
+
+    def span(self, work: Callable[[], None]) -> Span | None:
+        self._is_timing, count = True, len(self._stamps)
+        try:
+            work()
+        finally:
+            self._is_timing = False
+        if len(self._stamps) <= count:
+            return None
+        first, last = self._stamps[count], self._stamps[-1]
+        return lambda: (first.nanoseconds, last.nanoseconds)
+
+    def _held(self, host: Array) -> int:
+        assert host.flags.c_contiguous
+        self._transfers.append(host)
+        return host.ctypes.data
+
+    def _timed(self, routine: str, *arguments: object) -> None:
+        self._is_busy = True
+        if not self._is_timing:
+            self._cuda(routine, *arguments)
+            return
+        start, end = (_Stamp(self._cuda, self._cuda.make("cuEventCreate", 0), "cuEventDestroy_v2") for _ in range(2))
+        self.enqueue("cuEventRecord", start.handle)
+        self._cuda(routine, *arguments)
+        self.enqueue("cuEventRecord", end.handle)
+        self._stamps += start, end
+
+    def _read_stamps(self) -> None:
+        """CUDA has no clock, only the time between two events. That is an f32, so each stamp counts from the last."""
+        milliseconds, before = ctypes.c_float(), self._stamps[0]
+        before.nanoseconds = getattr(before, "nanoseconds", 0)
+        for stamp in self._stamps[1:]:
+            self._cuda("cuEventElapsedTime", ctypes.byref(milliseconds), before.handle, stamp.handle)
+            stamp.nanoseconds, before = before.nanoseconds + round(milliseconds.value * 1e6), stamp
+        self._stamps = [before]
+
+    def _synchronize(self) -> None:
+        self._cuda("cuStreamSynchronize", self._stream.handle)
+
+    def _has_ended(self) -> bool:
+        try:
+            self._cuda("cuStreamQuery", self._stream.handle)
+        except CudaError as error:
+            return error.code != NOT_READY
+        return True
