@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,6 +94,21 @@ class Primitive:
     def in_place(self) -> InPlace:
         updates = {name: previous(name) for name in self.operation.written if name in self.operation.inputs}
         return find_in_place(self.launches, self.aliases, updates, STATUS)
+
+    @cached_property
+    def _last_uses(self) -> dict[str, int]:
+        return {buffer: index for index, launch in enumerate(self.launches) for buffer in launch.buffers}
+
+    @cached_property
+    def _last_forward_check(self) -> int:
+        """Backward ops repeat their forward ops' checks, and an optimizer checks only its own count of steps."""
+        operations = ((stage.launches, stage.operation) for stage in self.outline.stages)
+        forward = (own for own, op in operations if op.descriptor.prop.startswith("forward") and not op.updates)
+        return max((index for own in forward for index in own if STATUS in self.launches[index].buffers), default=-1)
+
+    def launches_for(self, outputs: Iterable[str]) -> int:
+        """How many of its first launches compute these outputs, and make every check of its forward ops."""
+        return 1 + max([self._last_forward_check, *(self._last_uses.get(own, -1) for own in outputs)])
 
     def execute(
         self, queue: Queue, buffers: Buffers, halt: Halt = NEVER, known: Addresses = (), launches: range | None = None

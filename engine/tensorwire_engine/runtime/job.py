@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Answer:
 
 
 class JobOptions(NamedTuple):
-    is_awaited: bool
+    wait: bool | Literal["fetch"]
     turns: threading.Semaphore
     """Limits how many of the session's requests run at once. Held while the ops run."""
     sequence: int | None
@@ -62,7 +62,13 @@ def too_late() -> DeadlineExceeded:
 
 class Job:
     def __init__(self, engine: Engine, work: Work, options: JobOptions) -> None:
-        self.is_awaited, self._turns, self.sequence, self._arrived_at, self._deadline = options
+        wait, self._turns, self.sequence, self._arrived_at, self._deadline = options
+        self.is_awaited = bool(wait)
+        """Whether its answer, which is still to come, tells of any failure."""
+        is_worth_it = wait == "fetch" and not (engine.device.is_host or engine.is_verbose)
+        self._fetches_ready_at = work.launches_for_fetches() if is_worth_it else None
+        self.answers_early = self._fetches_ready_at is not None
+        """Whether it answers while the device still runs its last step, so that the client can prepare the next."""
         self.answer: Future[Answer] = Future()
         self.ended: Future[None] = Future()
         """Later than the answer for a withdrawn job, which keeps its place in the stream and is undone in its turn."""
@@ -107,7 +113,7 @@ class Job:
         with self._lock:
             self._has_started = True
         self.ended.set_result(None)  # first, so that whoever has the answer finds the session idle
-        if not self._withdrawal:
+        if not (self._withdrawal or self.answer.done()):
             self.answer.set_result(answer)
 
     def run(self) -> Answer:
@@ -233,7 +239,8 @@ class Job:
             known = step.bound.addresses(step.primitive, queue) if step.bound else ()
             if step.bound and (state := step.bound.state):
                 commit = partial(self._commit, state, work, unchecked, queue, watch, group)
-                watch.run(step.primitive, buffers, known, Barrier(step.primitive.in_place.commit, commit))
+                barriers = self._early_answer(work, unchecked, queue) if step is work.steps[-1] else []
+                watch.run(step.primitive, buffers, known, [*barriers, Barrier(step.primitive.in_place.commit, commit)])
                 state.side ^= 1
                 self._overwriting = None
                 self._overwritten += [state] if state.in_place else []
@@ -255,6 +262,31 @@ class Job:
         if engine.is_verbose:
             report(engine.id, timings)
         return tuple(timing for step, timing in zip(work.steps, timings, strict=False) if step.is_an_op)
+
+    def _early_answer(self, work: Work, unchecked: list[int], queue: Queue) -> list[Barrier]:
+        """The fetches are copied as soon as they are computed, and awaited only once the device has more to do."""
+        if self._fetches_ready_at is None:
+            return []
+        statuses = [work.steps[index].writes[STATUS] for index in unchecked]
+        for status in statuses:  # of the last step alone, whose later checks will not have written their flags
+            queue.clear(status.block.memory, status.desc.size_bytes)
+        flags: list[Array] = []
+        markers: list[Callable[[], None]] = []
+
+        def start_copies() -> None:
+            self._start_copies(work.fetches, queue)
+            flags.extend(self._copy_to_host(status, queue) for status in statuses)
+            markers.append(queue.marker())
+
+        def answer() -> None:
+            queue.marker()  # so that the device goes on meanwhile
+            markers[0]()
+            if all(fetch.converted in self._copies for fetch in work.fetches) and not any(map(np.any, flags)):
+                self.is_awaited = False
+                self.answer.set_result(Answer(tuple(map(self._download, work.fetches))))
+
+        commit = work.steps[-1].primitive.in_place.commit
+        return [Barrier(self._fetches_ready_at, start_copies), Barrier(commit, answer)]
 
     def _commit(
         self, state: State, work: Work, unchecked: list[int], queue: Queue, watch: Stopwatch, group: Group | None

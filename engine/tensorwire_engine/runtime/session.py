@@ -295,7 +295,7 @@ class Session:
         submission.check_wanted(stream)
         stream.check_follows(submission.after)
         # An awaited request reports the failure of any earlier `"wait": false` request, so those must end first.
-        if request.wait and (earlier := stream.last_pending(unawaited_only=True)):
+        if request.wait and (earlier := stream.last_unawaited(but_early_answers=request.wait == "fetch")):
             return earlier
         if stream.has_failure and self._report_failure(submission, stream):
             return None

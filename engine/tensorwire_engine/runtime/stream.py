@@ -84,9 +84,15 @@ class Stream:
     def state(self) -> StreamState:
         return StreamState(self._sequence, self._held, self._unreported, self._is_accepted)
 
-    def last_pending(self, *, unawaited_only: bool = False) -> Future[None] | None:
+    def last_pending(self) -> Future[None] | None:
         with self._lock:
-            return next((job.ended for job in reversed(self._jobs) if not (unawaited_only and job.is_awaited)), None)
+            return self._jobs[-1].ended if self._jobs else None
+
+    def last_unawaited(self, *, but_early_answers: bool) -> Future[None] | None:
+        """The end of the last request whose failure no answer of its own would report."""
+        with self._lock:
+            jobs = (job for job in reversed(self._jobs) if not (but_early_answers and job.answers_early))
+            return next((job.ended for job in jobs if not job.is_awaited), None)
 
     def take_failure(self) -> TensorwireError | None:
         """The first failure of a request that nobody waited for. It is reported once."""
@@ -182,7 +188,7 @@ class Stream:
             alone = self._engine.activity.seconds_alone(id(self))
             if len(self._jobs) > 1:
                 return False
-            if may_run_here and alone is not None and len(self._arriving) <= 1:
+            if may_run_here and not job.answers_early and alone is not None and len(self._arriving) <= 1:
                 longest = _BRIEF_SECONDS_ALONE if is_only_request and alone >= _ALONE_SECONDS else _BRIEF_SECONDS
                 if job.expected_seconds < longest:
                     return True

@@ -52,15 +52,15 @@ class Stopwatch:
         self._start = time.perf_counter()
 
     def run(
-        self, primitive: Primitive, buffers: Buffers, known: Addresses = (), barrier: Barrier | None = None
+        self, primitive: Primitive, buffers: Buffers, known: Addresses = (), barriers: Sequence[Barrier] = ()
     ) -> None:
-        start = time.perf_counter()
-        if barrier:
-            primitive.execute(self._queue, buffers, self.halt, known, range(barrier.launch))
-            barrier.action()
-            primitive.execute(self._queue, buffers, self.halt, known, range(barrier.launch, len(primitive.launches)))
-        else:
-            primitive.execute(self._queue, buffers, self.halt, known)
+        """The barriers are in the order of their launches."""
+        start, done = time.perf_counter(), 0
+        for launch, action in barriers:
+            primitive.execute(self._queue, buffers, self.halt, known, range(done, launch))
+            action()
+            done = launch
+        primitive.execute(self._queue, buffers, self.halt, known, range(done, len(primitive.launches)))
         weight = time.perf_counter() - start if self._is_host else primitive.work
         self._weights[primitive.operation.descriptor.kind] += weight
 
@@ -80,7 +80,7 @@ class Profiler(Stopwatch):
         self._origin = self._latest = 0
 
     def run(
-        self, primitive: Primitive, buffers: Buffers, known: Addresses = (), barrier: Barrier | None = None
+        self, primitive: Primitive, buffers: Buffers, known: Addresses = (), barriers: Sequence[Barrier] = ()
     ) -> None:
         """Its spans are those of the launches before the first step, of that step, of those before the next, ..."""
         stages = primitive.outline.stages
@@ -88,9 +88,8 @@ class Profiler(Stopwatch):
         timed = stages if self._steps <= _MOST_STEPS else []
         starts = [0, *(bound for stage in timed for bound in (stage.launches.start, stage.launches.stop))]
         parts = map(range, starts, [*starts[1:], len(primitive.launches)])
-        self._runs.append((primitive, [self._span(primitive, part, buffers, barrier) for part in parts]))
-        if barrier and barrier.launch == len(primitive.launches):
-            barrier.action()
+        self._runs.append((primitive, [self._span(primitive, part, buffers, barriers) for part in parts]))
+        _act_at(len(primitive.launches), barriers)
 
     def read(self) -> tuple[dict[str, float], list[Timing]]:
         first = next((span for _, spans in self._runs for span in spans if span), None)
@@ -100,11 +99,12 @@ class Profiler(Stopwatch):
             self._weights[timing.kind] += timing.seconds
         return self._weights, timings
 
-    def _span(self, primitive: Primitive, launches: range, buffers: Buffers, barrier: Barrier | None) -> Span | None:
+    def _span(
+        self, primitive: Primitive, launches: range, buffers: Buffers, barriers: Sequence[Barrier]
+    ) -> Span | None:
         def run() -> None:
             for index in launches:
-                if barrier and barrier.launch == index:
-                    barrier.action()
+                _act_at(index, barriers)
                 self.halt.check()
                 primitive.launches[index].run(self._queue, buffers)
 
@@ -133,6 +133,12 @@ class Profiler(Stopwatch):
         return Timing(
             descriptor.kind, implementation, (end - start) / 1e9, self._on_host(start), descriptor.prop, shown
         )
+
+
+def _act_at(launch: int, barriers: Sequence[Barrier]) -> None:
+    for barrier in barriers:
+        if barrier.launch == launch:
+            barrier.action()
 
 
 def report(engine: str, timings: Sequence[Timing], event: str = "exec") -> None:

@@ -35,8 +35,7 @@ class Step(NamedTuple):
 
     @property
     def updates(self) -> bool:
-        operation = self.primitive.operation
-        return len(operation.written) > len(operation.outputs)
+        return self.primitive.operation.updates
 
 
 class Fetched(NamedTuple):
@@ -62,3 +61,14 @@ class Work:
 
     def __post_init__(self) -> None:
         self.use.renew(self)
+
+    def launches_for_fetches(self) -> int | None:
+        """Where the last step has computed all that is fetched, if that is before it begins to update a state."""
+        last = self.steps[-1] if self.steps else None
+        if not (last and last.bound and last.bound.state and self.fetches) or self.group or self.profile:
+            return None
+        buffers = {tensor: buffer for buffer, tensor in last.writes.items()}
+        if not all(fetch.converted in buffers for fetch in self.fetches):
+            return None
+        count = last.primitive.launches_for(buffers[fetch.converted] for fetch in self.fetches)
+        return count if count <= last.primitive.in_place.commit else None

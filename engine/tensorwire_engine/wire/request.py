@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, ValidationError, WrapValidator, model_validator
 
@@ -98,8 +98,8 @@ class Request(Model):
     ops: tuple[Op, ...] = ()
     fetch: tuple[Annotated[Fetch, BeforeValidator(_as_fetch, json_schema_input_type=str | Fetch)], ...] = ()
     free: tuple[Name, ...] = ()
-    wait: bool = True
-    """False answers 202 once the request is queued."""
+    wait: bool | Literal["fetch"] = True
+    """False answers 202 once the request is queued. "fetch" may answer once the tensors in `fetch` are computed."""
     profile: bool = False
     """Adds each op's implementation and device time to the answer."""
 

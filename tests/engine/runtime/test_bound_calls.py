@@ -290,6 +290,49 @@ def test_python_work_does_not_grow_with_the_weights_or_the_launches(engine_name,
     assert lines(20, bound=False) > few + 400
 
 
+@pytest.fixture
+def before_the_update(monkeypatch):
+    """Steps pause before their update until it is set."""
+    gate, commit = threading.Event(), Job._commit
+    monkeypatch.setattr(Job, "_commit", lambda *arguments: gate.wait() and commit(*arguments))
+    gate.set()
+    yield gate
+    gate.set()
+
+
+@pytest.mark.opencl
+def test_early_answers_come_before_the_update_and_change_no_result(before_the_update):
+    model = Model(engine_of("opencl"))
+    session, reference = model.session(), model.session()
+    expected = [contents(model.step(reference, bound=False)) for _ in range(3)]
+    losses = [contents(model.step(session, bound="bind"))]
+    before_the_update.clear()
+    losses.append(contents(model.step(session, wait="fetch")))
+    following = submission(
+        session, {"ops": [model.op("step", 4, bound=True)], "fetch": ["loss"], "wait": "fetch"}, model.batch(4)
+    )
+    assert session.try_accept(following) is None and session.pending == 2
+    before_the_update.set()
+    assert [*losses, contents(following.answer.result())] == expected
+    assert state_of(model, session) == state_of(model, reference)
+
+
+@pytest.mark.opencl
+def test_a_forward_check_fails_an_early_answer_and_a_later_one_the_next_request():
+    model = Model(engine_of("opencl"))
+    session = model.session()
+    model.step(session, bound="bind")
+    before = state_of(model, session)
+    with pytest.raises(IndexOutOfRange, match="cross_entropy"):
+        model.step(session, is_bad=True, wait="fetch")
+    assert state_of(model, session) == before
+    run(session, {}, {"count": np.int64([-5])})
+    model.step(session, wait="fetch")
+    with pytest.raises(IndexOutOfRange, match=r"an earlier request .* adamw needs a step"):
+        state_of(model, session)
+    assert state_of(model, session)[:-1] == before[:-1]
+
+
 def test_adamw_needs_no_second_copy_of_its_state():
     size = 256 * 256 * 4
     model = Model(Engines(Limits(session_memory_limit=10 * size)).get("cpu"), width=256)

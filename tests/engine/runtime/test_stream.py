@@ -22,7 +22,7 @@ def stream_on_own_engine():
 def runs_here(own, seconds, is_only_request=True):
     own._engine.activity.queued = 1
     own._jobs.clear()
-    job = SimpleNamespace(expected_seconds=seconds, size_bytes=0)
+    job = SimpleNamespace(expected_seconds=seconds, size_bytes=0, answers_early=False)
     return own.enqueue(job, may_run_here=True, is_only_request=is_only_request)
 
 

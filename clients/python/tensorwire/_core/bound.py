@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from tensorwire_engine.core.dtypes import Array, DType
@@ -32,7 +32,7 @@ class Run(NamedTuple):
     tensors: dict[str, AnyTensor]
     """The outputs that stay on the server."""
     arrays: list[Array] | None
-    """Receives all the outputs, in the operation's order. None unless the call's own request fetches them."""
+    """Receives the outputs that are not deferred, in the operation's order. None if the call fetches nothing."""
 
 
 class BoundProgram:
@@ -76,11 +76,13 @@ class BoundProgram:
         *,
         keep: bool = True,
         fetch: bool = False,
+        deferred: Collection[str] = (),
         borrow: bool = False,
         label: Label | None = None,
     ) -> Run:
         """Queues one call. Its outputs stay on the server with `keep`, and come back with the answer with `fetch`.
 
+        The `deferred` ones only stay there, so that the answer need not wait for them.
         With `borrow` the arrays are sent from where they lie. The caller must then call the batch's `copy_borrowed`
         before it lets the user change them. Where the server's limits allow no `fetch`, the outputs are kept instead.
         """
@@ -97,24 +99,24 @@ class BoundProgram:
         binding, steady = self._binding_for(slots) if len(slots) > _FEW_TENSORS else self._binding
         if steady:
             slots = {argument: slots[argument] for argument in slots.keys() - steady.keys()}
-        outputs = {
-            name: queue.slot(desc) if keep else self._temporaries[name] for name, desc in operation.outputs.items()
-        }
+        staying = {name: queue.slot(operation.outputs[name]) for name in (operation.outputs if keep else deferred)}
+        outputs = {name: staying.get(name) or self._temporaries[name] for name in operation.outputs}
+        fetches = [slot for name, slot in outputs.items() if name not in deferred] if fetch else []
         args = {argument: upload.slot.name for argument, upload in uploads.items()}
         args |= {argument: slot.name for argument, slot in (slots | outputs).items()}
-        kept = {name: Tensor(self._session, slot) for name, slot in outputs.items()} if keep else {}
+        kept = {name: Tensor(self._session, slot) for name, slot in staying.items()}
         call = BoundOp(
             Op(self._primitive, args, binding),
             list(uploads.values() if borrow else map(Upload.copied, uploads.values())),
             reads=list(slots.values()),
             updates=[slot for argument, slot in slots.items() if argument in operation.written],
-            outputs=list(outputs.values()) if keep else [],
-            fetches=list(outputs.values()) if fetch else [],
+            outputs=list(staying.values()),
+            fetches=fetches,
             handles=(self._held, tensors) if steady else self._held,
         )
         batch, fetched = queue.call(call, label)
         self._last_outputs = call.outputs
-        for place, slot in enumerate(outputs.values()) if keep and fetch else ():
+        for place, slot in enumerate(fetches) if keep else ():
             slot.prefetch = Prefetch(batch, fetched, place)
         return Run(batch, kept, fetched if fetch else None)
 

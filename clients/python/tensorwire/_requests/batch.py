@@ -249,7 +249,7 @@ class Batch:
             "ops": [op.to_json() for op in self.ops],
             "fetch": [slot.name for slot in self.fetches],
             "free": [slot.name for slot in self.temporaries + self.frees + self.dropped],
-            "wait": wait or bool(self.fetches),
+            "wait": "fetch" if self.label and self.fetches else wait or bool(self.fetches),
         }
         if profile and self.ops:
             fields |= {"wait": True, "profile": True}

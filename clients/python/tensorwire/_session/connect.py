@@ -41,6 +41,7 @@ class Server(NamedTuple):
     url: str
     token: str | None
     stop: Callable[[], None]
+    is_embedded: bool = False
 
 
 def connect(url: str | None = None, **options: Unpack[Options]) -> Session[Sync]:
@@ -104,7 +105,7 @@ def find_server(url: str | None, token: str | None) -> Server:
     from tensorwire_service.server import EmbeddedServer
 
     embedded = EmbeddedServer(has_leases=False)
-    return Server(embedded.url, embedded.token, embedded.close)
+    return Server(embedded.url, embedded.token, embedded.close, is_embedded=True)
 
 
 def _check(url: str | None, options: Options) -> None:
@@ -147,6 +148,8 @@ def _open(driver: Driver, server: Server, options: Options) -> Steps[Session[Any
     except TensorwireError:
         yield from disconnect()
         raise
+    if opened["engine"].startswith("opencl") and not server.is_embedded:
+        driver.poll_for_answers()
     return Session(queue, opened, rejoined is not None if keep is None else keep, server.stop)
 
 

@@ -51,6 +51,9 @@ class Driver:
         if self.is_inherited:  # parent and child would read each other's answers
             raise SessionNotFound("a session cannot cross a fork: connect again in this process")
 
+    def poll_for_answers(self) -> None:
+        """For a server that needs neither this process's GIL nor its core."""
+
     def new_lock(self) -> Any:
         raise NotImplementedError
 
@@ -68,6 +71,10 @@ class SyncDriver(Driver):
         super().__init__(address)
         self._httpx = blocking_transport(address, file)
         self._execute: Transport = SocketTransport(address) if address.is_direct else self._httpx
+
+    def poll_for_answers(self) -> None:
+        if isinstance(self._execute, SocketTransport):
+            self._execute.polls = True
 
     def new_lock(self) -> threading.Lock:
         return threading.Lock()

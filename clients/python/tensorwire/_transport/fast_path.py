@@ -8,6 +8,8 @@ no proxy here: a driver uses this path only if `Address.is_direct`.
 from __future__ import annotations
 
 import asyncio
+import math
+import select
 import socket
 import struct
 import sys
@@ -16,6 +18,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from threading import current_thread, main_thread
 
 import httptools
 
@@ -27,6 +30,7 @@ from .reply import Reply
 # Shorter than any server's or proxy's keep-alive, so that no request is sent on a connection that is being closed.
 _IDLE_SECONDS = 2
 _SMALL_BYTES = 2**16
+_POLL_SECONDS = 0.008
 _TIMEVAL = struct.Struct("ll")
 
 
@@ -104,6 +108,14 @@ def _set_timeout(connection: socket.socket, seconds: float) -> None:
         connection.settimeout(seconds)
 
 
+def _poll(connection: socket.socket, until: float) -> None:
+    if sys.platform != "win32":
+        readable = select.poll()
+        readable.register(connection, select.POLLIN)
+        while not readable.poll(0) and time.perf_counter() < until:
+            pass
+
+
 class _ConnectionPool:
     """Keeps idle connections for reuse. It has no lock, so Ctrl-C cannot leave one held."""
 
@@ -168,6 +180,10 @@ class _ConnectionPool:
 
 
 class SocketTransport(_ConnectionPool, Transport):
+    polls = False
+    """Whether to wait for a brief call by polling, as a GPU's driver does. Waking a thread takes 0.1 to 0.3 ms."""
+    _waited_seconds = math.inf
+
     def exchange(self, call: Call) -> Reply:
         return self._receive(self._send(call))
 
@@ -194,10 +210,13 @@ class SocketTransport(_ConnectionPool, Transport):
 
     def _receive(self, connection: socket.socket, sent_at: float | None = None) -> Reply:
         """With `sent_at`, the response may have been waiting, and the connection idle, since that time."""
-        reader = _ResponseReader()
+        reader, start = _ResponseReader(), time.perf_counter()
         try:
+            if self.polls and self._waited_seconds < _POLL_SECONDS and current_thread() is main_thread():
+                _poll(connection, start + _POLL_SECONDS)
             while not reader.is_complete:
                 reader.received(connection.recv_into(reader.next_buffer()))
+            self._waited_seconds = time.perf_counter() - start
         except OSError as error:
             raise self._read_error(error) from None
         finally:

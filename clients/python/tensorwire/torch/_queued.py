@@ -25,13 +25,15 @@ class Queued:
     The call's arrays are sent from where they lie. `send` and `results` copy them if a retry could still need them.
     """
 
-    def __init__(self, session: Session, export: Export, program: BoundProgram, returned: Returned, run: Run) -> None:
+    def __init__(
+        self, session: Session, export: Export, program: BoundProgram, returned: Returned, run: Run, deferred: list[str]
+    ) -> None:
         self.batch = run.batch
         self.is_fetching = run.arrays is not None
         """Whether the answer brings the outputs."""
         self._queue = session._queue
         self._export, self._returned, self._run = export, returned, run
-        self._names = program.operation.outputs
+        self._names = [name for name in program.operation.outputs if name not in deferred]
 
     def results(self, call: Call) -> list[Any]:
         """The results as PyTorch's tensors. If they are to stay on the server, it does not wait for them."""
@@ -92,10 +94,10 @@ class Queued:
         return self._returned.filled(self._run.tensors)
 
     def arrays(self, wanted: int | None = None) -> Any:
-        """What the program returns, with arrays. `wanted` is the index of the only part that needs them."""
+        """What the program returns, with arrays unless deferred. `wanted` is the only part that needs them."""
         if self._run.arrays is not None:
             self.wait()
-            return self._returned.filled(dict(zip(self._names, self._run.arrays, strict=True)))
+            return self._returned.filled(self._run.tensors | dict(zip(self._names, self._run.arrays, strict=True)))
         tensors: dict[str, Any] = self._run.tensors
         needed = set(map(id, tensors.values() if wanted is None else self.tensors()[wanted]))
         slots = {name: tensor._slot for name, tensor in tensors.items() if id(tensor) in needed}

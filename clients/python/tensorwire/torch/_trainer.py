@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 
-from tensorwire_engine.core.errors import InvalidArguments, Unimplemented, brief
+from tensorwire_engine.core.errors import InvalidArguments, TensorwireError, Unimplemented, brief
 
 from .._core.scope import AnyTensor
 from .._session.session import Session
@@ -71,12 +73,16 @@ class Trainer:
         self._name = type(model).__name__
         self._step_count = 0
         self._last_step: Queued | None = None
+        self._read_norm: float | None = None
+        """The last step's gradient norm, once it has been read."""
         self._losses: deque[tuple[Queued, Value]] = deque()
         """Of the calls in flight. A loss that has arrived lets go of its request, even if nobody reads it."""
         self._reached: tuple[object, frozenset[str]] = None, frozenset()
         """The optimizer's parameters that get a gradient, and the state of affairs for which that was worked out."""
         with LOCK:
             self._prepare_example(example_call(example_inputs, *[example_target] * (loss_fn is not None)))
+        if max_grad_norm is not None:
+            uploaded.session._before_close.append(partial(_keep_norm, weakref.ref(self)))
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Updates the weights by one batch, in one request, and gives its loss. The target is the last of `args`.
@@ -89,7 +95,10 @@ class Trainer:
         with LOCK:
             export, update, pending, queue = self._prepare_step(call)
             is_first = self._optimizer.is_first_step(update)
-            self._last_step = queued = queue(f"step {self._step_count + 1} of {self._name}")
+            # The loss is known long before the norm, which is fetched with it only if the last one was read.
+            defers_norm = self._max_grad_norm is not None and self._read_norm is None
+            self._last_step = queued = queue(f"step {self._step_count + 1} of {self._name}", defers_norm)
+            self._read_norm = None
             self._step_count += 1
             if pending:
                 self._micro_batches.pending.note(queued, None)
@@ -128,7 +137,9 @@ class Trainer:
         """The last step's gradient norm, before clipping. It needs a `max_grad_norm`, which may be infinite."""
         if self._last_step is None or self._max_grad_norm is None:
             raise InvalidArguments("there is a norm only after a step, and with a max_grad_norm")
-        return float(self._last_step.arrays()[2].item())
+        if self._read_norm is None:
+            self._read_norm = float(self._last_step.arrays()[2].item())
+        return self._read_norm
 
     def state_dict(self, module: torch.nn.Module | None = None) -> OrderedDict[str, Any]:
         """A copy of the model's `state_dict()`, or of that of `module`, which later steps leave alone."""
@@ -193,7 +204,7 @@ class Trainer:
         key = export, names, "accumulate"
         return export, added, self._model.program(key, lambda *inputs: add(export, names, inputs), export, call)
 
-    def _prepare_step(self, call: Call) -> tuple[Export, Update, frozenset[SumKey], Callable[[str], Queued]]:
+    def _prepare_step(self, call: Call) -> tuple[Export, Update, frozenset[SumKey], Callable[..., Queued]]:
         model, micro_batches = self._model, self._micro_batches
         export, names = self._differentiable(call)
         if pending := micro_batches.pending.for_step(names):
@@ -266,6 +277,14 @@ class DeviceTrainer(Loop):
     def is_needed(model: Any = None, loss_fn: Any = None, optimizer: Any = None, *_: Any, **__: Any) -> bool:
         is_other = isinstance(optimizer, torch.optim.Optimizer) and type(optimizer) not in EXPORTED_OPTIMIZERS
         return is_on_device(model) or (is_other and isinstance(model, torch.nn.Module))
+
+
+def _keep_norm(reference: Callable[[], Trainer | None]) -> None:
+    """Reads the last step's norm while the session is still open."""
+    trainer = reference()
+    with suppress(TensorwireError):
+        if trainer and trainer._last_step and trainer._last_step.has_succeeded():
+            trainer.grad_norm()
 
 
 def _checked_modules(

@@ -173,7 +173,7 @@ class UploadedModel:
     ) -> Callable[..., Queued]:
         """Gives a function that queues `body` of the call's tensors. `body` is traced once for each key and shape.
 
-        That function takes a label, if the call is a training step.
+        That function takes a label, if the call is a training step, and whether to leave the last output unfetched.
         `writes` gives the groups of replicas that `body` updates, other than the export's buffers.
         """
         session, arguments = self.session, self._arguments(call)
@@ -245,21 +245,30 @@ class UploadedModel:
         return Arguments.positional(self.session, inputs)
 
     def _queue(
-        self, program: _CachedProgram, export: Export, call: Call, arguments: Arguments, label: str | None = None
+        self,
+        program: _CachedProgram,
+        export: Export,
+        call: Call,
+        arguments: Arguments,
+        label: str | None = None,
+        defers_last: bool = False,
     ) -> Queued:
         _mirrors.check_in()  # a build may have read a constant
         recording, fetch = program.recording, bool(label) or _fetches(program, call)
         if recording.draws:
             self.session._randomness.follow(_draw_seed)
         tensors, arrays = recording.inputs(arguments)
-        run = program.bound.queue(tensors, arrays, keep=call.is_remote, fetch=fetch, borrow=True, label=label)
+        deferred = list(recording.returned.names.values())[-1:] * defers_last
+        run = program.bound.queue(
+            tensors, arrays, keep=call.is_remote, fetch=fetch, deferred=deferred, borrow=True, label=label
+        )
         try:
             for written in program.writes:
                 written.mark()
         except BaseException:
             run.batch.copy_borrowed()
             raise
-        return Queued(self.session, export, program.bound, recording.returned, run)
+        return Queued(self.session, export, program.bound, recording.returned, run, deferred)
 
     def _index(self) -> None:
         """Lists the modules and their tensors, and forgets all that was made for an earlier list."""

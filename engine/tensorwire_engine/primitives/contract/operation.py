@@ -47,6 +47,11 @@ class Operation(Shared):
         """The outputs and the `inout` arguments."""
         return {name: desc for name, (desc, role) in self.arguments.items() if role != "input"}
 
+    @property
+    def updates(self) -> bool:
+        """Whether it has `inout` arguments."""
+        return len(self.written) > len(self.outputs)
+
     @cached_property
     def real(self) -> DType:
         """The dtype in which it computes: f64 if any argument is, else f32."""

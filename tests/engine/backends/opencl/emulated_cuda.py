@@ -6,6 +6,7 @@
 import bisect
 import ctypes
 import itertools
+import os
 import struct
 import threading
 import time
@@ -68,10 +69,15 @@ class Cuda:
     def _forget(self, handle, *_):
         del self.objects[handle]
 
+    def cuMemFreeAsync(self, address, stream):
+        if stream not in self.objects:
+            os.abort()  # as the real one does
+        del self.objects[address]
+
     def _nothing(self, *_):
         pass
 
-    cuEventDestroy_v2 = cuGraphDestroy = cuGraphExecDestroy = cuMemFreeAsync = cuMemFreeHost = _forget
+    cuEventDestroy_v2 = cuGraphDestroy = cuGraphExecDestroy = cuMemFreeHost = _forget
     cuModuleUnload = cuStreamDestroy_v2 = _forget
     cuEventSynchronize = cuGetErrorName = cuStreamQuery = cuStreamSynchronize = _nothing
 
@@ -139,9 +145,13 @@ class Cuda:
     def cuGraphCreate(self, result, _):
         self._new(result, {})
 
-    def cuGraphAddKernelNode_v2(self, result, graph, edges, count, parameters):
+    def cuGraphAddKernelNode_v2(self, result, graph, _edges, _count, parameters):
         word(result).value = node = next(self._handles)
-        self.objects[graph][node] = {word(edges + 8 * own).value for own in range(count or 0)}, self._node(parameters)
+        self.objects[graph][node] = set(), self._node(parameters)
+
+    def cuGraphAddDependencies(self, graph, earlier, later, count):
+        for place in range(0, 8 * count, 8):
+            self.objects[graph][word(later + place).value][0].add(word(earlier + place).value)
 
     def cuGraphInstantiateWithFlags(self, result, graph, _):
         self._new(result, dict(self.objects[graph]))

@@ -56,14 +56,14 @@ def test_training_steps_equal_opencls_bit_for_bit(engine, cuda, monkeypatch, mos
     assert cuda.calls["cuGraphExecKernelNodeSetParams_v2"]
 
 
-def test_a_repeated_step_launches_two_graphs_and_updates_few_nodes(engine, cuda):
+def test_a_repeated_step_launches_a_few_graphs_and_updates_few_nodes(engine, cuda):
     model = Model(engine, layers=12)
     session = model.session()
     for bound in "bind", True:
         model.step(session, bound=bound)
     cuda.calls.clear()
     model.step(session)
-    assert cuda.calls["cuGraphLaunch"] == 2  # up to the last check, and then the update
+    assert cuda.calls["cuGraphLaunch"] <= 4
     assert cuda.calls["cuGraphExecKernelNodeSetParams_v2"] < 12
     assert not cuda.calls["cuLaunchKernel"] and not cuda.calls["cuGraphCreate"]
 
@@ -72,9 +72,9 @@ def test_weight_gradients_run_beside_the_backward_pass(engine):
     model = Model(engine, layers=12)
     model.op("step", 4, bound=False)
     primitive = model._ids["step", 4]
-    depths = []
-    for before in primitive.outline.footprints.dependencies(range(len(primitive.launches))):
-        depths.append(1 + max(map(depths.__getitem__, before), default=0))
+    depths = [1] * len(primitive.launches)
+    for earlier, later in primitive.outline.footprints.dependencies(range(len(depths))):
+        depths[later] = max(depths[later], depths[earlier] + 1)
     assert max(depths) <= len(depths) - 8
 
 
@@ -82,7 +82,7 @@ def test_weight_gradients_run_beside_the_backward_pass(engine):
 @pytest.mark.parametrize("seed", range(61, 101))
 @pytest.mark.opencl_sample(0, 1, 2, 3)
 def test_random_programs(engine, seed, trains, monkeypatch):
-    monkeypatch.setattr(workbench, "poisoned_engine", lambda name: engine if name == "opencl" else poisoned_engine(name))
+    monkeypatch.setattr(workbench, "poisoned_engine", {"opencl": engine, "numpy": poisoned_engine("numpy")}.get)
     test_fusion_random.check("opencl", seed, trains, monkeypatch)
 
 
@@ -101,6 +101,17 @@ def test_a_closed_session_frees_its_memory(engine, cuda):
     run(session, {}, {"x": np.ones(1000, np.float32)})
     session.close()
     assert cuda.calls["cuMemAllocAsync"] == cuda.calls["cuMemFreeAsync"] == 1
+
+
+def test_an_engine_that_becomes_garbage_releases_all_that_it_holds():
+    engine, cuda = emulated()
+    model = Model(engine)
+    model.step(model.session(), bound=False)
+    engine.stop()
+    del engine, model
+    for _ in range(4):  # what a resource needs becomes garbage only after it
+        gc.collect()
+    assert len(cuda.objects) == 1  # the context
 
 
 def test_a_full_device_fails_one_request_and_a_fault_loses_it():

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+import operator
+import weakref
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from ctypes import byref, c_uint64
+from itertools import starmap
 from typing import Any
 
 _OUT_OF_MEMORY, NOT_READY = 2, 600
@@ -21,6 +24,7 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "cuEventDestroy_v2": (_P,),
     "cuEventElapsedTime": (_P, _P, _P),
     "cuGetErrorName": (_I, _P),
+    "cuGraphAddDependencies": (_P, _P, _P, _P),
     "cuGraphAddKernelNode_v2": (_P, _P, _P, _P, _P),
     "cuGraphCreate": (_P, _I),
     "cuGraphDestroy": (_P,),
@@ -54,6 +58,8 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
 PROTOTYPES = _QUICK | _BLOCKING
 
 Functions = dict[str, Callable[..., int]]
+Call = tuple[Any, ...]
+"""One of the functions, and then its arguments."""
 
 
 class CudaError(Exception):
@@ -78,16 +84,20 @@ def load_functions() -> Functions:
 
 def call(functions: Functions, routine: str, *arguments: object) -> None:
     if code := functions[routine](*arguments):
-        functions["cuGetErrorName"](code, byref(name := ctypes.c_char_p()))
-        error = CudaMemoryError if code == _OUT_OF_MEMORY else CudaError
-        raise error(routine, code, (name.value or b"%d" % code).decode())
+        raise _error(functions, routine, code)
+
+
+def _error(functions: Functions, routine: str, code: int) -> CudaError:
+    functions["cuGetErrorName"](code, byref(name := ctypes.c_char_p()))
+    error = CudaMemoryError if code == _OUT_OF_MEMORY else CudaError
+    return error(routine, code, (name.value or b"%d" % code).decode())
 
 
 class Context:
     """A device's primary context. It is current only during a call, since the thread may be one of PyTorch's."""
 
     def __init__(self, functions: Functions, device: int) -> None:
-        self._functions = functions
+        self.functions = functions
         self._push, self._pop = functions["cuCtxPushCurrent_v2"], functions["cuCtxPopCurrent_v2"]
         call(functions, "cuDevicePrimaryCtxRetain", byref(handle := c_uint64()), device)
         self._handle, self._popped = handle.value, byref(c_uint64())
@@ -95,9 +105,21 @@ class Context:
     def __call__(self, routine: str, *arguments: object) -> None:
         self._push(self._handle)
         try:
-            call(self._functions, routine, *arguments)
+            code = self.functions[routine](*arguments)
         finally:
             self._pop(self._popped)
+        if code:
+            raise _error(self.functions, routine, code)
+
+    def call_all(self, purpose: str, calls: Iterable[Call]) -> None:
+        """Makes the calls with no Python between them, up to the first that fails."""
+        self._push(self._handle)
+        try:
+            code = next(filter(None, starmap(operator.call, calls)), 0)
+        finally:
+            self._pop(self._popped)
+        if code:
+            raise _error(self.functions, purpose, code)
 
     def make(self, routine: str, *arguments: object) -> int:
         """Calls a routine whose first argument receives a handle or an address."""
@@ -108,14 +130,14 @@ class Context:
 class Resource:
     """A handle or an address, which is released with this object."""
 
-    __slots__ = ("_cuda", "_release", "handle")
+    __slots__ = ("__weakref__", "handle")
 
-    def __init__(self, cuda: Context, handle: int, release: str) -> None:
-        self._cuda, self.handle, self._release = cuda, handle, release
+    def __init__(self, cuda: Context, handle: int, release: str | Callable[[int], None], needs: object = None) -> None:
+        """What it `needs` is released only after it, even if both become garbage in one cycle."""
+        self.handle = handle
+        weakref.finalize(self, _release, cuda, handle, release, needs).atexit = False
 
-    def __del__(self) -> None:
-        with suppress(CudaError):  # the device is lost, or the process is ending
-            self.release()
 
-    def release(self) -> None:
-        self._cuda(self._release, self.handle)
+def _release(cuda: Context, handle: int, release: str | Callable[[int], None], _needs: object) -> None:
+    with suppress(CudaError):  # the device is lost
+        cuda(release, handle) if isinstance(release, str) else release(handle)

@@ -19,7 +19,7 @@ from ..driver import Driver, Failure, Source
 from ..ptx import binary_of, completed, for_cuda, nvidia_generation
 from ..replay import opencl_function
 from .api import Context, CudaError, CudaMemoryError, Functions, Resource, call, load_functions
-from .graphs import Graph, GraphReplay
+from .graphs import GraphReplay, Graphs
 from .stream import Stream
 
 _log = logging.getLogger("tensorwire")
@@ -37,20 +37,23 @@ class _Kernel(NamedTuple):
     module: Resource
 
 
-class _Allocation(Resource):
-    """From the stream-ordered allocator, on an idle stream. A plain `cuMemFree` waits for every session's kernels."""
+class _Allocator:
+    """CUDA's stream-ordered allocator, on an idle stream. A plain `cuMemFree` waits for every session's kernels."""
 
-    __slots__ = ("_stream",)
+    def __init__(self, cuda: Context) -> None:
+        self._cuda, self._stream = cuda, Stream(cuda)
 
-    def __init__(self, cuda: Context, size: int, stream: Stream) -> None:
-        self._stream = stream
-        super().__init__(cuda, 0, "cuMemFreeAsync")
-        self.handle = cuda.make("cuMemAllocAsync", size, stream.handle)
+    def allocate(self, size: int, contents: bytes = b"") -> Resource:
+        cuda, stream = self._cuda, self._stream.handle
+        memory = Resource(cuda, cuda.make("cuMemAllocAsync", size, stream), self._free)
+        if contents:
+            cuda("cuMemcpyHtoDAsync_v2", memory.handle, contents, size, stream)
+        cuda("cuStreamSynchronize", stream)
+        return memory
 
-    def release(self) -> None:
-        if self.handle:
-            self._cuda("cuMemFreeAsync", self.handle, self._stream.handle)
-            self._cuda("cuStreamSynchronize", self._stream.handle)  # which gives the memory back to the system
+    def _free(self, address: int) -> None:
+        self._cuda("cuMemFreeAsync", address, self._stream.handle)
+        self._cuda("cuStreamSynchronize", self._stream.handle)  # which gives the memory back to the system
 
 
 class CudaDriver(Driver):
@@ -58,16 +61,14 @@ class CudaDriver(Driver):
 
     def __init__(self, cuda: Context) -> None:
         self._cuda = cuda
-        self._allocating = Stream(cuda)
-        self._graphs: LRU[Hashable, Graph] = LRU(_MOST_GRAPHS)
+        self._allocator = _Allocator(cuda)
+        self._graphs: LRU[Hashable, Graphs] = LRU(_MOST_GRAPHS)
 
     def allocate(self, size: int) -> Resource:
-        return self._settled(_Allocation(self._cuda, size, self._allocating))
+        return self._allocator.allocate(size)
 
     def constant(self, data: bytes) -> Resource:
-        memory = _Allocation(self._cuda, len(data), self._allocating)
-        self._cuda("cuMemcpyHtoDAsync_v2", memory.handle, data, len(data), self._allocating.handle)
-        return self._settled(memory)
+        return self._allocator.allocate(len(data), data)
 
     def pin(self, size: int) -> Array:
         memory = Resource(self._cuda, self._cuda.make("cuMemHostAlloc", size, 0), "cuMemFreeHost")
@@ -97,10 +98,6 @@ class CudaDriver(Driver):
         if isinstance(error, CudaError):
             return Failure(error.routine, isinstance(error, CudaMemoryError))
         return super().failure(error)
-
-    def _settled(self, memory: Resource) -> Resource:
-        self._cuda("cuStreamSynchronize", self._allocating.handle)
-        return memory
 
 
 def cuda_driver(device: cl.Device) -> CudaDriver | None:

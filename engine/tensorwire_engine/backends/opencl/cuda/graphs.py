@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import struct
+import itertools
 import threading
 from array import array
 from collections.abc import Hashable, Sequence
@@ -17,11 +17,16 @@ from ....core.dtypes import Array
 from ....core.lru import LRU
 from ..driver import Command
 from ..launches import KernelLaunch
-from .api import Context, Resource
-from .stream import Arguments, Stream
+from .api import Call, Context, Resource
+from .stream import Stream, argument_words
 
-_MOST_LAUNCHES = 1024  # in one graph
-_NODE = struct.Struct("P7I4P")  # CUDA_KERNEL_NODE_PARAMS
+_FIRST_GRAPH, _LATER_GRAPHS = 16, 64
+"""In launches. The device starts on a graph only once the host has updated and submitted all of it."""
+_MOST_LAUNCHES = 1024  # between two looks at the halt flag
+_NODE = np.dtype(  # CUDA_KERNEL_NODE_PARAMS
+    [("function", "u8"), ("grid", "3u4"), ("block", "3u4"), ("local", "u4"), ("arguments", "u8"), ("unused", "3u8")],
+    align=True,
+)
 
 
 class Node(NamedTuple):
@@ -30,46 +35,77 @@ class Node(NamedTuple):
     """Where its buffers are among the replay's addresses."""
 
 
-class Graph:
-    """Consecutive launches. It holds their buffers' addresses, so each run first updates those that have changed."""
+class Graphs:
+    """Consecutive launches, as a series of graphs.
 
-    def __init__(self, cuda: Context, nodes: Sequence[Node], dependencies: list[list[int]], addresses: Array) -> None:
+    A graph holds its buffers' addresses, so a run first updates the nodes whose buffers have moved. That does not
+    affect the runs that are already queued.
+    """
+
+    def __init__(
+        self, cuda: Context, nodes: Sequence[Node], footprints: Footprints, first: int, addresses: Array
+    ) -> None:
+        """`first` is the number of the first launch."""
         self._cuda, self._nodes, self._lock = cuda, nodes, threading.Lock()
-        self._all_slots = np.concatenate([node.slots for node in nodes])
-        self._users = np.repeat(np.arange(len(nodes)), [len(node.slots) for node in nodes])
-        self._addresses: Array | int = addresses[self._all_slots]
-        self._graph = Resource(cuda, cuda.make("cuGraphCreate", 0), "cuGraphDestroy")
-        self._handles: list[int] = []
-        for node, before in zip(nodes, dependencies, strict=True):
-            parameters, _arguments = _parameters(node, addresses)
-            edges = (ctypes.c_uint64 * len(before))(*map(self._handles.__getitem__, before)), len(before)
-            self._handles.append(cuda.make("cuGraphAddKernelNode_v2", self._graph.handle, *edges, parameters))
-        ready = cuda.make("cuGraphInstantiateWithFlags", self._graph.handle, 0)
-        self._ready = Resource(cuda, ready, "cuGraphExecDestroy")
+        self._lay_out_arguments()
+        self._words[self._places] = addresses[self._slots]
+        self._stream = ctypes.c_void_p()
+        self._resources: list[Resource] = []
+        self._calls: list[Call] = []
+        """An update for each node, and after each graph's updates, its launch."""
+        bounds = sorted({0, *range(_FIRST_GRAPH, len(nodes), _LATER_GRAPHS), len(nodes)})
+        for start, stop in itertools.pairwise(bounds):
+            self._add_graph(range(start, stop), footprints.dependencies(range(first + start, first + stop)))
+        self._is_launch = np.zeros(len(self._calls), bool)
+        self._is_launch[np.add(bounds[1:], range(len(bounds) - 1))] = True
+        self._updates = np.flatnonzero(~self._is_launch).repeat([len(node.slots) for node in nodes])
+        """For each of `_places`, the call that updates its node."""
+        self._is_due = self._is_launch.copy()
 
     def launch(self, stream: Stream, addresses: Array) -> None:
-        """An update does not affect the runs that are already queued."""
-        wanted = addresses[self._all_slots]
+        wanted = addresses[self._slots]
         with self._lock:
-            stale, self._addresses = self._addresses != wanted, 0  # matches nothing, should an update fail
-            for index in set(self._users[stale].tolist()):
-                parameters, _arguments = _parameters(self._nodes[index], addresses)
-                self._cuda("cuGraphExecKernelNodeSetParams_v2", self._ready.handle, self._handles[index], parameters)
-            self._addresses = wanted
-            stream.enqueue("cuGraphLaunch", self._ready.handle)
+            self._is_due[self._updates[self._words[self._places] != wanted]] = True
+            self._words[self._places] = wanted
+            self._stream.value = stream.handle_for_launches()
+            self._cuda.call_all("cuGraphLaunch", itertools.compress(self._calls, self._is_due.tolist()))
+            self._is_due[:] = self._is_launch  # only now, so that a failure leaves no node with a stale address
 
+    def _lay_out_arguments(self) -> None:
+        """All nodes' arguments are one array of words, and CUDA gets each as a pointer to its first word."""
+        words, starts, places = array("Q"), [], list[int]()
+        for command, slots in self._nodes:
+            starts.append(len(words))
+            places += range(len(words), len(words) + len(slots))
+            words += argument_words(command, slots)
+        self._words, self._places = np.frombuffer(words, np.uint64), np.array(places)
+        self._slots = self._words[self._places].astype(np.intp)
+        self._pointers = self._words.ctypes.data + 8 * np.arange(len(words))
+        self._parameters = parameters = np.zeros(len(starts), _NODE)
+        parameters["function"] = [node.command.kernel.function for node in self._nodes]
+        parameters["grid"] = [(node.command.groups, 1, 1) for node in self._nodes]
+        parameters["block"] = [(node.command.group, 1, 1) for node in self._nodes]
+        parameters["arguments"] = self._pointers.ctypes.data + 8 * np.array(starts)
 
-def _parameters(node: Node, addresses: Array) -> tuple[bytes, Arguments]:
-    """The first refers to the second's memory."""
-    command = node.command
-    arguments = Arguments(command, addresses[node.slots].tolist())
-    sizes = command.groups, 1, 1, command.group, 1, 1, 0
-    return _NODE.pack(command.kernel.function, *sizes, arguments.address, 0, 0, 0), arguments
+    def _add_graph(self, nodes: range, edges: list[tuple[int, int]]) -> None:
+        cuda, handles = self._cuda, np.zeros(len(nodes), np.uint64)
+        graph = Resource(cuda, cuda.make("cuGraphCreate", 0), "cuGraphDestroy", needs=self._nodes)
+        parameters = (self._parameters.ctypes.data + _NODE.itemsize * np.array(nodes)).tolist()
+        add, results = cuda.functions["cuGraphAddKernelNode_v2"], itertools.count(handles.ctypes.data, 8)
+        cuda.call_all("cuGraphAddKernelNode", ((add, next(results), graph.handle, 0, 0, own) for own in parameters))
+        if edges:
+            earlier, later = (handles[list(column)].tobytes() for column in zip(*edges, strict=True))
+            cuda("cuGraphAddDependencies", graph.handle, earlier, later, len(edges))
+        ready = cuda.make("cuGraphInstantiateWithFlags", graph.handle, 0)
+        self._resources.append(Resource(cuda, ready, "cuGraphExecDestroy", needs=graph))
+        update = cuda.functions["cuGraphExecKernelNodeSetParams_v2"]
+        self._calls += ((update, ready, *node) for node in zip(handles.tolist(), parameters, strict=True))
+        self._calls.append((cuda.functions["cuGraphLaunch"], ready, self._stream))
 
 
 class GraphReplay(Replay):
     def __init__(
-        self, launches: Sequence[Launch], footprints: Footprints, cuda: Context, graphs: LRU[Hashable, Graph]
+        self, launches: Sequence[Launch], footprints: Footprints, cuda: Context, graphs: LRU[Hashable, Graphs]
     ) -> None:
         """`graphs` is the device's, and bounds the memory that they take in the driver."""
         super().__init__(launches)
@@ -91,10 +127,9 @@ class GraphReplay(Replay):
         table, stop = np.frombuffer(addresses, np.uint64), min(stop, self._ends.get(start, start))
         while start < stop and not halt.is_set:
             end = min(stop, start + _MOST_LAUNCHES)
-            if not (graph := self._graphs.get(key := (self._key, start, end))):
+            if not (graphs := self._graphs.get(key := (self._key, start, end))):
                 nodes = [self._nodes[index] for index in range(start, end)]
-                dependencies = self._footprints.dependencies(range(start, end))
-                graph = self._graphs[key] = Graph(self._cuda, nodes, dependencies, table)
-            graph.launch(queue, table)
+                graphs = self._graphs[key] = Graphs(self._cuda, nodes, self._footprints, start, table)
+            graphs.launch(queue, table)
             start = end
         return start

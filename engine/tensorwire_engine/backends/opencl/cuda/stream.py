@@ -15,18 +15,11 @@ _NON_BLOCKING = 1  # does not wait for the default stream, which PyTorch may be 
 _SLEEPS_UNTIMED = 3  # an event's flags
 
 
-class Arguments:
-    """A kernel's arguments, and the list of their addresses that CUDA takes."""
-
-    __slots__ = ("_pointers", "address", "words")
-
-    def __init__(self, command: Command, buffers: Iterable[int]) -> None:
-        self.words = array("Q", [*buffers, *(own.handle for own in command.constants)])
-        count = len(self.words) + bool(command.value)
-        self.words.frombytes(command.value)
-        first = self.words.buffer_info()[0]
-        self._pointers = array("Q", range(first, first + 8 * count, 8))
-        self.address = self._pointers.buffer_info()[0]
+def argument_words(command: Command, buffers: Iterable[int]) -> array[int]:
+    """A word for each buffer and each constant, and then those of the argument that is passed by value."""
+    words = array("Q", [*buffers, *[own.handle for own in command.constants]])
+    words.frombytes(command.value)
+    return words
 
 
 class _Stamp(Resource):
@@ -50,15 +43,17 @@ class Stream(KernelQueue):
     def handle(self) -> int:
         return self._stream.handle
 
-    def enqueue(self, routine: str, *arguments: object) -> None:
-        """For a routine whose last argument is the stream."""
+    def handle_for_launches(self) -> int:
+        """For a caller that enqueues on it directly."""
         self._is_busy = True
-        self._cuda(routine, *arguments, self._stream.handle)
+        return self._stream.handle
 
     def launch(self, command: Command, memories: Sequence[Resource]) -> None:
-        arguments = Arguments(command, [own.handle for own in memories])
+        words = argument_words(command, [own.handle for own in memories])
+        first = words.buffer_info()[0]
+        pointers = array("Q", range(first, first + 8 * len(words), 8)).tobytes()
         sizes = command.groups, 1, 1, command.group, 1, 1, 0
-        self._timed("cuLaunchKernel", command.kernel.function, *sizes, self.handle, arguments.address, None)
+        self._timed("cuLaunchKernel", command.kernel.function, *sizes, self.handle, pointers, None)
 
     def write(self, memory: Resource, offset: int, data: Array) -> None:
         self.start_write(memory, data, offset)
@@ -70,15 +65,15 @@ class Stream(KernelQueue):
 
     def start_write(self, memory: Resource, data: Array, offset: int = 0) -> None:
         if len(data):
-            self.enqueue("cuMemcpyHtoDAsync_v2", memory.handle + offset, self._held(data), data.nbytes)
+            self._enqueue("cuMemcpyHtoDAsync_v2", memory.handle + offset, self._held(data), data.nbytes)
 
     def start_read(self, memory: Resource, into: Array, offset: int = 0) -> None:
         if len(into):
-            self.enqueue("cuMemcpyDtoHAsync_v2", self._held(into), memory.handle + offset, into.nbytes)
+            self._enqueue("cuMemcpyDtoHAsync_v2", self._held(into), memory.handle + offset, into.nbytes)
 
     def marker(self) -> Callable[[], None]:
         event = Resource(self._cuda, self._cuda.make("cuEventCreate", _SLEEPS_UNTIMED), "cuEventDestroy_v2")
-        self.enqueue("cuEventRecord", event.handle)
+        self._enqueue("cuEventRecord", event.handle)
         return lambda: self._cuda("cuEventSynchronize", event.handle)
 
     def clear(self, memory: Resource, size: int) -> None:
@@ -106,6 +101,9 @@ class Stream(KernelQueue):
         first, last = self._stamps[count], self._stamps[-1]
         return lambda: (first.nanoseconds, last.nanoseconds)
 
+    def _enqueue(self, routine: str, *arguments: object) -> None:
+        self._cuda(routine, *arguments, self.handle_for_launches())
+
     def _held(self, host: Array) -> int:
         assert host.flags.c_contiguous
         self._transfers.append(host)
@@ -117,9 +115,8 @@ class Stream(KernelQueue):
             self._cuda(routine, *arguments)
             return
         start, end = (_Stamp(self._cuda, self._cuda.make("cuEventCreate", 0), "cuEventDestroy_v2") for _ in range(2))
-        self.enqueue("cuEventRecord", start.handle)
-        self._cuda(routine, *arguments)
-        self.enqueue("cuEventRecord", end.handle)
+        record, timed = self._cuda.functions["cuEventRecord"], (self._cuda.functions[routine], *arguments)
+        self._cuda.call_all(routine, [(record, start.handle, self.handle), timed, (record, end.handle, self.handle)])
         self._stamps += start, end
 
     def _read_stamps(self) -> None:
