@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 NO_OPENCL = "no OpenCL device"
+STARTUP = Path(__file__).with_name("startup")
 
 
 @functools.cache
@@ -35,10 +37,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.exhaustive)
 
 
+def pytest_configure():
+    gc.set_threshold(50_000)  # PyTorch and the other references make a million objects as they are imported
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+
+
 def pytest_collection_finish():
-    """Keeps the garbage collector from walking PyTorch's million objects again and again."""
     gc.freeze()
-    gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Keeps the garbage collector from walking what earlier modules imported and cached again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():
