@@ -1,5 +1,16 @@
+import functools
+
 import pytest
 import torch
+from torch._export import utils as export_utils
+
+
+@pytest.fixture(scope="session", autouse=True)
+def operators_are_listed_once():
+    """Each export would list the dispatcher's operators again for every namespace, a fifth of a small one's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(export_utils, "_materialize_cpp_cia_ops", functools.cache(export_utils._materialize_cpp_cia_ops))
+        yield
 
 
 @pytest.fixture(autouse=True)
