@@ -25,18 +25,15 @@ WORKLOAD = "tests.engine.backends.opencl.workload"
 KIND_TESTS = sorted(
     path for path in ROOT.glob("tests/engine/primitives/test_*.py") if "\ndef exercise(" in path.read_text("utf-8")
 )
+KINDS = {path.stem.removeprefix("test_"): f"tests.engine.primitives.{path.stem}:exercise" for path in KIND_TESTS}
+LONG = ("attention", "convolution", "recurrent")  # Oclgrind takes longest over these; the others cover their skeletons
 EXERCISES = [
-    ("general", f"{WORKLOAD}:exercise_but_long_products"),
-    ("general", f"{WORKLOAD}:exercise"),
-    ("tuned", f"{WORKLOAD}:exercise"),
-    *(("tuned", f"tests.engine.primitives.{path.stem}:exercise") for path in KIND_TESTS),
-]
-# Oclgrind takes longest over these, and the others cover their skeletons.
-LONG = [
-    ("general", f"{WORKLOAD}:exercise"),
-    ("tuned", "tests.engine.primitives.test_attention:exercise"),
-    ("tuned", "tests.engine.primitives.test_convolution:exercise"),
-    ("tuned", "tests.engine.primitives.test_recurrent:exercise"),
+    pytest.param("general", [f"{WORKLOAD}:exercise_but_long_products"], id="general"),
+    pytest.param("general", [f"{WORKLOAD}:exercise"], id="general-long products", marks=pytest.mark.exhaustive),
+    pytest.param("tuned", [f"{WORKLOAD}:exercise"], id="tuned"),
+    # In one process, since each of them imports PyTorch.
+    pytest.param("tuned", [KINDS[kind] for kind in KINDS if kind not in LONG], id="tuned-kinds"),
+    *(pytest.param("tuned", [KINDS[kind]], id=f"tuned-{kind}", marks=pytest.mark.exhaustive) for kind in LONG),
 ]
 
 
@@ -58,15 +55,12 @@ def test_optimized_kernels(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("oclgrind") and not os.environ.get("CI"), reason="needs Oclgrind")
-@pytest.mark.parametrize(
-    ("tuning", "function"),
-    [pytest.param(*case, marks=[pytest.mark.exhaustive] if case in LONG else []) for case in EXERCISES],
-)
-def test_kernels_stay_in_bounds_and_do_not_race(tuning, function, tmp_path):
+@pytest.mark.parametrize(("tuning", "functions"), EXERCISES)
+def test_kernels_stay_in_bounds_and_do_not_race(tuning, functions, tmp_path):
     log = tmp_path / "log"
     # Fully optimised code holds 128-bit integers, which Oclgrind cannot interpret.
     oclgrind = ["oclgrind", "--data-races", "--build-options", "-O1", "--log", log]
-    command = [*oclgrind, sys.executable, "-m", WORKLOAD, tuning, function]
+    command = [*oclgrind, sys.executable, "-m", WORKLOAD, tuning, *functions]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "kernels ran" in ran.stdout, ran.stderr
     assert log.read_text() == ""  # Oclgrind exits with 0 whatever it finds

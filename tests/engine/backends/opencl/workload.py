@@ -57,5 +57,6 @@ if __name__ == "__main__":
     chosen = retuned_engine(sys.argv[1])
     # Oclgrind crashes if it compiles two kernels at once.
     chosen.device.kernel_cache._compilers = Workers(1, "compiler")
-    pkgutil.resolve_name(sys.argv[2])(chosen)
+    for name in sys.argv[2:]:
+        pkgutil.resolve_name(name)(chosen)
     print(chosen.device.kernel_cache.compilations, "kernels ran")
