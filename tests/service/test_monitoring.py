@@ -49,7 +49,9 @@ def test_the_manual_lists_each_metric_with_its_labels(client_of, tmp_path):
 def test_device_time_goes_to_the_kind_that_took_it(client_of, engine_name):
     client = client_of()
     session = client.session(engine_name)
-    session.put("x", np.ones((768, 768), np.float32))
+    has_gpu = any(engine["device_type"] == "gpu" for engine in ok(client.get("/v1/engines"))["engines"])
+    side = 256 if engine_name == "opencl" and not has_gpu else 768  # unoptimized, PoCL takes half a second even so
+    session.put("x", np.ones((side, side), np.float32))
     session.put("small", [1])
     start = time.perf_counter()
     ok(session.execute(ops=[linear("small", "small"), SQUARE]))

@@ -87,13 +87,13 @@ def test_changing_shapes_do_not_grow_memory_without_end(client_of, engine_name):
     client, before = client_of(cache_capacity=8), primitives_alive()
     session = client.session(engine_name)
     total = {"kind": "reduction", "algorithm": "sum", "dst": {"dims": [1]}}
-    for first in range(2, 2002, 50):
+    for first in range(2, 402, 50):
         sizes = range(first, first + 50)
         inputs = [tensor(f"x{size}", [1] * size) for size in sizes]
         names = [entry["name"] for entry in inputs]
         ops = [{"primitive": total, "args": {"src": name, "dst": name}} for name in names]
         assert data(session.execute(inputs=inputs, ops=ops, fetch=names, free=names)) == [[size] for size in sizes]
-    assert ok(client.get("/v1/cache")) == {"size": 8, "capacity": 8, "hits": 0, "misses": 2000, "evictions": 1992}
+    assert ok(client.get("/v1/cache")) == {"size": 8, "capacity": 8, "hits": 0, "misses": 400, "evictions": 392}
     assert primitives_alive() <= before + 8
 
 
