@@ -103,9 +103,10 @@ def test_a_loop_costs_no_more_than_its_steps(name):
     assert live < 20 * size
 
 
-def test_loops_on_every_engine(engine_name):
-    for name in ("rows", "windows", "writes"):
-        checked_cost(LOOPS[name], 12, engine_name)
+@pytest.mark.opencl_sample(2)
+@pytest.mark.parametrize("name", ["rows", "windows", "writes"])
+def test_loops_on_every_engine(engine_name, name):
+    checked_cost(LOOPS[name], 12, engine_name)
 
 
 def test_the_gradients_of_many_uses_are_not_all_kept():

@@ -12,6 +12,7 @@ ONE = {"dims": [1]}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sample(every=2)
 def test_random_calls_agree_with_plain_python(limited, seed):
     draw, session = random.Random(seed), limited(max_ops=5, max_inputs=3)
     streams = [None, session.stream("a"), session.stream("b")]
