@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 CHECKOUT = Path(__file__).parents[1]
+UV = Path(sys.executable).with_name("uv")  # the Makefile installs it
 TOKENIZES = """
 from pathlib import Path
 from tensorwire_service.generation.tokenizer import Tokenizer
@@ -33,7 +34,8 @@ def test_every_install_line_installs_from_the_clone_with_extras_that_exist():
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_demo_and_the_tokenizer_run_from_a_wheel_in_a_fresh_environment(tmp_path):
+@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.exhaustive)])
+def test_the_demo_and_the_tokenizer_run_from_a_wheel_in_a_fresh_environment(tmp_path, installer):
     def run(*command):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -41,16 +43,22 @@ def test_the_demo_and_the_tokenizer_run_from_a_wheel_in_a_fresh_environment(tmp_
         return done.stdout
 
     scripts = tmp_path / "venv" / "bin"
-    run(sys.executable, "-m", "venv", "venv")
-    run(scripts / "pip", "wheel", "--no-deps", CHECKOUT)
+    if installer == "uv" and UV.exists():
+        run(sys.executable, "-m", "venv", "--without-pip", "venv")
+        run(UV, "build", "--system-certs", "--python", scripts / "python", "--wheel", "--out-dir", ".", CHECKOUT)
+        install = UV, "pip", "install", "--system-certs", "--python", scripts / "python"
+    else:
+        run(sys.executable, "-m", "venv", "venv")
+        run(scripts / "pip", "wheel", "--no-deps", CHECKOUT)
+        install = scripts / "pip", "install", "--no-compile"
     (wheel,) = tmp_path.glob("tensorwire-*.whl")
-    run(scripts / "pip", "install", "--no-compile", wheel)
+    run(*install, wheel)
 
     correct, total = re.search(r"\((\d+) of (\d+)\)", run(scripts / "tensorwire", "demo", "--engine", "cpu")).groups()
     assert int(correct) / int(total) >= 0.96
     kernels = {path.name for path in CHECKOUT.glob("engine/**/*.cl")}
     assert kernels and {path.name for path in tmp_path.glob("venv/**/tensorwire_engine/**/*.cl")} == kernels
 
-    run(scripts / "pip", "install", "--no-compile", f"{wheel}[generation]")
+    run(*install, f"{wheel}[generation]")
     Tokenizer(WordLevel({"?": 0, "hello": 1}, unk_token="?")).save(str(tmp_path / "tokenizer.json"))
     assert run(scripts / "python", "-c", TOKENIZES) == "[[1]] hello\n"
