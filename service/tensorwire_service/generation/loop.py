@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -10,6 +9,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from tensorwire_engine.core.dtypes import Array
 from tensorwire_engine.core.errors import TensorwireError
@@ -135,17 +136,18 @@ class Loop:
         self.statistics.steps += 1
         events: _Events = []
         chunks = [chunk for chunk in batch.chunks if not chunk.sequence.is_over]
+        are_finite, chosen = np.isfinite(outputs["largest"]).tolist(), outputs["chosen"][:, 0].tolist()
         for row, (sequence, position) in enumerate(batch.picks):
             if sequence.is_over:
                 continue
-            if not math.isfinite(outputs["largest"][row]):
+            if not are_finite[row]:
                 events.append(_ended(sequence, TensorwireError(_NOT_FINITE)))
             elif position == len(sequence.tokens):
-                events.append((sequence, self._append(sequence, _token(sequence, outputs, row))))
+                events.append((sequence, self._append(sequence, _token(sequence, chosen[row], outputs, row))))
             elif position == sequence.prompt_length - sequence.unscored < sequence.prompt_length:
                 sequence.unscored -= 1
-                token = _token(sequence, outputs, row)._replace(id=sequence.tokens[position], is_prompt=True)
-                events.append((sequence, token))
+                token = _token(sequence, sequence.tokens[position], outputs, row)
+                events.append((sequence, token._replace(is_prompt=True)))
         for chunk in chunks:
             self.scheduler.publish(chunk)
         return events
@@ -164,14 +166,14 @@ class Loop:
             reason = "stop"
         elif sequence.is_at_limit and not sequence.awaited:
             reason = "length"
-        if reason:
-            sequence.cancel()
+        if not reason:
+            return token
+        sequence.cancel()
         return token._replace(finish_reason=reason)
 
 
-def _token(sequence: Sequence, outputs: dict[str, Array], row: int) -> Token:
-    chosen, count = int(outputs["chosen"][row, 0]), sequence.sampling.logprobs
-    if count is None:
+def _token(sequence: Sequence, chosen: int, outputs: dict[str, Array], row: int) -> Token:
+    if (count := sequence.sampling.logprobs) is None:
         return Token(chosen)
     columns = [outputs[name][row, :count].tolist() for name in ("top_tokens", "top_logprobs") if count]
     return Token(chosen, float(outputs["logprob"][row, 0]), tuple(zip(*columns, strict=True)))

@@ -96,7 +96,7 @@ class Sequence:
 
     @property
     def is_at_limit(self) -> bool:
-        return self.length - self.prompt_length >= self.sampling.max_tokens
+        return len(self.tokens) + self.awaited - self.prompt_length >= self.sampling.max_tokens
 
     def cancel(self) -> None:
         self.is_over = True

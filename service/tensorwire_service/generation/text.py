@@ -22,6 +22,16 @@ class Detokenizer:
         self._context = next((own for own in tails if (text := self._decode(own)) and _INCOMPLETE not in text), [])
         self._held: list[int] = []
 
+    def add_all(self, tokens: list[int]) -> str:
+        """The same text as from `add` for each, but whole characters are decoded at once."""
+        held = self._held
+        self._held = held + tokens
+        if (text := self.rest()) and _INCOMPLETE not in text:
+            self._context, self._held = self._held, []
+            return text
+        self._held = held
+        return "".join(map(self.add, tokens))
+
     def add(self, token: int) -> str:
         self._held.append(token)
         text = self.rest()

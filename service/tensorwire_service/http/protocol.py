@@ -46,7 +46,7 @@ class Protocol(HttpToolsProtocol):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.access_log = False  # paths contain session ids, which are secret
-        self._is_arriving, self._is_diverted, self._has_read_at_once = True, False, False
+        self._is_arriving, self._is_diverted, self._read_at_once = True, False, 0
         self._notes: set[str] = set()
         self._head_bytes = self._fresh_bytes = self._unsent_bytes = 0
         self._sending_delay = self._reading_delay = 0.0
@@ -84,7 +84,7 @@ class Protocol(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
 
     def on_message_begin(self) -> None:
-        self._is_arriving, self._has_read_at_once = True, False
+        self._is_arriving, self._read_at_once = True, 0
         super().on_message_begin()
         self.scope[CONNECTION] = self._notes  # type: ignore[literal-required]
         if self.scheme == "http" and sys.platform != "win32":  # TLS and Windows read ahead, into buffers of their own
@@ -131,15 +131,15 @@ class Protocol(HttpToolsProtocol):
     def _read_what_has_arrived(self, room: memoryview) -> int:
         """One system call, where diverting the socket takes eight. An input such as an image has often come whole.
 
-        A request gets one such read, since other requests do not run meanwhile.
+        A request may read only so much in this way, since other requests do not run meanwhile.
         """
-        if self._has_read_at_once or len(room) > _AT_ONCE_BYTES:
+        if self._read_at_once + len(room) > _AT_ONCE_BYTES:
             return 0
-        self._has_read_at_once = True
         try:
             count = os.readv(self.transport.get_extra_info("socket").fileno(), [room])
         except OSError:
             return 0  # the event loop waits, or finds the connection broken
+        self._read_at_once += max(count, _JOINED_BYTES)
         self._is_diverted = True
         self.data_received(room[:count])
         self._is_diverted = False

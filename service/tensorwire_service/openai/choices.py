@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import secrets
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
@@ -54,12 +55,24 @@ class _Choice:
         self._stops = StopStrings(request.stop)
         self._detokenizer = Detokenizer(model.tokenizer, () if isinstance(request, ChatRequest) else prompt)
         self._is_echo_only = request.max_tokens == 0
+        self._is_decoded_singly = bool(request.stop) or sequence.sampling.logprobs is not None
         self._text, offsets = echo
         self._tokens, self._length, self._prompt_offsets = list[Placed](), len(self._text), iter(offsets)
         if sequence.sampling.scores_prompt:
-            self.add(Token(prompt[0], is_prompt=True))
+            self._add(Token(prompt[0], is_prompt=True))
 
-    def add(self, token: Token) -> None:
+    def add_all(self, tokens: list[Token]) -> None:
+        """Decodes them together, unless a stop string may end the text among them, or each needs its offset."""
+        if not self._is_decoded_singly:
+            *earlier, last = tokens
+            self.generated += len(earlier)
+            self._text += self._detokenizer.add_all([token.id for token in earlier]) if earlier else ""
+            tokens = [last]
+        for token in tokens:
+            if not self.finish_reason:  # the loop learns of a stop string a step or two late
+                self._add(token)
+
+    def _add(self, token: Token) -> None:
         if token.is_prompt:
             self._tokens.append(Placed(token, next(self._prompt_offsets)))
             return
@@ -89,6 +102,24 @@ class _Choice:
         return piece
 
 
+class _Inbox:
+    """The events that have arrived for each choice of a request."""
+
+    def __init__(self) -> None:
+        self._events: defaultdict[int, list[Event]] = defaultdict(list)
+        self._has_some = asyncio.Event()
+
+    def put(self, choice: int, event: Event) -> None:
+        self._events[choice].append(event)
+        self._has_some.set()
+
+    async def take(self) -> list[tuple[int, list[Event]]]:
+        await self._has_some.wait()
+        self._has_some.clear()
+        events, self._events = self._events, defaultdict(list)
+        return sorted(events.items())
+
+
 class Choices:
     """There are `n` for each prompt, in the prompts' order. They are generated while this context manager is open."""
 
@@ -97,7 +128,7 @@ class Choices:
     ) -> None:
         check_tokens(model, request.logit_bias, "logit_bias")
         self._model, self._prompts, self._n = model, prompts, request.n
-        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        self._inbox = _Inbox()
         self._choices: list[_Choice] = []
         scope = ascii((request.user, request.prompt_cache_key))
         for index, prompt in enumerate(prompts):
@@ -105,7 +136,7 @@ class Choices:
             if isinstance(request, CompletionRequest) and request.echo:
                 echo = echoed(model.tokenizer, request.prompt[index])
             for draw in range(request.n):
-                listener = partial(_put, self._events, len(self._choices))
+                listener = partial(self._inbox.put, len(self._choices))
                 sequence = Sequence(
                     prompt, _sampling(model, request, prompt, draw), listener, owner, scope, model.adapter
                 )
@@ -120,18 +151,17 @@ class Choices:
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
         """Yields all that has arrived, so a slow reader gets fewer and longer pieces."""
-        choices, events = self._choices, self._events
-        while not all(own.finish_reason for own in choices):
-            arrived, changed = [await events.get()], set()
-            arrived += (events.get_nowait() for _ in range(events.qsize()))
-            for index, event in arrived:
-                if choices[index].finish_reason:  # the loop learns of a stop string a step or two late
+        while not all(own.finish_reason for own in self._choices):
+            pieces: list[Piece] = []
+            for index, events in await self._inbox.take():
+                if (choice := self._choices[index]).finish_reason:
                     continue
-                if isinstance(event, TensorwireError):
-                    raise event._copy()
-                choices[index].add(event)
-                changed.add(index)
-            if pieces := [piece for index in sorted(changed) if (piece := choices[index].take(index))]:
+                if tokens := [event for event in events if isinstance(event, Token)]:
+                    choice.add_all(tokens)
+                if isinstance(error := events[-1], TensorwireError) and not choice.finish_reason:
+                    raise error._copy()
+                pieces += filter(None, [choice.take(index)])
+            if pieces:
                 yield pieces
 
     def usage(self) -> dict[str, Any]:
@@ -184,10 +214,6 @@ def _sampling(model: Generator, request: CompletionRequest | ChatRequest, prompt
         scores_prompt=scores_prompt,
         **{"temperature": 1} | model.defaults.sampling | request.model_dump(include=_DEFAULTED, exclude_none=True),
     )
-
-
-def _put(events: asyncio.Queue[tuple[int, Event]], index: int, event: Event) -> None:
-    events.put_nowait((index, event))
 
 
 def _post(loop: asyncio.AbstractEventLoop, deliver: Callable[[], None]) -> None:

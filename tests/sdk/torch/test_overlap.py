@@ -241,6 +241,36 @@ def test_a_call_on_resident_data_and_its_small_result_take_one_request(proxy, pr
     assert len(proxy.seen) == 1
 
 
+def test_so_does_a_larger_result_while_each_is_read(proxy, proxied):
+    model, x = nn.Linear(4, 8192), torch.ones(2, 4)
+    remote, resident = twt.load(proxied, model, x), proxied.upload(x)
+    counts = []
+    for is_read in True, True, False, True, True:
+        proxied.wait()
+        proxy.seen.clear()
+        result = remote(resident)
+        if is_read:
+            assert_close(torch.tensor(result.numpy()), model(x))
+            counts.append(len(proxy.seen))
+    assert counts == [2, 1, 2, 1]
+
+
+def test_the_norm_is_fetched_when_it_is_read_and_outlives_the_session(connect, engine_name):
+    model, batch = nn.Linear(4, 3), (torch.ones(2, 4), torch.zeros(2, 3))
+    local, session = copy.deepcopy(model), connect(engine=engine_name)
+    trainer = twt.Trainer(session, model, F.mse_loss, sgd(model), *batch, max_grad_norm=1e9)
+    optimizer = sgd(local)
+    for is_read in False, True, True, False, False:
+        optimizer.zero_grad()
+        F.mse_loss(local(batch[0]), batch[1]).backward()
+        norm = nn.utils.clip_grad_norm_(local.parameters(), 1e9).item()
+        optimizer.step()
+        trainer.step(*batch).item()
+        assert not is_read or trainer.grad_norm() == pytest.approx(norm, rel=1e-4)
+    session.close()
+    assert trainer.grad_norm() == pytest.approx(norm, rel=1e-4)
+
+
 def test_a_renamed_key_is_a_change(session):
     class Named(nn.Module):
         def forward(self, x):

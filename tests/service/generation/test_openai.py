@@ -121,6 +121,7 @@ def test_sentencepiece_text_continues_its_prompt_at_every_cut(tmp_path):
     for cut in range(len(tokens)):
         if text.startswith(start := tokenizer.decode(tokens[:cut])):
             assert start + "".join(map(Detokenizer(tokenizer, tokens[:cut]).add, tokens[cut:])) == text
+            assert start + Detokenizer(tokenizer, tokens[:cut]).add_all(tokens[cut:]) == text
 
 
 def test_penalties_follow_their_definitions(tiny):

@@ -50,8 +50,9 @@ def test_an_input_that_has_partly_arrived_is_read_at_once_and_then_awaited(cpu_s
 
     def read_after_more_was_sent(socket, buffers):
         eventually(lambda: connections)
-        connections[0].sendall(data[7:1000])
-        select.select([socket], [], [])
+        if not counts:
+            connections[0].sendall(data[7:1000])
+            select.select([socket], [], [])
         counts.append(readv(socket, buffers))
         return counts[-1]
 
@@ -61,4 +62,4 @@ def test_an_input_that_has_partly_arrived_is_read_at_once_and_then_awaited(cpu_s
         eventually(lambda: counts)
         connection.sendall(data[1000:])
         ok(answer_on(connection), 201)
-    assert len(counts) == 1 and cpu_session.fetch("x", RAW).content == data
+    assert counts[0] == 993 and len(counts) <= 9 and cpu_session.fetch("x", RAW).content == data

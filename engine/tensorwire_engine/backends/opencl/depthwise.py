@@ -1,4 +1,4 @@
-"""Fits a depthwise convolution, in any of its three directions, to kernels/depthwise.cl."""
+"""Fits a convolution with one channel or a few in each group, in any direction, to kernels/depthwise.cl."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from .tuning import Tuning
 
 _GROUP = 128
 _MOST_LANES = 4
+_NARROW_GROUP, _FEWEST_GROUPS = 8, 4  # channels; a matrix product would leave most of its tile empty
 _TILE_SIDES = range(4, 9)
 _LARGEST_STEP = 8  # of a stride or a dilation; each one is a kernel of its own
 _MOST_STEPS = 256  # in one part: a longer chain of f32 additions drifts
@@ -32,7 +33,8 @@ class Slide(NamedTuple):
     """Which of the window's indices that is."""
     output_axis: int
     tap_axis: int
-    channel_axis: int
+    channel_axes: tuple[int, ...]
+    """Innermost first: the channels, or else a group's channels, which share the window, and then the groups."""
 
     @classmethod
     def find(cls, sweep: Sweep) -> Slide | None:
@@ -44,7 +46,7 @@ class Slide(NamedTuple):
         other, window = sorted(total.args[0].args, key=is_window)
         if not (is_window(window) and other.op == "load" and other.data.dtype.is_floating):
             return None
-        channels = [axis for axis in sweep.kept if window.data.strides[axis] == 1 and other.data.strides[axis]]
+        channels = _channel_axes(sweep, window, other.data)
         if not (channels and window.data.dtype.is_floating):
             return None
         for index in sorted(range(len(window.data.indexed)), key=lambda i: abs(window.data.indexed[i].stride)):
@@ -53,8 +55,19 @@ class Slide(NamedTuple):
             taps = [axis for axis in steps if axis in sweep.reduced]
             is_short = max(map(abs, steps.values()), default=0) <= _LARGEST_STEP
             if len(steps) == 2 and outputs and taps and is_short and not other.data.strides[outputs[0]]:
-                return cls(window, other, index, outputs[0], taps[0], channels[0])
+                return cls(window, other, index, outputs[0], taps[0], channels)
         return None
+
+
+def _channel_axes(sweep: Sweep, window: Expr, other: View) -> tuple[int, ...]:
+    moving, strides = [axis for axis in sweep.kept if other.strides[axis]], memory_strides(window)
+    shared = [axis for axis in moving if not strides[axis]]
+    if not shared:
+        return tuple(axis for axis in moving if window.data.strides[axis] == 1)[:1]
+    groups = [axis for axis in moving if 0 < window.data.strides[axis] <= _NARROW_GROUP]
+    if len(shared) == len(groups) == 1 and sweep.dims[shared[0]] <= _NARROW_GROUP:
+        return (*shared, *groups) if sweep.dims[groups[0]] >= _FEWEST_GROUPS else ()
+    return ()
 
 
 class Depthwise(Skeleton):
@@ -64,9 +77,10 @@ class Depthwise(Skeleton):
         super().__init__(sweep, tuning)
         self._slide, self.group = slide, _GROUP
         self.lines = Side(slide.output_axis)
-        self.lanes = Side(slide.channel_axis, math.gcd(sweep.dims[slide.channel_axis], _MOST_LANES))
+        channel, *groups = slide.channel_axes
+        self.lanes = Side(channel, math.gcd(sweep.dims[channel], _MOST_LANES))
         self._outputs, self._taps = (_tile_side(sweep.dims[axis]) for axis in (slide.output_axis, slide.tap_axis))
-        tiled = {slide.channel_axis: self.lanes.size, slide.output_axis: self._outputs}
+        tiled = {channel: self.lanes.size, **dict.fromkeys(groups, 1), slide.output_axis: self._outputs}
         self._kept_loops = self._loops(tiled, sweep.kept)
         self._reduced_loops = self._loops({slide.tap_axis: self._taps}, sweep.reduced)
         self._tiles, self._steps = (
@@ -81,12 +95,12 @@ class Depthwise(Skeleton):
 
     def arranged(self, book: Book) -> list[Sweep]:
         """Puts the channels innermost: in the weights, by a copy, and in any partial sums, by the order of the axes."""
-        sweep, channel, other = self.sweep, self._slide.channel_axis, self._slide.other.data
+        sweep, channels, other = self.sweep, self._slide.channel_axes, self._slide.other.data
         copies, twin = [], other
-        if other.strides[channel] != 1:
-            twin = repacked(other, channel, self.lanes.size, book)
+        if [other.strides[axis] for axis in channels] != [1, sweep.dims[channels[0]]][: len(channels)]:
+            twin = repacked(other, channels, self.lanes.size, book)
             copies.append(Sweep.of([Store(twin, load(other, Type.BITS))]))
-        order = [*(axis for axis in sweep.kept if axis != channel), channel, *sweep.reduced]
+        order = [*(axis for axis in sweep.kept if axis not in channels), *channels[::-1], *sweep.reduced]
         sweep = sweep.with_views(lambda view: (twin if view == other else view).permuted(order))
         reduced = tuple(range(len(sweep.kept), len(order)))
         return [*copies, replace(sweep, dims=tuple(sweep.dims[axis] for axis in order), reduced=reduced)]
@@ -131,6 +145,7 @@ class Depthwise(Skeleton):
             "OUTPUT_STEP": index.strides[slide.output_axis],
             "TAP_STEP": f"({index.strides[slide.tap_axis]})",
             "RAGGED": int(sizes["taps"] % self._taps > 0),
+            "CHANNEL_RANK": len(slide.channel_axes),
             "KEPT_RANK": len(self._kept_loops),
             "REDUCED_RANK": len(self._reduced_loops),
             "RESULT": [*result_loads, *renderer.tile(sweep.stores, known)],

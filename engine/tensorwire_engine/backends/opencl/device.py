@@ -166,7 +166,9 @@ class OpenClDevice(Device):
         if not sweep.reductions:
             return MapSkeleton(sweep, self.tuning)
         product, is_f32 = MatrixProduct.find(sweep), sweep.real is DType.F32  # the specialized kernels sum in f32
+        if is_f32 and (depthwise := Depthwise.find(sweep, self.tuning)):
+            return depthwise
         if product and product.m and product.n:
             on_cores = CoreProduct.find(sweep, product, self.tuning) if is_f32 else None
             return on_cores or PortableProduct(sweep, self.tuning, product)
-        return (Depthwise.find(sweep, self.tuning) if is_f32 else None) or ReduceSkeleton(sweep, self.tuning)
+        return ReduceSkeleton(sweep, self.tuning)

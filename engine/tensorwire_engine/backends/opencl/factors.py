@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -119,7 +119,7 @@ def arranged(sweep: Sweep, product: MatrixProduct, words: Words, tuning: Tuning,
             innermost.add(axis)
         elif factor.repays_a_copy(tuning):
             innermost.add(axis)
-            twins[factor.view] = twin = repacked(factor.view, axis, words.elements, book)
+            twins[factor.view] = twin = repacked(factor.view, [axis], words.elements, book)
             copies.append(Sweep.of([Store(_flattened(twin), load(_flattened(factor.view), Type.BITS))]))
 
     order = list(range(len(sweep.dims)))
@@ -140,11 +140,12 @@ def _flattened(view: View) -> View:
     return view._replace(indexed=()).strided(dims, strides, view.offset)
 
 
-def repacked(view: View, innermost: int, word: int, book: Book) -> View:
-    """Books a copy whose rows run along `innermost`, aligned to `word` elements. The other axes keep their order."""
+def repacked(view: View, innermost: Sequence[int], word: int, book: Book) -> View:
+    """Books a copy with these axes innermost, and rows aligned to `word` elements. The other axes keep their order."""
     flat, rank = _flattened(view), len(view.dims)
     strides, size = [0] * len(flat.dims), 1
-    for axis in sorted(range(len(flat.dims)), key=lambda axis: (axis != innermost, abs(flat.strides[axis]))):
+    others = (axis for axis in range(len(flat.dims)) if axis not in innermost)
+    for axis in (*innermost, *sorted(others, key=lambda axis: abs(flat.strides[axis]))):
         strides[axis] = size
         size = -(-size * flat.dims[axis] // word) * word
     room = book(MemoryDesc([size], view.dtype))

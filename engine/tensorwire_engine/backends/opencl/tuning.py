@@ -10,7 +10,7 @@ from .ptx import nvidia_generation
 from .tables import table_of
 from .tiles import CPU_TABLE, DEFAULT_TABLE, Loop, Table
 
-_CORE_WORK_PER_ELEMENT = 2**3
+_CORE_WORK_PER_ELEMENT = 2
 _TENSOR_MAP_DRIVER = 580  # some older assemblers scale a map's strides differently
 
 

@@ -1,4 +1,4 @@
-// A depthwise convolution in any direction: the sum of a sliding window times another operand.
+// A depthwise convolution, or one with narrow groups, in any direction: a sliding window times another operand, summed.
 //
 // A work-item holds OUTPUTS neighbouring results along one axis, for LANES channels. At each step it takes TAPS terms
 // of every one of them, so it loads each element of the window's row once and uses it for several results. In the
@@ -8,14 +8,16 @@
 // OUTPUT_STEP and TAP_STEP, by which that coordinate moves; IS_INSIDE, the window's bounds check; WIDEN_WINDOW and
 // WIDEN_OTHER; RAGGED, whether the last step has fewer than TAPS terms; and RESULT, which stores LANES of `sum`.
 // SIZES: tiles, parts, steps, part_length, outputs, taps, index_stride, tap_stride.
-// The loops run over the channels, the outputs and the other kept axes; then over the taps and the other reduced axes.
+// CHANNEL_RANK loops run over the channels, and the next over the outputs and the other kept axes; then come the taps
+// and the other reduced axes.
 
 #define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
 #define LOWEST (TAP_STEP < 0 ? (TAPS - 1) * TAP_STEP : 0)
 #define SPAN ((OUTPUTS - 1) * OUTPUT_STEP + (TAPS - 1) * (TAP_STEP < 0 ? -TAP_STEP : TAP_STEP) + 1)
-#define WIDENED_LANES(to, o, WIDEN, is_inside) {                \
-        GATHER(o, loaded, is_inside, 0)                         \
-        EACH(lane, LANES) to[lane] = WIDEN(loaded.items[lane]); \
+#define OWN_LANES_OF(o) lanes##o
+#define WIDENED_LANES(to, o, WIDEN, is_inside) {                                  \
+        GATHER(o, loaded, is_inside, 0)                                           \
+        EACH(lane, LANES) to[lane] = WIDEN(loaded.items[lane % OWN_LANES_OF(o)]); \
     }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
@@ -57,7 +59,8 @@ void depthwise(BUFFERS, TABLE_ARGUMENT) {
         }
     }
 
-    index_t first_output = remainder_of(quotient(tile, table->loops), table->loops + 1) * OUTPUTS;
+    EACH(i, CHANNEL_RANK) tile = quotient(tile, table->loops + i);
+    index_t first_output = remainder_of(tile, table->loops + CHANNEL_RANK) * OUTPUTS;
     EACH(output, OUTPUTS) if (first_output + output < table->outputs) {
         index_t at[OPERANDS];
         EACH_OPERAND at[o] = tile_at[o] + output * table->line_strides[o];
