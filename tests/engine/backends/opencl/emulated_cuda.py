@@ -78,7 +78,7 @@ class Cuda:
         pass
 
     cuEventDestroy_v2 = cuGraphDestroy = cuGraphExecDestroy = cuMemFreeHost = _forget
-    cuModuleUnload = cuStreamDestroy_v2 = _forget
+    cuLibraryUnload = cuStreamDestroy_v2 = _forget
     cuEventSynchronize = cuGetErrorName = cuStreamQuery = cuStreamSynchronize = _nothing
 
     def cuDevicePrimaryCtxRetain(self, result, _):
@@ -119,11 +119,16 @@ class Cuda:
     def cuMemsetD8Async(self, address, byte, size, _):
         self._queue.write(*self._place(address), np.full(size, byte, np.uint8))
 
-    def cuModuleLoadDataEx(self, result, *_):
+    def cuLibraryLoadData(self, result, *_):
         self._new(result, self._loading.kernel)
 
-    def cuModuleGetFunction(self, result, module, _):
-        word(result).value = module
+    def cuKernelGetFunction(self, result, library, *_):
+        word(result).value = library
+
+    cuLibraryGetKernel = cuKernelGetFunction
+
+    def cuLaunchHostFunc(self, _, function, argument):
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
 
     def _launch(self, function, groups, group, pointers):
         kernel, value_bytes = self.objects[function]

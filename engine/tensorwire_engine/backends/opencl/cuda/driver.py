@@ -25,7 +25,7 @@ from .stream import Stream
 _log = logging.getLogger("tensorwire")
 
 _GENERATION = 90  # on others, CUDA would refuse the large tiles' static local memory
-_MOST_GRAPHS = 512
+_MOST_GRAPHS = 1024
 _FEWEST_LAUNCHES = 4  # fewer are quicker to launch than a graph is to update
 _CL_DEVICE_UUID, _UUID_BYTES = 0x106A, 16
 _MEMORY_POOLS_SUPPORTED = 115
@@ -34,7 +34,7 @@ _ERROR_LOG, _ERROR_LOG_BYTES = 5, 6
 
 class _Kernel(NamedTuple):
     function: int
-    module: Resource
+    library: Resource
 
 
 class _Allocator:
@@ -80,14 +80,18 @@ class CudaDriver(Driver):
         return Stream(self._cuda)
 
     def load(self, program: cl.Program, source: Source) -> _Kernel:
+        """As a library: compiling a module would hold the context's lock, and stall every session's launches."""
+        cuda = self._cuda
         ptx, log = for_cuda(completed(binary_of(program), source.resident)), ctypes.create_string_buffer(4096)
         options = (ctypes.c_int * 2)(_ERROR_LOG, _ERROR_LOG_BYTES), (ctypes.c_uint64 * 2)(ctypes.addressof(log), 4096)
         try:
-            module = Resource(self._cuda, self._cuda.make("cuModuleLoadDataEx", ptx, 2, *options), "cuModuleUnload")
+            handle = cuda.make("cuLibraryLoadData", ptx, *options, 2, None, None, 0)
+            library = Resource(cuda, handle, "cuLibraryUnload", needs=log)
+            kernel = cuda.make("cuLibraryGetKernel", handle, source.name.encode())
+            return _Kernel(cuda.make("cuKernelGetFunction", kernel), library)
         except CudaError as error:
             error.args = (f"{error}\n{log.value.decode(errors='replace')}",)
             raise
-        return _Kernel(self._cuda.make("cuModuleGetFunction", module.handle, source.name.encode()), module)
 
     def replay(self, launches: Sequence[Launch], footprints: Footprints) -> Replay:
         if len(launches) < _FEWEST_LAUNCHES:

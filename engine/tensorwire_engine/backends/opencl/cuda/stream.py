@@ -13,6 +13,7 @@ from .api import NOT_READY, Context, CudaError, Resource
 
 _NON_BLOCKING = 1  # does not wait for the default stream, which PyTorch may be using
 _SLEEPS_UNTIMED = 3  # an event's flags
+_PAUSE_MICROSECONDS = 100
 
 
 def argument_words(command: Command, buffers: Iterable[int]) -> array[int]:
@@ -115,9 +116,15 @@ class Stream(KernelQueue):
             self._cuda(routine, *arguments)
             return
         start, end = (_Stamp(self._cuda, self._cuda.make("cuEventCreate", 0), "cuEventDestroy_v2") for _ in range(2))
+        if self._has_ended:  # it would stamp the start before the launch has arrived, some 8 us early
+            self._enqueue_pause()
         record, timed = self._cuda.functions["cuEventRecord"], (self._cuda.functions[routine], *arguments)
         self._cuda.call_all(routine, [(record, start.handle, self.handle), timed, (record, end.handle, self.handle)])
         self._stamps += start, end
+
+    def _enqueue_pause(self) -> None:
+        usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p)
+        self._cuda("cuLaunchHostFunc", self.handle, usleep, _PAUSE_MICROSECONDS)
 
     def _read_stamps(self) -> None:
         """CUDA has no clock, only the time between two events. That is an f32, so each stamp counts from the last."""
