@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 import select
 import socket
 import struct
@@ -113,7 +114,7 @@ def _poll(connection: socket.socket, until: float) -> None:
         readable = select.poll()
         readable.register(connection, select.POLLIN)
         while not readable.poll(0) and time.perf_counter() < until:
-            pass
+            os.sched_yield()  # or a server on the same core would wait for the end of this time slice
 
 
 class _ConnectionPool:
