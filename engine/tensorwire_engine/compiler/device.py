@@ -183,6 +183,9 @@ class Replay:
             self._launches[index].run(queue, buffers)
             index += 1
 
+    def prepare(self, launches: range) -> None:
+        """Allocates now whatever running these launches would, so that they cannot fail for lack of memory."""
+
     def _slot(self, buffer: str) -> int:
         return self._slots.setdefault(buffer, len(self._slots))
 

@@ -60,6 +60,8 @@ class Outline:
     stages: list[Stage] = field(default_factory=list)
     preparations: list[Preparation] = field(default_factory=list)
     footprints: Footprints = field(default_factory=Footprints)
+    checking_launches: int = 0
+    """The launches after these only repeat a check, as a gradient does, or check an optimizer's count of steps."""
     live_bytes: int = 0
     message_bytes: int = 0
 
@@ -99,16 +101,9 @@ class Primitive:
     def _last_uses(self) -> dict[str, int]:
         return {buffer: index for index, launch in enumerate(self.launches) for buffer in launch.buffers}
 
-    @cached_property
-    def _last_forward_check(self) -> int:
-        """Backward ops repeat their forward ops' checks, and an optimizer checks only its own count of steps."""
-        operations = ((stage.launches, stage.operation) for stage in self.outline.stages)
-        forward = (own for own, op in operations if op.descriptor.prop.startswith("forward") and not op.updates)
-        return max((index for own in forward for index in own if STATUS in self.launches[index].buffers), default=-1)
-
     def launches_for(self, outputs: Iterable[str]) -> int:
-        """How many of its first launches compute these outputs, and make every check of its forward ops."""
-        return 1 + max([self._last_forward_check, *(self._last_uses.get(own, -1) for own in outputs)])
+        """How many of its first launches compute these outputs, and make every check of its inputs."""
+        return max([self.outline.checking_launches, *(self._last_uses.get(own, -1) + 1 for own in outputs)])
 
     def execute(
         self, queue: Queue, buffers: Buffers, halt: Halt = NEVER, known: Addresses = (), launches: range | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
 
 from ..compiler.builder import Plan
@@ -77,12 +77,16 @@ def program(op: Program, plan: Plan) -> None:
             buffer, offset = address(root)
             yield root.slot.argument if root.slot else buffer, offset, root.desc.size_bytes, root in step.written
 
+    checks: set[Hashable] = {None}
     for index, (step, top) in enumerate(zip(steps, arena.used_bytes, strict=True)):
         try:
             with plan.scope(skip=top):
                 placed = build(index, step)
         except TensorwireError as error:
             raise error._copy(detail=f"{', '.join(step.origins)}: {error.detail}", argument=None) from None
+        if (check := _input_check(step.node)) not in checks:
+            checks.add(check)
+            plan.outline.checking_launches = placed.launches.stop
         if plan.overlaps_launches:
             plan.outline.footprints.add(placed.launches, footprint(step, placed))
 
@@ -92,6 +96,13 @@ def program(op: Program, plan: Plan) -> None:
         Preparation(argument, built(operation.key), sources) for argument, operation, sources in planned.preparations
     )
     plan.outline.live_bytes, plan.outline.message_bytes = arena.live_bytes, messages.size_bytes
+
+
+def _input_check(node: Node) -> Hashable:
+    """Equal for ops that hold the same indices to the same rule."""
+    if not (rule := node.operation.index_rule) or node.operation.updates:
+        return None
+    return rule, *((own.root, own.offset, own.desc) for name, own in node.reads.items() if rule.argument in name)
 
 
 def _index_rule(node: Node, plan: Plan) -> IndexRule | None:

@@ -239,8 +239,10 @@ class Job:
             known = step.bound.addresses(step.primitive, queue) if step.bound else ()
             if step.bound and (state := step.bound.state):
                 commit = partial(self._commit, state, work, unchecked, queue, watch, group)
-                barriers = self._early_answer(work, unchecked, queue) if step is work.steps[-1] else []
-                watch.run(step.primitive, buffers, known, [*barriers, Barrier(step.primitive.in_place.commit, commit)])
+                barriers = self._early_answer(work, unchecked, queue, watch) if step is work.steps[-1] else []
+                update = range(step.primitive.in_place.commit, len(step.primitive.launches))
+                step.primitive.replay.prepare(update)
+                watch.run(step.primitive, buffers, known, [*barriers, Barrier(update.start, commit)])
                 state.side ^= 1
                 self._overwriting = None
                 self._overwritten += [state] if state.in_place else []
@@ -263,7 +265,7 @@ class Job:
             report(engine.id, timings)
         return tuple(timing for step, timing in zip(work.steps, timings, strict=False) if step.is_an_op)
 
-    def _early_answer(self, work: Work, unchecked: list[int], queue: Queue) -> list[Barrier]:
+    def _early_answer(self, work: Work, unchecked: list[int], queue: Queue, watch: Stopwatch) -> list[Barrier]:
         """The fetches are copied as soon as they are computed, and awaited only once the device has more to do."""
         if self._fetches_ready_at is None:
             return []
@@ -282,7 +284,8 @@ class Job:
             queue.marker()  # so that the device goes on meanwhile
             markers[0]()
             if all(fetch.converted in self._copies for fetch in work.fetches) and not any(map(np.any, flags)):
-                self.is_awaited = False
+                watch.halt.check()
+                watch.halt, self.is_awaited = NEVER, False  # a step that has been answered is not abandoned
                 self.answer.set_result(Answer(tuple(map(self._download, work.fetches))))
 
         commit = work.steps[-1].primitive.in_place.commit

@@ -91,8 +91,10 @@ class Stream:
     def last_unawaited(self, *, but_early_answers: bool) -> Future[None] | None:
         """The end of the last request whose failure no answer of its own would report."""
         with self._lock:
-            jobs = (job for job in reversed(self._jobs) if not (but_early_answers and job.answers_early))
-            return next((job.ended for job in jobs if not job.is_awaited), None)
+            for job in reversed(self._jobs):
+                if (not but_early_answers) if job.answers_early else not job.is_awaited:
+                    return job.ended
+            return None
 
     def take_failure(self) -> TensorwireError | None:
         """The first failure of a request that nobody waited for. It is reported once."""

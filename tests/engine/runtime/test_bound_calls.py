@@ -333,6 +333,39 @@ def test_a_forward_check_fails_an_early_answer_and_a_later_one_the_next_request(
     assert state_of(model, session)[:-1] == before[:-1]
 
 
+@pytest.mark.opencl
+def test_a_wait_reports_the_late_failure_of_a_step_that_was_unanswered_when_it_arrived(monkeypatch):
+    model, gate, start = Model(engine_of("opencl")), threading.Event(), Job.run
+    session = model.session()
+    model.step(session, bound="bind")
+    run(session, {}, {"count": np.int64([-5])})
+    monkeypatch.setattr(Job, "run", lambda job: gate.wait() and start(job))
+    request = {"ops": [model.op("step", 4, bound=True)], "fetch": ["loss"], "wait": "fetch"}
+    step, wait = submission(session, request, model.batch(4)), submission(session, {}, {})
+    while blocker := session.try_accept(step):
+        blocker.result()
+    blocker = session.try_accept(wait)
+    gate.set()
+    blocker.result()
+    with pytest.raises(IndexOutOfRange, match="an earlier request"):
+        session.try_accept(wait) or wait.answer.result().checked()
+
+
+@pytest.mark.opencl
+def test_a_stop_does_not_abandon_a_step_that_has_been_answered(before_the_update):
+    model = Model(Engines().get("opencl"))
+    session = model.session()
+    model.step(session, bound="bind")
+    before_the_update.clear()
+    model.step(session, wait="fetch")
+    stream = session.stream("default")
+    ended = stream.last_pending()
+    model.engine.halt.set()
+    before_the_update.set()
+    ended.result()
+    assert not stream.has_failure
+
+
 def test_adamw_needs_no_second_copy_of_its_state():
     size = 256 * 256 * 4
     model = Model(Engines(Limits(session_memory_limit=10 * size)).get("cpu"), width=256)

@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -18,6 +19,7 @@ from torch import nn
 
 import tensorwire as tw
 import tensorwire.torch as twt
+from tensorwire_engine.runtime.job import Job
 from tests.sdk.proxy import cut_answer, drop_answer, drop_request, gateway_timeout, refusal
 from tests.sdk.requests.test_bound_calls import assert_same_cost, cost
 from tests.sdk.test_disturbed_training import Unreliable
@@ -269,6 +271,46 @@ def test_the_norm_is_fetched_when_it_is_read_and_outlives_the_session(connect, e
         assert not is_read or trainer.grad_norm() == pytest.approx(norm, rel=1e-4)
     session.close()
     assert trainer.grad_norm() == pytest.approx(norm, rel=1e-4)
+
+
+@pytest.mark.opencl
+def test_close_raises_a_failure_that_came_after_the_last_loss(connect, monkeypatch):
+    twins = Twins(session := connect(engine="opencl"))
+    twins.step(1)[0].item()
+    session.wait()
+    monkeypatch.setattr(Job, "_commit", Mock(side_effect=tw.OutOfMemory("no room")))
+    twins.trainer.step(*batch(2)).item()
+    with pytest.raises(tw.OutOfMemory, match=r"the last step failed.*no room"):
+        session.close()
+    twins.check()
+
+
+def test_with_a_deadline_a_loss_arrives_only_at_the_end_of_its_step(connect, proxy):
+    twins = Twins(connect(proxy.url, deadline_seconds=30))
+    proxy.seen.clear()
+    twins.step(1)[0].item()
+    assert proxy.seen[-1].fields["wait"] is True
+
+
+@pytest.mark.opencl
+def test_a_bad_label_fails_its_own_step_even_if_only_the_gradient_reads_it(connect):
+    device = twt.device(connect(engine="opencl"))
+    model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(20)], nn.Linear(4, 3)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x, labels):
+        logits = model(x.to(device))
+        top = logits.detach().max()
+        F.cross_entropy(logits, labels.to(device)).backward()
+        del logits
+        optimizer.step()
+        optimizer.zero_grad()
+        return top.item()
+
+    for seed in range(6):
+        step(*batch(seed))
+    with pytest.raises(tw.IndexOutOfRange):
+        step(*spoiled(0))
 
 
 def test_a_renamed_key_is_a_change(session):

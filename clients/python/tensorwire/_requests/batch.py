@@ -97,6 +97,8 @@ class StreamState:
     failure: TensorwireError | None = None
     """The first failure that has not been raised to a caller."""
     deadline_seconds: float | None = None
+    may_be_running: bool = False
+    """Whether its last answer may have come before the end of a step, which could then still fail."""
 
     def unanswered(self) -> list[Batch]:
         """The batches that have been sent, or may have been, oldest first."""
@@ -226,9 +228,14 @@ class Batch:
     is_sealed: bool = False
     """It takes no more work."""
     is_awaited: bool = False
-    """Its answer must say that it has run, whoever sends it."""
+    """It is never sent with `"wait": false`, whoever sends it."""
     is_cancelled: bool = False
     is_done: bool = False
+
+    @property
+    def may_answer_early(self) -> bool:
+        """A step may, unless the next one's deadline would then run out behind it."""
+        return bool(self.label and self.fetches and not self.stream.deadline_seconds)
 
     def written(self) -> set[Slot]:
         return {upload.slot for upload in self.uploads}.union(self.results)
@@ -249,7 +256,7 @@ class Batch:
             "ops": [op.to_json() for op in self.ops],
             "fetch": [slot.name for slot in self.fetches],
             "free": [slot.name for slot in self.temporaries + self.frees + self.dropped],
-            "wait": "fetch" if self.label and self.fetches else wait or bool(self.fetches),
+            "wait": "fetch" if self.may_answer_early else wait or bool(self.fetches),
         }
         if profile and self.ops:
             fields |= {"wait": True, "profile": True}

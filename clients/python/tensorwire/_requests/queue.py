@@ -306,12 +306,21 @@ class Queue:
 
     def finish_labelled(self) -> Steps[None]:
         """Waits for the batches that have a label, and raises any failure of theirs that no caller has seen."""
+        yield from self.await_labelled()
+        self.sender.report_unseen()
+
+    def await_labelled(self) -> Steps[None]:
+        """Waits for the batches that have a label. Their failures stay for `finish_labelled` to raise."""
         batch = self.default_stream.last
         while batch and not (batch.is_done or batch.label):
             batch = next((earlier for earlier in batch.after if earlier.stream is batch.stream), None)
         if batch and not batch.is_done:
             yield from self.sender.deliver(batch)
-        self.sender.report_unseen()
+        if self.default_stream.may_be_running:
+            with self._lock:
+                batch = self._batch(self.default_stream, (), (), Load(), alone=True)
+                batch.label, batch.is_awaited, batch.stream.may_be_running = "the last step", True, False
+            yield from self.sender.deliver(batch)
 
     def _add_upload(self, stream: StreamState, upload: Upload, *, alone: bool = False) -> Batch:
         slot, desc = upload.slot, upload.desc

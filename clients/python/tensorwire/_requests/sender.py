@@ -203,7 +203,7 @@ class Sender:
                 wait = wait and not isinstance(error, Cancelled | DeadlineExceeded)
             else:
                 with self._lock:
-                    batch.arrays[:] = reply.arrays
+                    batch.arrays[:], batch.stream.may_be_running = reply.arrays, batch.may_answer_early
                     self._settle(batch)
                 if timings := reply.fields.get("profile"):
                     stream = {"stream": batch.stream.path.rpartition("/")[2]}

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from numpy.typing import DTypeLike
 
 from tensorwire_engine.core.dtypes import Array, DType, nearest_dtype
-from tensorwire_engine.core.errors import InvalidArguments, TensorNotFound, TensorwireError, brief
+from tensorwire_engine.core.errors import InvalidArguments, TensorNotFound, TensorwireError, Unavailable, brief
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.primitives import Descriptor
 from tensorwire_engine.programs.kinds import parse_descriptor
@@ -272,6 +272,8 @@ class Session(SessionCore[Mode]):
         if queue.driver.is_closed or queue.driver.is_inherited:
             return
         try:
+            with suppress(Unavailable):  # for whatever needs the server to raise
+                yield from queue.await_labelled() if finish_work else ()
             self._run_before_close()
         except BaseException:
             yield from self._let_go()

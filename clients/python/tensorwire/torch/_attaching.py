@@ -49,5 +49,6 @@ def _detach_all() -> None:
         for session in list(SHOWS_PROGRESS):
             SHOWS_PROGRESS[session] = False  # it takes a thread, which cannot start at exit
             if not ((queue := session._queue).driver.is_closed or queue.driver.is_inherited):
+                queue.driver.run(queue.await_labelled())
                 _detach(weakref.ref(session))
                 last.callback(queue.driver.run, queue.finish_labelled())

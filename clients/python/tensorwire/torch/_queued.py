@@ -78,13 +78,13 @@ class Queued:
         return False
 
     def wait(self) -> None:
-        """Waits until the call has run, and raises if it has failed."""
+        """Waits for the call's answer, and raises if it has failed."""
         if not self.batch.is_done:
             self._queue.driver.run(self._queue.finish(self.batch))
         self._queue.sender.report(self.batch)
 
     def has_succeeded(self) -> bool:
-        """Waits until the call has run. Its failure stays for another caller to raise."""
+        """Waits for the call's answer. Its failure stays for another caller to raise."""
         if not self.batch.is_done:
             self._queue.driver.run(self._queue.sender.deliver(self.batch))
         return self.batch.failure is None

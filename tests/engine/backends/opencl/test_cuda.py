@@ -10,6 +10,7 @@ from tensorwire_engine.backends.opencl.cuda import driver, graphs
 from tensorwire_engine.backends.opencl.opencl_driver import OpenClDriver
 from tensorwire_engine.core.errors import DeviceLost, OutOfMemory
 from tensorwire_engine.engines import Engines
+from tensorwire_engine.runtime.job import Job
 from tensorwire_engine.runtime.session import Session
 from tests.engine.backends.opencl.emulated_cuda import emulate
 from tests.engine.compiler import test_fusion_random
@@ -86,9 +87,18 @@ def test_random_programs(engine, seed, trains, monkeypatch):
     test_fusion_random.check("opencl", seed, trains, monkeypatch)
 
 
+def test_no_graph_is_built_once_the_update_has_begun(engine, cuda, monkeypatch):
+    model, commit, counts = Model(engine, layers=60), Job._commit, []
+    monkeypatch.setattr(Job, "_commit", lambda *given: counts.append(cuda.calls.copy()) or commit(*given))
+    model.step(model.session(), bound="bind")
+    later = cuda.calls - counts[0]
+    assert later["cuGraphLaunch"] and not later["cuGraphCreate"]
+
+
 def test_a_profile_times_the_steps_in_order(engine):
     model = Model(engine)
-    (timing,) = model.step(model.session(), bound=False, profile=True).profile
+    (timing,) = model.step(model.session(), bound="bind", profile=True).profile
+    assert timing.steps[-1].kind == "adamw" and timing.steps[-1].seconds > 0
     starts = [step.start for step in timing.steps]
     assert len(starts) > 4 and starts == sorted(starts)
     assert 0 < sum(step.seconds for step in timing.steps) <= timing.seconds

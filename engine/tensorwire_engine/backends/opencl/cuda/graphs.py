@@ -123,13 +123,22 @@ class GraphReplay(Replay):
     def _address(self, name: str, memory: Resource) -> int:
         return memory.handle
 
+    def prepare(self, launches: range) -> None:
+        start, unknown = launches.start, np.zeros(len(self._slots), np.uint64)
+        while start < launches.stop:
+            start = self._graphs_from(start, launches.stop, unknown)[1] if start in self._nodes else start + 1
+
     def _run_natively(self, queue: Any, addresses: array[int], start: int, stop: int, halt: Halt) -> int:
-        table, stop = np.frombuffer(addresses, np.uint64), min(stop, self._ends.get(start, start))
-        while start < stop and not halt.is_set:
-            end = min(stop, start + _MOST_LAUNCHES)
-            if not (graphs := self._graphs.get(key := (self._key, start, end))):
-                nodes = [self._nodes[index] for index in range(start, end)]
-                graphs = self._graphs[key] = Graphs(self._cuda, nodes, self._footprints, start, table)
+        table = np.frombuffer(addresses, np.uint64)
+        while start < stop and start in self._nodes and not halt.is_set:
+            graphs, start = self._graphs_from(start, stop, table)
             graphs.launch(queue, table)
-            start = end
         return start
+
+    def _graphs_from(self, start: int, stop: int, addresses: Array) -> tuple[Graphs, int]:
+        """The graphs of some kernels from `start` on, and the number of the launch after them."""
+        end = min(stop, self._ends[start], start + _MOST_LAUNCHES)
+        if not (graphs := self._graphs.get(key := (self._key, start, end))):
+            nodes = [self._nodes[index] for index in range(start, end)]
+            graphs = self._graphs[key] = Graphs(self._cuda, nodes, self._footprints, start, addresses)
+        return graphs, end

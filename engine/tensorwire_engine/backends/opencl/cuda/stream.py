@@ -36,7 +36,7 @@ class Stream(KernelQueue):
         self._stream = Resource(cuda, cuda.make("cuStreamCreate", _NON_BLOCKING), "cuStreamDestroy_v2")
         self._is_busy = False
         self._transfers: list[Array] = []
-        self._is_timing = False
+        self._span: list[_Stamp] | None = None
         self._stamps: list[_Stamp] = []
         """Those since the stream last finished, after the last one from before that."""
 
@@ -92,14 +92,15 @@ class Stream(KernelQueue):
             self._read_stamps()
 
     def span(self, work: Callable[[], None]) -> Span | None:
-        self._is_timing, count = True, len(self._stamps)
+        stamps: list[_Stamp] = []
+        self._span = stamps
         try:
             work()
         finally:
-            self._is_timing = False
-        if len(self._stamps) <= count:
+            self._span = None
+        if not stamps:
             return None
-        first, last = self._stamps[count], self._stamps[-1]
+        first, last = stamps[0], stamps[-1]
         return lambda: (first.nanoseconds, last.nanoseconds)
 
     def _enqueue(self, routine: str, *arguments: object) -> None:
@@ -112,15 +113,16 @@ class Stream(KernelQueue):
 
     def _timed(self, routine: str, *arguments: object) -> None:
         self._is_busy = True
-        if not self._is_timing:
+        if self._span is None:
             self._cuda(routine, *arguments)
             return
         start, end = (_Stamp(self._cuda, self._cuda.make("cuEventCreate", 0), "cuEventDestroy_v2") for _ in range(2))
-        if self._has_ended:  # it would stamp the start before the launch has arrived, some 8 us early
+        if self._has_ended():  # it would stamp the start before the launch has arrived, some 8 us early
             self._enqueue_pause()
         record, timed = self._cuda.functions["cuEventRecord"], (self._cuda.functions[routine], *arguments)
         self._cuda.call_all(routine, [(record, start.handle, self.handle), timed, (record, end.handle, self.handle)])
         self._stamps += start, end
+        self._span += start, end
 
     def _enqueue_pause(self) -> None:
         usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p)
