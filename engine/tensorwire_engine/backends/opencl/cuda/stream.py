@@ -117,7 +117,7 @@ class Stream(KernelQueue):
             self._cuda(routine, *arguments)
             return
         start, end = (_Stamp(self._cuda, self._cuda.make("cuEventCreate", 0), "cuEventDestroy_v2") for _ in range(2))
-        if self._has_ended():  # it would stamp the start before the launch has arrived, some 8 us early
+        if not self._span and self._has_ended():  # or it would stamp the start 6 us before the launch arrives
             self._enqueue_pause()
         record, timed = self._cuda.functions["cuEventRecord"], (self._cuda.functions[routine], *arguments)
         self._cuda.call_all(routine, [(record, start.handle, self.handle), timed, (record, end.handle, self.handle)])
