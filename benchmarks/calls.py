@@ -73,8 +73,10 @@ class Remote:
         return result.item() if not result.ndim else result.numpy()
 
     def loop_seconds(self, steps: int) -> float:
+        self.session.wait()
         start = time.perf_counter()
         torch.stack([self.call(*self.inputs) for _ in range(steps)])
+        self.session.wait()
         return (time.perf_counter() - start) / steps
 
     def device_seconds(self, resident: list[tw.Tensor]) -> float:
