@@ -111,16 +111,18 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
 #define MERGE(state, REDUCER)
 #else
 // Each member's states are one line of a matrix in local memory. The whole work-group halves that until one is left.
+// The loop is always entered, since each barrier that may be skipped doubles the time that PoCL takes to compile.
 #define MERGE(state, REDUCER) {                                                                                      \
         local REDUCER##_State *slots = (local REDUCER##_State *)shared;                                              \
         UNROLLED for (int lane = ROW_LANES; lane < LANES; lane++) state[0] = REDUCER##_merge(state[0], state[lane]); \
         EACH_ROW_LANE slots[(member * ROW_LANES + lane) * teams + own_team] = state[lane];                           \
         barrier(CLK_LOCAL_MEM_FENCE);                                                                                \
-        _Pragma("unroll 1") for (uint gap = GROUP / 2 * ROW_LANES; gap >= teams * ROW_LANES; gap /= 2) {             \
-            _Pragma("unroll 1") for (uint slot = id; slot < gap; slot += GROUP)                                      \
+        uint gap = GROUP / 2 * ROW_LANES;                                                                            \
+        _Pragma("unroll 1") do {                                                                                     \
+            _Pragma("unroll 1") for (uint slot = id; slot < gap && team > 1; slot += GROUP)                          \
                 slots[slot] = REDUCER##_merge(slots[slot], slots[slot + gap]);                                       \
             barrier(CLK_LOCAL_MEM_FENCE);                                                                            \
-        }                                                                                                            \
+        } while ((gap /= 2) >= teams * ROW_LANES);                                                                   \
         UNROLLED for (int lane = 0; lane < LANES; lane++) state[lane] = slots[lane % ROW_LANES * teams + own_team];  \
         barrier(CLK_LOCAL_MEM_FENCE);                                                                                \
     }
