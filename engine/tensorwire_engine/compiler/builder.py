@@ -13,7 +13,7 @@ from ..core.memory import MemoryDesc, is_padded
 from ..primitives import Descriptor
 from ..primitives.contract.operation import Operation, resolve
 from ..primitives.contract.signature import IndexRule
-from .attention import FusedAttention
+from .attention import AttentionJob
 from .collective import CollectiveLaunch, Message
 from .device import Address, Declined, Device, Launch, PythonLaunch
 from .expression import Expr, Type, largest, load, parameter, total
@@ -163,8 +163,12 @@ class Plan:
         """Waits for the oldest collective that has been started, and stores its result."""
         self._schedule.launches.append(CollectiveLaunch.of(message, pieces, "receive"))
 
+    def attend(self, job: AttentionJob) -> None:
+        """Declines if the device has no kernel for the job."""
+        self._schedule.launches += self._schedule.device.compile_attention(job)
+
     @contextmanager
-    def attending(self, job: FusedAttention) -> Iterator[None]:
+    def attending(self, job: AttentionJob) -> Iterator[None]:
         """Runs the job after the block. If the device has no kernel for it, declines before the block compiles any."""
         launches = self._schedule.device.compile_attention(job)
         yield

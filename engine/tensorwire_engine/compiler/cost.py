@@ -16,7 +16,7 @@ from ..primitives.contract.operation import Operation
 from ..primitives.kinds.attention import Attention
 from ..primitives.kinds.recurrent import Recurrent
 from ..programs.model import Program
-from .attention import FusedAttention
+from .attention import AttentionJob
 from .device import Cost, Device, Launch
 from .limits import Limits, check_limit, option
 from .sort_scan import Book, SortScanJob, Suppress
@@ -104,7 +104,7 @@ class Meter:
         self._count(_STEP * elements * steps, 1)
         return self._device.compile_sort_scan(job, book)
 
-    def compile_attention(self, job: FusedAttention) -> list[Launch]:
+    def compile_attention(self, job: AttentionJob) -> list[Launch]:
         launches = self._device.compile_attention(job)
         self._count(job.multiply_adds + 8 * _STEP * math.prod(job.dims), len(launches))
         return launches

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core.dtypes import Array, DType
 from ..core.errors import Cancelled, OutOfMemory, TensorwireError
-from .attention import FusedAttention
+from .attention import AttentionJob
 from .concurrency import Footprints
 from .sort_scan import Book, SortScanJob
 from .sweep import Sweep
@@ -283,7 +283,7 @@ class Device(ABC):
     def compile_sort_scan(self, job: SortScanJob, book: Book) -> list[Launch]:
         """Compiles a sort, a scan, a locate or an append."""
 
-    def compile_attention(self, job: FusedAttention) -> list[Launch]:
+    def compile_attention(self, job: AttentionJob) -> list[Launch]:
         raise Declined("the device has no fused attention")
 
     def close(self) -> None:  # noqa: B027

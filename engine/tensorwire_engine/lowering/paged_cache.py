@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from ..compiler.attention import DECODE_CHUNK, PagedDecode
 from ..compiler.builder import Plan
 from ..compiler.device import Declined
 from ..compiler.expression import (
@@ -33,8 +34,6 @@ from .plain_views import plain_views
 from .windows import whole
 
 _MOST_SHARED_HEADS = 8  # each takes a work-item's registers for one more sum
-_FEW_KEYS, _FEW_TERMS = 512, 2**21
-"""Up to this size, a GPU takes longer to launch the softmax than to repeat it for each element of the result."""
 _SEQUENCE, _HEAD, _GROUP, _PAGE, _SLOT, _ELEMENT = range(6)
 """The axes of the sweeps over the cache. `_HEAD` counts the cache's heads, and `_GROUP` the query's heads in each."""
 
@@ -90,8 +89,26 @@ class _Pages:
         return gather(rows, [select(is_wanted, self._page, -1), _HEAD, _SLOT, _ELEMENT])
 
 
+def _decode_in_chunks(op: PagedAttention, plan: Plan, views: dict[str, View]) -> None:
+    """One kernel attends to each chunk of the keys, and a sweep weighs the chunks' results if there are several."""
+    cache, table = views["cache"], views["page_table"]
+    _, _, heads, page_size, width = cache.dims
+    group, chunks = views["query"].dims[2] // heads, -(-table.dims[1] * page_size // DECODE_CHUNK)
+    query, dst = (views[name].split(2, heads, group).placed([0, None, 1, 2, 3]) for name in ("query", "dst"))
+    dims, dst = [*query.dims[:3], chunks], dst.expanded(3)
+    results = plan.scratch(MemoryDesc([*dims, width])) if chunks > 1 else dst
+    statistics = plan.scratch(MemoryDesc([*dims, 2]))
+    scale, positions = default_scale(width) if op.scale is None else op.scale, views["positions"].placed([0, None])
+    plan.attend(PagedDecode(query, cache, table, positions, results, statistics, scale, op.window or 0))
+    if chunks > 1:
+        score, count = (load(statistics.at(4, part)) for part in range(2))
+        top = largest(score)
+        weight = count * exp(score - select(top.equals(-math.inf), 0, top))
+        plan.sweep([Store(dst, total(weight * load(results)) / maximum(total(weight), 1))], over=[3])
+
+
 def decode(op: PagedAttention, plan: Plan) -> None:
-    """Scores, softmax, and the weighted sum, whose long rows the device splits across its work-groups.
+    """One kernel on a GPU where it can be. Otherwise three sweeps: the scores, the softmax and the weighted sum.
 
     The heads that share a key are separate sums of one sweep, so that one load of the cache serves them all.
     """
@@ -100,6 +117,9 @@ def decode(op: PagedAttention, plan: Plan) -> None:
     if _is_empty(plan):
         return
     with plain_views(plan, ["query", "cache", "page_table", "positions"], ["dst"]) as views:
+        if not plan.is_on_host and PagedDecode.takes(views["query"], views["cache"], views["dst"]):
+            _decode_in_chunks(op, plan, views)
+            return
         pages = _Pages(op, views)
         group = views["query"].dims[2] // pages.heads
 
@@ -127,13 +147,6 @@ def decode(op: PagedAttention, plan: Plan) -> None:
         weight = exp(score - select(top.equals(-math.inf), 0, top))
         # The top score adds 1 to the sum, so the maximum changes only a row that sees no key.
         share, value = 1 / maximum(total(weight), 1), pages.read(1, is_seen)
-        if (
-            not plan.is_on_host
-            and pages.count * pages.size <= _FEW_KEYS
-            and scores.elements * pages.width <= _FEW_TERMS
-        ):
-            plan.sweep([Store(dst, total(weight * value) * share)], over=[_PAGE, _SLOT])
-            return
         weights = plan.scratch(MemoryDesc(dims, plan.real))
         plan.sweep([Store(weights, weight * share)], over=[_PAGE, _SLOT])
         sweep_heads(dst, weights, lambda own: total(own * value), [_PAGE, _SLOT])

@@ -54,6 +54,7 @@ class JobOptions(NamedTuple):
     arrived_at: float
     deadline: float
     """The time by which it must start. Both times are on the monotonic clock."""
+    is_state_expendable: bool = False
 
 
 def too_late() -> DeadlineExceeded:
@@ -62,7 +63,7 @@ def too_late() -> DeadlineExceeded:
 
 class Job:
     def __init__(self, engine: Engine, work: Work, options: JobOptions) -> None:
-        wait, self._turns, self.sequence, self._arrived_at, self._deadline = options
+        wait, self._turns, self.sequence, self._arrived_at, self._deadline, self._is_state_expendable = options
         self.is_awaited = bool(wait)
         """Whether its answer, which is still to come, tells of any failure."""
         is_worth_it = wait == "fetch" and not (engine.device.is_host or engine.is_verbose)
@@ -224,7 +225,7 @@ class Job:
         unchecked: list[int] = []
         scratchpad = {segment: block.cleared(queue) for segment, block in work.scratchpad.items()}
         for index, step in enumerate(work.steps):
-            if unchecked and step.updates:
+            if unchecked and step.updates and not self._is_state_expendable:
                 self._check_indices(work, unchecked, queue)
             buffers = Frame(step.bound, scratchpad)
             group = work.group if work.group and step.primitive.has_collectives else None
@@ -237,7 +238,12 @@ class Job:
             if STATUS in step.writes:
                 unchecked.append(index)
             known = step.bound.addresses(step.primitive, queue) if step.bound else ()
-            if step.bound and (state := step.bound.state):
+            state = step.bound.state if step.bound else None
+            if state and self._is_state_expendable:
+                watch.run(step.primitive, buffers, known)
+                state.side ^= 1
+                continue
+            if state:
                 commit = partial(self._commit, state, work, unchecked, queue, watch, group)
                 barriers = self._early_answer(work, unchecked, queue, watch) if step is work.steps[-1] else []
                 update = range(step.primitive.in_place.commit, len(step.primitive.launches))
@@ -337,7 +343,8 @@ class Job:
         """Outputs become invalid. An `inout` argument keeps the value that it had where the request went wrong."""
         cause = error._copy()
         self._await_states()
-        for state in filter(None, (self._overwriting, *self._overwritten)):  # the device failed in the middle of it
+        half_written = work.states if self._is_state_expendable else (self._overwriting, *self._overwritten)
+        for state in filter(None, half_written):
             state.cause = cause
         for tensor in work.uploads:
             if tensor.unsent is not None:

@@ -382,9 +382,8 @@ class Session:
                 locks.enter_context(state.lock)
             if not admission.binding.commit():
                 return False
-            options = JobOptions(
-                request.wait, self._turns, submission.sequence, submission.arrived_at, submission.deadline
-            )
+            times = submission.arrived_at, submission.deadline
+            options = JobOptions(request.wait, self._turns, submission.sequence, *times, submission.is_state_expendable)
             job = submission.job = Job(self.engine, work, options)
             self._tensors.update(admission.written)
             for name in request.free:

@@ -44,6 +44,8 @@ class Submission:
     """The caller cannot spare the time to check a large bound call. Cleared if that turns out to be needed."""
     is_only_request: bool = False
     """The caller has no other request to serve, so it can afford to run a longer one itself."""
+    is_state_expendable: bool = False
+    """The caller can recompute what its bound calls update, so no update waits for a check. A failure spoils it all."""
 
     def unfinished_build(self) -> Build | None:
         """Returns the one that was queued last, so that a request with thousands is checked again only a few times."""

@@ -103,7 +103,7 @@ class Runner:
         )
         builds = {id: self._build(pin) for id, pin in {own.pin.id: own.pin for own in programs}.items()}
         uploads = [self._upload(_desc(own.shape, own.dtype), [own]) for own in inputs.values()]
-        submission = Submission(request, uploads, builds=builds)
+        submission = Submission(request, uploads, builds=builds, is_state_expendable=True)
         try:
             return self._accept(submission)
         except CallNotFound:

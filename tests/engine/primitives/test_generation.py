@@ -79,12 +79,15 @@ def test_a_bound_call_appends_without_a_second_cache(engine):
         (1, 1, 12, 6, "f32", 7, 20),
         (1, 3, 1, 8, "f32", None, 20),
         (64, 2, 2, 64, "bf16", None, 0),
+        (1, 2, 7, 80, "f16", 40, 20),
+        (1, 1, 2, 256, "f32", None, 0),
+        (1, 2, 4, 128, "bf16", None, -7),
     ],
 )
 def test_paged_attention_ignores_what_lies_beyond_each_sequence(
     engine, queries, heads, group, width, dtype, window, spare
 ):
-    lengths, size = [300, 77, 0, 64], 16
+    lengths, size = [300 if spare >= 0 else 200, 77, 0, 64], 16
     table = np.random.default_rng(0).permutation(80).astype(np.int32).reshape(4, 20)
     cache = np.full((80, 2, heads, size, width), np.nan, NUMPY[dtype])
     query = normal(1, 4, queries, heads * group, width, dtype=dtype)
@@ -101,10 +104,24 @@ def test_paged_attention_ignores_what_lies_beyond_each_sequence(
             result = torch.nn.functional.scaled_dot_product_attention(*operands, mask, enable_gqa=True)
             wanted[row] = result.transpose(0, 1)
     table[1, 6:] = -1
-    table = np.pad(table, [(0, 0), (0, spare)], constant_values=-1)
+    table = np.pad(table, [(0, 0), (0, 20)], constant_values=-1)[:, : 20 + spare]
     descriptor = {"kind": "paged_attention", "window": window}
     found = run(engine, descriptor, query=query, cache=cache, page_table=table, positions=positions)["dst"]
     np.testing.assert_allclose(found.astype(float), wanted, atol=2e-6 if dtype == "f32" else 2**-6)
+
+
+@pytest.mark.opencl_sample()
+def test_decoding_takes_strided_operands_and_scores_that_overflow_a_plain_softmax(engine):
+    cache, query = normal(0, 90, 2, 2, 7, 16), 40 * normal(1, 2, 1, 6, 16)
+    table, positions = np.random.default_rng(0).permutation(90).reshape(2, 45), np.int64([[314], [255]])
+    descriptor = {"kind": "paged_attention", "scale": 2, "dst": {"format": "dcba"}}
+    given = {"query": Laid(query, "cdab"), "page_table": Laid(table, "ba"), "positions": positions}
+    found = run(engine, descriptor, cache=cache, **given)["dst"]
+    for row, (position,) in enumerate(positions):
+        rows = torch.tensor(cache[table[row]]).double().permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : position + 1]
+        own = torch.tensor(query[row]).double().transpose(0, 1)
+        wanted = torch.nn.functional.scaled_dot_product_attention(own, *rows, scale=2, enable_gqa=True)
+        np.testing.assert_allclose(found[row], wanted.transpose(0, 1), atol=2e-4)  # a score of 1,000 rounds by 6e-5
 
 
 def sampled(engine, logits, rows, seed=None, position=None, **settings):

@@ -98,7 +98,16 @@ FAMILIES = {
                 "value": _of(9, 2, 8),
                 "slots": _of(9, dtype="s32", bound=47),
             },
-        )
+        ),
+        Case(
+            {"kind": "paged_attention"},
+            {
+                "query": _of(3, 1, 6, 40),
+                "cache": _of(9, 2, 2, 16, 40),
+                "page_table": _of(3, 19, dtype="s64", bound=9),
+                "positions": _of(3, 1, dtype="s64", bound=400),
+            },
+        ),
     ],
     "optimizers": [
         Case({"kind": "sgd", "weights": [{"dims": [33, 7]}, {"dims": [9]}]}, {**_GRADIENTS, "learning_rate": 0.5})

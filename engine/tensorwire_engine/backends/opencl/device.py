@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 
-from ...compiler.attention import FusedAttention
+from ...compiler.attention import AttentionJob, PagedDecode
 from ...compiler.concurrency import Footprints
 from ...compiler.device import Declined, Device, Launch, Memory, Queue, Replay
 from ...compiler.sort_scan import Book, SortScanJob
@@ -20,6 +20,7 @@ from ...core.errors import DeviceLost, OutOfMemory, TensorwireError, Unimplement
 from .attention import attention_recipes
 from .binaries import KernelCache
 from .cuda import cuda_driver
+from .decode import decode_recipe
 from .depthwise import Depthwise
 from .driver import Driver
 from .launches import KernelLaunch
@@ -124,7 +125,9 @@ class OpenClDevice(Device):
     def compile_sort_scan(self, job: SortScanJob, book: Book) -> list[Launch]:
         return [self._launch(recipe) for recipe in recipes(job, book)]
 
-    def compile_attention(self, job: FusedAttention) -> list[Launch]:
+    def compile_attention(self, job: AttentionJob) -> list[Launch]:
+        if isinstance(job, PagedDecode):
+            return [self._launch(decode_recipe(job, self.tuning))]
         return [self._launch(recipe) for recipe in attention_recipes(job, self.tuning)]
 
     def _launch(self, recipe: Recipe) -> Launch:

@@ -11,30 +11,22 @@ import sys
 import threading
 from array import array
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import llvmlite.binding as llvm
 import pyopencl as cl
 
 from ...compiler.device import Halt, Launch, Replay
 from .launches import KernelLaunch
+from .native import native_function
 from .queue import OpenClKernel
 
 _NO_ROW = -1
-_LOOP = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 
 
 class NativeLoop:
     def __init__(self) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
-        module = llvm.parse_assembly(files(__package__).joinpath("replay.ll").read_text())
-        self._code = llvm.create_mcjit_compiler(module, machine)
-        self._code.finalize_object()
-        self.run = _LOOP(self._code.get_function_address("replay"))
+        self.run = native_function(__package__, "replay", 4)
         self.driver_functions = [opencl_function(name) for name in ("clSetKernelArg", "clEnqueueNDRangeKernel")]
         self._lock = threading.Lock()
         self._twins: WeakKeyDictionary[object, tuple[cl.Kernel, array[int]]] = WeakKeyDictionary()

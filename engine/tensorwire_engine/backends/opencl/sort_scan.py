@@ -58,7 +58,7 @@ def _append(job: Append) -> Recipe:
         width // word,
     ]
     macros = {"word_t": WORDS[word * size], "OWNERS": _OWNERS}
-    return _recipe("append", in_bytes, sizes, _OWNERS * GROUP, macros)
+    return _recipe("append", in_bytes, sizes, _OWNERS * GROUP, macros)._replace(is_table_by_value=True)
 
 
 class _Round(NamedTuple):

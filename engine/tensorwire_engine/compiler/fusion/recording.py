@@ -124,7 +124,7 @@ class _Recorder(Plan):
     def _decline(self, *_: object, **__: object) -> NoReturn:
         raise Declined("the op is more than a few sweeps")
 
-    run = attending = partial_sums = status = nest = _decline
+    run = attend = attending = partial_sums = status = nest = _decline
 
 
 def _plain(view: View) -> View:

@@ -1,6 +1,7 @@
 """The CUDA driver, over an emulator that runs a graph's nodes in the least likely order that its edges allow."""
 
 import gc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from tensorwire_engine.backends.opencl import device
 from tensorwire_engine.backends.opencl.cuda import driver, graphs
 from tensorwire_engine.backends.opencl.opencl_driver import OpenClDriver
-from tensorwire_engine.core.errors import DeviceLost, OutOfMemory
+from tensorwire_engine.core.errors import DeviceLost, OutOfMemory, TensorInvalid
 from tensorwire_engine.engines import Engines
 from tensorwire_engine.runtime.job import Job
 from tensorwire_engine.runtime.session import Session
@@ -16,7 +17,7 @@ from tests.engine.backends.opencl.emulated_cuda import emulate
 from tests.engine.compiler import test_fusion_random
 from tests.engine.harness import poisoned_engine
 from tests.engine.programs import workbench
-from tests.engine.runtime.test_bound_calls import Model, contents, run, state_of
+from tests.engine.runtime.test_bound_calls import Model, contents, run, state_of, submission
 
 pytestmark = pytest.mark.opencl
 
@@ -93,6 +94,33 @@ def test_no_graph_is_built_once_the_update_has_begun(engine, cuda, monkeypatch):
     model.step(model.session(), bound="bind")
     later = cuda.calls - counts[0]
     assert later["cuGraphLaunch"] and not later["cuGraphCreate"]
+
+
+@pytest.mark.parametrize("is_bad", [False, True])
+def test_steps_on_an_expendable_state_wait_once_and_a_failure_spoils_it(engine, monkeypatch, is_bad):
+    model = Model(engine)
+    session, reference = model.session(), model.session()
+    for own, steps in (session, 1), (reference, 4):
+        for _ in range(steps):
+            model.step(own, bound="bind")
+    three = submission(session, {"ops": [model.op("step", 4, bound=True)] * 3}, model.batch(4, is_bad=is_bad))
+    three.is_state_expendable, waits = True, []
+    monkeypatch.setattr(Job, "_check_indices", lambda *given, own=Job._check_indices: waits.append(own(*given)))
+    while blocker := session.try_accept(three):
+        blocker.result()
+    assert bool(three.answer.result().error) == is_bad
+    assert len(waits) == (not is_bad)  # the one wait raises if a label is bad
+    with pytest.raises(TensorInvalid) if is_bad else nullcontext():
+        assert state_of(model, session) == state_of(model, reference)
+
+
+def test_an_upload_is_stored_although_its_launch_fails(engine, cuda, monkeypatch):
+    model = Model(engine)
+    session = model.session()
+    monkeypatch.setitem(cuda.failures, "cuGraphLaunch", OUT_OF_MEMORY)
+    with pytest.raises(OutOfMemory):
+        model.step(session, bound=False)
+    assert contents(run(session, {"fetch": ["x"]})) == [model.batch(4)["x"].tobytes()]
 
 
 def test_a_profile_times_the_steps_in_order(engine):

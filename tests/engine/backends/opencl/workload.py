@@ -9,7 +9,7 @@ import numpy as np
 from tensorwire_engine.core.workers import Workers
 from tests.engine.descriptors import RELU
 from tests.engine.draws import dropout_inputs, normal
-from tests.engine.harness import poisoned_engine
+from tests.engine.harness import poisoned_engine, run
 from tests.engine.model import check, check_training_step
 
 # Tunings under which small tensors take the paths of large ones.
@@ -50,6 +50,10 @@ def exercise(engine):
     check(engine, PRODUCT, src=normal([3, 531], layout="ba"), weights=normal([531, 5], seed=1))
     check(engine, PRODUCT, src=normal([35, 1301]), weights=normal([1301, 2], seed=1))
     check(engine, PRODUCT, src=normal([35, 515], layout="ba"), weights=normal([515, 33], seed=1))
+    pages = {"page_table": np.int32([[3, -1, 0, 1], [2, 9, 1, 0]]), "positions": np.int32([[279], [5]])}
+    operands = {"query": normal([2, 1, 5, 24], "bf16"), "cache": normal([4, 2, 1, 70, 24], "bf16", seed=1), **pages}
+    found, wanted = (run(own, {"kind": "paged_attention"}, **operands)["dst"] for own in (engine, "numpy"))
+    np.testing.assert_allclose(found.astype(float), wanted.astype(float), atol=2**-6)
 
 
 if __name__ == "__main__":

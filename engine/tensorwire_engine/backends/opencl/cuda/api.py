@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import operator
 import weakref
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import byref, c_uint64
-from itertools import starmap
 from typing import Any
 
+from ..native import native_function
+
 _OUT_OF_MEMORY, NOT_READY = 2, 600
+CALL_WORDS = 5
 
 _I, _P = ctypes.c_int, ctypes.c_void_p  # handles, addresses and sizes are all as wide as a pointer
 _QUICK: dict[str, tuple[Any, ...]] = {
@@ -59,9 +61,7 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
 }
 PROTOTYPES = _QUICK | _BLOCKING
 
-Functions = dict[str, Callable[..., int]]
-Call = tuple[Any, ...]
-"""One of the functions, and then its arguments."""
+Functions = dict[str, Any]
 
 
 class CudaError(Exception):
@@ -103,6 +103,8 @@ class Context:
         self._push, self._pop = functions["cuCtxPushCurrent_v2"], functions["cuCtxPopCurrent_v2"]
         call(functions, "cuDevicePrimaryCtxRetain", byref(handle := c_uint64()), device)
         self._handle, self._popped = handle.value, byref(c_uint64())
+        self.addresses = {name: ctypes.cast(own, _P).value or 0 for name, own in functions.items()}
+        self._native_calls = native_function(__package__, "calls", 2)
 
     def __call__(self, routine: str, *arguments: object) -> None:
         self._push(self._handle)
@@ -113,15 +115,19 @@ class Context:
         if code:
             raise _error(self.functions, routine, code)
 
-    def call_all(self, purpose: str, calls: Iterable[Call]) -> None:
-        """Makes the calls with no Python between them, up to the first that fails."""
+    def call_all(self, calls: array[int]) -> None:
+        """Makes calls of `CALL_WORDS` each, an address and arguments, and gives up the GIL only once for them all.
+
+        If one fails, only it and the later ones are left in `calls`.
+        """
         self._push(self._handle)
         try:
-            code = next(filter(None, starmap(operator.call, calls)), 0)
+            index, code = divmod(self._native_calls(calls.buffer_info()[0], len(calls) // CALL_WORDS), 2**32)
         finally:
             self._pop(self._popped)
+        del calls[: index * CALL_WORDS if code else None]
         if code:
-            raise _error(self.functions, purpose, code)
+            raise _error(self.functions, next(name for name, own in self.addresses.items() if own == calls[0]), code)
 
     def make(self, routine: str, *arguments: object) -> int:
         """Calls a routine whose first argument receives a handle or an address."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import threading
 from array import array
@@ -17,7 +16,7 @@ from ....core.dtypes import Array
 from ....core.lru import LRU
 from ..driver import Command
 from ..launches import KernelLaunch
-from .api import Call, Context, Resource
+from .api import Context, Resource
 from .stream import Stream, argument_words
 
 _FIRST_GRAPH, _LATER_GRAPHS = 16, 64
@@ -49,15 +48,14 @@ class Graphs:
         self._cuda, self._nodes, self._lock = cuda, nodes, threading.Lock()
         self._lay_out_arguments()
         self._words[self._places] = addresses[self._slots]
-        self._stream = ctypes.c_void_p()
         self._resources: list[Resource] = []
-        self._calls: list[Call] = []
-        """An update for each node, and after each graph's updates, its launch."""
         bounds = sorted({0, *range(_FIRST_GRAPH, len(nodes), _LATER_GRAPHS), len(nodes)})
+        calls: list[tuple[int, ...]] = []
         for start, stop in itertools.pairwise(bounds):
-            self._add_graph(range(start, stop), footprints.dependencies(range(first + start, first + stop)))
-        self._is_launch = np.zeros(len(self._calls), bool)
-        self._is_launch[np.add(bounds[1:], range(len(bounds) - 1))] = True
+            calls += self._add_graph(range(start, stop), footprints.dependencies(range(first + start, first + stop)))
+        self._calls = np.array(calls, np.uint64)
+        """An update for each node, and after each graph's updates, its launch."""
+        self._is_launch = self._calls[:, 0] == cuda.addresses["cuGraphLaunch"]
         self._updates = np.flatnonzero(~self._is_launch).repeat([len(node.slots) for node in nodes])
         """For each of `_places`, the call that updates its node."""
         self._is_due = self._is_launch.copy()
@@ -67,8 +65,8 @@ class Graphs:
         with self._lock:
             self._is_due[self._updates[self._words[self._places] != wanted]] = True
             self._words[self._places] = wanted
-            self._stream.value = stream.handle_for_launches()
-            self._cuda.call_all("cuGraphLaunch", itertools.compress(self._calls, self._is_due.tolist()))
+            self._calls[self._is_launch, 2] = stream.handle
+            stream.submit(self._calls[self._is_due].tobytes())
             self._is_due[:] = self._is_launch  # only now, so that a failure leaves no node with a stale address
 
     def _lay_out_arguments(self) -> None:
@@ -87,20 +85,21 @@ class Graphs:
         parameters["block"] = [(node.command.group, 1, 1) for node in self._nodes]
         parameters["arguments"] = self._pointers.ctypes.data + 8 * np.array(starts)
 
-    def _add_graph(self, nodes: range, edges: list[tuple[int, int]]) -> None:
+    def _add_graph(self, nodes: range, edges: list[tuple[int, int]]) -> list[tuple[int, ...]]:
+        """Gives the calls that update its nodes, and the one that launches it."""
         cuda, handles = self._cuda, np.zeros(len(nodes), np.uint64)
         graph = Resource(cuda, cuda.make("cuGraphCreate", 0), "cuGraphDestroy", needs=self._nodes)
         parameters = (self._parameters.ctypes.data + _NODE.itemsize * np.array(nodes)).tolist()
-        add, results = cuda.functions["cuGraphAddKernelNode_v2"], itertools.count(handles.ctypes.data, 8)
-        cuda.call_all("cuGraphAddKernelNode", ((add, next(results), graph.handle, 0, 0, own) for own in parameters))
+        for result, own in zip(itertools.count(handles.ctypes.data, 8), parameters):
+            cuda("cuGraphAddKernelNode_v2", result, graph.handle, 0, 0, own)
         if edges:
             earlier, later = (handles[list(column)].tobytes() for column in zip(*edges, strict=True))
             cuda("cuGraphAddDependencies", graph.handle, earlier, later, len(edges))
         ready = cuda.make("cuGraphInstantiateWithFlags", graph.handle, 0)
         self._resources.append(Resource(cuda, ready, "cuGraphExecDestroy", needs=graph))
-        update = cuda.functions["cuGraphExecKernelNodeSetParams_v2"]
-        self._calls += ((update, ready, *node) for node in zip(handles.tolist(), parameters, strict=True))
-        self._calls.append((cuda.functions["cuGraphLaunch"], ready, self._stream))
+        update, launch = cuda.addresses["cuGraphExecKernelNodeSetParams_v2"], cuda.addresses["cuGraphLaunch"]
+        updates = [(update, ready, *node, 0) for node in zip(handles.tolist(), parameters, strict=True)]
+        return [*updates, (launch, ready, 0, 0, 0)]
 
 
 class GraphReplay(Replay):

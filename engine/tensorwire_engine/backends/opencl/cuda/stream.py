@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from ....compiler.device import Span
 from ....core.dtypes import Array
 from ..driver import Command, KernelQueue, wait_for_gpu
-from .api import NOT_READY, Context, CudaError, Resource
+from .api import CALL_WORDS, NOT_READY, Context, CudaError, Resource
 
 _NON_BLOCKING = 1  # does not wait for the default stream, which PyTorch may be using
 _SLEEPS_UNTIMED = 3  # an event's flags
@@ -31,10 +32,13 @@ class _Stamp(Resource):
 
 
 class Stream(KernelQueue):
+    """Copies are held back until the next launch or wait. Each separate call would have to get the GIL back."""
+
     def __init__(self, cuda: Context) -> None:
         self._cuda = cuda
         self._stream = Resource(cuda, cuda.make("cuStreamCreate", _NON_BLOCKING), "cuStreamDestroy_v2")
         self._is_busy = False
+        self._held_back = array("Q")
         self._transfers: list[Array] = []
         self._span: list[_Stamp] | None = None
         self._stamps: list[_Stamp] = []
@@ -44,10 +48,15 @@ class Stream(KernelQueue):
     def handle(self) -> int:
         return self._stream.handle
 
-    def handle_for_launches(self) -> int:
-        """For a caller that enqueues on it directly."""
-        self._is_busy = True
-        return self._stream.handle
+    def submit(self, calls: bytes = b"") -> None:
+        """Makes the calls that were held back, and then these. After a failure, `finish` retries only the former."""
+        self._is_busy, queued = True, self._held_back
+        queued.frombytes(calls)
+        try:
+            if queued:
+                self._cuda.call_all(queued)
+        finally:
+            del queued[max(len(queued) - len(calls) // 8, 0) :]
 
     def launch(self, command: Command, memories: Sequence[Resource]) -> None:
         words = argument_words(command, [own.handle for own in memories])
@@ -75,6 +84,7 @@ class Stream(KernelQueue):
     def marker(self) -> Callable[[], None]:
         event = Resource(self._cuda, self._cuda.make("cuEventCreate", _SLEEPS_UNTIMED), "cuEventDestroy_v2")
         self._enqueue("cuEventRecord", event.handle)
+        self.submit()
         return lambda: self._cuda("cuEventSynchronize", event.handle)
 
     def clear(self, memory: Resource, size: int) -> None:
@@ -83,11 +93,15 @@ class Stream(KernelQueue):
     def finish(self) -> None:
         if not self._is_busy:
             return
-        self._is_busy = False
         try:
-            wait_for_gpu(self._synchronize, lambda: self._has_ended)
+            wait_for_gpu(self._synchronize, self._start_polling)
+        except CudaError:
+            with suppress(CudaError):  # what was queued before the failure still uses its memory
+                self._cuda("cuStreamSynchronize", self.handle)
+            raise
         finally:
-            self._transfers.clear()
+            self._is_busy = False
+            del self._transfers[:], self._held_back[:]
         if len(self._stamps) > 1:
             self._read_stamps()
 
@@ -103,8 +117,9 @@ class Stream(KernelQueue):
         first, last = stamps[0], stamps[-1]
         return lambda: (first.nanoseconds, last.nanoseconds)
 
-    def _enqueue(self, routine: str, *arguments: object) -> None:
-        self._cuda(routine, *arguments, self.handle_for_launches())
+    def _enqueue(self, routine: str, *arguments: int) -> None:
+        self._is_busy, padding = True, [0] * (CALL_WORDS - 2 - len(arguments))
+        self._held_back.extend((self._cuda.addresses[routine], *arguments, self._stream.handle, *padding))
 
     def _held(self, host: Array) -> int:
         assert host.flags.c_contiguous
@@ -112,15 +127,16 @@ class Stream(KernelQueue):
         return host.ctypes.data
 
     def _timed(self, routine: str, *arguments: object) -> None:
-        self._is_busy = True
+        self.submit()
         if self._span is None:
             self._cuda(routine, *arguments)
             return
         start, end = (_Stamp(self._cuda, self._cuda.make("cuEventCreate", 0), "cuEventDestroy_v2") for _ in range(2))
         if not self._span and self._has_ended():  # or it would stamp the start 6 us before the launch arrives
             self._enqueue_pause()
-        record, timed = self._cuda.functions["cuEventRecord"], (self._cuda.functions[routine], *arguments)
-        self._cuda.call_all(routine, [(record, start.handle, self.handle), timed, (record, end.handle, self.handle)])
+        self._cuda("cuEventRecord", start.handle, self.handle)
+        self._cuda(routine, *arguments)
+        self._cuda("cuEventRecord", end.handle, self.handle)
         self._stamps += start, end
         self._span += start, end
 
@@ -138,7 +154,12 @@ class Stream(KernelQueue):
         self._stamps = [before]
 
     def _synchronize(self) -> None:
-        self._cuda("cuStreamSynchronize", self._stream.handle)
+        self._enqueue("cuStreamSynchronize")
+        self._cuda.call_all(self._held_back)
+
+    def _start_polling(self) -> Callable[[], bool]:
+        self.submit()
+        return self._has_ended
 
     def _has_ended(self) -> bool:
         try:

@@ -16,7 +16,8 @@ typedef struct {
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void append(global uchar *key, global uchar *value, global uchar *slots, global uchar *before, global uchar *after,
-            constant Table *table) {
+            const Table sizes) {
+    const Table *table = &sizes;
     local uint found[GROUP], is_owned[GROUP / 32];
     uint id = get_local_id(0), owner = get_group_id(0), capacity = table->capacity, page_size = table->page_size;
     ulong width = table->width, half_words = table->heads * width;
