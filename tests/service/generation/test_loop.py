@@ -86,9 +86,8 @@ def test_the_loop_recovers_from_a_step_that_fails_on_the_device(tiny, monkeypatc
     prompt, execute = [*random_tokens(40, 3), 100], Primitive.execute
 
     def fail_while_appending(primitive, queue, buffers, halt, known=(), launches=None):
-        if launches and launches.start:
-            raise OutOfMemory("the driver has none left")
-        execute(primitive, queue, buffers, halt, known, launches)
+        execute(primitive, queue, buffers, halt, known, range(len(primitive.launches) // 2))
+        raise OutOfMemory("the driver has none left")
 
     complete(tiny.client, "tight", prompt, 2)
     with monkeypatch.context() as patch, pytest.raises(openai.APIStatusError, match="none left"):
