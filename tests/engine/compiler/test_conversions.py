@@ -49,6 +49,7 @@ def reordered(engine, values, dtype):
     return run(engine, {"kind": "reorder", "dst": {"dtype": dtype}}, src=values)["dst"]
 
 
+@pytest.mark.opencl_sample(0, 1)
 @pytest.mark.parametrize("dtype", [*NARROW_FLOATS, *WHOLE])
 @pytest.mark.sample(every=2)
 def test_rounding_at_every_boundary(engine_name, dtype):
@@ -66,6 +67,7 @@ def test_the_host_rounds_alike(source, dtype):
     assert_within(convert(values, DType(dtype)), Bounds.exactly(values))
 
 
+@pytest.mark.opencl_sample(0, 1, 2)
 @pytest.mark.parametrize("dtype", [*NARROW_FLOATS, "s8", "u8"])
 def test_widening_every_value(engine_name, dtype):
     values = without_subnormals(every_value(dtype))

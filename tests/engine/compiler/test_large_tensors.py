@@ -39,7 +39,7 @@ def per_channel(dims, seed):
     return normal([1, dims[1], 1, 1], seed=seed)
 
 
-@pytest.mark.opencl_sample(0, 1, 6)
+@pytest.mark.opencl_sample(0)
 @images
 @pytest.mark.sample(every=3)
 def test_batch_normalization(engine_name, dims, layout, dtype):
@@ -72,7 +72,7 @@ def test_a_chain_of_post_ops(engine_name, dims, layout, dtype):
     check(engine_name, RELU | {"post_ops": chain}, post_op_0_src_1=per_channel(dims, 2), **inputs)
 
 
-@pytest.mark.opencl_sample(1, 4, 7)
+@pytest.mark.opencl_sample(1)
 @images
 @pytest.mark.sample(every=3)
 def test_moves(engine_name, dims, layout, dtype):
@@ -82,13 +82,14 @@ def test_moves(engine_name, dims, layout, dtype):
     check(engine_name, {"kind": "shuffle", "group_size": 3 if dims[1] % 3 == 0 else 4}, src=src)
 
 
+@pytest.mark.opencl_sample(0, 1)
 @pytest.mark.parametrize("dims", [[512, 256], [388, 340], [331, 401], [3, 50_000], [50_000, 3]], ids=str)
 def test_operands_in_opposite_orders(engine_name, dims):
     op = {"kind": "binary", "algorithm": "sub", "dst": {"dtype": "bf16"}}
     check(engine_name, op, src=normal(dims), src_1=normal(dims, "f16", "ba", seed=1))
 
 
-@pytest.mark.opencl_sample(0, 5, 10, 15, 20)
+@pytest.mark.opencl_sample(0)
 @pytest.mark.parametrize("length", [2, 7, 32, 33, 100, 256, 1000, 1025, 4096, 5001, 33_000, 270_001])
 @pytest.mark.parametrize("layout", ["ab", "ba"])
 @pytest.mark.sample(every=3)
@@ -101,6 +102,7 @@ def test_rows_of_many_lengths(engine_name, length, layout):
     check(engine_name, backward, dst=Laid(y, layout), diff_dst=normal(dims, layout=layout, seed=1))
 
 
+@pytest.mark.opencl_sample()
 def test_attributes_of_rows_that_are_reduced_in_parts(engine_name):
     dims = [2, 280_000]
     chain = [{"kind": "binary", "algorithm": "add"}, {"kind": "sum"}]
@@ -111,6 +113,7 @@ def test_attributes_of_rows_that_are_reduced_in_parts(engine_name):
     check(engine_name, norm, dst=normal([2, 1], "f32", "Ab4a"), **inputs)
 
 
+@pytest.mark.opencl_sample(0, 1)
 @pytest.mark.parametrize("kept", [[1, 1, 1, 1], [1, 20, 1, 30], [9, 1, 70, 1], [1, 20, 70, 30], [9, 20, 1, 1]], ids=str)
 def test_reductions_over_any_axes(engine_name, kept):
     for layout in ("nchw", "nhwc"):
@@ -125,7 +128,7 @@ def test_a_million_values_sum_accurately(engine_name, layout):
     check(engine_name, op, src=Laid(np.full(MILLION, 0.1, np.float32), layout))  # every rounding errs the same way
 
 
-@pytest.mark.opencl_sample(1)
+@pytest.mark.opencl_sample()
 @million_layouts
 @pytest.mark.sample(every=2)
 def test_statistics_and_gradients_of_a_million_values(engine_name, layout):
@@ -137,7 +140,7 @@ def test_statistics_and_gradients_of_a_million_values(engine_name, layout):
     check(engine_name, prelu, src=src, weights=per_channel(MILLION, 2), diff_dst=diff_dst)
 
 
-@pytest.mark.opencl_sample(0, 3, 6, 9)
+@pytest.mark.opencl_sample(0, 3)
 @pytest.mark.parametrize(
     ("left", "right"),
     [

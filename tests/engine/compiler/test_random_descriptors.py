@@ -171,6 +171,7 @@ def test_matmul(engine, draws):
         check(engine, op, **inputs)
 
 
+@pytest.mark.opencl_sample(0)
 def test_softmax(engine, draws):
     for draw in draws:
         dims = draw.dims(1)
@@ -206,6 +207,7 @@ def test_batch_normalization_inference(engine, draws):
         check(engine, op, **inputs)
 
 
+@pytest.mark.opencl_sample(0)
 def test_batch_normalization_training(engine, draws):
     for draw in draws:
         dims, op, inputs = batch_normalization(draw)

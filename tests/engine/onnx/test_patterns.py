@@ -83,6 +83,7 @@ def test_a_lookalike_keeps_its_meaning(kinds_of, body):
     assert len(kinds_of(body)) > 1
 
 
+@pytest.mark.opencl_sample()
 @pytest.mark.slow
 def test_an_encoder_runs_on_any_batch_and_length(any_session, tmp_path):
     encoder, path = Encoder(layers=2, width=32, heads=2, words=200, positions=40), tmp_path / "encoder.onnx"

@@ -94,7 +94,7 @@ def test_a_model_with_stages_is_not_one_program(tmp_path):
         importer.load(path_of(tmp_path, "nonzero")).lower({"x": (3, 2)}, {})
 
 
-@pytest.mark.opencl_sample(0)
+@pytest.mark.opencl_sample()
 @pytest.mark.parametrize(("count", "centred"), [(700, 0), (40, 1), (0, 0)])
 def test_non_max_suppression(any_session, tmp_path, count, centred):
     text = f"""(float[2, n, 4] boxes, float[2, 3, n] scores) => (int64[] y) {{

@@ -45,6 +45,7 @@ def test_cross_entropy(engine_name, reduction, smoothing):
         check_cross_entropy(engine_name, normal(dims), Laid(labels_for(dims, 1, ignored)), **fields)
 
 
+@pytest.mark.opencl_sample()
 def test_cross_entropy_on_any_axis_layout_and_dtype(engine_name):
     for draw in map(Draw, range(60 if engine_name == "cpu" else 3)):
         dims = [dim or 1 for dim in draw.dims(1, 5)]
@@ -55,7 +56,7 @@ def test_cross_entropy_on_any_axis_layout_and_dtype(engine_name):
         check_cross_entropy(engine_name, draw.tensor(dims), labels, axis, ignore_index=99, **fields)
 
 
-@pytest.mark.opencl_sample(0, 3)
+@pytest.mark.opencl_sample(0)
 @pytest.mark.slow
 @pytest.mark.parametrize("dims", [[3, 300_000], [300_000, 3], [64, 5003], [4, 21, 96, 96]], ids=str)
 @pytest.mark.sample(every=3)

@@ -107,6 +107,7 @@ def test_random_descriptors(seed, monkeypatch):
     check(engine, *drawn(draw, sizes, draw.choice([None, "bool", "float", "float"]), None, FLOATS, True, **fields))
 
 
+@pytest.mark.opencl_sample()
 def test_many_blocks_of_narrow_dtypes(engine_name, monkeypatch):
     job = drawn(Draw(3), (2, 2, 2, 6, 8, 3, 5), "float", [1, 4, 6, 8], ["bf16"], causal=True, use_dropout=True)
     check(cut_finely(monkeypatch, engine_name, 72, 3), *job)

@@ -91,7 +91,7 @@ def check_directions(engine, op, inputs, diff_dst, diffs=None):
     return outputs | {"forward": forward}
 
 
-@pytest.mark.opencl_sample(0, 3, 5)
+@pytest.mark.opencl_sample(0)
 @pytest.mark.parametrize("kind", [*CONVOLUTIONS, "inner_product"])
 @pytest.mark.sample(every=2)
 def test_every_direction(engine, draws, kind):

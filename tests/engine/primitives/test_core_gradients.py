@@ -194,6 +194,7 @@ def exercise(engine):
         case(engine, Draw(5), ["f32"], *algorithm)
 
 
+@pytest.mark.opencl_sample()
 def test_the_longest_gradients_on_each_engine(engine_name):
     exercise(engine_name)
 

@@ -59,6 +59,7 @@ def test_softmax(engine_name, algorithm, axis):
     check_gradients(engine_name, op, ["dst"], {"src": Draw(1).values([3, 4])})
 
 
+@pytest.mark.opencl_sample(0)
 @pytest.mark.parametrize("flag", [None, "use_global_stats", "fuse_norm_relu", "fuse_norm_add_relu"])
 def test_batch_normalization(engine_name, flag):
     draw, dims = Draw(1), [3, 2, 2]

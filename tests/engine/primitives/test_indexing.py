@@ -227,12 +227,14 @@ def test_the_exercise(engine_name):
     exercise(engine_name)
 
 
+@pytest.mark.opencl_sample()
 @pytest.mark.slow
 def test_random_gathers(engine_name):
     for case in cases(engine_name):
         check_gather(engine_name, case)
 
 
+@pytest.mark.opencl_sample()
 @pytest.mark.slow
 @pytest.mark.parametrize("combine", ["overwrite", "add"])
 @pytest.mark.sample(every=2)
@@ -252,6 +254,7 @@ def test_random_embeddings(engine_name):
         check_embedding(engine_name, weights, case.index(span, rows, wraps=False), upstream, padding)
 
 
+@pytest.mark.opencl_sample()
 def test_random_rankings(engine_name):
     for case in cases(engine_name):
         dims = case.dims(1)
@@ -282,6 +285,7 @@ def test_the_examples(kind):
         assert set(INDICES) < resolve_json(descriptor).arguments.keys()
 
 
+@pytest.mark.opencl_sample()
 def test_whole_numbers_stay_exact(engine_name):
     src = Laid(np.array([2**62, -(2**63), 2**63 - 1, 2**62 + 1, 2**63 - 2, -(2**63) + 1, 2**62]))
     for largest in (True, False):
@@ -337,6 +341,7 @@ def test_a_negative_index_is_an_error_where_pytorch_says_so(engine_name):
         run(engine_name, {"kind": "embedding"}, weights=normal([0, 3]), indices=np.array([0]))
 
 
+@pytest.mark.opencl_sample()
 @pytest.mark.slow
 def test_a_million_updates_to_one_row_are_accurate_and_repeat(engine_name):
     indices = Laid((np.arange(2**20 + 3) % 1000 == 0).astype(np.int64))

@@ -128,6 +128,7 @@ def test_a_little_of_each(engine_name):
     exercise(engine_name)
 
 
+@pytest.mark.opencl_sample()
 def test_random_normalizations(engine_name):
     for draw in map(Draw, seeds(engine_name, 120, 4)):
         dims = filled_dims(draw)

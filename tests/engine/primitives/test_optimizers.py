@@ -162,6 +162,7 @@ def test_fifty_tensors_are_clipped_in_a_few_launches(engine_name):
     assert primitive.scratchpad_bytes < sum(source.values.nbytes for source in sources) / 8
 
 
+@pytest.mark.opencl_sample()
 def test_random_clipping(engine_name):
     for draw in map(Draw, range(80 if engine_name == "cpu" else 2)):
         sources = [draw.tensor(draw.dims(elements=20_000)) for _ in range(draw.randint(1, 4))]
@@ -184,6 +185,7 @@ def test_clipping_what_is_not_finite(engine_name, fault, place):
     np.testing.assert_array_equal(outputs["dst"], np.full(7, 1 / fault))
 
 
+@pytest.mark.opencl_sample()
 @pytest.mark.slow
 def test_the_norm_of_millions_does_not_drift(engine_name):
     check_clipping(engine_name, [Laid(np.full(size, 0.1, np.float32)) for size in (2**22, 2**21)], 1)

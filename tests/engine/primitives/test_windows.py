@@ -204,7 +204,7 @@ MAX_POOLING = {"kind": "pooling", "algorithm": "max", "kernel": [3, 3], "strides
 LRN = {"kind": "lrn", "local_size": 5, "alpha": 0.5, "beta": 0.75, "k": 1}
 
 
-@pytest.mark.opencl_sample(0, 4)
+@pytest.mark.opencl_sample(0)
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize(

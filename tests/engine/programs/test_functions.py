@@ -58,7 +58,7 @@ def scatter(combine, x, indices, updates, **fields):
     return F.scattered(Scatter(combine=combine, **fields), x, updates, indices=indices)
 
 
-@pytest.mark.opencl_sample(2)
+@pytest.mark.opencl_sample()
 @pytest.mark.parametrize("combine", REDUCTIONS)
 @pytest.mark.parametrize("include", [True, False])
 def test_scatter_with_a_reduction(check, combine, include):

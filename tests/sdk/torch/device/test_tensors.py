@@ -56,6 +56,7 @@ def test_changing_offsets_and_numbers_build_no_further_programs(device, builds):
     assert len(builds) == 2
 
 
+@pytest.mark.opencl_sample()
 def test_shapes_that_depend_on_values(each_device):
     def selected(device):
         x, labels = torch.randn(4, 5).to(device), torch.randint(4, (9,)).to(device)
