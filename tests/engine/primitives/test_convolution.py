@@ -310,3 +310,12 @@ def test_a_bias_field_without_dims_takes_the_rest_from_its_tensor(engine_name):
     op = {"kind": "inner_product", "bias": {"format": "x"}}
     dst = run(engine_name, op, src=[[2]], weights=[[3]], bias=np.array([1], np.float16))["dst"]
     assert dst.tolist() == [[7]]
+
+
+@pytest.mark.opencl_sample()
+@pytest.mark.parametrize("engine", ["numpy", "cpu", pytest.param("opencl", marks=pytest.mark.opencl)])
+@pytest.mark.parametrize("size", [4, 70_000])
+def test_a_sum_of_one_term_leaves_out_the_padding_too(engine, size):
+    src, weights = np.ones([1, 1, size], np.float32), np.float32([[[np.inf]], [[2]]])
+    found = run(engine, {"kind": "convolution", "padding_l": 1}, src=src, weights=weights)["dst"]
+    np.testing.assert_array_equal(found[0], np.pad(weights[:, 0] * src[0], [(0, 0), (1, 1)]))

@@ -13,7 +13,7 @@ from ...core.machine import usable_cores, usable_memory
 from ..numpy import NumpyDevice
 from .launches import Launches
 from .loops.library import host
-from .padding import corrections
+from .padding import corrections, with_exact_terms
 from .product import find_product, product_parts
 from .replay import KernelReplay
 from .threads import Threads
@@ -50,10 +50,13 @@ class CpuDevice(NumpyDevice):
 
     def compile(self, sweep: Sweep) -> Launch:
         assert not sweep.reduced or sweep.parts == self.parts(sweep)
-        return super().compile(sweep) if sweep.real is DType.F64 else self._launches.of(sweep)
+        return super().compile(sweep) if sweep.real is DType.F64 else self._launches.of(with_exact_terms(sweep))
 
     def compile_independent(self, sweeps: Sequence[Sweep]) -> list[Launch]:
-        return [self.compile(s) if s.real is DType.F64 else self._launches.of(s, in_place=True) for s in sweeps]
+        return [
+            self.compile(own) if own.real is DType.F64 else self._launches.of(with_exact_terms(own), in_place=True)
+            for own in sweeps
+        ]
 
     def corrections(self, sweep: Sweep) -> list[Launch]:
         return [] if sweep.real is DType.F64 else corrections(sweep)

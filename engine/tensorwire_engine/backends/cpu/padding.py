@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...compiler.device import Buffers, Launch, PythonLaunch, Queue
-from ...compiler.expression import Expr, WindowedTerm
+from ...compiler.expression import Expr, Type, WindowedTerm, parameter, select
 from ...compiler.sweep import Sweep
 from ...compiler.view import View
 from ..numpy.sweeps import Evaluator
@@ -33,6 +33,20 @@ def corrections(sweep: Sweep) -> list[Launch]:
             evaluator.run(queue, buffers)
 
     return [PythonLaunch("padding check", run, [view.buffer for view in sweep.views])]
+
+
+def with_exact_terms(sweep: Sweep) -> Sweep:
+    """Sums of one term leave a sweep without reductions, which can afford to select the terms themselves."""
+
+    def exact(node: Expr) -> Expr | None:
+        if not (term := WindowedTerm.of(node)):
+            return None
+        value = term.window * term.other
+        for index, (extent, _) in zip(term.window.args[1:], term.window.data.indexed, strict=True):
+            value = select((index >= 0) & (index < parameter(extent, Type.WHOLE)), value, 0)
+        return value
+
+    return sweep if sweep.reductions or not any(map(WindowedTerm.of, sweep.nodes)) else sweep.with_nodes(exact)
 
 
 def _reaches_padding(window: Expr) -> bool:
