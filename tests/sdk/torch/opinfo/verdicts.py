@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tensorwire as tw
@@ -26,7 +27,7 @@ _STATISTICS_IN_F32 = re.compile(r"_?native_(batch|group|layer)_norm.*|_batch_nor
 """As on CUDA. On the CPU, these norms give their statistics in a narrow input's dtype, and none in eval mode."""
 _NAN_BY_ACCIDENT = re.compile(
     r"nn.functional.(gelu|silu|mish|hardswish|conv.d|(group|instance)_norm|scaled_dot.*|interpolate|upsample.*)"
-    r"|(std|var)_mean|native_(group|layer)_norm|masked.prod|xlogy|special.xlog1py"
+    r"|(std|var)_mean|native_(group|layer)_norm|.*batch_norm.*|masked.prod|xlogy|special.xlog1py"
 )
 """PyTorch's kernels for these meet 0 · ∞ or ∞ − ∞ where the result has a limit, such as silu(−∞) = 0, or an infinite
 mean. tensorwire gives that limit, so their elements that are NaN in PyTorch are not compared."""
@@ -114,7 +115,8 @@ def _case(operator, mode, sample):
     expected = _local(operator, mode, sample)
     is_random = not torch.equal(state, torch.get_rng_state()) or bool(_UNINITIALIZED.fullmatch(operator.name))
     wide = sample.with_tensors([own.double() if own.is_floating_point() else own for own in sample.tensors])
-    return _Case(sample, expected, _local(operator, mode, wide), is_random)
+    with sdpa_kernel(SDPBackend.MATH):  # the CPU's fused attention turns a NaN query into zeros
+        return _Case(sample, expected, _local(operator, mode, wide), is_random)
 
 
 def _local(operator, mode, sample):

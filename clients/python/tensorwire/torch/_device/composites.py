@@ -46,16 +46,17 @@ def _weight_norm(direction: Tensor, length: Tensor, axis: int = 0) -> Any:
 
 
 def _distances(a: Tensor, b: Tensor, p: float, _: object) -> Any:
-    return (
-        torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
-        if a.numel() and b.numel()
-        else NotImplemented
-    )
+    return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), p) if a.numel() and b.numel() else NotImplemented
 
 
 def _pairwise_distances(rows: Tensor, p: float = 2) -> Any:
     first, second = torch.triu_indices(len(rows), len(rows), 1, device=rows.device)
-    return torch.linalg.vector_norm(rows[first] - rows[second], p, -1) if rows.numel() else NotImplemented
+    return _lengths(rows[first] - rows[second], p) if rows.numel() else NotImplemented
+
+
+def _lengths(differences: Tensor, p: float) -> Any:
+    """PyTorch's kernels for distances skip NaN in a maximum."""
+    return torch.linalg.vector_norm(differences.where(~differences.isnan(), 0) if p == math.inf else differences, p, -1)
 
 
 def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
@@ -112,6 +113,7 @@ def _ctc_loss(
     is_inside = (torch.arange(len(scores), device=device)[:, None] < lengths)[..., None]
     scores = scores.where(is_inside, 0)
     emitted = scores.gather(2, labels.expand(len(scores), -1, -1)).clamp(min=_NEVER)
+    emitted = emitted.where(emitted < math.inf, math.nan)
     cannot_skip = labels == pad(labels, (2, 0), value=blank)[:, :-2]
     moves = pad(torch.zeros_like(emitted[0]).masked_fill(cannot_skip, _NEVER).unsqueeze(-1), (0, 2))
     states = [pad(scores.new_zeros(len(counts), 1), (0, labels.shape[1] - 1), value=_NEVER)]
@@ -120,9 +122,10 @@ def _ctc_loss(
     last = pad(torch.stack(states)[lengths, torch.arange(len(counts), device=device)], (1, 0), value=_NEVER)
     losses = -last.gather(1, torch.stack([2 * counts, 2 * counts + 1], 1)).logsumexp(1)
 
-    mass = scores.exp().sum((0, 2))  # PyTorch's gradient has this further term, which a log-softmax cancels
+    # PyTorch's gradient has this further term, which a log-softmax cancels. It must add 0 to the loss, and never NaN.
+    mass = scores.where(scores.exp() < math.inf, -math.inf).exp()
     is_impossible = losses > -_NEVER / 2
-    losses = losses + (mass - mass.detach())
+    losses = losses + (mass - mass.detach()).sum((0, 2))
     losses = losses.masked_fill(is_impossible, 0) if zeroes else losses * torch.where(is_impossible, math.inf, 1.0)
     return (
         losses if reduction == _NONE else (losses / counts.clamp(min=1)).mean() if reduction == _MEAN else losses.sum()

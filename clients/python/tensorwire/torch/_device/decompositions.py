@@ -126,6 +126,11 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False, *, gene
     return scores.argmax(-1, keepdim=True) if count == 1 else scores.topk(count).indices
 
 
+def _normal(mean: Tensor | float, deviation: Tensor, *, generator: None = None) -> Any:
+    torch._assert_async((deviation >= 0).all(), "normal expects all elements of std >= 0.0")
+    return decomposition_table[aten.normal.Tensor_Tensor](mean, deviation)
+
+
 def _unscale(gradients: Sequence[Tensor], found: Tensor, factor: Tensor) -> None:
     if gradients:
         are_finite = torch.stack([(own.abs() < torch.inf).all() for own in gradients]).all()
@@ -172,6 +177,8 @@ OWN: dict[Any, Function] = {
     },
     aten.addbmm.default: _addbmm,
     aten.multinomial.default: _multinomial,
+    aten.normal.Tensor_Tensor: _normal,
+    aten.normal.float_Tensor: _normal,
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
     aten._amp_update_scale_.default: _update_scale,
 }

@@ -18,10 +18,18 @@ _spread_evenly = get_decompositions([_LINSPACE])[_LINSPACE.Tensor_Tensor]
 
 
 def _grid_sampler(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align_corners: bool) -> Any:
-    """PyTorch's decomposition reads a NaN coordinate as outside the image. Its kernel gives NaN, or the first pixel."""
+    """PyTorch's decomposition reads a NaN coordinate as outside the image. Its kernel gives NaN, or the first pixel.
+
+    It also reads what lies outside as 0 times the first pixel. So if that is not finite, it is added separately.
+    """
     if padding != _ZEROS and mode != _BICUBIC:
         grid = grid.where(~grid.isnan() if padding == _BORDER else grid.isfinite(), -1)
-    result = _sample_grid(x, grid, mode, padding, align_corners)
+    samples, _, height, width = x.shape
+    is_first = torch.arange(height, device=x.device)[:, None] + torch.arange(width, device=x.device) == 0
+    first = x[..., :1, :1].detach()
+    parts = x.where(~is_first | first.isfinite(), 0), is_first.to(x.dtype).expand(samples, 1, height, width)
+    result, share = (_sample_grid(own, grid, mode, padding, align_corners) for own in parts)
+    result = result + (share.detach() * first).where((share != 0) & ~first.isfinite(), 0)
     if (mode, padding) != (_BILINEAR, _ZEROS):
         return result
     return result.where(grid.isfinite().all(-1).unsqueeze(1), torch.nan)

@@ -113,7 +113,10 @@ def _bucketize(x: Value, bounds: Value, _: bool, right: bool) -> Value:
 
 @rule("_cdist_forward")
 def _distances(a: Value, b: Value, p: float, _: object) -> Value:
-    return _norm(F.subtract(F.unsqueeze(a, -2), F.unsqueeze(b, -3)), p, [-1], False, None)
+    differences = F.subtract(F.unsqueeze(a, -2), F.unsqueeze(b, -3))
+    if p == math.inf:  # PyTorch's kernel skips NaN in a maximum
+        differences = F.where(F.equal(differences, differences), differences, 0)
+    return _norm(differences, p, [-1], False, None)
 
 
 @rule("_euclidean_dist")
