@@ -110,6 +110,11 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
 #elif IS_ALONE
 #define MERGE(state, REDUCER)
 #else
+#if NVIDIA_SM
+#define ROLLED _Pragma("unroll 1")
+#else
+#define ROLLED  // on a `do` loop, the pragma crashes Mesa's compiler
+#endif
 // Each member's states are one line of a matrix in local memory. The whole work-group halves that until one is left.
 // The loop is always entered, since each barrier that may be skipped doubles the time that PoCL takes to compile.
 #define MERGE(state, REDUCER) {                                                                                      \
@@ -118,7 +123,7 @@ INLINE moments_State moments_merge(moments_State a, moments_State b) {
         EACH_ROW_LANE slots[(member * ROW_LANES + lane) * teams + own_team] = state[lane];                           \
         barrier(CLK_LOCAL_MEM_FENCE);                                                                                \
         uint gap = GROUP / 2 * ROW_LANES;                                                                            \
-        _Pragma("unroll 1") do {                                                                                     \
+        ROLLED do {                                                                                                  \
             _Pragma("unroll 1") for (uint slot = id; slot < gap && team > 1; slot += GROUP)                          \
                 slots[slot] = REDUCER##_merge(slots[slot], slots[slot + gap]);                                       \
             barrier(CLK_LOCAL_MEM_FENCE);                                                                            \
