@@ -22,7 +22,7 @@ from .samples import OPERATORS, Sample, is_elementwise, samples_of
 _TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 _IN_ONE_EXPORT = 32
 _UNINITIALIZED = re.compile(r"(new_)?empty.*|resize_(as_)?")
-_ORDER_OF_TIES_IS_OPEN = ("topk", "sort", "argsort", "msort", "kthvalue")
+_ORDER_OF_TIES_IS_OPEN = ("topk", "sort", "argsort", "msort", "kthvalue", "quantile", "nanquantile")
 _STATISTICS_IN_F32 = re.compile(r"_?native_(batch|group|layer)_norm.*|_batch_norm_with_update")
 """As on CUDA. On the CPU, these norms give their statistics in a narrow input's dtype, and none in eval mode."""
 _NAN_BY_ACCIDENT = re.compile(

@@ -55,8 +55,13 @@ def _pairwise_distances(rows: Tensor, p: float = 2) -> Any:
 
 
 def _lengths(differences: Tensor, p: float) -> Any:
-    """PyTorch's kernels for distances skip NaN in a maximum."""
-    return torch.linalg.vector_norm(differences.where(~differences.isnan(), 0) if p == math.inf else differences, p, -1)
+    """In a maximum, PyTorch's kernels for distances skip NaN, and give every tie the whole gradient."""
+    if p != math.inf:
+        return torch.linalg.vector_norm(differences, p, -1)
+    sizes = differences.where(~differences.isnan(), 0).abs()
+    top = sizes.detach().amax(-1, keepdim=True)
+    ties = sizes.where((sizes == top) & (top < math.inf), 0)
+    return top.squeeze(-1) + (ties - ties.detach()).sum(-1)
 
 
 def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
