@@ -140,6 +140,7 @@ class Loss(nn.Module):
 def test_gradients_at_kinks(session):
     cases = {
         "cdist": (lambda z: torch.cdist(z, z), torch.randint(-4, 5, (26, 3)).float()),
+        "cdist with ties": (lambda z: torch.cdist(z, z[:1] * 0, float("inf")), torch.tensor([[1.0, 1, 0], [2, 0, -2]])),
         "norm": (lambda x: x.norm(0.5), tensor([0.0, 2, -3])),
         "fmod": (lambda x: x.fmod(2), tensor([0.0, -3])),
         "trunc": (lambda x: x + x.div(tensor([0.0, 2]), rounding_mode="trunc").clamp(-1, 1), tensor([1.0, -3])),

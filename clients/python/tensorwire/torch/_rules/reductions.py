@@ -114,9 +114,13 @@ def _bucketize(x: Value, bounds: Value, _: bool, right: bool) -> Value:
 @rule("_cdist_forward")
 def _distances(a: Value, b: Value, p: float, _: object) -> Value:
     differences = F.subtract(F.unsqueeze(a, -2), F.unsqueeze(b, -3))
-    if p == math.inf:  # PyTorch's kernel skips NaN in a maximum
-        differences = F.where(F.equal(differences, differences), differences, 0)
-    return _norm(differences, p, [-1], False, None)
+    if p != math.inf:
+        return _norm(differences, p, [-1], False, None)
+    # In a maximum, PyTorch's kernel skips NaN, and gives every tie the whole gradient.
+    sizes = F.abs(F.where(F.equal(differences, differences), differences, 0))
+    top = F.max(F.detach(sizes), -1, True)
+    ties = F.where(F.logical_and(F.equal(sizes, top), F.less(top, math.inf)), sizes, 0)
+    return F.add(F.sum(top, -1), F.sum(F.subtract(ties, F.detach(ties)), -1))
 
 
 @rule("_euclidean_dist")
