@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from tensorwire_engine.core.errors import TensorwireError, Unavailable
@@ -49,6 +49,7 @@ def _detach_all() -> None:
         for session in list(SHOWS_PROGRESS):
             SHOWS_PROGRESS[session] = False  # it takes a thread, which cannot start at exit
             if not ((queue := session._queue).driver.is_closed or queue.driver.is_inherited):
-                queue.driver.run(queue.await_labelled())
+                with suppress(Unavailable):  # as in `close`: only what needs this server fails
+                    queue.driver.run(queue.await_labelled())
                 _detach(weakref.ref(session))
                 last.callback(queue.driver.run, queue.finish_labelled())
