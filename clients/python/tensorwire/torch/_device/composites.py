@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
-from .._rules import DECOMPOSITIONS
+from .._rules import DECOMPOSITIONS, overload_of
 from .._tracing import recurrent_layers
 from .layers import are_plain
 
 aten = torch.ops.aten
+_AS_IN_EXPORTS = "grid_sampler_2d _grouped_mm _cdist_forward _pdist_forward"
 _NONE, _MEAN, _MAX = 0, 1, 2
 _NEVER = -1e30
 """The logarithm of an impossible alignment. With −∞ the gradients would be NaN."""
@@ -43,25 +44,6 @@ def _recurrent(cell: str, steps: Tensor, *rest: Any) -> Any:
 
 def _weight_norm(direction: Tensor, length: Tensor, axis: int = 0) -> Any:
     return direction * (length / torch.norm_except_dim(direction, 2, axis))
-
-
-def _distances(a: Tensor, b: Tensor, p: float, _: object) -> Any:
-    return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), p) if a.numel() and b.numel() else NotImplemented
-
-
-def _pairwise_distances(rows: Tensor, p: float = 2) -> Any:
-    first, second = torch.triu_indices(len(rows), len(rows), 1, device=rows.device)
-    return _lengths(rows[first] - rows[second], p) if rows.numel() else NotImplemented
-
-
-def _lengths(differences: Tensor, p: float) -> Any:
-    """In a maximum, PyTorch's kernels for distances skip NaN, and give every tie the whole gradient."""
-    if p != math.inf:
-        return torch.linalg.vector_norm(differences, p, -1)
-    sizes = differences.where(~differences.isnan(), 0).abs()
-    top = sizes.detach().amax(-1, keepdim=True)
-    ties = sizes.where((sizes == top) & (top < math.inf), 0)
-    return top.squeeze(-1) + (ties - ties.detach()).sum(-1)
 
 
 def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
@@ -166,13 +148,11 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten._thnn_fused_lstm_cell.default: _lstm_cell,
     aten._thnn_fused_gru_cell.default: _gru_cell,
     aten._weight_norm.default: _weight_norm,
-    aten._cdist_forward.default: _distances,
-    aten._pdist_forward.default: _pairwise_distances,
     aten.embedding_bag.padding_idx: _embedding_bag,
     aten.quantile.default: _check_quantiles,
     aten.nanquantile.default: _check_quantiles,
     aten.ctc_loss.IntList: _ctc_loss,
     aten.ctc_loss.Tensor: _ctc_loss,
-    **{own: DECOMPOSITIONS[own] for own in (aten.grid_sampler_2d.default, aten._grouped_mm.default)},
+    **{own: DECOMPOSITIONS[own] for own in map(overload_of, _AS_IN_EXPORTS.split())},
     **{getattr(aten, cell).input: partial(_recurrent, cell) for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
 }

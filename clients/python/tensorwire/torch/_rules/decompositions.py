@@ -69,7 +69,30 @@ def _grouped_mm(
     return torch.nn.functional.pad(products.flatten(0, 1), (0, 0, 0, 1)).index_select(0, slots)
 
 
+def _distances(a: torch.Tensor, b: torch.Tensor, p: float, _: object) -> torch.Tensor:
+    return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), p)
+
+
+def _pairwise_distances(rows: torch.Tensor, p: float = 2) -> torch.Tensor:
+    first, second = torch.triu_indices(rows.shape[0], rows.shape[0], 1, device=rows.device)
+    return _lengths(rows[first] - rows[second], p)
+
+
+def _lengths(differences: torch.Tensor, p: float) -> Any:
+    """In a maximum, PyTorch's kernels for distances skip NaN, and give every tie the whole gradient."""
+    if not differences.shape[-1]:
+        return differences.sum(-1)
+    if p != torch.inf:
+        return torch.linalg.vector_norm(differences, p, -1)
+    sizes = differences.where(~differences.isnan(), 0).abs()
+    top = sizes.detach().amax(-1, keepdim=True)
+    ties = sizes.where((sizes == top) & (top < torch.inf), 0)
+    return top.squeeze(-1) + (ties - ties.detach()).sum(-1)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten._cdist_forward.default: _distances,
+    torch.ops.aten._pdist_forward.default: _pairwise_distances,
     torch.ops.aten._grouped_mm.default: _grouped_mm,
     _GRID_SAMPLER: _grid_sampler,
     _LINSPACE.default: _kept_whole,

@@ -111,18 +111,6 @@ def _bucketize(x: Value, bounds: Value, _: bool, right: bool) -> Value:
     return F.sum(F.logical_not(is_before), -1)
 
 
-@rule("_cdist_forward")
-def _distances(a: Value, b: Value, p: float, _: object) -> Value:
-    differences = F.subtract(F.unsqueeze(a, -2), F.unsqueeze(b, -3))
-    if p != math.inf:
-        return _norm(differences, p, [-1], False, None)
-    # In a maximum, PyTorch's kernel skips NaN, and gives every tie the whole gradient.
-    sizes = F.abs(F.where(F.equal(differences, differences), differences, 0))
-    top = F.max(F.detach(sizes), -1, True)
-    ties = F.where(F.logical_and(F.equal(sizes, top), F.less(top, math.inf)), sizes, 0)
-    return F.add(F.sum(top, -1), F.sum(F.subtract(ties, F.detach(ties)), -1))
-
-
 @rule("_euclidean_dist")
 def _euclidean_distances(a: Value, b: Value) -> Value:
     """For more than 25 rows, PyTorch expands |a − b|² into a matrix product."""
