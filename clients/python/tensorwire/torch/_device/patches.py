@@ -17,6 +17,7 @@ from .transfers import on_cpu, storage_from_cpu
 def patch_pytorch() -> None:
     _replace_storage_methods()
     _print_from_cpu()
+    _refuse_generators()
     _fuse_adam()
     _compile_by_default()
     torch._C._accelerator_isAllocatorInitialized = lambda: False  # so `torch.accelerator.empty_cache` does nothing
@@ -52,6 +53,22 @@ def _replace_storage_methods() -> None:
     methods: dict[str, Any] = {"clone": clone, "_write_file": write_file, "_set_from_file": set_from_file}
     for name, own in (methods | {"new": lambda like: new(type(like), device=NAME)}).items():
         setattr(torch.UntypedStorage, name, either(own, getattr(torch.UntypedStorage, name)))
+
+
+def _refuse_generators() -> None:
+    """Only C++ can make a generator, and PyTorch's own error tells the user to write that C++.
+
+    The class is immutable, but its metaclass can be replaced in the versions that give it one of its own.
+    """
+
+    def construct(kind: type, *args: Any, **options: Any) -> Any:
+        device = args[0] if args else options.get("device")
+        if isinstance(device, str | torch.device) and torch.device(device).type == NAME:
+            raise NotImplementedError(f"the device {NAME} has no torch.Generator: pass a torch.Generator() of the CPU")
+        return type.__call__(kind, *args, **options)
+
+    if (original := type(torch.Generator)) is not type:
+        vars(object)["__class__"].__set__(torch.Generator, type("Refusing", (original,), {"__call__": construct}))
 
 
 def _fuse_adam() -> None:
