@@ -20,7 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tensorwire as tw
 import tensorwire.torch as twt
-from tensorwire.torch import _stale
+from tensorwire.torch import _attaching, _stale
+from tests.sdk.proxy import drop_request
 from tests.sdk.torch.comparing import assert_close, local_step, sgd, trainer_for
 from tests.sdk.torch.models import mlp, points
 
@@ -314,6 +315,25 @@ def test_lost_values_cannot_be_read_but_can_be_overwritten(connect, server):
             read()
     twins.model.load_state_dict(twins.twin.state_dict())
     assert_close(twins.model(X), twins.twin(X), 0)
+
+
+def test_unreachable_servers_hold_back_no_other_weights_at_exit(connect, proxy, monkeypatch):
+    sessions = connect(proxy.url, retry_seconds=0), connect(proxy.url, retry_seconds=0), connect()
+    remote = twt.load(sessions[0], loaded := nn.Linear(4, 3), X)
+    remote(X)
+    lost, reachable = (Twins(own, nn.Linear(4, 3), sgd) for own in sessions[1:])
+    lost.step()
+    reachable.step()
+    sessions[0]._queue.default_stream.may_be_running = True  # as on a GPU, which answers before a step's end
+    proxy.faults.extend([drop_request] * 20)
+    monkeypatch.setattr(_attaching, "SHOWS_PROGRESS", dict.fromkeys(sessions, False))
+    with pytest.raises(tw.Unavailable):
+        _attaching._detach_all()
+    assert type(loaded.weight) is type(reachable.model.weight) is nn.Parameter
+    reachable.check()
+    proxy.faults.clear()
+    for session in sessions:
+        session.close()
 
 
 def test_trained_values_outlive_the_interpreters_exit():

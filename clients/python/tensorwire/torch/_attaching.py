@@ -49,7 +49,12 @@ def _detach_all() -> None:
         for session in list(SHOWS_PROGRESS):
             SHOWS_PROGRESS[session] = False  # it takes a thread, which cannot start at exit
             if not ((queue := session._queue).driver.is_closed or queue.driver.is_inherited):
-                with suppress(Unavailable):  # as in `close`: only what needs this server fails
-                    queue.driver.run(queue.await_labelled())
-                _detach(weakref.ref(session))
-                last.callback(queue.driver.run, queue.finish_labelled())
+                last.callback(_finish, session)  # so that one session's failure does not stop the others
+
+
+def _finish(session: Session) -> None:
+    queue = session._queue
+    with suppress(Unavailable):  # as in `close`: only what needs this server fails
+        queue.driver.run(queue.await_labelled())
+    _detach(weakref.ref(session))
+    queue.driver.run(queue.finish_labelled())
