@@ -69,11 +69,11 @@ def _grouped_mm(
     return torch.nn.functional.pad(products.flatten(0, 1), (0, 0, 0, 1)).index_select(0, slots)
 
 
-def _distances(a: torch.Tensor, b: torch.Tensor, p: float, _: object) -> torch.Tensor:
+def _distances(a: torch.Tensor, b: torch.Tensor, p: float, _: object) -> Any:
     return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), p)
 
 
-def _pairwise_distances(rows: torch.Tensor, p: float = 2) -> torch.Tensor:
+def _pairwise_distances(rows: torch.Tensor, p: float = 2) -> Any:
     first, second = torch.triu_indices(rows.shape[0], rows.shape[0], 1, device=rows.device)
     return _lengths(rows[first] - rows[second], p)
 
