@@ -27,10 +27,10 @@ _STATISTICS_IN_F32 = re.compile(r"_?native_(batch|group|layer)_norm.*|_batch_nor
 """As on CUDA. On the CPU, these norms give their statistics in a narrow input's dtype, and none in eval mode."""
 _NAN_BY_ACCIDENT = re.compile(
     r"nn.functional.(gelu|silu|mish|hardswish|conv.d|(group|instance)_norm|scaled_dot.*|interpolate|upsample.*)"
-    r"|(std|var)_mean|native_(group|layer)_norm|.*batch_norm.*|masked.prod|xlogy|special.xlog1py"
+    r"|(std|var)_mean|native_(group|layer)_norm|masked.prod|xlogy|special.xlog1py"
 )
 """PyTorch's kernels for these meet 0 · ∞ or ∞ − ∞ where the result has a limit, such as silu(−∞) = 0, or an infinite
-mean. tensorwire gives that limit, so their elements that are NaN in PyTorch are not compared."""
+mean. tensorwire gives that limit, so where an input is not finite, PyTorch's NaN is not compared."""
 
 
 class Verdict(NamedTuple):
@@ -245,7 +245,10 @@ def _difference(operator, mode, sample, ours, theirs, exact, only_shape):
             # Sums cancel, so the error is relative to the largest element, or a few times PyTorch's own.
             margin += tolerance * _largest(theirs) + 4 * _largest(references[-1].double() - theirs.double())
         close = [ours.double().isclose(own.double(), tolerance, margin, True) for own in references]
-        close += [theirs.isnan()] if _NAN_BY_ACCIDENT.fullmatch(operator.name) else []
+        if _NAN_BY_ACCIDENT.fullmatch(operator.name) and not all(own.isfinite().all() for own in sample.tensors):
+            close.append(theirs.isnan())
+        if "batch_norm" in operator.name and any(own.isinf().any() for own in sample.tensors[1:]):
+            close.append(theirs.isnan() & ours.isinf())  # PyTorch's x · scale − mean · scale is ∞ − ∞
     else:
         close = [ours == own for own in references]
     places = (~torch.stack(close).any(0)).flatten().nonzero().flatten().tolist()
