@@ -37,7 +37,7 @@ def top_k(op: TopK, plan: Plan) -> None:
     with plan.scope():
         keys, key_rows = lined_up(plan, dims, axis)
         with plan.scope():
-            key = _ascending_key(plan)
+            key = ascending_key(plan)
             plan.sweep([Store(keys, -1 - key if op.largest else key)])  # unlike −key, this never overflows
         plan.run(Sort(key_rows, sorted_rows, origin_rows))
     type, (src, dst) = moved(plan.view("src"), plan.view("dst"))
@@ -52,7 +52,7 @@ def non_max_suppression(op: NonMaxSuppression, plan: Plan) -> None:
     if not rows * most:
         return
     keys, sorted_keys, order = (plan.scratch(MemoryDesc([images, classes, count], DType.S64)) for _ in range(3))
-    plan.sweep([Store(keys, -1 - _ascending_key(plan))])
+    plan.sweep([Store(keys, -1 - ascending_key(plan))])
     plan.run(Sort(*(view.reshaped((rows, count)) for view in (keys, sorted_keys, order))))
     index, candidates = load(order, Type.WHOLE), order
     if op.score_threshold is not None:
@@ -67,7 +67,7 @@ def non_max_suppression(op: NonMaxSuppression, plan: Plan) -> None:
     plan.sweep([plan.store("dst", load(kept.reshaped((images, classes, most)), Type.WHOLE))])
 
 
-def _ascending_key(plan: Plan) -> Expr:
+def ascending_key(plan: Plan) -> Expr:
     """A whole number for each element of `src`, in their order. Both zeros have one key, and all NaNs the largest."""
     src = plan.view("src")
     if not src.dtype.is_floating:

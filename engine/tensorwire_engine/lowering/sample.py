@@ -8,25 +8,28 @@ from ..compiler.builder import Plan
 from ..compiler.expression import (
     Expr,
     Type,
+    constant,
     exp,
-    gather,
     largest,
     load,
     log,
     log1p,
+    maximum,
     minimum,
     philox,
     select,
-    smallest,
+    total,
 )
-from ..compiler.sort_scan import Scan
 from ..compiler.sweep import Store
+from ..compiler.view import View
 from ..core.dtypes import DType
 from ..core.memory import MemoryDesc
-from ..primitives import Argmax, Sample, TopK
+from ..primitives import Argmax, Sample
+from .ranking import ascending_key
 from .windows import counter, whole
 
 _BELOW_ONE = 1 - 2**-24
+_DIGIT_BITS, _HOST_DIGIT_BITS = 4, 2  # a GPU pays for each launch, and a CPU for each comparison
 
 
 def sample(op: Sample, plan: Plan) -> None:
@@ -37,29 +40,42 @@ def sample(op: Sample, plan: Plan) -> None:
     uniform = minimum((bits.to(Type.REAL) + 0.5) * 2.0**-32, _BELOW_ONE)
     score = (logit - largest(logit)) / temperature - log(-log1p(-uniform))
     if plan.has("top_k") or plan.has("top_p"):
-        score = select(logit < _lowest_kept(plan, rows), -math.inf, score)
+        score = select(_is_kept(plan, rows), score, -math.inf)
     scores = plan.scratch(rows)
     plan.sweep([Store(scores, select(temperature > 0, score, logit))], over=[1])
     plan.nest(Argmax(src=rows, dst=plan.desc("dst")), src=scores, dst=plan.view("dst"))
 
 
-def _lowest_kept(plan: Plan, rows: MemoryDesc) -> Expr:
-    """For each row, the smallest logit that `top_k` and `top_p` keep."""
-    (count, vocabulary), ranks = rows.dims, MemoryDesc(rows.dims, DType.S32)
-    lowest = plan.scratch(MemoryDesc([count], plan.real))
-    with plan.scope():
-        ranked = plan.scratch(rows)
-        sort = TopK(k=vocabulary, src=plan.desc("src"), dst=rows, indices=ranks)
-        plan.nest(sort, src=plan.view("src"), dst=ranked, indices=plan.scratch(ranks))
-        logit, rank = load(ranked), counter(1, vocabulary)
-        k = plan.load("top_k", Type.WHOLE) if plan.has("top_k") else whole(0)
-        is_kept = logit >= gather(ranked, [0, select(k > 0, k - 1, -1)], outside=-math.inf)
-        if plan.has("top_p"):
-            sums, p = plan.scratch(rows), plan.load("top_p")
-            weight = exp((logit - load(ranked.at(1, 0))) / plan.load("temperature"))
-            plan.sweep([Store(sums, select(is_kept, weight, 0))])
-            plan.run(Scan(sums.expanded(2), sums.expanded(2)))
-            before = gather(sums, [0, rank - 1])
-            is_kept &= (before < p * load(sums.at(1, vocabulary - 1))) | (p >= 1) | rank.equals(0)
-        plan.sweep([Store(lowest, smallest(select(is_kept, logit, math.inf)))], over=[1])
-    return load(lowest)
+def _is_kept(plan: Plan, rows: MemoryDesc) -> Expr:
+    """Whether `top_k` and then `top_p` keep a logit."""
+    keys = plan.scratch(MemoryDesc(rows.dims, DType.S64 if plan.real is DType.F64 else DType.S32))
+    plan.sweep([Store(keys, ascending_key(plan))])
+    is_kept = constant(True, Type.TRUTH)
+    if plan.has("top_k"):
+        k = plan.load("top_k", Type.WHOLE)
+        is_kept = _is_among_largest(plan, keys, constant(1), select(k > 0, k.to(Type.REAL), math.inf))
+    if plan.has("top_p"):
+        weights, sums = plan.scratch(rows), plan.scratch(MemoryDesc(rows.dims[:1], plan.real))
+        logit, p = plan.load("src"), plan.load("top_p")
+        weight = select(is_kept, exp((logit - largest(logit)) / plan.load("temperature")), 0)
+        plan.sweep([Store(weights, weight), Store(sums, total(weight))], over=[1])
+        # The largest logit weighs 1, so it is always kept.
+        is_kept &= _is_among_largest(plan, keys, load(weights), select(p < 1, maximum(p * load(sums), 1), math.inf))
+    return is_kept
+
+
+def _is_among_largest(plan: Plan, keys: View, weight: Expr, wanted: Expr) -> Expr:
+    """Whether a key is among the fewest largest of its row whose weights add up to `wanted`. If none do, all are.
+
+    Each sweep finds some more bits of the smallest such key. That is much less work than a sort.
+    """
+    key, bits = load(keys, Type.WHOLE), 8 * keys.dtype.itemsize
+    lowest, digit_bits = whole(-(2 ** (bits - 1))), _HOST_DIGIT_BITS if plan.is_on_host else _DIGIT_BITS
+    for shift in reversed(range(0, bits, digit_bits)):
+        step, pivot, found = whole(2**shift), lowest, plan.scratch(MemoryDesc(keys.dims[:1], keys.dtype))
+        for _ in range(2**digit_bits - 1):
+            pivot += step
+            lowest = select(total(select(key >= pivot, weight, 0)) >= wanted, pivot, lowest)
+        plan.sweep([Store(found, lowest)], over=[1])
+        lowest = load(found, Type.WHOLE)
+    return key >= lowest

@@ -30,7 +30,8 @@ class Features(NamedTuple):
     """What a batch needs beyond the likeliest token. Each costs time, and so is left out if no row uses it."""
 
     draws: bool
-    filters: bool
+    has_top_k: bool
+    has_top_p: bool
     biases: bool
     penalizes: bool
     reports: bool
@@ -41,7 +42,8 @@ class Features(NamedTuple):
         rows = (
             (
                 own.temperature > 0,
-                own.temperature > 0 and (own.top_k > 0 or own.top_p < 1),
+                own.temperature > 0 and own.top_k > 0,
+                own.temperature > 0 and own.top_p < 1,
                 own.logit_bias,
                 own.has_penalties,
                 own.logprobs is not None,
@@ -92,7 +94,7 @@ def write_sampler(logits: Symbol, features: Features, arrays: dict[str, Array]) 
     if features.draws:
         seed, position, top_k = (F.index(inputs["wholes"], row) for row in range(3))
         temperature, top_p = (F.index(inputs["reals"], row) for row in range(2))
-        filters = {"top_k": top_k, "top_p": top_p} if features.filters else {}
+        filters = {"top_k": top_k if features.has_top_k else None, "top_p": top_p if features.has_top_p else None}
         sample = Sample(dst={"dtype": DType.S32})
         chosen = F.apply(sample, src=scores, temperature=temperature, seed=seed, position=position, **filters)
     else:

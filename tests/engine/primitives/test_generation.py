@@ -152,6 +152,24 @@ def test_samples_follow_the_filtered_distribution(engine, settings, weights):
     assert (abs(shares - wanted) <= 4 * np.sqrt(wanted * (1 - wanted) / rows)).all(), shares
 
 
+@pytest.mark.opencl_sample(0)
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "f64"])
+def test_filters_keep_what_a_sort_keeps(engine, dtype):
+    """The draws are the same, so a row differs if a filter keeps another token and that one wins."""
+    numbers, rows = np.random.default_rng(0), 48
+    logits = (normal(0, rows, 1000) - np.linspace(-1, 5, rows)[:, None]).astype(NUMPY[dtype])
+    k, p = numbers.choice([0, 1, 2, 40, 999, 1001], rows), numbers.choice(np.float32([1, 0.002, 0.1, 0.5]), rows)
+    kept = logits.copy()
+    for row, own in enumerate(logits.astype(float)):
+        larger = own > own[:, None]
+        is_kept = larger.sum(1) < (k[row] or np.inf)
+        weights = np.exp(own / 4) * is_kept
+        kept[row, ~(is_kept & (larger @ weights < p[row] * weights.sum()))] = -np.inf
+    draws = {"temperature": np.full(rows, 4, np.float32), "seed": np.arange(rows), "position": np.arange(rows)}
+    found = run(engine, {"kind": "sample"}, src=logits, top_k=k, top_p=p, **draws)["dst"]
+    np.testing.assert_array_equal(found, run("numpy", {"kind": "sample"}, src=kept, **draws)["dst"])
+
+
 @pytest.mark.opencl_sample()
 def test_a_sample_depends_only_on_its_own_row(engine):
     logits, seeds, positions = normal(0, 5000), np.int64([3, -9, 2**62, 3, 3]), np.int64([0, 0, 0, 1, 0])

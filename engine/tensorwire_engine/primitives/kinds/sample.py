@@ -12,6 +12,7 @@ from ..contract.fields import Memory
 from ..contract.signature import Signature
 
 _WHOLE = (DType.S32, DType.S64)
+_MOST_LOGITS = 2**24  # f32 counts so many exactly
 
 
 class Sample(Descriptor):
@@ -21,7 +22,7 @@ class Sample(Descriptor):
 
     With uniform u, that picks v with the probability softmax(src / temperature) among the kept tokens. A row whose
     temperature is not above 0 takes its first largest logit. `top_k` and then `top_p` decide which tokens are kept, as
-    in Transformers. Tokens with equal logits are kept or dropped together. Either argument costs a sort of each row.
+    in Transformers. Tokens with equal logits are kept or dropped together. Each of the two costs a search of the row.
 
     u is (r + ½) / 2³², where r is the draw of [dropout](../primitives.md#dropout) for the element v, with the row's
     `seed` and the offset `position` + 1. So a row's token does not depend on the other rows, and a tiny change of the
@@ -56,8 +57,8 @@ class Sample(Descriptor):
 
     def _declare(self, signature: Signature) -> None:
         rows, vocabulary = signature.source("src", ranks=range(2, 3)).dims
-        if not 0 < vocabulary < 2**31:
-            raise invalid("src", f"sample needs rows of 1 to {2**31 - 1:,} logits, got {vocabulary:,}")
+        if not 0 < vocabulary <= _MOST_LOGITS:
+            raise invalid("src", f"sample needs rows of 1 to {_MOST_LOGITS:,} logits, got {vocabulary:,}")
         signature.reads("src")
         for name in ("temperature", "seed", "position", *filter(signature.has, ("top_k", "top_p"))):
             desc = signature.source(name) if name in ("temperature", "top_p") else signature.source(name, _WHOLE)
