@@ -9,12 +9,13 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyopencl as cl
 
 from ...compiler.concurrency import Footprints
-from ...compiler.device import Launch, Memory, Queue, Replay
+from ...compiler.device import Launch, Memory, Queue, Replay, Span
 from ...core.dtypes import Array
 
 # GPU drivers wait by spinning a core, which answers soonest. Further streams nap instead.
@@ -52,8 +53,25 @@ class Failure(NamedTuple):
 
 
 class KernelQueue(Queue):
+    _span: list[Any] | None = None
+    """While `span` runs its work, the queue adds the driver's events for each launch here."""
+
     @abstractmethod
     def launch(self, command: Command, memories: Sequence[Memory]) -> None: ...
+
+    def span(self, work: Callable[[], None]) -> Span | None:
+        events: list[Any] = []
+        self._span = events
+        try:
+            work()
+        finally:
+            self._span = None
+        return partial(self._nanoseconds, events[0], events[-1]) if events else None
+
+    @staticmethod
+    @abstractmethod
+    def _nanoseconds(first: Any, last: Any) -> tuple[int, int]:
+        """When one event began and another ended. The queue has finished."""
 
 
 class Driver(ABC):

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from ...compiler.device import Span
 from ...core.dtypes import Array
 from .driver import Command, KernelQueue, wait_for_gpu
 
@@ -31,7 +30,6 @@ class OpenClQueue(KernelQueue):
         self._driver_spins = bool(self.commands.device.type & cl.device_type.GPU)
         self._handle = self.commands.int_ptr
         self._is_busy = False
-        self._timed: list[cl.Event] | None = None
         self._transfers: list[cl.Event] = []
         """Each holds its host array, and would wait for its copy if it were dropped earlier."""
 
@@ -85,22 +83,14 @@ class OpenClQueue(KernelQueue):
         finally:
             self._transfers.clear()
 
-    def span(self, work: Callable[[], None]) -> Span | None:
-        events: list[cl.Event] = []
-        self._timed = events
-        try:
-            work()
-        finally:
-            self._timed = None
-        if not events:
-            return None
-        first, last = events[0], events[-1]
-        return lambda: (first.profile.start, last.profile.end)
+    @staticmethod
+    def _nanoseconds(first: cl.Event, last: cl.Event) -> tuple[int, int]:
+        return first.profile.start, last.profile.end
 
     def _record(self, event: cl.Event) -> None:
         self._is_busy = True
-        if self._timed is not None:
-            self._timed.append(event)
+        if self._span is not None:
+            self._span.append(event)
 
     def _start_polling(self) -> Callable[[], bool]:
         event = cl.enqueue_marker(self.commands)

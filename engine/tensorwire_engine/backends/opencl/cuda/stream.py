@@ -7,7 +7,6 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
-from ....compiler.device import Span
 from ....core.dtypes import Array
 from ..driver import Command, KernelQueue, wait_for_gpu
 from .api import CALL_WORDS, NOT_READY, Context, CudaError, Resource
@@ -40,7 +39,6 @@ class Stream(KernelQueue):
         self._is_busy = False
         self._held_back = array("Q")
         self._transfers: list[Array] = []
-        self._span: list[_Stamp] | None = None
         self._stamps: list[_Stamp] = []
         """Those since the stream last finished, after the last one from before that."""
 
@@ -105,17 +103,9 @@ class Stream(KernelQueue):
         if len(self._stamps) > 1:
             self._read_stamps()
 
-    def span(self, work: Callable[[], None]) -> Span | None:
-        stamps: list[_Stamp] = []
-        self._span = stamps
-        try:
-            work()
-        finally:
-            self._span = None
-        if not stamps:
-            return None
-        first, last = stamps[0], stamps[-1]
-        return lambda: (first.nanoseconds, last.nanoseconds)
+    @staticmethod
+    def _nanoseconds(first: _Stamp, last: _Stamp) -> tuple[int, int]:
+        return first.nanoseconds, last.nanoseconds
 
     def _enqueue(self, routine: str, *arguments: int) -> None:
         self._is_busy, padding = True, [0] * (CALL_WORDS - 2 - len(arguments))
