@@ -45,6 +45,12 @@ def test_integers_are_exact_and_wrap_around(session):
         "narrowed": (lambda x: x.to(BYTES), tensor([300, -1])),
         "bytes": (lambda x: torch.stack([x + 200, -x, x - 201, x * x, x**3]), tensor([100, 200], dtype=BYTES)),
         "compared": (lambda x: x > -1, tensor([100, 255], dtype=BYTES)),
+        "wider bound": (
+            lambda x, n: torch.stack([x.clamp(max=n), x.where(x > 1, n)]),
+            tensor([1, 99]).byte(),
+            tensor(301),
+        ),
+        "wider total": (lambda total, x: total.addcmul(x, x), tensor([1]), tensor([200], dtype=BYTES)),
         "int16": (lambda x: (x.short() * 3).long(), tensor([20000, -70000])),
         "lowest": (lambda x: torch.stack([x.abs(), -x, x.fmod(3), x.div(-2, rounding_mode="trunc")]), lowest),
         "sums": (lambda x: x.cumsum(0, dtype=INTS) + x.sum(dtype=INTS) + x @ x, lowest),
@@ -52,6 +58,12 @@ def test_integers_are_exact_and_wrap_around(session):
         "from floats": (lambda x: torch.stack([x.to(BYTES), x.char(), x.int(), x.long()]), tensor([300.7, -1, -200])),
     }
     assert_alike(session, cases)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.clone().mul_(0.5), lambda x: 1 - (x > 1)])
+def test_dtypes_that_only_eager_pytorch_checks(session, function):
+    with pytest.raises(tw.InvalidArguments, match=r"the product is torch.float32|invert a mask"):
+        twt.load(session, Function(function), tensor([1, 3]))
 
 
 def test_floats_at_their_extremes(session):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,9 +32,11 @@ _PRODUCTS = {
 _SMOOTH = {"_log_softmax", "_softmax", "elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "silu", "softplus"}
 
 
-def refuse_whole_numbers(operator: Any, operands: Iterable[torch.dtype], result: torch.dtype, place: str = "") -> None:
+def refuse_whole_numbers(operator: Any, operands: Sequence[torch.dtype], result: torch.dtype, place: str = "") -> None:
     """Eager PyTorch raises on these operators with integer inputs, but its shape functions accept them."""
-    name = getattr(operator, "_opname", "")
+    name = getattr(operator, "_opname", "").removesuffix("_")
+    if name in ("sub", "rsub") and torch.bool in operands:
+        raise InvalidArguments(f"aten.{name}{place} needs numbers, got torch.bool: invert a mask with ~")
     if name in _PRODUCTS and result is torch.bool:
         raise InvalidArguments(f"aten.{name}{place} needs numbers, got torch.bool")
     if name in ("index_reduce", "scatter_reduce") and result in _STORED_WIDER:

@@ -146,7 +146,7 @@ def _applied(node: Node, args: Sequence[Any]) -> Any:
 
 def _refuse_whole_numbers(node: Node) -> None:
     if isinstance(result := node.meta.get("val"), torch.Tensor):
-        operands = (own.meta["val"].dtype for own in node.all_input_nodes if _has_tensors(own))
+        operands = [own.meta["val"].dtype for own in node.all_input_nodes if _is_tensor(own)]
         refuse_whole_numbers(node.target, operands, result.dtype, _place(node))
 
 
@@ -181,8 +181,8 @@ def _arguments(node: Node) -> list[Any]:
     return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
-def _has_tensors(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def _named(node: Node) -> str:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tensorwire_engine.core.errors import Unimplemented
+from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 
 from ._sizes import are_equal
 
@@ -91,6 +91,8 @@ class ExportMode(TorchFunctionMode):
             cuts = name == "register_hook" or (name == "detach_" and args[0].requires_grad)
             if cuts or (changes and self._is_alias(args[0])):
                 raise Unimplemented(f"the model calls {name} on a tensor that has a gradient, out of autograd's sight")
+        if name in ("mul_", "multiply_", "__imul__") and len(args) == 2 and isinstance(args[1], torch.Tensor | float):
+            _check_product(*args)
         if name == "fill_diagonal_" and len(args) == args[0].ndim == 2 and not kwargs:  # PyTorch's uses as_strided
             args[0].diagonal().fill_(args[1])
             return args[0]
@@ -106,6 +108,12 @@ class ExportMode(TorchFunctionMode):
 
     def _is_alias(self, tensor: object) -> bool:
         return isinstance(tensor, torch.Tensor) and (tensor if tensor._base is None else tensor._base) in self._aliases
+
+
+def _check_product(target: torch.Tensor, factor: torch.Tensor | float) -> None:
+    """Eager PyTorch refuses `integers *= 0.5`, but its export would truncate the product."""
+    if not torch.can_cast(dtype := torch.result_type(target, factor), target.dtype):
+        raise InvalidArguments(f"the model multiplies a tensor of {target.dtype} in place, but the product is {dtype}")
 
 
 class Reassignments:

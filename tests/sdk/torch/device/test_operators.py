@@ -60,3 +60,26 @@ def test_detection(each_device, ratio):
     corners = torch.rand(12, 2) * 10
     boxes = torch.cat([corners, corners + torch.rand(12, 2) * 12], 1)
     check(with_gradients(pooled, torch.randn(1, 2, 9, 9), boxes, torch.rand(12)), each_device)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.mul_(0.5),
+        lambda x: x.mul_(x.float()),
+        lambda x: torch._foreach_mul_([x], 0.5),
+        lambda x: F.leaky_relu_(x),
+        lambda x: 1 - (x > 1),
+    ],
+)
+def test_dtypes_that_only_pytorchs_kernels_check(device, function):
+    with pytest.raises(RuntimeError, match=r"can't be cast|not implemented for|with a bool tensor"):
+        function(torch.tensor([1, 3]).to(device))
+
+
+def test_integers_take_the_common_dtype_first(device):
+    def results(device):
+        x, bound = torch.tensor([1, 200], dtype=torch.uint8).to(device), torch.tensor(301).to(device)
+        return x.clamp(max=bound), x.where(x > 1, bound), x.float().addcmul_(x, x), x.long().addcmul(x, x, value=2)
+
+    check(results, device)

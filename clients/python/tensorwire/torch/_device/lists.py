@@ -49,6 +49,8 @@ class ListOperator:
         if len(lengths) != 1 or not all(map(holds_any_number, call.args[0])):
             return None
         written = [place for place, own in enumerate(self._schema.arguments) if is_written(own)]
+        if written and not all(own.is_floating_point() for own in call.args[0]):  # they might not hold the results
+            return None
         if not self._is_foreach and call.kwargs.get("grad_scale") is None:
             del written[1]  # a fused optimizer writes its gradients only to unscale them
         applications, known = [], dict[object, list[Layout]]()

@@ -117,6 +117,8 @@ class Operator:
             results = results_on_meta(self.overload, arguments, operands, call.numbers)
         except Exception as error:
             return _Plan(is_for_client=not (isinstance(error, NotImplementedError) or needs_values(self._functional)))
+        if self._is_in_place and not self._can_hold_result(arguments, operands, call.numbers):
+            return _Plan(is_for_client=True)
         leaves = [] if results is None else tree_leaves(results)
         if not all(isinstance(own, torch.Tensor | None) for own in leaves):
             return _Plan()
@@ -130,6 +132,16 @@ class Operator:
         except InvalidArguments:  # a decomposition might accept what PyTorch's kernel refuses
             plan = _Plan(None, layouts, is_for_client=not needs_values(self._functional))
         return self._plans.keep(key, plan) if plan.kernel or not call.numbers else plan
+
+    def _can_hold_result(self, arguments: list[Any], operands: list[Layout], numbers: list[Any]) -> bool:
+        """PyTorch's shape functions accept some in-place operators that its kernels refuse, as `integers *= 0.5`."""
+        if operands[0].dtype.is_floating_point or torch.Tag.pointwise not in self._functional.tags:
+            return True
+        try:
+            result = results_on_meta(self._functional, arguments, operands, numbers)
+        except Exception:
+            return False
+        return torch.can_cast(result.dtype, operands[0].dtype)
 
     def _kernel(
         self, arguments: list[Any], operands: list[Layout], results: list[Layout], numbers: list[Any]

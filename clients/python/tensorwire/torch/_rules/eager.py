@@ -12,7 +12,7 @@ from tensorwire_engine.programs import functions as F
 
 from .._pullback import Pullback
 from .._values import Value
-from .elementwise import scaled
+from .elementwise import in_common_dtype, scaled
 from .random import coins, whole_numbers
 from .table import DEVICE_RULES, LAYER_RULES, RULES, overload_of, rule, rules
 
@@ -49,7 +49,9 @@ def lerp(start: Value, end: Value, weight: Any) -> Value:
 
 
 def addcmul(x: Value, a: Value, b: Value, factor: Any) -> Value:
-    return F.add(x, F.multiply(scaled(_wide(a), factor), b))
+    x, a, b = in_common_dtype(x, a, b)
+    product: Value = F.multiply(scaled(_wide(a), factor), b)
+    return F.add(x, product)
 
 
 def addcdiv(x: Value, a: Value, b: Value, factor: Any) -> Value:

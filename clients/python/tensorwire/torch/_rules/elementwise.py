@@ -46,6 +46,12 @@ def _as_operand(x: Any, dtype: DType) -> Any:
     return int(np.int64(x).astype(dtype.numpy)) if dtype in INTEGERS else x
 
 
+def in_common_dtype(*operands: Any) -> list[Any]:
+    """Casts the integer tensors among any number of operands, as `_promoting` does. An operand may be None."""
+    dtype = F.result_type(*(own for own in operands if own is not None))
+    return [F.wrapped(own, dtype) if isinstance(own, Value) and not own.dtype.is_floating else own for own in operands]
+
+
 def _with_alpha(function: Callable[..., Value]) -> Callable[..., Value]:
     """For `a + alpha * b`, whose product must neither round nor wrap in the dtype of `b`.
 
@@ -98,7 +104,7 @@ rules(
         "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": _promoting(
             F.shift_right
         ),
-        "where.self": F.where,
+        "where.self": lambda mask, a, b: F.where(mask, *in_common_dtype(a, b)),
         "neg": F.negative,
     }
 )
@@ -156,6 +162,7 @@ def _clamp(x: Value, low: float | None, high: float | None) -> Value:
 
 @rule("clamp.Tensor")
 def _clamp_by_tensors(x: Value, low: Value | None, high: Value | None) -> Value:
+    x, low, high = in_common_dtype(x, low, high)
     if not (low and high):
         return (_clamp_passing_ties if _passes_ties(by_tensor=True) else F.clip)(x, low, high)
     are_equal = F.equal(low, high)  # each PyTorch version has a gradient of its own for this case
