@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tensorwire as tw
 from tensorwire.torch._device.composites import COMPOSITES
 from tensorwire.torch._device.decompositions import decomposition_of
 from tensorwire.torch._device.operators import rule_for
@@ -83,3 +84,16 @@ def test_integers_take_the_common_dtype_first(device):
         return x.clamp(max=bound), x.where(x > 1, bound), x.float().addcmul_(x, x), x.long().addcmul(x, x, value=2)
 
     check(results, device)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.embedding(x.detach()[0].long(), x, sparse=True).sum().backward(),
+        lambda x: torch.eye(2).to_sparse().to(x.device),
+        lambda x: x.to_sparse(),
+    ],
+)
+def test_sparse_tensors_are_refused(device, function):
+    with pytest.raises(tw.Unimplemented, match="a sparse tensor, and the device has none"):
+        function(torch.ones(2, 2, device=device, requires_grad=True))

@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import backend_registration
 
-from tensorwire_engine.core.errors import InvalidArguments
+from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 
 from .._rules import LAYER_RULES, overload_of
 from . import compiling, copies, layers, module, transfers
@@ -53,6 +53,8 @@ def register() -> object:
     for overload, kernel, key in _kernels():
         library_of(overload.namespace).impl(overload, kernel, key)
     library_of("_").fallback(_any_operator, _BACKEND)
+    for key in (f"Sparse{_BACKEND}", f"SparseCsr{_BACKEND}"):
+        library_of("_").fallback(_refuse_sparse, key)
     library_of("_").fallback(torch.library.fallthrough_kernel, _AUTOCAST)
     torch.serialization.register_package(19, lambda storage: None, _restored)
     patch_pytorch()
@@ -116,6 +118,11 @@ def _replaces_composite(overload: Any) -> bool:
 
 def _any_operator(overload: Any, *args: Any, **kwargs: Any) -> Any:
     return operator_for(overload)(*args, **kwargs)
+
+
+def _refuse_sparse(overload: Any, *_: Any, **__: Any) -> None:
+    remedy = "use dense ones, and embeddings with sparse=False"
+    raise Unimplemented(f"{overload} needs a sparse tensor, and the device has none: {remedy}")
 
 
 def _restored(storage: Any, location: str) -> Any:
