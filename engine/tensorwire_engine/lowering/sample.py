@@ -29,7 +29,7 @@ from .ranking import ascending_key
 from .windows import counter, whole
 
 _BELOW_ONE = 1 - 2**-24
-_DIGIT_BITS, _HOST_DIGIT_BITS = 4, 2  # a GPU pays for each launch, and a CPU for each comparison
+_DIGIT_BITS = 2  # more would save sweeps, but double their sums with each bit
 
 
 def sample(op: Sample, plan: Plan) -> None:
@@ -70,10 +70,10 @@ def _is_among_largest(plan: Plan, keys: View, weight: Expr, wanted: Expr) -> Exp
     Each sweep finds some more bits of the smallest such key. That is much less work than a sort.
     """
     key, bits = load(keys, Type.WHOLE), 8 * keys.dtype.itemsize
-    lowest, digit_bits = whole(-(2 ** (bits - 1))), _HOST_DIGIT_BITS if plan.is_on_host else _DIGIT_BITS
-    for shift in reversed(range(0, bits, digit_bits)):
+    lowest = whole(-(2 ** (bits - 1)))
+    for shift in reversed(range(0, bits, _DIGIT_BITS)):
         step, pivot, found = whole(2**shift), lowest, plan.scratch(MemoryDesc(keys.dims[:1], keys.dtype))
-        for _ in range(2**digit_bits - 1):
+        for _ in range(2**_DIGIT_BITS - 1):
             pivot += step
             lowest = select(total(select(key >= pivot, weight, 0)) >= wanted, pivot, lowest)
         plan.sweep([Store(found, lowest)], over=[1])
