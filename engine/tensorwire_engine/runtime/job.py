@@ -54,7 +54,8 @@ class JobOptions(NamedTuple):
     arrived_at: float
     deadline: float
     """The time by which it must start. Both times are on the monotonic clock."""
-    is_state_expendable: bool = False
+    is_state_expendable: bool
+    launched: threading.Event | None
 
 
 def too_late() -> DeadlineExceeded:
@@ -63,7 +64,8 @@ def too_late() -> DeadlineExceeded:
 
 class Job:
     def __init__(self, engine: Engine, work: Work, options: JobOptions) -> None:
-        wait, self._turns, self.sequence, self._arrived_at, self._deadline, self._is_state_expendable = options
+        wait, self._turns, self.sequence, self._arrived_at, self._deadline = options[:5]
+        self._is_state_expendable, self._launched = options.is_state_expendable, options.launched
         self.is_awaited = bool(wait)
         """Whether its answer, which is still to come, tells of any failure."""
         is_worth_it = wait == "fetch" and not (engine.device.is_host or engine.is_verbose)
@@ -260,6 +262,8 @@ class Job:
             elif unchecked and step.updates:  # the next steps may reuse the memory of the values to fall back on
                 self._check_indices(work, unchecked, queue)
         self._start_copies([fetch for fetch in work.fetches if self._is_ready(fetch.source)], queue)
+        if self._launched:
+            self._launched.set()
         self._check_indices(work, unchecked, queue)
         seconds, timings = watch.read()
         engine.activity.count_device_seconds(seconds)

@@ -32,7 +32,7 @@ from .cache import Build
 from .calls import BoundCall
 from .engine import Engine
 from .group import Group, Seat, Transport
-from .job import Answer, Job, JobOptions
+from .job import Answer, Job
 from .message_buffers import MessageBuffers
 from .pins import Pin
 from .pool import Account, Block, Budget
@@ -382,9 +382,7 @@ class Session:
                 locks.enter_context(state.lock)
             if not admission.binding.commit():
                 return False
-            times = submission.arrived_at, submission.deadline
-            options = JobOptions(request.wait, self._turns, submission.sequence, *times, submission.is_state_expendable)
-            job = submission.job = Job(self.engine, work, options)
+            job = submission.job = Job(self.engine, work, submission.job_options(self._turns))
             self._tensors.update(admission.written)
             for name in request.free:
                 self._tensors.pop(name, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from ..wire.request import Request
 from .admission import Adapter
 from .cache import Build
-from .job import Answer, Job, too_late
+from .job import Answer, Job, JobOptions, too_late
 from .stream import DEFAULT_STREAM, Stream, cancelled
 from .transfers import Upload
 
@@ -46,6 +47,12 @@ class Submission:
     """The caller has no other request to serve, so it can afford to run a longer one itself."""
     is_state_expendable: bool = False
     """The caller can recompute what its bound calls update, so no update waits for a check. A failure spoils it all."""
+    launched: threading.Event | None = None
+    """Set once the request's launches are all queued, unless it fails before that."""
+
+    def job_options(self, turns: threading.Semaphore) -> JobOptions:
+        times = self.arrived_at, self.deadline
+        return JobOptions(self.request.wait, turns, self.sequence, *times, self.is_state_expendable, self.launched)
 
     def unfinished_build(self) -> Build | None:
         """Returns the one that was queued last, so that a request with thousands is checked again only a few times."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
@@ -71,7 +72,7 @@ class LoadedDecoder:
             raise
         return LoadedAdapter(adapter, family, prefix)
 
-    def start(self, batches: list[Batch]) -> Future[Answer]:
+    def start(self, batches: list[Batch], launched: threading.Event) -> Future[Answer]:
         """Queues the steps as one request. `outputs_of_steps` reads its answer."""
         if not self.has_cache:
             self._allocate_cache()
@@ -84,7 +85,7 @@ class LoadedDecoder:
             names = {"tokens": self._chosen, NEXT_HISTORY: HISTORY} | names
             programs += (program.on(names) for program in own)
             self._chosen = names["chosen"]
-        return self.runner.start(programs, inputs, fetches)
+        return self.runner.start(programs, inputs, fetches, launched)
 
     def _step(self, batch: Batch) -> tuple[list[Program], dict[str, Array], set[str]]:
         """The programs to run, their inputs, and the outputs that the host needs."""

@@ -28,7 +28,8 @@ Post = Callable[[Callable[[], None]], object]
 """Calls a function on the listeners' thread."""
 
 _Events = list[tuple[Sequence, Event]]
-_ROUND_SECONDS, _MOST_STEPS = 0.016, 8
+_ROUND_SECONDS, _MOST_STEPS = 0.016, 16
+_LAUNCH_SECONDS = 0.004
 _NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow the dtype that it is served in"
 
 
@@ -46,7 +47,7 @@ class _Round(NamedTuple):
 
     batches: list[Batch]
     answer: Future[Answer]
-    queued_at: float
+    launched: threading.Event
 
 
 class Loop:
@@ -83,6 +84,10 @@ class Loop:
                 self._restart()
             batches = [] if self._needs_restart else self._schedule(under_way.batches[-1] if under_way else None)
             finishing, under_way = under_way, self._start(batches) if batches else None
+            if finishing and under_way and not self._engine.device.is_host:
+                # The device is idle until the next round is launched, and that thread would lose the GIL to this one.
+                finishing.answer.result()
+                under_way.launched.wait(_LAUNCH_SECONDS)
             if finishing and (events := self._finish(finishing)):
                 self._post(partial(_deliver, events))
 
@@ -115,11 +120,18 @@ class Loop:
             return self._is_running
 
     def _start(self, batches: list[Batch]) -> _Round:
+        launched = threading.Event()
         try:
-            answer = self._decoder.start(batches)
+            answer = self._decoder.start(batches, launched)
         except Exception as error:
             answer = answered(Answer(error=self._engine.explain(error)))
-        return _Round(batches, answer, time.perf_counter())
+        answer.add_done_callback(partial(self._time_round, len(batches), time.perf_counter()))
+        return _Round(batches, answer, launched)
+
+    def _time_round(self, steps: int, queued_at: float, _: Future[Answer]) -> None:
+        """Runs as the round ends, which the loop may be too busy to notice."""
+        started_at, self._finished_at = max(queued_at, self._finished_at), time.perf_counter()
+        self._step_seconds = (self._finished_at - started_at) / steps
 
     def _finish(self, round: _Round) -> _Events:
         try:
@@ -128,8 +140,6 @@ class Loop:
             failure = self._engine.explain(error)
             self._needs_restart |= failure.accepted
             return [_ended(sequence, failure) for sequence in round.batches[0].sequences if not sequence.is_over]
-        started_at, self._finished_at = max(round.queued_at, self._finished_at), time.perf_counter()
-        self._step_seconds = (self._finished_at - started_at) / len(round.batches)
         return [event for index, batch in enumerate(round.batches) for event in self._events(batch, outputs[index])]
 
     def _events(self, batch: Batch, outputs: dict[str, Array]) -> _Events:

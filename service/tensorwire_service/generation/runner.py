@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -96,14 +97,20 @@ class Runner:
     def program(self, key: Hashable, write: Callable[[], Program]) -> Program:
         return self._programs.get_or_make(key, write)
 
-    def start(self, programs: Sequence[Program], inputs: Mapping[str, Array], fetch: Collection[str]) -> Future[Answer]:
+    def start(
+        self,
+        programs: Sequence[Program],
+        inputs: Mapping[str, Array],
+        fetch: Collection[str],
+        launched: threading.Event | None = None,
+    ) -> Future[Answer]:
         """Builds the programs if need be, and queues them. Their inputs and outputs stay in the session."""
         request = Request(
             inputs=tuple(map(_input, inputs)), ops=tuple(own.op for own in programs), fetch=tuple(map(_fetch, fetch))
         )
         builds = {id: self._build(pin) for id, pin in {own.pin.id: own.pin for own in programs}.items()}
         uploads = [self._upload(_desc(own.shape, own.dtype), [own]) for own in inputs.values()]
-        submission = Submission(request, uploads, builds=builds, is_state_expendable=True)
+        submission = Submission(request, uploads, builds=builds, is_state_expendable=True, launched=launched)
         try:
             return self._accept(submission)
         except CallNotFound:
