@@ -13,7 +13,7 @@ from .view import View
 
 PRODUCT = Expr("hole", Type.REAL)
 """The placeholder for query · key in the formula of a score."""
-DECODE_CHUNK = 256
+DECODE_GROUP = 256
 
 
 class FusedAttention(NamedTuple):
@@ -44,7 +44,7 @@ class FusedAttention(NamedTuple):
 
 
 class PagedDecode(NamedTuple):
-    """`paged_attention` with one query for each sequence, over each of C chunks of `DECODE_CHUNK` keys by itself."""
+    """`paged_attention` with one query for each sequence, over each of C chunks of keys by itself."""
 
     query: View
     """`[N, H/G, G, E]`."""
@@ -59,13 +59,15 @@ class PagedDecode(NamedTuple):
     scale: float
     window: int
     """0 for none."""
+    chunk: int
+    """In keys: `DECODE_GROUP`, or a quarter of that."""
 
     @staticmethod
     def takes(query: View, cache: View, dst: View) -> bool:
         """The cache must be row-major, and each of its rows at most 32 aligned vectors of 8 elements."""
         width, dtypes = cache.dims[-1], {query.dtype, cache.dtype, dst.dtype}
         is_in_vectors = cache == cache.reshaped(cache.dims) and math.gcd(cache.offset, width) % 8 == 0
-        return is_in_vectors and width <= DECODE_CHUNK and dtypes <= {DType.F32, DType.BF16, DType.F16}
+        return is_in_vectors and width <= DECODE_GROUP and dtypes <= {DType.F32, DType.BF16, DType.F16}
 
     @property
     def dims(self) -> Dims:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ..compiler.attention import DECODE_CHUNK, PagedDecode
+from ..compiler.attention import DECODE_GROUP, PagedDecode
 from ..compiler.builder import Plan
 from ..compiler.device import Declined
 from ..compiler.expression import (
@@ -34,6 +34,7 @@ from .plain_views import plain_views
 from .windows import whole
 
 _MOST_SHARED_HEADS = 8  # each takes a work-item's registers for one more sum
+_FEW_KEYS = 2**13  # in all, which long chunks would leave to a few compute units
 _SEQUENCE, _HEAD, _GROUP, _PAGE, _SLOT, _ELEMENT = range(6)
 """The axes of the sweeps over the cache. `_HEAD` counts the cache's heads, and `_GROUP` the query's heads in each."""
 
@@ -93,13 +94,15 @@ def _decode_in_chunks(op: PagedAttention, plan: Plan, views: dict[str, View]) ->
     """One kernel attends to each chunk of the keys, and a sweep weighs the chunks' results if there are several."""
     cache, table = views["cache"], views["page_table"]
     _, _, heads, page_size, width = cache.dims
-    group, chunks = views["query"].dims[2] // heads, -(-table.dims[1] * page_size // DECODE_CHUNK)
+    group, keys = views["query"].dims[2] // heads, table.dims[1] * page_size
+    chunk = DECODE_GROUP if table.dims[0] * heads * keys > _FEW_KEYS else DECODE_GROUP // 4
+    chunks = -(-keys // chunk)
     query, dst = (views[name].split(2, heads, group).placed([0, None, 1, 2, 3]) for name in ("query", "dst"))
     dims, dst = [*query.dims[:3], chunks], dst.expanded(3)
     results = plan.scratch(MemoryDesc([*dims, width])) if chunks > 1 else dst
     statistics = plan.scratch(MemoryDesc([*dims, 2]))
     scale, positions = default_scale(width) if op.scale is None else op.scale, views["positions"].placed([0, None])
-    plan.attend(PagedDecode(query, cache, table, positions, results, statistics, scale, op.window or 0))
+    plan.attend(PagedDecode(query, cache, table, positions, results, statistics, scale, op.window or 0, chunk))
     if chunks > 1:
         score, count = (load(statistics.at(4, part)) for part in range(2))
         top = largest(score)

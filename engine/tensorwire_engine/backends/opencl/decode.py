@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...compiler.attention import DECODE_CHUNK, PagedDecode
+from ...compiler.attention import DECODE_GROUP, PagedDecode
 from ...compiler.device import Declined
 from .binaries import kernel_file
 from .rendering import stored_type
@@ -21,10 +21,12 @@ def decode_recipe(job: PagedDecode, tuning: Tuning) -> Recipe:
         raise Declined("the driver has refused its kernel, or 32 bits cannot count the keys")
     vectors, is_plain = max(power_of_two_above(width // _VECTOR), _FEWEST_VECTORS), tuning.plain_general_kernels
     macros = {
-        "GROUP": DECODE_CHUNK,
+        "GROUP": DECODE_GROUP,
+        "KEYS": job.chunk,
         "PLAIN": int(is_plain),
         "VECTORS": vectors,
-        "IN_FLIGHT": min(vectors, 8),
+        "IN_FLIGHT": min(vectors * job.chunk // DECODE_GROUP, 8),
+        "DOT_STEPS": 2 * DECODE_GROUP // job.chunk,
         "UNROLLED_BY(count)": '_Pragma("unroll 1")' if is_plain else "PRAGMA(unroll count)",
         "PRAGMA(text)": "_Pragma(#text)",
         "word_t": WORDS[_VECTOR * cache.dtype.itemsize],

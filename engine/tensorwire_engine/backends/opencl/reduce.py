@@ -35,9 +35,7 @@ class ReduceSkeleton(Skeleton):
         self._groups_per_part = -(-self._rows * self._team // GROUP)
 
     def is_large(self) -> bool:
-        sweep = self.sweep
-        is_long = len(sweep.dims) - 1 in sweep.reduced and sweep.row_length >= self.tuning.tuned_rows_from
-        return is_long or super().is_large()
+        return math.prod(self.sweep.dims) >= self.tuning.tuned_reductions_from or super().is_large()
 
     def best_parts(self) -> int:
         tuning, steps = self.tuning, -(-self._length // self._team)

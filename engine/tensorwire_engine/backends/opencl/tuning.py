@@ -23,8 +23,8 @@ class Tuning:
     """Work-groups for each compute unit, in a reduction that is cut into parts."""
     tuned_from: int = 2**16
     """Smaller sweeps run in general kernels, which serve every shape and layout."""
-    tuned_rows_from: int = 2**10
-    """But one contiguous row this long gets a tuned kernel, since a general one waits for each of its loads in turn."""
+    tuned_reductions_from: int = 2**10
+    """But a reduction this large gets a tuned kernel, since a general one waits for each of its loads in turn."""
     wide_from: int = 2**31 - 2**16
     """Sweeps that reach this offset use 64-bit indices, which divide slowly."""
     word_bytes: int = 16
@@ -55,6 +55,8 @@ class Tuning:
     """The tensor-core instructions that the device has, the fastest first."""
     has_tensor_maps: bool = False
     """Whether the device has Hopper's copy engine, and a driver on which tensor maps are known to be right."""
+    thin_outputs: int = 512
+    """With fewer outputs, a product of a few rows would leave most compute units idle in `thin_product`."""
     copied_from: int = 2**22
     """If tensor cores fetch this many elements of an operand, it may first be repacked for vector loads."""
     refused: frozenset[str] = frozenset()
@@ -71,11 +73,11 @@ def default_table(device: cl.Device) -> Table:
 
 
 def tuning_for(device: cl.Device) -> Tuning:
-    generation = nvidia_generation(device)
+    generation, is_cpu = nvidia_generation(device), bool(device.type & cl.device_type.CPU)
     return Tuning(
         device.max_compute_units,
-        plain_general_kernels=bool(device.type & cl.device_type.CPU),
-        tuned_rows_from=Tuning.tuned_from if device.type & cl.device_type.CPU else Tuning.tuned_rows_from,
+        plain_general_kernels=is_cpu,
+        tuned_reductions_from=Tuning.tuned_from if is_cpu else Tuning.tuned_reductions_from,
         tiles=table_of(device.name, default_table(device)),
         cores=("wgmma", "mma") if generation == 90 else ("mma",) if generation >= 80 else (),
         has_tensor_maps=generation == 90 and int(device.driver_version.partition(".")[0]) >= _TENSOR_MAP_DRIVER,

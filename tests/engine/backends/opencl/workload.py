@@ -14,7 +14,7 @@ from tests.engine.model import check, check_training_step
 
 # Tunings under which small tensors take the paths of large ones.
 AS_IF_LARGE = {"tuned_from": 1, "compute_units": 132, "fewest_steps": 2, "longest_walk": 8}
-TUNINGS = {"general": {"tuned_rows_from": 2**16}, "tuned": AS_IF_LARGE, "wide": AS_IF_LARGE | {"wide_from": 0}}
+TUNINGS = {"general": {"tuned_reductions_from": 2**16}, "tuned": AS_IF_LARGE, "wide": AS_IF_LARGE | {"wide_from": 0}}
 PRODUCT = {"kind": "matmul", "post_ops": [RELU]}
 
 

@@ -1,7 +1,8 @@
-// Attention of one query over one chunk of a paged cache. A work-group takes GROUP keys, and up to four of the heads
+// Attention of one query over one chunk of a paged cache. A work-group takes KEYS keys, and up to four of the heads
 // that share them, which are the components of a float4.
 //
-// Rows move as vectors of 8 elements. The host defines VECTORS, a power of two that a row's vectors do not exceed.
+// Rows move as vectors of 8 elements. The host defines VECTORS, a power of two that a row's vectors do not exceed; and
+// DOT_STEPS and IN_FLIGHT, the steps over the keys and over the values whose loads are in flight together.
 
 typedef struct {
     long query, cache, page_table, positions, dst, statistics;  // where each starts, in elements
@@ -17,13 +18,18 @@ typedef union {
 #define HIDDEN (-1L)
 #define TEAM 4                    // work-items that share a key's dot product
 #define SLICES (GROUP / VECTORS)  // work-items that share a vector of the result
-#define RUN 16                    // the square root of GROUP
+#define TEAMS (GROUP / TEAM)
+#define OWN_KEYS (KEYS / TEAMS)
+#define RUN 16
 
 INLINE Vector load_vector(global const word_t *words, long row, uint index, uint vectors) {
     Vector vector = {0};
     if (row != HIDDEN && index < vectors) vector.word = words[row + index];
     return vector;
 }
+
+#define LOAD_VALUES(step) UNROLLED for (uint k = 0; k < IN_FLIGHT; k++) \
+    ahead[k] = load_vector(values, rows[(step + k) * SLICES + slice], own_vector, vectors);
 
 INLINE float of_head(float4 x, uint head) { return head & 2 ? (head & 1 ? x.w : x.z) : (head & 1 ? x.y : x.x); }
 
@@ -39,11 +45,11 @@ void decode(global const query_t *restrict query, global const cache_t *restrict
     uint id = get_local_id(0), chunks = table.chunks, sharing = table.sharing, quads = (sharing + 3) / 4;
     uint place = get_group_id(0), first = place % quads * 4, chunk = place / quads % chunks;
     uint shared = place / quads / chunks, head = shared % (uint)table.heads, sequence = shared / (uint)table.heads;
-    uint width = table.width, vectors = width / 8, page_size = table.page_size, key = chunk * GROUP + id;
+    uint width = table.width, vectors = width / 8, page_size = table.page_size, key = chunk * KEYS + id;
 
     long position = positions[table.positions + sequence * table.position_stride], page = HIDDEN;
     page_table += table.page_table + sequence * table.table_strides[0];
-    if (key < table.keys) page = page_table[key / page_size * table.table_strides[1]];
+    if (id < KEYS && key < table.keys) page = page_table[key / page_size * table.table_strides[1]];
     if (id < 8 * VECTORS) {
         float own[4];
         query += table.query + sequence * table.query_strides[0] + head * table.query_strides[1];
@@ -54,31 +60,35 @@ void decode(global const query_t *restrict query, global const cache_t *restrict
         queries[id % 8 * VECTORS + id / 8] = (float4)(own[0], own[1], own[2], own[3]);
     }
     bool is_near = key <= position && (!table.window || position - key < table.window);
-    bool is_seen = is_near && page >= 0 && page < table.pages, has_work = chunk * GROUP <= position;
+    bool is_seen = is_near && page >= 0 && page < table.pages, has_work = chunk * KEYS <= position;
     rows[id] = is_seen ? ((page * 2 * table.heads + head) * page_size + key % page_size) * vectors : HIDDEN;
     global const word_t *keys = (global const word_t *)(cache + table.cache);
     global const word_t *values = keys + table.heads * page_size * vectors;
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    // A team takes TEAM keys at once, so that each load of the queries serves them all.
-    float4 dots[TEAM] = {0};
-    UNROLLED_BY(2) for (uint step = 0; step < (has_work ? VECTORS / TEAM : 0); step++) {
+    Vector ahead[IN_FLIGHT];
+    uint slice = id / VECTORS, own_vector = id % VECTORS;
+    if (KEYS < GROUP) LOAD_VALUES(0)  // in a long chunk, that would take too many registers
+
+    // A team takes several keys at once, so that each load of the queries serves them all.
+    float4 dots[OWN_KEYS] = {0};
+    UNROLLED_BY(DOT_STEPS) for (uint step = 0; step < (has_work ? VECTORS / TEAM : 0); step++) {
         uint index = step * TEAM + id % TEAM;
-        Vector own[TEAM];
-        UNROLLED for (uint k = 0; k < TEAM; k++)
-            own[k] = load_vector(keys, rows[k * GROUP / TEAM + id / TEAM], index, vectors);
-        UNROLLED for (uint i = 0; i < 8; i++) UNROLLED for (uint k = 0; k < TEAM; k++)
+        Vector own[OWN_KEYS];
+        UNROLLED for (uint k = 0; k < OWN_KEYS; k++)
+            own[k] = load_vector(keys, rows[k * TEAMS + id / TEAM], index, vectors);
+        UNROLLED for (uint i = 0; i < 8; i++) UNROLLED for (uint k = 0; k < OWN_KEYS; k++)
             dots[k] = mad((float4)WIDEN_CACHE(own[k].items[i]), queries[i * VECTORS + index], dots[k]);
     }
-    UNROLLED for (uint k = 0; k < TEAM; k++) parts[id % TEAM * GROUP + k * GROUP / TEAM + id / TEAM] = dots[k];
+    UNROLLED for (uint k = 0; k < OWN_KEYS; k++) parts[id % TEAM * GROUP + k * TEAMS + id / TEAM] = dots[k];
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    float4 score = parts[id], top = -INFINITY;
-    UNROLLED for (uint member = 1; member < TEAM; member++) score += parts[member * GROUP + id];
+    float4 score = 0, top = -INFINITY;
+    if (is_seen) UNROLLED for (uint member = 0; member < TEAM; member++) score += parts[member * GROUP + id];
     weights[id] = score = is_seen ? score : top;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (id < RUN) {
-        UNROLLED for (uint i = 0; i < RUN; i++) top = fmax(top, weights[i * RUN + id]);
+        UNROLLED for (uint i = 0; i < KEYS / RUN; i++) top = fmax(top, weights[i * RUN + id]);
         tops[id] = top;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -87,18 +97,16 @@ void decode(global const query_t *restrict query, global const cache_t *restrict
     barrier(CLK_LOCAL_MEM_FENCE);
 
     float4 sums[8] = {0}, total = 0;
-    uint slice = id / VECTORS, index = id % VECTORS;
-    UNROLLED_BY(1) for (uint step = 0; step < (has_work ? VECTORS : 0); step += IN_FLIGHT) {
-        Vector own[IN_FLIGHT];
-        UNROLLED for (uint k = 0; k < IN_FLIGHT; k++)
-            own[k] = load_vector(values, rows[(step + k) * SLICES + slice], index, vectors);
+    UNROLLED_BY(1) for (uint step = 0; step < (has_work ? KEYS / SLICES : 0); step += IN_FLIGHT) {
+        if (KEYS == GROUP) LOAD_VALUES(step)
         UNROLLED for (uint k = 0; k < IN_FLIGHT; k++) {
             float4 weight = weights[(step + k) * SLICES + slice];
             total += weight;
-            UNROLLED for (uint i = 0; i < 8; i++) sums[i] = mad((float4)WIDEN_CACHE(own[k].items[i]), weight, sums[i]);
+            UNROLLED for (uint i = 0; i < 8; i++)
+                sums[i] = mad((float4)WIDEN_CACHE(ahead[k].items[i]), weight, sums[i]);
         }
     }
-    if (!index) totals[slice] = total;
+    if (!own_vector) totals[slice] = total;
     barrier(CLK_LOCAL_MEM_FENCE);
     total = 0;
     for (uint i = 0; i < SLICES; i++) total += totals[i];
