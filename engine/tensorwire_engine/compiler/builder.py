@@ -95,6 +95,10 @@ class Plan:
     def overlaps_launches(self) -> bool:
         return self._schedule.device.overlaps_launches
 
+    @property
+    def has_cores(self) -> bool:
+        return self._schedule.device.has_cores
+
     def has_cores_for(self, dtype: DType, multiply_adds: int) -> bool:
         return self._schedule.device.has_cores_for(dtype, multiply_adds)
 

@@ -252,6 +252,11 @@ class Device(ABC):
     def require_f64(self) -> None:  # noqa: B027
         """Raises `Unimplemented` if the device cannot compute in f64."""
 
+    @property
+    def has_cores(self) -> bool:
+        """Whether it has tensor cores that its kernels use."""
+        return False
+
     def has_cores_for(self, dtype: DType, multiply_adds: int) -> bool:
         """Whether a product of this size is several times faster if both of its operands have this dtype."""
         return False

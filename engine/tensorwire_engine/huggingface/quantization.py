@@ -16,7 +16,7 @@ from ..programs.builder import Builder, Symbol
 Bits = Literal[4, 8]
 
 _GROUP = 32
-_SMALLEST_SCALE = 1e-30  # for a group of zeros
+_SMALLEST_SCALE, _SMALLEST_F16 = 1e-30, 2.0**-24  # for a group of zeros
 
 
 @lru_cache(64)
@@ -24,7 +24,7 @@ def quantizer(matrix: MemoryDesc, bits: Bits) -> Operation:
     """A program with the input `matrix`. Each value is rounded to the nearest level."""
     builder = Builder()
     values = F.widened(builder.input("matrix", matrix))
-    return resolve(builder.program(_to_int8(values) if bits == 8 else _to_int4(values)))
+    return resolve(builder.program(_to_int8(values) if bits == 8 else _to_int4(values, matrix.dtype)))
 
 
 def _to_int8(matrix: Symbol) -> dict[str, Symbol]:
@@ -33,15 +33,16 @@ def _to_int8(matrix: Symbol) -> dict[str, Symbol]:
     return {"weights": F.convert(F.divide(matrix, scales), DType.S8), "weight_scales": scales}
 
 
-def _to_int4(matrix: Symbol) -> dict[str, Symbol]:
-    """The 16 levels of each group span its values and 0."""
+def _to_int4(matrix: Symbol, dtype: DType) -> dict[str, Symbol]:
+    """The 16 levels of each group span its values and 0. Tensor cores need the scales in an f16 model's own dtype."""
     rows, columns = matrix.desc.dims
     if columns % 2:
         raise Unimplemented(f"int4 needs layers with an even number of inputs, got {columns}")
     groups = F.reshape(matrix, [rows, -1, math.gcd(columns, _GROUP)])
     low, high = F.minimum(F.min(groups, 2, keepdims=True), 0), F.maximum(F.max(groups, 2, keepdims=True), 0)
-    scales = F.convert(F.maximum(F.divide(F.subtract(high, low), 15), _SMALLEST_SCALE), DType.BF16)
-    zero_points = F.round(F.divide(F.negative(low), scales))
+    smallest, dtype = (_SMALLEST_F16, dtype) if dtype is DType.F16 else (_SMALLEST_SCALE, DType.BF16)
+    scales = F.convert(F.maximum(F.divide(F.subtract(high, low), 15), smallest), dtype)
+    zero_points = F.minimum(F.round(F.divide(F.negative(low), scales)), 15)
     first, second = F.split(F.clip(F.add(F.round(F.divide(groups, scales)), zero_points), 0, 15), 2, axis=2)
     return {
         "weights": F.flatten(F.convert(F.add(first, F.multiply(second, 16)), DType.U8), 1),

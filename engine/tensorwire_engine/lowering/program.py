@@ -34,7 +34,8 @@ _PLANS = ShapeCache[Program, tuple[ProgramPlan, list[Step], list[bool]]]()
 
 
 def program(op: Program, plan: Plan) -> None:
-    costs, implementations, is_strict = CPU if plan.is_on_host else GPU, plan.implementations, plan.is_strict
+    costs = CPU if plan.is_on_host else GPU._replace(has_cores=plan.has_cores)
+    implementations, is_strict = plan.implementations, plan.is_strict
 
     def planned_and_fused(program: Program) -> tuple[ProgramPlan, list[Step], list[bool]]:
         planned = plan_program(program)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ..compiler.builder import Plan
-from ..compiler.expression import Expr, dot, load, multiply_add, select, small_floor
+from ..compiler.dequantized import CHUNK_BYTES, GROUP_CHUNKS, Dequantized, halves_of
+from ..compiler.expression import Expr, constant, dot, load, multiply_add
 from ..compiler.sweep import Store
 from ..compiler.view import View
 from ..core.dtypes import DType
@@ -13,6 +16,7 @@ from .plain_views import plain_views
 from .windows import counter
 
 _FEW_ROWS = 8
+_MOST_UNPACKED_ROWS = 128  # for more, it is faster to expand the weights once
 _ROW, _OUTPUT, _GROUP, _HALF, _BYTE = range(5)
 """The axes of the sweeps. `_HALF` picks a byte's low or high four bits, and has size 1 for 8-bit weights."""
 _ALONG_K = (_GROUP, _HALF, _BYTE)
@@ -23,38 +27,49 @@ def quantized_matmul(op: QuantizedMatmul, plan: Plan) -> None:
         (rows, inputs), (outputs, groups), dst = views["src"].dims, views["weight_scales"].dims, views["dst"]
         along_k = groups, 8 // op.bits, views["weights"].dims[1] // groups
         src = views["src"].split(1, *along_k).expanded(_OUTPUT)
-        scale, halves = load(views["weight_scales"].expanded(_ROW)), _centred_halves(op, views)
+        scale, codes = load(views["weight_scales"].expanded(_ROW)), _codes(op, views)
 
         def store(target: View, value: Expr) -> Store:
             return Store(target, value + load(views["bias"].expanded(_ROW)) if "bias" in views else value)
 
-        if 0 < rows <= _FEW_ROWS:
-            # Memory bounds the speed. So each byte is loaded and unpacked once, and every row has its own sum.
-            stores = []
-            for row in range(rows):
-                values = [load(src.at(_ROW, row).at(_HALF, half)) for half in range(len(halves))]
-                if op.bits == 4:
-                    product = dot(scale, multiply_add(halves[0], values[0], halves[1] * values[1]))
-                else:
-                    product = scale * dot(halves[0], values[0]) if groups == 1 else dot(scale, halves[0] * values[0])
-                stores.append(store(dst.at(_ROW, row), product))
-            plan.sweep(stores, over=_ALONG_K)
-            return
-        weight = scale * (select(counter(_HALF, 2).equals(0), *halves) if op.bits == 4 else halves[0])
-        if src.dtype in (DType.BF16, DType.F16):  # tensor cores read plain memory
-            plain = plan.scratch(MemoryDesc([1, outputs, inputs], src.dtype)).split(2, *along_k)
-            plan.sweep([Store(plain, weight)])
-            weight = load(plain)
-        plan.sweep([store(dst, dot(load(src), weight))], over=_ALONG_K)
+        is_narrow, chunks = src.dtype in (DType.BF16, DType.F16), along_k[2] / CHUNK_BYTES
+        fused = codes if groups == 1 and op.bits == 8 else codes._replace(scale=scale)
+        has_chunks = chunks in GROUP_CHUNKS if fused.scale else chunks.is_integer()
+        if plan.has_cores and is_narrow and has_chunks and fused.is_exact_in(src.dtype) and rows <= _MOST_UNPACKED_ROWS:
+            total = dot(load(src), fused.formula(src.dtype))
+            plan.sweep([store(dst, total if fused.scale else scale * total)], over=_ALONG_K)
+        elif 0 < rows <= _FEW_ROWS:
+            sums = enumerate(_sum_of_each_row(src, codes, scale))
+            plan.sweep([store(dst.at(_ROW, row), own) for row, own in sums], over=_ALONG_K)
+        else:
+            weight = scale * codes.formula(src.dtype)
+            if is_narrow:  # the kernels for many rows read plain memory
+                plain = plan.scratch(MemoryDesc([1, outputs, inputs], src.dtype)).split(2, *along_k)
+                plan.sweep([Store(plain, weight)])
+                weight = load(plain)
+            plan.sweep([store(dst, dot(load(src), weight))], over=_ALONG_K)
 
 
-def _centred_halves(op: QuantizedMatmul, views: dict[str, View]) -> list[Expr]:
-    """The integers in each byte, less their zero point. Reals unpack them exactly, and faster than 64-bit integers."""
+def _codes(op: QuantizedMatmul, views: dict[str, View]) -> Dequantized:
     weights, groups = views["weights"], views["weight_scales"].dims[1]
-    byte = load(weights.split(1, groups, 1, weights.dims[1] // groups).expanded(_ROW))
-    high = small_floor(byte * (1 / 16))
-    halves = [multiply_add(-16, high, byte), high] if op.bits == 4 else [byte]
     if "weight_zero_points" in views:
         zero_point = load(views["weight_zero_points"].expanded(_ROW))
-        return [half - zero_point for half in halves]
-    return halves if weights.dtype is DType.S8 else [half - 2 ** (op.bits - 1) for half in halves]
+    else:
+        zero_point = constant(0 if weights.dtype is DType.S8 else 2 ** (op.bits - 1))
+    byte = load(weights.split(1, groups, 1, weights.dims[1] // groups).expanded(_ROW))
+    return Dequantized(byte, counter(_HALF, 2) if op.bits == 4 else None, zero_point)
+
+
+def _sum_of_each_row(src: View, codes: Dequantized, scale: Expr) -> Iterator[Expr]:
+    """Memory bounds the speed, so each byte is loaded and unpacked once for all the rows."""
+    halves = halves_of(codes.byte) if codes.half else [codes.byte]
+    if (codes.zero_point.op, codes.zero_point.data) != ("constant", 0):
+        halves = [half - codes.zero_point for half in halves]
+    for row in range(src.dims[_ROW]):
+        values = [load(src.at(_ROW, row).at(_HALF, half)) for half in range(len(halves))]
+        if codes.half:
+            yield dot(scale, multiply_add(halves[0], values[0], halves[1] * values[1]))
+        elif src.dims[_GROUP] == 1:
+            yield scale * dot(halves[0], values[0])
+        else:
+            yield dot(scale, halves[0] * values[0])

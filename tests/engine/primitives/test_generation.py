@@ -69,7 +69,7 @@ def test_a_bound_call_appends_without_a_second_cache(engine):
     np.testing.assert_array_equal(cache.read().view(np.float32).reshape(wanted.shape), wanted)
 
 
-@pytest.mark.opencl_sample(0, 1)
+@pytest.mark.opencl_sample(0, 1, 9)
 @pytest.mark.parametrize(
     ("queries", "heads", "group", "width", "dtype", "window", "spare"),
     [
@@ -82,6 +82,7 @@ def test_a_bound_call_appends_without_a_second_cache(engine):
         (1, 2, 7, 80, "f16", 40, 20),
         (1, 1, 2, 256, "f32", None, 0),
         (1, 2, 4, 128, "bf16", None, -7),
+        (1, 8, 2, 64, "bf16", None, 20),
     ],
 )
 def test_paged_attention_ignores_what_lies_beyond_each_sequence(
@@ -192,7 +193,8 @@ def test_quantized_products_match_float64(engine, bits, stored, group, rows, dty
         arrays |= {"weight_zero_points": numbers.integers(0, 16, whole.shape[:2], np.uint8), "bias": normal(3, outputs)}
         zero, bias = arrays["weight_zero_points"][..., None], arrays["bias"]
     weights = (arrays["weight_scales"].astype(float)[..., None] * (whole - zero)).reshape(outputs, inputs)
-    if dtype == "bf16" and rows > 8:
+    is_on_cores = poisoned_engine(engine).device.has_cores and group > 2
+    if dtype == "bf16" and (group < inputs if is_on_cores else rows > 8):
         weights = weights.astype(NUMPY[dtype]).astype(float)
     descriptor = {"kind": "quantized_matmul", "bits": bits, "dst": {"dtype": "f32"}}
     found = run(engine, descriptor, weights=packed.astype(NUMPY[stored]).reshape(outputs, -1), **arrays)["dst"]

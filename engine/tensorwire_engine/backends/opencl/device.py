@@ -34,6 +34,7 @@ from .skeleton import Recipe, Skeleton
 from .sort_scan import recipes
 from .tensor_core_product import CoreProduct
 from .tensor_maps import TensorMaps
+from .thin_product import ThinProduct
 from .tuning import tuning_for
 
 _log = logging.getLogger("tensorwire")
@@ -107,6 +108,10 @@ class OpenClDevice(Device):
             name = self.driver_device.name.strip()
             raise Unimplemented(f"{name} cannot compute in f64 (it lacks cl_khr_fp64): use f32, or the cpu engine")
 
+    @property
+    def has_cores(self) -> bool:
+        return bool(self.tuning.cores)
+
     def has_cores_for(self, dtype: DType, multiply_adds: int) -> bool:
         return dtype in (DType.BF16, DType.F16) and bool(self.tuning.cores_for(CoreProduct.name, multiply_adds))
 
@@ -171,6 +176,8 @@ class OpenClDevice(Device):
         product, is_f32 = MatrixProduct.find(sweep), sweep.real is DType.F32  # the specialized kernels sum in f32
         if is_f32 and (depthwise := Depthwise.find(sweep, self.tuning)):
             return depthwise
+        if is_f32 and (thin := ThinProduct.find(sweep, self.tuning)):
+            return thin
         if product and product.m and product.n:
             on_cores = CoreProduct.find(sweep, product, self.tuning) if is_f32 else None
             return on_cores or PortableProduct(sweep, self.tuning, product)

@@ -36,6 +36,8 @@ def joined(host: Sweep, guest: Sweep, links: Links) -> Sweep | None:
     for host_view, guest_view in _anchors(host, guest):
         if host_view.elements == size and (aligned := align(host, host_view, guest, guest_view)):
             return _beside(aligned, guest, links)
+    if host.product and guest.product and (host.dims, host.reduced) == (guest.dims, guest.reduced):
+        return _beside(Alignment(host, guest), guest, links)  # no view spans a product with 4-bit weights
     return None
 
 

@@ -41,6 +41,8 @@ class Costs(NamedTuple):
     """Whether a product slows down when its epilogue transposes, or keeps axes from merging."""
     shares_launches: bool
     """Whether independent sweeps gain from running in one launch."""
+    has_cores: bool = False
+    """Whether it has tensor cores, for which some ops are lowered differently."""
 
     def of(self, sweep: Sweep) -> int:
         """Leaves out a product's own work, which no join changes."""

@@ -19,7 +19,7 @@ from ..schedule import Schedule
 from ..stages import Location
 from ..sweep import Store, Sweep
 from ..view import View
-from .profit import has_cached_rows
+from .profit import CPU, Costs, has_cached_rows
 
 _MOST_SWEEPS = 16
 
@@ -36,13 +36,13 @@ def record(
     locations: Mapping[str, Location],
     implementations: Implementations,
     is_strict: bool,
-    is_on_host: bool,
+    costs: Costs,
 ) -> Recording | None:
     """None if the op needs more than a few sweeps over plain layouts, or writes an element twice."""
     if isinstance(operation.descriptor, OverTensorLists):  # an optimizer can update in place only as the last step
         return None
     first, *_ = implementations[operation.descriptor.kind]
-    recorder = _Recorder(operation, locations, implementations, is_strict, is_on_host)
+    recorder = _Recorder(operation, locations, implementations, is_strict, costs)
     try:
         first.build(operation.descriptor, recorder)
     except Declined:
@@ -67,7 +67,7 @@ class _Recorder(Plan):
         locations: Mapping[str, Location],
         implementations: Implementations,
         is_strict: bool,
-        is_on_host: bool,
+        costs: Costs,
     ) -> None:
         super().__init__(operation, cast(Schedule, None), implementations, locations, is_strict)
         self._buffers = len({place.buffer for place in locations.values() if isinstance(place, Address)})
@@ -75,11 +75,15 @@ class _Recorder(Plan):
         self.temporaries: list[MemoryDesc] = []
         self.sizes: dict[str, int] = {}
         """Of the temporaries, in elements."""
-        self._is_on_host = is_on_host
+        self._costs = costs
 
     @property
     def is_on_host(self) -> bool:
-        return self._is_on_host
+        return self._costs is CPU
+
+    @property
+    def has_cores(self) -> bool:
+        return self._costs.has_cores
 
     def view(self, argument: str, desc: MemoryDesc | None = None) -> View:
         return _plain(super().view(argument, desc))

@@ -17,7 +17,7 @@ from ..sweep import Sweep
 from .batching import batched
 from .graph import Graph, Task
 from .kernels import Joiner, Kernel
-from .profit import CPU, Costs
+from .profit import Costs
 from .recording import Recording, record
 from .search import join_tasks
 
@@ -80,7 +80,7 @@ def _numbered(node: Node, planned: ProgramPlan) -> tuple[dict[str, Location], li
 def _tasks(planned: ProgramPlan, implementations: Implementations, costs: Costs, is_strict: bool) -> Iterator[Task]:
     @cache
     def lowered(operation: Operation, places: tuple[tuple[str, Location], ...], _: str) -> _Lowered | None:
-        recording = record(operation, dict(places), implementations, is_strict, costs is CPU)
+        recording = record(operation, dict(places), implementations, is_strict, costs)
         return recording and (recording, [Kernel(sweep, costs) for sweep in recording.sweeps])
 
     for position, node in enumerate(planned.nodes):

@@ -23,8 +23,10 @@ class QuantizedMatmul(Descriptor):
     `weights` is q. With 4, it is u8 `[N, K / 2]`, and G is even: byte j of a group holds the group's element j in its
     low four bits, and its element j + G / 2 in the high four.
 
-    The weights are dequantized in registers, except for a bf16 or f16 `src` of more than 8 rows. For that, they are
-    first rounded to its dtype in the scratchpad, so that tensor cores can multiply them.
+    With a bf16 or f16 `src`, each weight may be rounded to that dtype after its scale, so that tensor cores can
+    multiply it. They unpack the weights in registers, for up to 128 rows, if a group takes 16, 32, 64, 128 or 256 bytes
+    and its scale has the dtype of `src`, or if 8-bit weights have one group; zero points must have the dtype of
+    `weights`. Otherwise, more than 8 such rows first expand the weights into the scratchpad.
     """
 
     kind: Literal["quantized_matmul"] = "quantized_matmul"

@@ -16,6 +16,14 @@ static void copy_chunk(local uchar *to, global const void *from, bool is_inside)
     copy_cut_chunk(to, from, is_inside ? 16 : 0);
 }
 
+static uint4 load_chunk(global const void *from, bool is_due) {
+    return !is_due ? (uint4)0 : (size_t)from % 16 ? (uint4)0x7FFF7FFF : *(global const uint4 *)from;
+}
+
+#define stream_chunk copy_chunk
+#define interleaved(word) as_uint(as_uchar4(word).s0213)
+#define masked_xor(word, mask, bits) (((word) & (mask)) ^ (bits))
+#define AWAIT_OWN_COPIES(pending)
 #define prefetch_line(at)
 #define END_COPIES
 #define AWAIT_COPIES(pending) barrier(CLK_LOCAL_MEM_FENCE);
@@ -28,6 +36,13 @@ static void copy_chunk(local uchar *to, global const void *from, bool is_inside)
 #define quick_exp2 exp2
 #define pair_bf16(first, second) (narrow_bf16(first) | (uint)narrow_bf16(second) << 16)
 #define pair_f16(first, second) (narrow_f16(first) | (uint)narrow_f16(second) << 16)
+#define PAIR_FMA_OF(TYPE)                                                                                     \
+    static uint pair_fma_##TYPE(uint a, uint b, uint c) {                                                     \
+        float first = fma(widen_##TYPE(a), widen_##TYPE(b), widen_##TYPE(c));                                 \
+        return pair_##TYPE(first, fma(widen_##TYPE(a >> 16), widen_##TYPE(b >> 16), widen_##TYPE(c >> 16))); \
+    }
+PAIR_FMA_OF(bf16)
+PAIR_FMA_OF(f16)
 
 #define from_lane(own, lane) from_lane_through(exchange, own, lane)
 INLINE uint from_lane_through(local uint *exchange, uint own, uint lane) {
@@ -62,4 +77,17 @@ static local uchar *item_at(SharedTile tile, uint side, uint k) {
         uint holder = get_local_id(0) / 4 * 4 + k % 8 / 2, pair = k / 8 * 2 + i / 2 % 2;                          \
         sums[i] += LEFT_OF(LEFT_TYPE, exchange[holder * 32 + pair], k) * ITEM_OF(RIGHT_TYPE, b, COLUMN_OF(i), k); \
     }                                                                                                             \
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+// mma.m16n8k16, with the fragments of the PTX manual.
+#undef MMA
+#define MMA(sums, a, b)                                                                                     \
+    EACH(i, 6) exchange[get_local_id(0) * 6 + i] = i < 4 ? a[i] : b[i - 4];                                 \
+    barrier(CLK_LOCAL_MEM_FENCE);                                                                           \
+    EACH(i, 4) EACH(term, 16) {                                                                             \
+        uint lane = get_local_id(0) % 32, first = get_local_id(0) - lane + term % 8 / 2;                    \
+        uint left_pair = exchange[(first + lane / 4 * 4) * 6 + term / 8 * 2 + i / 2];                       \
+        uint right_pair = exchange[(first + (lane % 4 * 2 + i % 2) * 4) * 6 + 4 + term / 8];                \
+        sums[i] += LEFT_OF(LEFT_TYPE, left_pair, term) * LEFT_OF(LEFT_TYPE, right_pair, term);              \
+    }                                                                                                       \
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -9,11 +9,15 @@
     local uchar *name = (local uchar *)storage;
 #define ADDRESS(pointer) ((uint)(size_t)(pointer))
 
-// Starts to copy a chunk, or zeros.
-INLINE void copy_chunk(local uchar *to, global const void *from, bool is_inside) {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
-                 :: "r"(ADDRESS(to)), "l"(from), "r"((uint)is_inside) : "memory");
-}
+// Starts to copy a chunk, or zeros. With `stream_chunk`, memory sends the chunk's whole cache line at once.
+#define CHUNK_COPY(NAME, hint)                                                       \
+    INLINE void NAME(local uchar *to, global const void *from, bool is_inside) {     \
+        asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; "                        \
+                     "cp.async.cg.shared.global" hint " [%0], [%1], 16, p; }"        \
+                     :: "r"(ADDRESS(to)), "l"(from), "r"((uint)is_inside) : "memory"); \
+    }
+CHUNK_COPY(copy_chunk, "")
+CHUNK_COPY(stream_chunk, ".L2::128B")
 
 // Starts to copy the first `bytes` of a chunk, and fills the rest with zeros.
 INLINE void copy_cut_chunk(local uchar *to, global const void *from, uint bytes) {
@@ -22,12 +26,33 @@ INLINE void copy_cut_chunk(local uchar *to, global const void *from, uint bytes)
 
 INLINE void prefetch_line(global const void *at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
 
+// Loads a chunk, or gives zeros.
+INLINE uint4 load_chunk(global const void *from, bool is_due) {
+    uint x = 0, y = 0, z = 0, w = 0;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(x), "+r"(y), "+r"(z), "+r"(w) : "l"(from), "r"((uint)is_due));
+    return (uint4)(x, y, z, w);
+}
+
+// Bytes 0, 2, 1 and 3 of a word.
+INLINE uint interleaved(uint word) {
+    asm("prmt.b32 %0, %0, 0, 0x3120;" : "+r"(word));
+    return word;
+}
+
+// (word & mask) ^ bits. With two constants, the compiler would take two instructions.
+INLINE uint masked_xor(uint word, uint mask, uint bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(bits));
+    return word;
+}
+
 #define END_COPIES asm volatile("cp.async.commit_group;" ::: "memory");
 
-// Waits until every work-item's copies have landed, except the last `pending` groups.
-#define AWAIT_COPIES(pending)                                           \
-    asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory"); \
-    HOPPER("fence.proxy.async.shared::cta;")                            \
+// Waits until the work-item's copies have landed, except the last `pending` groups; and until every work-item's have.
+#define AWAIT_OWN_COPIES(pending) asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");
+#define AWAIT_COPIES(pending)                \
+    AWAIT_OWN_COPIES(pending)                \
+    HOPPER("fence.proxy.async.shared::cta;") \
     barrier(CLK_LOCAL_MEM_FENCE);
 
 // The value that another lane of the warp passes.
@@ -72,6 +97,10 @@ INLINE float quick_div(float a, float b) { asm("rcp.approx.ftz.f32 %0, %0;" : "+
         uint pair;                                                                         \
         asm("cvt.rn." #DTYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first)); \
         return pair;                                                                       \
+    }                                                                                      \
+    INLINE uint pair_fma_##DTYPE(uint a, uint b, uint c) {                                 \
+        asm("fma.rn." #DTYPE "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));             \
+        return a;                                                                          \
     }
 PAIR(bf16)
 PAIR(f16)
