@@ -69,6 +69,7 @@ FAMILIES = {
     "matrix products": [
         _matmul(37, 53, 29),
         *(_matmul(264, 272, 304, dtype) for dtype in ("f32", "bf16", "f16", "s8")),
+        Case({"kind": "inner_product"}, {"src": _of(5, 272, dtype="bf16"), "weights": _of(520, 272, dtype="bf16")}),
     ],
     "convolutions": [_convolution(_of(40, 48, 3, 3, dtype="bf16"), "bf16")],
     "depthwise convolutions": [_convolution(_of(48, 1, 1, 3, 3), "f32")],
