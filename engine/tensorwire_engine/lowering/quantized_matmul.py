@@ -32,9 +32,9 @@ def quantized_matmul(op: QuantizedMatmul, plan: Plan) -> None:
         def store(target: View, value: Expr) -> Store:
             return Store(target, value + load(views["bias"].expanded(_ROW)) if "bias" in views else value)
 
-        is_narrow, chunks = src.dtype in (DType.BF16, DType.F16), along_k[2] / CHUNK_BYTES
+        is_narrow, (chunks, rest) = src.dtype in (DType.BF16, DType.F16), divmod(along_k[2], CHUNK_BYTES)
         fused = codes if groups == 1 and op.bits == 8 else codes._replace(scale=scale)
-        has_chunks = chunks in GROUP_CHUNKS if fused.scale else chunks.is_integer()
+        has_chunks = not rest and (not fused.scale or chunks in GROUP_CHUNKS)
         if plan.has_cores and is_narrow and has_chunks and fused.is_exact_in(src.dtype) and rows <= _MOST_UNPACKED_ROWS:
             total = dot(load(src), fused.formula(src.dtype))
             plan.sweep([store(dst, total if fused.scale else scale * total)], over=_ALONG_K)

@@ -6,6 +6,7 @@ from tensorwire_engine.compiler.fusion import CPU, GPU, fused_steps
 from tensorwire_engine.core.memory import MemoryDesc
 from tensorwire_engine.core.shape_cache import ShapeCache
 from tensorwire_engine.lowering import IMPLEMENTATIONS
+from tensorwire_engine.primitives import QuantizedMatmul
 from tensorwire_engine.primitives.contract.operation import resolve
 from tensorwire_engine.programs import functions as F
 from tensorwire_engine.programs.builder import Builder
@@ -52,3 +53,19 @@ def test_replayed_steps_equal_planned_ones(costs, prop):
         replayed = cache.get(None, lambda own: calls.append(own) or steps(own), program)
         assert spelled(replayed) == spelled(steps(program))
     assert len(calls) < len(shapes) * 3 / 4
+
+
+def test_a_product_with_8_bit_weights_is_replayed_for_other_widths():
+    cache, calls, widths = ShapeCache(), [], [160, 224, 352, 416, 544, 608, 40]
+
+    def steps(program):
+        return fused_steps(plan_program(program), IMPLEMENTATIONS, GPU._replace(has_cores=True), is_strict=True)
+
+    for width in widths:
+        builder = Builder()
+        descs = {"src": ([3, width], "bf16"), "weights": ([7, width], "s8"), "weight_scales": ([7, 1], "f32")}
+        inputs = {name: builder.input(name, MemoryDesc(*desc)) for name, desc in descs.items()}
+        program = resolve(builder.program({"y": F.relu(F.apply(QuantizedMatmul(), **inputs))})).descriptor
+        replayed = cache.get(None, lambda own: calls.append(own) or steps(own), program)
+        assert spelled(replayed) == spelled(steps(program))
+    assert len(calls) < len(widths)
