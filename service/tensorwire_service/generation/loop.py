@@ -128,8 +128,10 @@ class Loop:
         answer.add_done_callback(partial(self._time_round, len(batches), time.perf_counter()))
         return _Round(batches, answer, launched)
 
-    def _time_round(self, steps: int, queued_at: float, _: Future[Answer]) -> None:
+    def _time_round(self, steps: int, queued_at: float, answer: Future[Answer]) -> None:
         """Runs as the round ends, which the loop may be too busy to notice."""
+        if answer.result().error:
+            return
         started_at, self._finished_at = max(queued_at, self._finished_at), time.perf_counter()
         self._step_seconds = (self._finished_at - started_at) / steps
 

@@ -2,12 +2,17 @@
 
 import json
 import random
+from concurrent.futures import Future
+from unittest.mock import Mock
 
 import openai
 import pytest
 
 from tensorwire_engine.compiler.primitive import Primitive
 from tensorwire_engine.core.errors import OutOfMemory
+from tensorwire_engine.runtime.job import Answer
+from tensorwire_service.generation.loop import Loop
+from tensorwire_service.generation.options import Options
 from tensorwire_service.generation.pages import PAGE_TOKENS, Pages
 from tensorwire_service.generation.scheduler import BatchLimits, Scheduler
 from tensorwire_service.generation.sequence import Sampling, Sequence
@@ -94,6 +99,17 @@ def test_the_loop_recovers_from_a_step_that_fails_on_the_device(tiny, monkeypatc
         patch.setattr(Primitive, "execute", fail_while_appending)
         complete(tiny.client, "tight", [1, 2], 9)
     assert text_of(complete(tiny.client, "tight", prompt, 4)) == wanted_text(tiny, prompt, 4)
+
+
+def test_a_round_that_fails_at_once_does_not_lengthen_the_next_ones():
+    decoder, answer = Mock(page_count=100), Future()
+    decoder.start.return_value = answer
+    loop = Loop(decoder, Options())
+    loop.scheduler.add(Sequence([1, 2], Sampling(50), print))
+    batches = loop._schedule(None)
+    loop._start(batches)
+    answer.set_result(Answer(error=OutOfMemory("the driver has none left")))
+    assert len(loop._schedule(batches[-1])) == 1
 
 
 def test_penalties_hold_among_others_and_through_preemption(tiny):
