@@ -126,6 +126,7 @@ def test_a_long_axis_is_interpolated_without_a_square_matrix(session):
         (lambda x: F.one_hot(x, 4), [2, 3], [2, 4], "classes from 0 to 3"),
         (lambda x: x.scatter(0, x, 7), [1, 0], [1, -1], "ind"),
         (lambda x: F.binary_cross_entropy(x, x.round()), [0.0, 1.0], [0.0, 1.5], "between 0 and 1"),
+        (lambda x: x.quantile(x[:1]), [0.0, 2.0], [1.5, 2.0], r"in the range \[0, 1\]"),
     ],
 )
 def test_what_pytorch_raises_on_is_an_error(session, function, good, bad, message):

@@ -16,7 +16,7 @@ from .._tracing import recurrent_layers
 from .layers import are_plain
 
 aten = torch.ops.aten
-_AS_IN_EXPORTS = "grid_sampler_2d _grouped_mm _cdist_forward _pdist_forward"
+_AS_IN_EXPORTS = "grid_sampler_2d _grouped_mm _cdist_forward _pdist_forward quantile nanquantile"
 _NONE, _MEAN, _MAX = 0, 1, 2
 _NEVER = -1e30
 """The logarithm of an impossible alignment. With −∞ the gradients would be NaN."""
@@ -126,12 +126,6 @@ def _are_ctc_lengths(scores: Tensor, targets: Tensor, lengths: Tensor, counts: T
     return bool(lengths.max() <= len(scores) and (are_rows or targets.shape == (int(counts.sum()),)))
 
 
-def _check_quantiles(x: Tensor, fractions: Tensor, *_: Any, **__: Any) -> Any:
-    """PyTorch makes this check only on the CPU."""
-    torch._assert_async(((fractions >= 0) & (fractions <= 1)).all(), "quantile() q values must be in the range [0, 1]")
-    return NotImplemented
-
-
 class Composite:
     """Tries a function of this module. If that declines, the operator takes the way that it would have taken."""
 
@@ -149,8 +143,6 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten._thnn_fused_gru_cell.default: _gru_cell,
     aten._weight_norm.default: _weight_norm,
     aten.embedding_bag.padding_idx: _embedding_bag,
-    aten.quantile.default: _check_quantiles,
-    aten.nanquantile.default: _check_quantiles,
     aten.ctc_loss.IntList: _ctc_loss,
     aten.ctc_loss.Tensor: _ctc_loss,
     **{own: DECOMPOSITIONS[own] for own in map(overload_of, _AS_IN_EXPORTS.split())},

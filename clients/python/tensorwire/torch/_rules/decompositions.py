@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,6 +91,12 @@ def _lengths(differences: torch.Tensor, p: float) -> Any:
     return top.squeeze(-1) + (ties - ties.detach()).sum(-1)
 
 
+def _quantile(overload: Any, x: torch.Tensor, fractions: torch.Tensor, *args: Any, **options: Any) -> Any:
+    """PyTorch checks the fractions only if they are a real tensor on the CPU."""
+    torch._assert_async(((fractions >= 0) & (fractions <= 1)).all(), "quantile() q values must be in the range [0, 1]")
+    return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, x, fractions, *args, **options)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten._cdist_forward.default: _distances,
     torch.ops.aten._pdist_forward.default: _pairwise_distances,
@@ -98,5 +105,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     _LINSPACE.default: _kept_whole,
     torch.ops.aten.logspace.default: _kept_whole,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default: _kept_whole,
+    **{own: partial(_quantile, own) for own in (torch.ops.aten.quantile.default, torch.ops.aten.nanquantile.default)},
     **{getattr(_LINSPACE, overload): _linspace for overload in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")},
 }
