@@ -34,7 +34,7 @@ from .plain_views import plain_views
 from .windows import whole
 
 _MOST_SHARED_HEADS = 8  # each takes a work-item's registers for one more sum
-_FEW_KEYS = 2**13  # in all, which long chunks would leave to a few compute units
+_FEW_KEYS = 2**13  # over all sequences and heads; up to this, short chunks keep more compute units busy
 _SEQUENCE, _HEAD, _GROUP, _PAGE, _SLOT, _ELEMENT = range(6)
 """The axes of the sweeps over the cache. `_HEAD` counts the cache's heads, and `_GROUP` the query's heads in each."""
 

@@ -29,7 +29,7 @@ Post = Callable[[Callable[[], None]], object]
 
 _Events = list[tuple[Sequence, Event]]
 _ROUND_SECONDS, _MOST_STEPS = 0.016, 16
-_LAUNCH_SECONDS = 0.004
+_LAUNCH_SECONDS = 0.004  # the longest that finished tokens wait for the next round to be launched
 _NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow the dtype that it is served in"
 
 

@@ -20,7 +20,7 @@ typedef union {
 #define SLICES (GROUP / VECTORS)  // work-items that share a vector of the result
 #define TEAMS (GROUP / TEAM)
 #define OWN_KEYS (KEYS / TEAMS)
-#define RUN 16
+#define RUN 16                    // work-items that each find the top of some scores
 
 INLINE Vector load_vector(global const word_t *words, long row, uint index, uint vectors) {
     Vector vector = {0};
