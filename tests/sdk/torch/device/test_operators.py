@@ -1,5 +1,8 @@
 """Operators that PyTorch's database lacks, or has only with easy samples. `make opinfo` checks the others."""
 
+import math
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -71,11 +74,51 @@ def test_detection(each_device, ratio):
         lambda x: torch._foreach_mul_([x], 0.5),
         lambda x: F.leaky_relu_(x),
         lambda x: 1 - (x > 1),
+        lambda x: x.heaviside(x.float()),
+        lambda x: x.addcdiv_(x, x),
+        lambda x: x.float().index_add(0, x // 2, x),
+        lambda x: x.float().index_put((x // 2,), x),
+        lambda x: F.interpolate(x[None, None], 3, mode="linear"),
+        lambda x: F.conv1d(x.double()[None, None], x.float()[None, None]),
+        lambda x: F.layer_norm(x.float(), [2], x.double()),
+        lambda x: F.binary_cross_entropy(x / 4, x // 2),
+        lambda x: x.float()[:1].ldexp_(x),
     ],
 )
 def test_dtypes_that_only_pytorchs_kernels_check(device, function):
-    with pytest.raises(RuntimeError, match=r"can't be cast|not implemented for|with a bool tensor"):
+    with pytest.raises(RuntimeError) as expected:
+        function(torch.tensor([1, 3]))
+    with pytest.raises(RuntimeError, match=re.escape(str(expected.value)[:20])):
         function(torch.tensor([1, 3]).to(device))
+
+
+@pytest.mark.parametrize("fill", [lambda x, v: x.masked_fill_(x > 1, v), lambda x, v: x.index_fill(0, x.long(), v)])
+@pytest.mark.parametrize(
+    ("dtype", "fits", "overflows"),
+    [(torch.float16, -math.inf, -1e9), (torch.int8, 127.5, 128.0), (torch.uint8, -255, 256), (torch.int16, -7, 2**15)],
+)
+def test_a_fill_value_must_fit_the_dtype(device, fill, dtype, fits, overflows):
+    def filled(value, device):
+        return fill(torch.tensor([0, 2, 2], dtype=dtype, device=device), torch.tensor(value, device=device)).cpu()
+
+    check(lambda device: filled(fits, device), device)
+    for where in ("cpu", device):
+        with pytest.raises((RuntimeError, tw.TensorwireError), match="without overflow"):
+            filled(overflows, where)
+
+
+def test_results_of_mixed_dtypes(device):
+    def results(device):
+        x = torch.tensor([[-8.0, 2.5], [-0.75, 7.0]]).to(device)
+        return (
+            x.long().diagonal_scatter(x[1]),
+            F.threshold(x.long(), -7.5, 2.5),
+            F.huber_loss(x.bfloat16(), x),
+            torch.native_layer_norm(x.bfloat16(), [2], x[0], None, 1e-5)[0],
+            x.long().histc(4) if x.device.type == "tensorwire" else x.trunc().histc(4).long(),
+        )
+
+    check(results, device)
 
 
 def test_integers_take_the_common_dtype_first(device):

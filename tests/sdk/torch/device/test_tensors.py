@@ -137,11 +137,13 @@ def test_draws_follow_the_seed_and_have_pytorchs_distributions(device):
     torch.testing.assert_close(first.var(1), torch.tensor([1, 2, 1 / 3, 0.75]), atol=0.1, rtol=0)
 
 
-@pytest.mark.skipif(type(torch.Generator) is type, reason="PyTorch raises its own error")
-def test_generators_are_the_cpus(device):
-    with pytest.raises(NotImplementedError, match=r"pass a torch.Generator\(\) of the CPU"):
-        torch.Generator(device)
-    check(lambda device: torch.randn(3, device=device, generator=torch.Generator("cpu").manual_seed(1)), device)
+@pytest.mark.skipif(type(torch.Generator) is type, reason="this PyTorch's class cannot be extended")
+def test_a_generator_for_the_device_draws_the_cpus_sequence(device):
+    def draws(device):
+        generator = torch.Generator(device=device).manual_seed(1)
+        return torch.randn(3, device=device, generator=generator), torch.randperm(9, device=device, generator=generator)
+
+    check(draws, device)
 
 
 @pytest.mark.slow

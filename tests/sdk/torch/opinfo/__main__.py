@@ -34,7 +34,7 @@ def _options():
     parser.add_argument("--engine", default="cpu")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--ops", default=".*", help="a regular expression that matches the whole name")
-    parser.add_argument("--modes", default=",".join(MODES), help="dtypes; grad is in f32, errors is for bad inputs")
+    parser.add_argument("--modes", default=",".join(MODES), help="dtypes, gradients, bad inputs and mixed dtypes")
     parser.add_argument("--samples", type=int, default=1000, help="the most for one operator in one mode")
     parser.add_argument("--slice", type=int, help="runs this many pairs of an operator and a mode, chosen by the seed")
     parser.add_argument("--seed", type=int, default=0)
@@ -126,7 +126,7 @@ def _totals(results, tasks):
             yield f"{mode}: " + ", ".join(f"{counts[kind]} {kind}" for kind in ("right", "local", "refused", *_FAULTS))
     kinds = defaultdict(set)
     for (name, mode), verdicts in results.items():
-        kinds[name].update(own.kind for own in verdicts if mode != "errors")
+        kinds[name].update(own.kind for own in verdicts if mode not in ("errors", "mixed"))
     served = sum(own == {"right"} for own in kinds.values())
     yield f"the server computes every sample of {served} operators, of {len(kinds)}"
     yield f"PyTorch {torch.__version__}: ran {len(results)} of {len(tasks)} pairs of an operator and a mode"

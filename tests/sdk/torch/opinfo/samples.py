@@ -16,13 +16,15 @@ OPERATORS = {operator.full_name: operator for operator in database.op_db}
 MODES = {
     "f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "f64": torch.float64, "s64": torch.int64,
     "s32": torch.int32, "s16": torch.int16, "s8": torch.int8, "u8": torch.uint8, "bool": torch.bool,
-    "grad": torch.float32, "errors": torch.float32,
+    "grad": torch.float32, "errors": torch.float32, "mixed": torch.float32,
 }  # fmt: skip
 
 _FINITE = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -3.0, 2.5, 6.0, 0.017, -1e-4, 1e-20, 21.0, 89.0, -89.0, 1e4, -1e20]
 _EXTREME = [*_FINITE, 3e38, math.inf, -math.inf, math.nan]
 _WHOLE = [0, 1, -1, 2, -3, 9, 63, 100, -128, 255, 5000, 2**24 + 1, 2**31 - 1, -(2**31), 2**53 + 1, 2**63 - 1]
 _LARGEST_SAMPLE = 100_000
+_HAVE_A_PATH_FOR_THE_CPU = ("_softmax_backward_data", "ldexp", "nn.functional.max_pool1d")
+"""It takes other dtypes than the path that PyTorch follows on other devices."""
 
 
 class Sample(NamedTuple):
@@ -30,6 +32,7 @@ class Sample(NamedTuple):
     leaves: list[Any]
     """The arguments, flattened."""
     structure: Any
+    is_in_place: bool = False
 
     @property
     def tensors(self):
@@ -38,11 +41,11 @@ class Sample(NamedTuple):
     def with_tensors(self, tensors, label=""):
         tensors = iter(tensors)
         leaves = [next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
-        return Sample(self.label + label, leaves, self.structure)
+        return self._replace(label=self.label + label, leaves=leaves)
 
     def call(self, operator):
         args, kwargs = tree_unflatten(self.leaves, self.structure)
-        return operator.op(*args, **kwargs)
+        return (operator.inplace_variant if self.is_in_place else operator.op)(*args, **kwargs)
 
     def __str__(self):
         shown = [list(leaf.shape) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
@@ -57,7 +60,9 @@ def is_elementwise(operator):
 def applies(operator, mode):
     if mode == "errors":
         return operator.error_inputs_func is not None
-    if operator.name.endswith("linear_cross_entropy") and mode in ("bf16", "f16"):  # only on a CPU does it sum in f32
+    if operator.name.endswith("linear_cross_entropy") and mode in ("bf16", "f16", "mixed"):
+        return False  # only on a CPU does it sum in f32
+    if mode == "mixed" and operator.name in _HAVE_A_PATH_FOR_THE_CPU:
         return False
     return operator.supports_dtype(MODES[mode], "cpu") and (mode != "grad" or operator.supports_autograd)
 
@@ -78,6 +83,10 @@ def samples_of(operator, mode, most, seed):
     if mode in ("errors", "bool"):
         return chosen
     filled = [own for own in chosen if own.tensors and own.tensors[0].numel() > 1]
+    if mode == "mixed":
+        mixed = [own for sample in filled[:2] for own in _in_other_dtypes(operator, sample)]
+        in_place = (*mixed, *chosen[:16]) if operator.inplace_variant else ()
+        return mixed + [own._replace(label=f"{own.label}-in-place", is_in_place=True) for own in in_place]
     if "polynomial" in operator.name or operator.name == "lcm":  # PyTorch's own kernels hang or trap on the extremes
         return chosen
     if is_elementwise(operator):
@@ -100,6 +109,18 @@ def _is_plain(tensor):
 
 def _changed(sample, dtype, label, change):
     return sample.with_tensors([change(own) if own.dtype is dtype else own for own in sample.tensors], label)
+
+
+def _in_other_dtypes(operator, sample):
+    """With each floating tensor in turn, and then all of them, in another dtype. PyTorch refuses most of these."""
+    places = [place for place, own in enumerate(sample.tensors) if own.is_floating_point()]
+    dtypes = [torch.float64, torch.bool]
+    dtypes += [torch.bfloat16] * operator.supports_dtype(torch.bfloat16, "cpu")  # else the server has more than the CPU
+    dtypes += [torch.int64] * (operator.name != "histc")  # as CUDA has
+    for changed in dict.fromkeys([*((own,) for own in places[:3]), tuple(places)]):
+        for dtype in dtypes:
+            tensors = [own.to(dtype) if place in changed else own for place, own in enumerate(sample.tensors)]
+            yield sample.with_tensors(tensors, f"-{dtype}{list(changed)}")
 
 
 def _sprinkled(tensor, chance):

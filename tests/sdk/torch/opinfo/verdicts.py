@@ -242,7 +242,8 @@ def _difference(operator, mode, sample, ours, theirs, exact, only_shape):
         ours, theirs, exact = parts
     references = [theirs, exact.to(theirs.dtype)] if exact.shape == theirs.shape else [theirs]
     if theirs.is_floating_point():
-        tolerance = _TOLERANCES[theirs.dtype]
+        has_bf16 = mode == "mixed" and any(own.dtype is torch.bfloat16 for own in sample.tensors)
+        tolerance = _TOLERANCES[torch.bfloat16 if has_bf16 else theirs.dtype]
         margin = tolerance * (1 if mode == "grad" else 0.01)
         if not is_elementwise(operator) or (mode == "grad" and sample.label.isdigit()):
             # Sums cancel, so the error is relative to the largest element, or a few times PyTorch's own.

@@ -13,6 +13,8 @@ from torch.nn.functional import embedding, pad
 
 from .._rules import DECOMPOSITIONS, overload_of
 from .._tracing import recurrent_layers
+from .arguments import by_position
+from .dtype_checks import Answer, ask_kernel
 from .layers import are_plain
 
 aten = torch.ops.aten
@@ -131,11 +133,15 @@ class Composite:
 
     def __init__(self, overload: Any, function: Callable[..., Any], usual: Callable[..., Any]) -> None:
         is_implicit = overload.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
-        self._function, self._usual = function, overload.decompose if is_implicit else usual
+        self._overload, self._function, self._usual = overload, function, overload.decompose if is_implicit else usual
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._function(*args, **kwargs)
-        return self._usual(*args, **kwargs) if result is NotImplemented else result
+        values = by_position(self._overload._schema, args, kwargs)
+        answer = ask_kernel(self._overload, values) if are_plain(values) else Answer()
+        result = NotImplemented if answer.is_refused else self._function(*args, **kwargs)
+        if result is NotImplemented:
+            return self._usual(*args, **kwargs)
+        return result.to(answer.dtype) if answer.dtype and isinstance(result, Tensor) else result
 
 
 COMPOSITES: dict[Any, Callable[..., Any]] = {

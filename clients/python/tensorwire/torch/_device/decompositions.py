@@ -150,6 +150,33 @@ def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
+def _addr(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Any:
+    dtype = torch.promote_types(torch.result_type(a, b), x.dtype)
+    return decomposition_table[aten.addr.default](x.to(dtype), a.to(dtype), b.to(dtype), **factors)
+
+
+def _as_element(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """PyTorch reads a fill value as a number, and refuses one that the dtype cannot hold."""
+    if dtype is not torch.bool and torch.promote_types(value.dtype, dtype) != dtype:
+        if dtype.is_floating_point:
+            fits = (value.abs() <= torch.finfo(dtype).max) | ~value.isfinite()
+        elif value.is_floating_point():
+            fits = (value >= torch.iinfo(dtype).min) & (value < torch.iinfo(dtype).max + 1.0)
+        else:  # a negative integer wraps around to an unsigned one
+            top = torch.iinfo(dtype).max
+            fits = (value.long() >= (torch.iinfo(dtype).min or -top)) & (value.long() <= top)
+        torch._assert_async(fits, f"value cannot be converted to type {dtype} without overflow")
+    return value.to(dtype)
+
+
+def _masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    return torch.where(mask, _as_element(value, x.dtype), x)
+
+
+def _index_fill(x: Tensor, axis: int, index: Tensor, value: Tensor) -> Any:
+    return decomposition_table[aten.index_fill.int_Tensor](x, axis, index, _as_element(value, x.dtype))
+
+
 def _of_floats_only(decomposition: Function) -> Function:
     """For uint8 images, PyTorch's kernel interpolates in fixed point, and rounds otherwise than its decomposition."""
     return lambda x, *rest, **options: decomposition(x, *rest, **options) if x.is_floating_point() else NotImplemented
@@ -175,7 +202,12 @@ OWN: dict[Any, Function] = {
         own: _of_floats_only(decomposition_table[own])
         for own in (aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default)
     },
+    # PyTorch's generic kernels for these two promote the result to the parameters' dtype.
+    **{own: decomposition_table[own] for own in (aten.native_group_norm.default, aten.native_layer_norm.default)},
     aten.addbmm.default: _addbmm,
+    aten.addr.default: _addr,
+    aten.index_fill.int_Tensor: _index_fill,
+    aten.masked_fill.Tensor: _masked_fill,
     aten.multinomial.default: _multinomial,
     aten.normal.Tensor_Tensor: _normal,
     aten.normal.float_Tensor: _normal,

@@ -18,6 +18,7 @@ from .._dtypes import stored_as
 from .._pullback import Pullback
 from .._values import Value
 from .arguments import PLAIN, Call, call_by_schema, filled
+from .dtype_checks import ask_kernel
 from .graph import Gradient, Numbers
 from .kernels import Application, Memo, Ruled, rehearsal, result_layouts, results_on_meta
 from .memory import LOCK, Layout, layout, layout_of
@@ -176,6 +177,9 @@ class Layer:
         if not all(own.count and own.fits_server for own in operands):
             return None
         if self.narrowed and len({own.dtype for own in cast[: self.narrowed]}) > 1:
+            return None
+        described = filled(arguments, lambda own: cast[own.position].meta(), lambda own: own)
+        if ask_kernel(self._overload, described).is_refused:
             return None
         try:
             results = result_layouts(results_on_meta(self._overload, arguments, cast, []))

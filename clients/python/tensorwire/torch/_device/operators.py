@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 
 from .._rules import DEVICE_RULES, RULES
-from .arguments import Call, is_written
+from .arguments import Call, by_position, is_written
 from .decompositions import decomposition_of, needs_values
+from .dtype_checks import ask_kernel
 from .graph import Kernel
 from .kernels import Application, Memo, Ruled, results_on_meta
-from .memory import NAME, Layout, empty, layout_of, storage_of
+from .memory import NAME, Layout, empty, layout, layout_of, storage_of
 from .on_client import run_on_client
 from .randomness import GENERATOR
 from .tape import RECORDER
@@ -113,16 +114,19 @@ class Operator:
         if self._is_in_place and operands[0].repeats and self._name not in _FILL_ANY_LAYOUT:
             rule = "more than one element of the written-to tensor refers to a single memory location"
             raise RuntimeError(f"unsupported operation: {rule}. Please clone() the tensor before {self.overload}")
+        answer = ask_kernel(self.overload, by_position(self._schema, call.args, call.kwargs))
+        if answer.is_refused:
+            return _Plan(is_for_client=True)
         try:
             results = results_on_meta(self.overload, arguments, operands, call.numbers)
         except Exception as error:
             return _Plan(is_for_client=not (isinstance(error, NotImplementedError) or needs_values(self._functional)))
-        if self._is_in_place and not self._can_hold_result(arguments, operands, call.numbers):
-            return _Plan(is_for_client=True)
         leaves = [] if results is None else tree_leaves(results)
         if not all(isinstance(own, torch.Tensor | None) for own in leaves):
             return _Plan()
         layouts = [None if own is None else layout_of(own).dense for own in leaves]
+        if answer.dtype and layouts and (first := layouts[0]):
+            layouts[0] = layout(first.shape, first.strides, answer.dtype)
         if not all(own.fits_server for own in layouts if own):
             return _Plan(is_for_client=True)
         try:
@@ -132,16 +136,6 @@ class Operator:
         except InvalidArguments:  # a decomposition might accept what PyTorch's kernel refuses
             plan = _Plan(None, layouts, is_for_client=not needs_values(self._functional))
         return self._plans.keep(key, plan) if plan.kernel or not call.numbers else plan
-
-    def _can_hold_result(self, arguments: list[Any], operands: list[Layout], numbers: list[Any]) -> bool:
-        """PyTorch's shape functions accept some in-place operators that its kernels refuse, as `integers *= 0.5`."""
-        if operands[0].dtype.is_floating_point or torch.Tag.pointwise not in self._functional.tags:
-            return True
-        try:
-            result = results_on_meta(self._functional, arguments, operands, numbers)
-        except Exception:
-            return False
-        return torch.can_cast(result.dtype, operands[0].dtype)
 
     def _kernel(
         self, arguments: list[Any], operands: list[Layout], results: list[Layout], numbers: list[Any]
@@ -185,6 +179,9 @@ class Operator:
         if not all(torch.can_cast(result.dtype, out.dtype) and not out.is_cpu for out, result in pairs):
             return NotImplemented
         for out, result in pairs:
+            if out.shape != result.shape and any(out is own for own in args):
+                shapes = f"{list(out.shape)} doesn't match the broadcast shape {list(result.shape)}"
+                raise RuntimeError(f"output with shape {shapes}, in {self.overload}")
             out.resize_(result.shape).copy_(result)
         return outs[0] if len(outs) == 1 else tuple(outs)
 

@@ -17,7 +17,7 @@ from .transfers import on_cpu, storage_from_cpu
 def patch_pytorch() -> None:
     _replace_storage_methods()
     _print_from_cpu()
-    _refuse_generators()
+    _make_generators_on_cpu()
     _fuse_adam()
     _compile_by_default()
     torch._C._accelerator_isAllocatorInitialized = lambda: False  # so `torch.accelerator.empty_cache` does nothing
@@ -55,20 +55,19 @@ def _replace_storage_methods() -> None:
         setattr(torch.UntypedStorage, name, either(own, getattr(torch.UntypedStorage, name)))
 
 
-def _refuse_generators() -> None:
-    """Only C++ can make a generator, and PyTorch's own error tells the user to write that C++.
+def _make_generators_on_cpu() -> None:
+    """Only C++ can make a device's generator. The device's operators take one of the CPU, so that stands in for it.
 
     The class is immutable, but its metaclass can be replaced in the versions that give it one of its own.
     """
 
     def construct(kind: type, *args: Any, **options: Any) -> Any:
         device = args[0] if args else options.get("device")
-        if isinstance(device, str | torch.device) and torch.device(device).type == NAME:
-            raise NotImplementedError(f"the device {NAME} has no torch.Generator: pass a torch.Generator() of the CPU")
-        return type.__call__(kind, *args, **options)
+        is_here = isinstance(device, str | torch.device) and torch.device(device).type == NAME
+        return type.__call__(kind) if is_here else type.__call__(kind, *args, **options)
 
     if (original := type(torch.Generator)) is not type:
-        vars(object)["__class__"].__set__(torch.Generator, type("Refusing", (original,), {"__call__": construct}))
+        vars(object)["__class__"].__set__(torch.Generator, type("OnCpu", (original,), {"__call__": construct}))
 
 
 def _fuse_adam() -> None:

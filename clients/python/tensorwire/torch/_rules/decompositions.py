@@ -91,6 +91,13 @@ def _lengths(differences: torch.Tensor, p: float) -> Any:
     return top.squeeze(-1) + (ties - ties.detach()).sum(-1)
 
 
+def _threshold(x: torch.Tensor, bound: float, value: float) -> Any:
+    """PyTorch's kernel compares floats in f32 or wider. For integers, it drops the fractions of both numbers."""
+    if not x.is_floating_point():
+        return torch.where(x <= int(bound), int(value), x)
+    return torch.where(x.to(torch.promote_types(x.dtype, torch.float32)) <= bound, value, x)
+
+
 def _quantile(overload: Any, x: torch.Tensor, fractions: torch.Tensor, *args: Any, **options: Any) -> Any:
     """PyTorch checks the fractions only if they are a real tensor on the CPU."""
     torch._assert_async(((fractions >= 0) & (fractions <= 1)).all(), "quantile() q values must be in the range [0, 1]")
@@ -101,6 +108,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten._cdist_forward.default: _distances,
     torch.ops.aten._pdist_forward.default: _pairwise_distances,
     torch.ops.aten._grouped_mm.default: _grouped_mm,
+    torch.ops.aten.threshold.default: _threshold,
     _GRID_SAMPLER: _grid_sampler,
     _LINSPACE.default: _kept_whole,
     torch.ops.aten.logspace.default: _kept_whole,

@@ -62,7 +62,7 @@ rules(
     {
         "fill.Scalar fill.Tensor": filled,
         "zero": lambda x: filled(x, 0),
-        "masked_fill.Scalar masked_fill.Tensor": lambda x, mask, value: F.where(mask, as_element(value, x), x),
+        "masked_fill.Scalar": lambda x, mask, value: F.where(mask, as_element(value, x), x),
         "rsub.Scalar rsub.Tensor": lambda a, b, alpha: shared("sub.Tensor")(b, a, alpha),
         "lerp.Scalar lerp.Tensor": lerp,
         "addcmul": addcmul,

@@ -148,7 +148,7 @@ def _diagonal(x: Value, offset: int, first: int, second: int) -> Value:
 
 @rule("diagonal_scatter")
 def _diagonal_scatter(x: Value, source: Value, *place: int) -> Value:
-    return _put(x, _diagonal(_positions(x), *place), source)
+    return _put(x, _diagonal(_positions(x), *place), F.cast_wrapping(source, x.dtype))
 
 
 @rule("unfold")
