@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PureWindowsPath
@@ -46,7 +46,7 @@ class Catalog:
         self._polled_at = time.monotonic()
         self._seen = self._scan()
         for name, source in self._seen.items():
-            self._swap(name, source, self._load(name, source))
+            self._swap(name, source, self._load(name, source, self._served))
 
     def __iter__(self) -> Iterator[tuple[str, Served]]:
         return iter(sorted(self._served.items()))
@@ -76,8 +76,18 @@ class Catalog:
                 _log.info("the model %a was unloaded, since its files are gone", name)
             for name, source in self._seen.items():
                 if source == earlier.get(name) and source != self._tried.get(name):
-                    self._swap(name, source, await offload(partial(self._load, name, source)))
+                    await self._reload(name)
         self._polled_at = time.monotonic()
+
+    async def _reload(self, name: str) -> None:
+        """A model and its adapters are replaced at once, so that no request finds one of them missing."""
+        outcomes = {name: await offload(partial(self._load, name, self._seen[name], self._served))}
+        if isinstance(model := outcomes[name], Served):
+            for adapter in filter(self._seen.__contains__, self._adapters_of(name)):
+                load = partial(self._load, adapter, self._seen[adapter], self._served | {name: model})
+                outcomes[adapter] = await offload(load)
+        for own, outcome in outcomes.items():
+            self._swap(own, self._seen[own], outcome)
 
     def _scan(self) -> dict[str, _Source]:
         """Adapters come last, after their bases."""
@@ -85,13 +95,13 @@ class Catalog:
         sources = filter(None, map(_source, sorted(path for path in folders if not path.name.startswith("."))))
         return {own.path.name: own for own in sorted(sources, key=lambda own: own.is_adapter)}
 
-    def _load(self, name: str, source: _Source) -> Served | str:
+    def _load(self, name: str, source: _Source, bases: Mapping[str, Served]) -> Served | str:
         """The model, or why it cannot be served. Blocks."""
         try:
             if not source.has_onnx and (source.path / "config.toml").exists():
                 raise InvalidArguments(f"config.toml is for ONNX models; this model's settings go in {OPTIONS_FILE}")
             if source.is_adapter:
-                model: Served = load_adapter(source.path, self._base_of(source.path))
+                model: Served = load_adapter(source.path, _base_of(source.path, bases))
             else:
                 model = load_model(source.path, self._engines, self._settings.verbose)
         except Exception as error:
@@ -100,15 +110,6 @@ class Catalog:
             return model
         model.retire()
         return "its files changed while they were read"
-
-    def _base_of(self, folder: Path) -> Served:
-        """By default, the model that is named like the last part of the path or the id that peft has recorded."""
-        recorded = lora.LoraConfig.read(folder).base_model_name_or_path or ""
-        name = Options.read(folder).base or PureWindowsPath(recorded).name  # which splits at both kinds of slash
-        if name not in self._served:
-            remedy = f'put it beside the adapter, or write base = "NAME" in the adapter\'s {OPTIONS_FILE}'
-            raise InvalidArguments(f"its base model {brief(name)} is not served: {remedy}")
-        return self._served[name]
 
     def _swap(self, name: str, source: _Source, outcome: Served | str) -> None:
         """A model that is being served stays if its new files fail."""
@@ -125,15 +126,27 @@ class Catalog:
         self._tried[name] = source
 
     def _drop(self, name: str) -> None:
-        """Also drops the model's adapters, which the same poll or the next one loads again."""
+        """Also drops the model's adapters."""
+        for adapter in self._adapters_of(name):
+            self._drop(adapter)
         self._tried.pop(name, None)
         self._failures.pop(name, None)
         if model := self._served.pop(name, None):
-            for adapter in [
-                key for key, own in self._served.items() if isinstance(own, Generator) and own.base is model
-            ]:
-                self._drop(adapter)
             model.retire()
+
+    def _adapters_of(self, name: str) -> list[str]:
+        model = self._served.get(name)
+        return [key for key, own in self._served.items() if model and isinstance(own, Generator) and own.base is model]
+
+
+def _base_of(folder: Path, served: Mapping[str, Served]) -> Served:
+    """By default, the model that is named like the last part of the path or the id that peft has recorded."""
+    recorded = lora.LoraConfig.read(folder).base_model_name_or_path or ""
+    name = Options.read(folder).base or PureWindowsPath(recorded).name  # which splits at both kinds of slash
+    if name not in served:
+        remedy = f'put it beside the adapter, or write base = "NAME" in the adapter\'s {OPTIONS_FILE}'
+        raise InvalidArguments(f"its base model {brief(name)} is not served: {remedy}")
+    return served[name]
 
 
 def _source(path: Path) -> _Source | None:

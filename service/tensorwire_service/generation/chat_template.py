@@ -33,27 +33,24 @@ class ChatTemplate:
             self._template = environment.from_string(_GENERATION_TAG.sub(r"\1\2with\3", source))
         except TemplateSyntaxError as error:
             raise InvalidArguments(f"the chat template, line {error.lineno}: {error.message}") from None
-        self._tokenizer = tokenizer
+        self._source, self._tokenizer = source, tokenizer
 
     @classmethod
-    def read(cls, folder: Path, tokenizer: Tokenizer) -> ChatTemplate | None:
+    def read(cls, folder: Path, tokenizer: Tokenizer, base: ChatTemplate | None) -> ChatTemplate | None:
+        """An adapter without a template takes that of its base, with its own tokenizer's special tokens."""
         path, source = folder / "chat_template.jinja", tokenizer.config.get("chat_template")
         if path.exists():
             source = path.read_text("utf-8-sig")
         elif isinstance(source, list):
             source = next((own.get("template") for own in source if own.get("name") == "default"), None)
-        return cls(source, tokenizer) if isinstance(source, str) else None
+        return cls(source, tokenizer) if isinstance(source, str) else base and cls(base._source, tokenizer)
 
     def render(self, messages: list[dict[str, str]], variables: Mapping[str, Any]) -> str:
         """The prompt for the assistant's next turn. Only the template itself can put special tokens into it."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        names = defaults | self._escaped(variables) | self._tokenizer.special_tokens
         try:
-            return self._template.render(
-                defaults
-                | self._escaped(variables)
-                | self._tokenizer.special_tokens
-                | {"messages": [self._escaped(message) for message in messages]}
-            )
+            return self._template.render(names, messages=list(map(self._escaped, messages)))
         except Exception as error:
             raise InvalidArguments(f"the chat template refuses these messages: {error}", argument="messages") from None
 

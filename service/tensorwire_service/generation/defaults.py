@@ -13,10 +13,13 @@ from tensorwire_engine.huggingface.files import Config, read_object
 _FILE = "generation_config.json"
 _UNIMPLEMENTED = {
     **dict.fromkeys(["min_length", "min_new_tokens", "no_repeat_ngram_size", "min_p", "penalty_alpha"], 0),
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff"], 0),
-    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "top_h"], 1),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size", "token_healing"], 0),
+    **dict.fromkeys(
+        ["num_beams", "typical_p", "guidance_scale", "top_h", "encoder_repetition_penalty", "num_beam_groups"], 1
+    ),
     **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
+    **dict.fromkeys(["watermarking_config", "dola_layers", "force_words_ids", "constraints"]),
 }
 """The other keys that change which token is chosen, each with the value that switches it off."""
 

@@ -67,7 +67,7 @@ class Generator(Served):
         self, folder: Path, tokenizer: Tokenizer, decoder: LoadedDecoder, loop: Loop, base: Generator | None = None
     ) -> None:
         self.decoder, self.loop, self.base = decoder, loop, base
-        self.template: ChatTemplate | None = ChatTemplate.read(folder, tokenizer) or (base.template if base else None)
+        self.template: ChatTemplate | None = ChatTemplate.read(folder, tokenizer, base.template if base else None)
         self.defaults: Defaults = Defaults.read(folder, base.defaults if base else None)
         self.adapter: LoadedAdapter | None = decoder.load_adapter(folder) if base else None
         super().__init__(tokenizer, decoder, self._free_adapter if base else decoder.runner.close)

@@ -31,7 +31,7 @@ class Tokenizer:
             raise Unimplemented(f"a Hugging Face model needs the extra `generation`: {remedy}") from None
         own, self.config = read_tokenizer(folder)
         self._own, self.special_tokens = own, named_tokens(self.config)
-        # Special tokens are looked for before a text is normalized, so `escaped` hides them without a trace.
+        # Where special tokens are looked for before a text is normalized, `escaped` hides them without a trace.
         if not own.normalizer:
             late = [token for token in own.get_added_tokens_decoder().values() if token.special and token.normalized]
             flags = ("content", "single_word", "lstrip", "rstrip", "special")
@@ -42,6 +42,8 @@ class Tokenizer:
         self._added = own.get_added_tokens_decoder()
         special = [token.content for token in self._added.values() if token.special and len(token.content) > 1]
         self._special_start = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'})(.)", re.DOTALL)
+        self._found_late = {id for id, token in self._added.items() if token.special and token.normalized}
+        self._found_late -= {self.id_of(self.special_tokens.get("unk_token", ""))}
         length = self.config.get("model_max_length")
         self.max_length = length if isinstance(length, int) and 0 < length < _NO_LIMIT else None
 
@@ -63,6 +65,15 @@ class Tokenizer:
     def escaped(self, text: str) -> str:
         """A text that encodes to ordinary tokens, even where it spells a special one."""
         return self._special_start.sub(rf"\1{_BREAK}", text)
+
+    def unescapable_in(self, texts: list[str]) -> str | None:
+        """A special token among these texts that `escaped` cannot hide, as it is looked for after normalizing."""
+        encoded = self.encode(list(map(self.escaped, texts)), adds_special=False) if self._found_late else []
+        return next((self._added[id].content for ids in encoded for id in ids if id in self._found_late), None)
+
+    def special_ids(self, texts: Sequence[str]) -> set[int]:
+        """Of those texts that are a special token."""
+        return {id for id in map(self.id_of, texts) if id is not None and id in self._added and self._added[id].special}
 
     def id_of(self, token: str) -> int | None:
         id: int | None = self._own.token_to_id(token)

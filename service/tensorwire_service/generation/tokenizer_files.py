@@ -36,10 +36,11 @@ def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
         ids, known = read_object(folder / "added_tokens.json", optional=True), own.get_added_tokens_decoder()
         config["added_tokens_decoder"] = {id: {"content": token} for token, id in ids.items() if id not in known}
     family = str(read_object(folder / CONFIG_FILE, optional=True).get("model_type"))
-    # Mistral's folders name Llama's class, but Transformers takes their tokenizer.json as it is.
-    kind = family if family == "mistral" else str(config.get("tokenizer_class") or family).lower()
+    # For these families, Transformers ignores the class that the folder names.
+    kind = family if family in ("mistral", "qwen2") else str(config.get("tokenizer_class") or family).lower()
     if kind.startswith("gpt2"):
         config = _GPT2_TOKENS | config
+    own.encode_special_tokens = bool(config.get("split_special_tokens"))
     _configure(own, config, kind)
     _add_tokens(own, config)
     return own, config
@@ -57,9 +58,10 @@ def _configure(own: tokenizers.Tokenizer, config: dict[str, Any], kind: str) -> 
     if isinstance(own.normalizer, normalizers.BertNormalizer):
         for key in _BERT_KEYS.keys() & config.keys():
             setattr(own.normalizer, _BERT_KEYS[key], config[key])
-    elif isinstance(own.pre_tokenizer, pre_tokenizers.ByteLevel) and adds_space is not None:
-        own.pre_tokenizer.add_prefix_space = adds_space
-    elif kind.startswith("llama") and getattr(own.model, "byte_fallback", False):
+    elif isinstance(own.pre_tokenizer, pre_tokenizers.ByteLevel):
+        if adds_space is not None and kind.startswith(("gpt2", "qwen", "roberta")):
+            own.pre_tokenizer.add_prefix_space = adds_space
+    elif kind.startswith("llamatokenizer") and getattr(own.model, "byte_fallback", False):
         # Older files put a space after every special token, whatever `legacy` says.
         scheme = "never" if adds_space is False else "always" if config.get("legacy") else "first"
         own.normalizer, own.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)

@@ -209,7 +209,7 @@ def _sampling(model: Generator, request: CompletionRequest | ChatRequest, prompt
         frequency_penalty=request.frequency_penalty,
         presence_penalty=request.presence_penalty,
         logit_bias=request.logit_bias,
-        stop_tokens=frozenset() if request.ignore_eos else ends,
+        stop_tokens=(frozenset() if request.ignore_eos else ends) | model.tokenizer.special_ids(request.stop),
         logprobs=logprobs,
         scores_prompt=scores_prompt,
         **{"temperature": 1} | model.defaults.sampling | request.model_dump(include=_DEFAULTED, exclude_none=True),

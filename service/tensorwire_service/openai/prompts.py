@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from tensorwire_engine.core.errors import InvalidArguments
+from tensorwire_engine.core.errors import InvalidArguments, brief
 
 from ..generation.models import Generator, Served
 from .requests import ChatRequest
@@ -42,8 +42,13 @@ def tokens_of(
 def tokens_of_chat(model: Generator, request: ChatRequest) -> list[list[int]]:
     if not model.template:
         raise InvalidArguments("this model has no chat template: use /v1/completions", argument="model")
-    text = model.template.render([own.for_template() for own in request.messages], request.chat_template_kwargs)
-    return tokens_of(model, [text], "messages", adds_special=False)
+    messages, variables = [own.for_template() for own in request.messages], request.chat_template_kwargs
+    tokens = tokens_of(model, [model.template.render(messages, variables)], "messages", adds_special=False)
+    texts = [own for fields in (*messages, variables) for own in fields.values() if isinstance(own, str)]
+    if token := model.tokenizer.unescapable_in(texts):
+        fact = f"a message spells the special token {brief(token)}, which this tokenizer cannot encode as ordinary text"
+        raise InvalidArguments(fact, argument="messages")
+    return tokens
 
 
 def check_tokens(model: Served, tokens: Collection[int], argument: str) -> None:

@@ -125,6 +125,7 @@ class Message(Model):
     name: Text | None = None
     refusal: None = None
     audio: None = None
+    parsed: None = None
     function_call: None = None
     annotations: Annotated[list[Any], Field(max_length=0)] | None = None
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None

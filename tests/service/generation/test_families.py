@@ -14,11 +14,12 @@ import transformers as hf
 
 from tensorwire_engine.compiler.primitive import Primitive
 from tensorwire_engine.engines import Engines
+from tensorwire_service.generation import catalog
 from tensorwire_service.generation.models import load_adapter, load_model
 from tests.engine.backends.opencl.cores import engine_with
 
 from ..helpers import eventually
-from .helpers import complete, greedy, logprobs_of, random_tokens, save_decoder, serving
+from .helpers import complete, greedy, logprobs_of, random_tokens, save_decoder, save_tokenizer, serving
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 256, "rope_theta": 1000.0}
@@ -203,6 +204,36 @@ def test_an_adapters_own_head_is_quantized_like_its_base(tmp_path):
     assert abs(found - base).max() > 0.1
 
 
+def test_an_adapter_is_served_while_its_base_is_reloaded(tmp_path, monkeypatch):
+    model = save_decoder(tmp_path / "base")
+    model.name_or_path = "base"
+    peft.get_peft_model(model, peft.LoraConfig(r=4)).save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
+    with serving(tmp_path, model_poll_seconds=0.01) as client:
+        listed = []
+
+        def observed(*args):
+            listed.append([own.id for own in client.models.list()])
+            return load_adapter(*args)
+
+        monkeypatch.setattr(catalog, "load_adapter", observed)
+        (tmp_path / "base" / "generation.toml").write_text('engine = "cpu"\ncontext_length = 64')
+        eventually(lambda: client.models.retrieve("tuned").max_model_len == 64)
+    assert listed == [["base", "tuned"]]
+
+
+def test_an_adapters_own_special_token_stays_text_in_its_bases_template(tmp_path):
+    model = save_decoder(tmp_path / "base")
+    model.name_or_path = "base"
+    peft.get_peft_model(model, peft.LoraConfig(r=4)).save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
+    tokenizer = save_tokenizer(tmp_path / "tuned", None)
+    tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
+    tokenizer.save_pretrained(tmp_path / "tuned")
+    options = {"messages": [{"role": "user", "content": "<|pad|>"}], "max_tokens": 1}
+    with serving(tmp_path) as client:
+        base, tuned = (client.chat.completions.create(model=name, **options).usage for name in ("base", "tuned"))
+    assert tuned.prompt_tokens == base.prompt_tokens
+
+
 def test_an_adapters_request_outlives_its_base(tmp_path):
     model = save_decoder(tmp_path / "base")
     model.name_or_path = "base"
@@ -282,6 +313,7 @@ FAULTS = {
     "Git LFS pointer": write("model.safetensors", "version https://git-lfs"),
     "tokenizer.json cannot be read": write("tokenizer.json", "{"),
     "generation_config.json: the key 'suppress_tokens'": write("generation_config.json", '{"suppress_tokens": [3]}'),
+    "the key 'watermarking_config'": write("generation_config.json", '{"watermarking_config": {"bias": 2}}'),
     "the added token 'far' is 999": write("added_tokens.json", '{"far": 999}'),
     "quantisation: unknown field": write("generation.toml", 'quantisation = "int4"'),
     "cache_size needs at least": write("generation.toml", 'cache_size = "64KiB"\ncontext_length = 2000'),

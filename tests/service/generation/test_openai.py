@@ -96,6 +96,22 @@ def test_a_text_ends_at_a_stop_string_or_at_the_end_token(tiny):
     assert (text_of(ended), ended.choices[0].finish_reason, ended.usage.completion_tokens) == ("", "stop", 1)
 
 
+def test_a_stop_string_may_be_a_special_token(tiny):
+    bias = {tiny.tokenizer.convert_tokens_to_ids("<|start|>"): 100}
+    ended = complete(tiny.client, "tiny", "the", 12, stop=["<|start|>"], logit_bias=bias)
+    assert (ended.choices[0].finish_reason, ended.usage.completion_tokens) == ("stop", 1)
+
+
+def test_the_answer_of_the_clients_stream_helper_can_be_sent_back(tiny):
+    question = {"role": "user", "content": "the"}
+    with tiny.client.chat.completions.stream(model="tiny", messages=[question], max_tokens=3) as stream:
+        text = "".join(event.delta for event in stream if event.type == "content.delta")
+        answer = stream.current_completion_snapshot.choices[0].message
+    plain = chat(tiny, [question, {"role": "assistant", "content": text}, question])
+    sent = chat(tiny, [question, answer.model_dump(), question])
+    assert sent.usage.prompt_tokens == plain.usage.prompt_tokens
+
+
 def test_characters_and_stop_strings_that_span_tokens_stay_whole(tiny):
     tokenizer = Tokenizer(tiny.folder / "tiny")
     detokenizer, (tokens,) = Detokenizer(tokenizer), tokenizer.encode(["a🙂é"])

@@ -2,13 +2,17 @@
 
 import itertools
 import json
+from functools import partial
 
+import openai
 import pytest
 import tokenizers
 import transformers as hf
 from tokenizers import normalizers
 
 from tensorwire_service.generation.tokenizer import Tokenizer
+
+from .helpers import save_decoder, serving
 
 TEXTS = ["The fox", " a ab", "a</s>a <s> b", "Café<tool> a<|end|> the<|endoftext|>"]
 ADDED = {
@@ -54,6 +58,8 @@ def word_piece():
         (old_sentencepiece, "Llama", {"legacy": False, "eos_token": "</s>"}, {}),
         (old_sentencepiece, "Llama", {"legacy": True, "eos_token": "</s>"}, {}),
         (old_sentencepiece, "Llama", {"legacy": False, "eos_token": "</s>"}, {"config": {"model_type": "mistral"}}),
+        (byte_level, "GPT2", {"split_special_tokens": True}, {}),
+        (byte_level, "Llama", {"add_prefix_space": True}, {"config": {"model_type": "mistral"}}),
         (word_piece, "Bert", {"do_lower_case": False}, {}),
     ],
 )
@@ -66,3 +72,16 @@ def test_texts_encode_as_in_transformers(tmp_path, make, kind, config, files):
     assert ours.special_tokens.get("eos_token") == theirs.eos_token
     (escaped,) = ours.encode([ours.escaped("".join(theirs.all_special_tokens))], adds_special=False)
     assert set(escaped) & set(theirs.all_special_ids) <= {theirs.unk_token_id} - {theirs.bos_token_id}
+
+
+def test_a_special_token_that_cannot_be_hidden_is_refused(tmp_path):
+    own = old_sentencepiece()
+    own.add_tokens([tokenizers.AddedToken("<|end|>", special=True, normalized=True)])
+    save_decoder(folder := tmp_path / "model", "mistral")
+    own.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text("{}")
+    with serving(tmp_path) as client:
+        chat = partial(client.chat.completions.create, model="model", max_tokens=1)
+        assert chat(messages=[{"role": "user", "content": "a <|en d|>"}]).usage.completion_tokens == 1
+        with pytest.raises(openai.BadRequestError, match="spells the special token"):
+            chat(messages=[{"role": "user", "content": "a <|end|>"}])
