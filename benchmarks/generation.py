@@ -12,6 +12,7 @@ Our rows come first, since the peer takes minutes to compile. Every prompt is ne
 from __future__ import annotations
 
 import argparse
+import copy
 import json
 import logging
 import subprocess
@@ -114,6 +115,28 @@ def regret(model: hf.PreTrainedModel, prompt: list[int], tokens: list[int]) -> f
     inputs = torch.tensor([prompt + tokens[:-1]], device=model.device)
     logits = model(inputs, logits_to_keep=len(tokens)).logits[0].float()
     return float((logits.max(1).values - logits[range(len(tokens)), tokens]).mean())
+
+
+@torch.no_grad()
+def rounded(model: hf.PreTrainedModel, quantization: str | None) -> hf.PreTrainedModel:
+    """The peer with its weights on the levels that docs/generation.md describes, to check our tokens against."""
+    if not quantization:
+        return model
+    model = copy.deepcopy(model)
+    for name, layer in model.named_modules():
+        if not isinstance(layer, torch.nn.Linear):
+            continue
+        if quantization == "int8" or name == "lm_head":
+            weights = layer.weight.float()
+            steps, lowest, highest = weights.abs().amax(1, keepdim=True) / 127, -127, 127
+        else:
+            weights = layer.weight.float().view(-1, 32)
+            low, high = weights.amin(1, keepdim=True).clamp(max=0), weights.amax(1, keepdim=True).clamp(min=0)
+            steps = ((high - low) / 15).bfloat16().float()
+            highest = 15 + (lowest := (low / steps).round().clamp(min=-15))
+        levels = (weights / steps).round().clamp(lowest, highest) * steps
+        layer.weight = torch.nn.Parameter(levels.view_as(layer.weight).to(layer.weight.dtype))
+    return model
 
 
 def timed(run: Callable[[], object], warm_ups: int, repeats: int) -> float:
@@ -237,8 +260,8 @@ def main() -> None:
                 continue
             with server("--models", models, "--cpu-threads", str(torch.get_num_threads())) as (url, _):
                 for work in [single] if quantization else works:
-                    own, lost = ours(url, model, work, options.repeats)
-                    notes = f"regret {lost:.3f}" + (": WRONG" if lost > MOST_REGRET and not quantization else "")
+                    own, lost = ours(url, rounded(model, quantization), work, options.repeats)
+                    notes = f"regret {lost:.3f}" + (": WRONG" if lost > MOST_REGRET else "")
                     if quantization:
                         notes += f"; {seconds[work] / own:.2f}× the speed without it"
                     elif work == single:

@@ -44,7 +44,9 @@ def tokens_of_chat(model: Generator, request: ChatRequest) -> list[list[int]]:
         raise InvalidArguments("this model has no chat template: use /v1/completions", argument="model")
     messages, variables = [own.for_template() for own in request.messages], request.chat_template_kwargs
     tokens = tokens_of(model, [model.template.render(messages, variables)], "messages", adds_special=False)
-    texts = [own for fields in (*messages, variables) for own in fields.values() if isinstance(own, str)]
+    texts = [text for own in messages for text in own.values()] + [
+        own for own in variables.values() if type(own) is str
+    ]
     if token := model.tokenizer.unescapable_in(texts):
         fact = f"a message spells the special token {brief(token)}, which this tokenizer cannot encode as ordinary text"
         raise InvalidArguments(fact, argument="messages")
