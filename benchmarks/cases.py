@@ -33,6 +33,8 @@ class Case:
     """How often it occurs in its model."""
     absolute_error: float = 2e-5
     """Of the typical size of the result, or of its row if that is larger, as the first under a causal mask are."""
+    reference: Callable[[Tensors], Tensors] | None = None
+    """In place of the first peer, where the primitive also reads the rounded `dst` of a primitive in `before`."""
 
 
 def cases(dims: tuple[int, ...], dtype: str, layout: str, device: str) -> Iterator[Case]:

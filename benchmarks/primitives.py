@@ -51,7 +51,12 @@ def seconds(step: Callable[[], object], wait: Callable[[], object]) -> float:
 
 def faults(case: Case, queue: Queue, tensors: dict[str, Stored]) -> list[str]:
     with _ONE_REFERENCE_AT_A_TIME, torch.backends.cudnn.flags(enabled=True, benchmark=False):
-        reference = case.peers[0]({name: value.double() for name, value in case.inputs.items()})()
+        inputs = {name: value.double() for name, value in case.inputs.items()}
+        if case.reference:
+            dst = download(queue, tensors["dst"], inputs["diff_dst"].device)
+            reference = case.reference(inputs | {"dst": dst.double()})
+        else:
+            reference = case.peers[0](inputs)()
         return [
             fault
             for name, expected in reference.items()

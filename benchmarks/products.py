@@ -104,7 +104,19 @@ def attentions(device: str, prop: str, scale: int) -> Iterator[Case]:
         backends = [SDPBackend.CUDNN_ATTENTION] * (device == "cuda") + [SDPBackend.FLASH_ATTENTION]
         peers = [_attention_peer(backend, causal, prop) for backend in backends]
         name = f"head size {width}, {dims[2]:,} tokens{', causal' * causal}"
-        yield Case(name, descriptor, inputs, peers, before=before, absolute_error=_ATTENTION_ERROR)
+        exact = partial(_attention_gradients, causal) if before else None
+        yield Case(name, descriptor, inputs, peers, before=before, absolute_error=_ATTENTION_ERROR, reference=exact)
+
+
+def _attention_gradients(causal: bool, given: Tensors) -> Tensors:
+    """From the `dst` that the backward pass reads. Its rounding dominates the error of a row with only a few keys."""
+    query, key, value, diff_dst = (given[name] for name in ("query", "key", "value", "diff_dst"))
+    length, scale = query.shape[-2], query.shape[-1] ** -0.5
+    is_hidden = torch.full((length, length), causal, device=query.device).triu(1)
+    weights = (query @ key.mT).mul_(scale).masked_fill_(is_hidden, -torch.inf).softmax(-1)
+    diff_scores = (diff_dst @ value.mT).sub_((diff_dst * given["dst"]).sum(-1, keepdim=True)).mul_(weights).mul_(scale)
+    gradients = {"diff_query": diff_scores @ key, "diff_key": diff_scores.mT @ query}
+    return gradients | {"diff_value": weights.mT @ diff_dst, "dst": weights @ value}
 
 
 def _attention_peer(backend: SDPBackend, causal: bool, prop: str) -> Peer:
