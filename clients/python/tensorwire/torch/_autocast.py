@@ -36,8 +36,8 @@ multilabel_soft_margin_loss nll_loss norm normalize pairwise_distance pdist pois
 recurrent renorm rnn_relu_cell rnn_tanh_cell rpow rsqrt rtruediv sinh smooth_l1_loss soft_margin_loss softmax softmin
 softplus special_expm1 special_log1p special_log_softmax special_logsumexp special_softmax square sum tan
 triplet_margin_loss"""
-_OF_ONE_DTYPE = """addcdiv addcmul atan2 bilinear cross dot embedding_bag grid_sample index_add index_copy index_put
-index_reduce lerp linalg_cross masked_scatter scatter scatter_add scatter_reduce setitem vdot"""
+_OF_ONE_DTYPE = """addcdiv addcmul atan2 bilinear cross dot embedding_bag grid_sample grid_sampler index_add index_copy
+index_put index_reduce lerp linalg_cross masked_scatter scatter scatter_add scatter_reduce setitem vdot"""
 POLICIES = {
     name: policy
     for policy, names in (("narrow", _PRODUCTS), ("f32", _IN_F32), ("promote", _OF_ONE_DTYPE))

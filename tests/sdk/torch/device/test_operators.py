@@ -83,6 +83,7 @@ def test_detection(each_device, ratio):
         lambda x: F.layer_norm(x.float(), [2], x.double()),
         lambda x: F.binary_cross_entropy(x / 4, x // 2),
         lambda x: x.float()[:1].ldexp_(x),
+        lambda x: x.half().masked_fill_(x > 1, -1e9),
     ],
 )
 def test_dtypes_that_only_pytorchs_kernels_check(device, function):
@@ -95,7 +96,12 @@ def test_dtypes_that_only_pytorchs_kernels_check(device, function):
 @pytest.mark.parametrize("fill", [lambda x, v: x.masked_fill_(x > 1, v), lambda x, v: x.index_fill(0, x.long(), v)])
 @pytest.mark.parametrize(
     ("dtype", "fits", "overflows"),
-    [(torch.float16, -math.inf, -1e9), (torch.int8, 127.5, 128.0), (torch.uint8, -255, 256), (torch.int16, -7, 2**15)],
+    [
+        (torch.float16, -math.inf, -(10**9)),
+        (torch.int8, 127.5, 128.0),
+        (torch.uint8, -255, 256),
+        (torch.int16, -7, 2**15),
+    ],
 )
 def test_a_fill_value_must_fit_the_dtype(device, fill, dtype, fits, overflows):
     def filled(value, device):
@@ -119,6 +125,45 @@ def test_results_of_mixed_dtypes(device):
         )
 
     check(results, device)
+
+
+def test_the_dtype_checks_pass_valid_calls_and_follow_the_default_dtype(device):
+    def results(device):
+        x = torch.tensor([1001, 4099]).to(device)
+        try:
+            torch.set_default_dtype(torch.bfloat16)
+            narrow = x / 1
+        finally:
+            torch.set_default_dtype(torch.float32)
+        scores, labels = torch.ones(9, 2, 4).log_softmax(2).to(device), torch.tensor([1, 2, 3]).to(device)
+        loss = F.ctc_loss(scores, labels, torch.tensor([9, 8]), torch.tensor([2, 1]))
+        return narrow, x / 1, 10**4 // x, x.repeat_interleave(x // 1000, output_size=5), loss
+
+    check(results, device)
+
+
+def test_large_valid_operands_get_no_stand_ins(device, monkeypatch):
+    x, sizes, full = torch.ones(8, 16, 32, dtype=torch.bfloat16, device=device), [], torch.full
+    scale = torch.ones(32, device=device)
+    monkeypatch.setattr(torch, "full", lambda shape, *a, **k: sizes.append(math.prod(shape)) or full(shape, *a, **k))
+    F.layer_norm(x, [32], scale), F.group_norm(x.mT, 4, scale), (x > 0).repeat(2, 1, 1), x.short() + x.int()
+    assert 0 < max(sizes) <= 4**3
+
+
+def test_autocast_takes_the_mixtures_that_it_does_on_cuda(device):
+    from torchvision.ops import roi_align
+
+    def results(x, grid, boxes, scale):
+        rows = torch.zeros(2, 4, device=x.device)
+        rows[torch.tensor([1], device=x.device)] = F.layer_norm(x[0, 0, :1], [4])
+        return F.grid_sample(x, grid, align_corners=True), roi_align(x, boxes, 2), F.layer_norm(rows, [4], scale)
+
+    given = torch.randn(1, 2, 4, 4).bfloat16(), torch.rand(1, 3, 3, 2), torch.tensor([[0, 0, 1, 3, 3.0]])
+    given += (torch.rand(4).bfloat16(),)
+    with torch.autocast("tensorwire", torch.bfloat16):
+        found = results(*(own.to(device) for own in given))
+    for ours, theirs in zip(found, results(*(own.float() for own in given)), strict=True):
+        torch.testing.assert_close(ours.float().cpu(), theirs, rtol=2**-6, atol=2**-8)
 
 
 def test_integers_take_the_common_dtype_first(device):

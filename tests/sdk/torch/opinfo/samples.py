@@ -23,8 +23,8 @@ _FINITE = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -3.0, 2.5, 6.0, 0.017, -1e-4, 1
 _EXTREME = [*_FINITE, 3e38, math.inf, -math.inf, math.nan]
 _WHOLE = [0, 1, -1, 2, -3, 9, 63, 100, -128, 255, 5000, 2**24 + 1, 2**31 - 1, -(2**31), 2**53 + 1, 2**63 - 1]
 _LARGEST_SAMPLE = 100_000
-_HAVE_A_PATH_FOR_THE_CPU = ("_softmax_backward_data", "ldexp", "nn.functional.max_pool1d")
-"""It takes other dtypes than the path that PyTorch follows on other devices."""
+_DIFFER_ON_CUDA = ("_softmax_backward_data", "histc", "ldexp", "nn.functional.max_pool1d")
+"""PyTorch takes other dtypes for these on a CPU than on other devices."""
 
 
 class Sample(NamedTuple):
@@ -62,7 +62,7 @@ def applies(operator, mode):
         return operator.error_inputs_func is not None
     if operator.name.endswith("linear_cross_entropy") and mode in ("bf16", "f16", "mixed"):
         return False  # only on a CPU does it sum in f32
-    if mode == "mixed" and operator.name in _HAVE_A_PATH_FOR_THE_CPU:
+    if mode == "mixed" and operator.name in _DIFFER_ON_CUDA:
         return False
     return operator.supports_dtype(MODES[mode], "cpu") and (mode != "grad" or operator.supports_autograd)
 
@@ -114,9 +114,8 @@ def _changed(sample, dtype, label, change):
 def _in_other_dtypes(operator, sample):
     """With each floating tensor in turn, and then all of them, in another dtype. PyTorch refuses most of these."""
     places = [place for place, own in enumerate(sample.tensors) if own.is_floating_point()]
-    dtypes = [torch.float64, torch.bool]
+    dtypes = [torch.float64, torch.int64, torch.bool]
     dtypes += [torch.bfloat16] * operator.supports_dtype(torch.bfloat16, "cpu")  # else the server has more than the CPU
-    dtypes += [torch.int64] * (operator.name != "histc")  # as CUDA has
     for changed in dict.fromkeys([*((own,) for own in places[:3]), tuple(places)]):
         for dtype in dtypes:
             tensors = [own.to(dtype) if place in changed else own for place, own in enumerate(sample.tensors)]

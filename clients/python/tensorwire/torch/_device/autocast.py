@@ -12,6 +12,18 @@ from .layers import Layer
 from .memory import NAME
 
 _KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+OF_TORCHVISION = ("deform_conv2d", "nms", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool")
+
+
+def in_f32(name: str, *args: Any) -> Any:
+    """As on CUDA, these operators of torchvision compute in f32, and give the dtype of their first operand."""
+
+    def cast(leaf: Any, dtype: torch.dtype) -> Any:
+        return leaf.to(dtype) if isinstance(leaf, torch.Tensor) and leaf.dtype in ELIGIBLE else leaf
+
+    with torch._C._ExcludeDispatchKeyGuard(_KEY):
+        results = getattr(torch.ops.torchvision, name)(*[cast(own, torch.float32) for own in args])
+        return tree_map(lambda leaf: cast(leaf, args[0].dtype), results)
 
 
 def policy_of(overload: Any) -> str | None:

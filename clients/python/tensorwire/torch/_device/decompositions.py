@@ -44,7 +44,7 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 
 def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, *_: Any) -> Any:
     spelled = _without_masks(indices, x.shape)
-    return NotImplemented if spelled is None else aten.index_put.default(x, spelled, values, accumulate)
+    return NotImplemented if spelled is None else aten.index_put.default(x, spelled, values.to(x.dtype), accumulate)
 
 
 def _masked_select(x: Tensor, mask: Tensor) -> Any:
@@ -157,9 +157,10 @@ def _addr(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Any:
 
 def _as_element(value: Tensor, dtype: torch.dtype) -> Tensor:
     """PyTorch reads a fill value as a number, and refuses one that the dtype cannot hold."""
-    if dtype is not torch.bool and torch.promote_types(value.dtype, dtype) != dtype:
+    if dtype is torch.float16 or (dtype is not torch.bool and torch.promote_types(value.dtype, dtype) != dtype):
         if dtype.is_floating_point:
-            fits = (value.abs() <= torch.finfo(dtype).max) | ~value.isfinite()
+            wide = value if value.is_floating_point() else value.float()
+            fits = (wide.abs() <= torch.finfo(dtype).max) | ~wide.isfinite()
         elif value.is_floating_point():
             fits = (value >= torch.iinfo(dtype).min) & (value < torch.iinfo(dtype).max + 1.0)
         else:  # a negative integer wraps around to an unsigned one

@@ -1,11 +1,12 @@
 """Asks PyTorch's CPU kernel about unusual dtypes, by running it once on stand-ins for the operands.
 
 PyTorch's shape functions and decompositions accept many dtypes that its kernels refuse, as in `integers *= 0.5`. For a
-few mixtures, they also give the result another dtype.
+few mixtures of floats, they also give the result another dtype.
 """
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from functools import cache, partial
@@ -15,59 +16,70 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from .._autocast import ELIGIBLE
 from .arguments import call_by_schema
 from .kernels import Memo
 
 _LONGEST_AXIS = 4
 """Of a stand-in. It keeps the 3 of `cross`, and an even length for `glu`."""
-_SELECTORS = frozenset({"attn_mask", "condition", "index", "indices", "mask", "offs", "offsets", "sorter", "targets"})
-_NOT_COUNTS = re.compile(r"dims?\d?|decimals|diagonal|ignore_index|reduction")
-_ONLY_THE_CPU_LACKS = re.compile(r"not implemented for '(BFloat16|Half|Float8)|histogram_cpu")
+_SELECTORS = frozenset({"attn_mask", "condition", "index", "indices", "mask", "offsets", "sorter", "targets"})
+_NOT_COUNTS = re.compile(r"blank|decimals|diagonal|dims?\d?|ignore_index|\w+_mode|reduction")
+_LAYERS = re.compile("col2im|conv|embedding_bag|im2col|kthvalue|linear|_norm|pool|reflection_pad|topk|upsample")
+"""Of the operators with an argument that counts elements, those that take only some dtypes. The rest move data."""
+_IS_ABOUT_DTYPES = re.compile("bool|floating|integ|not implemented for|type", re.IGNORECASE)
+_ONLY_THE_CPU_LACKS = re.compile("not implemented for '(BFloat16|Float8|Half)")
 
 
 class Answer(NamedTuple):
     is_refused: bool = False
     dtype: torch.dtype | None = None
-    """Of the first result, if the kernel has run."""
+    """Of the first result, for operands of several floating dtypes."""
 
 
-_ACCEPTED: Memo[Answer] = Memo(2**12)
+_ANSWERS: Memo[Answer] = Memo(2**12)
 
 
 def ask_kernel(operator: Any, values: Sequence[Any]) -> Answer:
-    """`values` has every argument of the schema. The kernel is not asked about operands of one floating dtype."""
+    """`values` has every argument of the schema."""
     named = list(zip((own.name for own in operator._schema.arguments), values, strict=True))
     leaves = [(name, leaf) for name, value in named for leaf in (value if type(value) is list else (value,))]
-    dtypes = {own.dtype for name, own in leaves if isinstance(own, Tensor) and not _selects(name, own)}
-    if operator.namespace != "aten" or (len(dtypes) < 2 and all(own.is_floating_point for own in dtypes)):
+    dtypes = [own.dtype for name, own in leaves if isinstance(own, Tensor) and not _selects(name, own)]
+    is_overflow = bool(dtypes) and any(overflows(own, dtypes[0]) for _, own in leaves)
+    if not (is_overflow or _are_unusual(operator, dtypes)):
         return Answer()
-    counts = _counts_of(operator)
-    key = operator, *(_kind_of(own) for name, own in leaves if name not in counts)
-    if known := _ACCEPTED.get(key):
-        return known
-    try:
-        first = next(iter(tree_leaves(_run(operator, named, None))), None)
-        return _ACCEPTED.keep(key, Answer(dtype=getattr(first, "dtype", None)))
-    except Exception as error:
-        message = str(error)
-    if _ONLY_THE_CPU_LACKS.search(message):
-        return _ACCEPTED.keep(key, Answer())
-    try:
-        _run(operator, named, torch.float32)
-    except Exception as error:  # the same error in f32 is due to the stand-ins' shapes or values
-        return Answer(is_refused=str(error) != message)
-    return Answer(is_refused=True)
+    key = operator, torch.get_default_dtype(), is_overflow, *(_kind_of(own) for _, own in leaves)
+    answer = _ANSWERS.get(key) or _ANSWERS.keep(key, _answer(operator, named, set(dtypes)))
+    return Answer() if answer.is_refused and not is_overflow and _may_mix(dtypes) else answer
 
 
-def _run(operator: Any, named: Sequence[tuple[str, Any]], dtype: torch.dtype | None) -> Any:
-    """Stand-ins keep their shapes if an argument counts elements, since a kernel may trust that count."""
-    fill = torch.ones if torch.Tag.pointwise in operator.tags else torch.zeros  # a valid divisor, or a valid index
+def overflows(number: Any, dtype: torch.dtype) -> bool:
+    return type(number) in (int, float) and dtype.is_floating_point and torch.finfo(dtype).max < abs(number) < math.inf
+
+
+def _are_unusual(operator: Any, dtypes: Sequence[torch.dtype]) -> bool:
+    """A stand-in with counts has its operand's full size, so none is made for a call that is common and valid."""
+    if operator.namespace != "aten" or (len(set(dtypes)) < 2 and all(own.is_floating_point for own in dtypes)):
+        return False
+    if not _has_counts(operator):
+        return True
+    is_narrow_norm = "_norm" in operator._opname and dtypes[0].itemsize == 2 and {*dtypes} <= {*ELIGIBLE}
+    return bool(_LAYERS.search(operator._opname)) and not (is_narrow_norm or _may_mix(dtypes))
+
+
+def _may_mix(dtypes: Sequence[torch.dtype]) -> bool:
+    """Autocast on this device leaves some results narrow that CUDA widens, so there any mixture of the two is taken."""
+    is_in_autocast = torch.autocast_increment_nesting() and torch.autocast_decrement_nesting()
+    return {*dtypes} <= {*ELIGIBLE} and bool(is_in_autocast or torch._C._current_graph_task_id() >= 0)
+
+
+def _answer(operator: Any, named: Sequence[tuple[str, Any]], dtypes: set[torch.dtype]) -> Answer:
+    """An error about anything but dtypes is due to the stand-ins' shapes or values."""
 
     def stand_in(name: str, leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            shape = leaf.shape if _counts_of(operator) else [min(size, _LONGEST_AXIS) for size in leaf.shape]
-            return fill(shape, dtype=leaf.dtype if _selects(name, leaf) else dtype or leaf.dtype, device="cpu")
-        return dtype if dtype and isinstance(leaf, torch.dtype) else leaf
+        if not isinstance(leaf, Tensor):
+            return leaf
+        shape = leaf.shape if _has_counts(operator) else [min(size, _LONGEST_AXIS) for size in leaf.shape]
+        return torch.full(shape, int(not (name == "target" or _selects(name, leaf))), dtype=leaf.dtype, device="cpu")
 
     with (
         torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in operator.tags),
@@ -76,8 +88,12 @@ def _run(operator: Any, named: Sequence[tuple[str, Any]], dtype: torch.dtype | N
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
     ):
-        values = [tree_map(partial(stand_in, name), value) for name, value in named]
-        return call_by_schema(operator, operator._schema, values)
+        try:
+            values = [tree_map(partial(stand_in, name), value) for name, value in named]
+            first = next(iter(tree_leaves(call_by_schema(operator, operator._schema, values))), None)
+        except Exception as error:
+            return Answer(bool(_IS_ABOUT_DTYPES.search(str(error)) and not _ONLY_THE_CPU_LACKS.search(str(error))))
+    return Answer(dtype=getattr(first, "dtype", None) if sum(own.is_floating_point for own in dtypes) > 1 else None)
 
 
 def _selects(name: str, tensor: Tensor) -> bool:
@@ -89,7 +105,7 @@ def _kind_of(leaf: Any) -> object:
 
 
 @cache
-def _counts_of(operator: Any) -> frozenset[str]:
-    """The names of the arguments that may count elements, such as a kernel's size."""
+def _has_counts(operator: Any) -> bool:
+    """Such as a kernel's size. PyTorch may trust a count, so a stand-in for such an operator keeps its shape."""
     whole = (own.name for own in operator._schema.arguments if "int" in str(own.real_type).lower())
-    return frozenset(name for name in whole if not _NOT_COUNTS.fullmatch(name))
+    return not all(map(_NOT_COUNTS.fullmatch, whole))

@@ -16,7 +16,7 @@ from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 from .._rules import DEVICE_RULES, RULES
 from .arguments import Call, by_position, is_written
 from .decompositions import decomposition_of, needs_values
-from .dtype_checks import ask_kernel
+from .dtype_checks import ask_kernel, overflows
 from .graph import Kernel
 from .kernels import Application, Memo, Ruled, results_on_meta
 from .memory import NAME, Layout, empty, layout, layout_of, storage_of
@@ -102,9 +102,14 @@ class Operator:
         return returned if self._gives_list else tuple(returned) or None
 
     def _can_feed(self, args: Sequence[Any]) -> bool:
-        """A fed real number is an f32, which would lose digits on its way into an integer tensor."""
-        fills_integers = self._name in _FILLS and not args[0].is_floating_point()
-        return holds_any_number(args[0]) and not (fills_integers and type(args[-1]) is float)
+        """A fed real number is an f32, which would lose digits on its way into an integer tensor.
+
+        PyTorch also refuses a fill value that overflows, and only a number that is not fed is checked.
+        """
+        if self._name in _FILLS:
+            is_fraction = type(args[-1]) is float and not args[0].is_floating_point()
+            return holds_any_number(args[0]) and not (is_fraction or overflows(args[-1], args[0].dtype))
+        return holds_any_number(args[0])
 
     def _planned(self, key: object, call: Call, frees: Collection[str] | None) -> _Plan:
         """A refusal is not remembered where it may be due to a number that the key leaves out."""

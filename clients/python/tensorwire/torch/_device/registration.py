@@ -16,7 +16,7 @@ from tensorwire_engine.core.errors import InvalidArguments, Unimplemented
 
 from .._rules import LAYER_RULES, overload_of
 from . import compiling, copies, layers, module, transfers
-from .autocast import Autocast, policy_of
+from .autocast import OF_TORCHVISION, Autocast, in_f32, policy_of
 from .composites import COMPOSITES, Composite
 from .decompositions import BY_VALUES, OWN
 from .distributed import register_backend
@@ -52,6 +52,8 @@ def register() -> object:
     library_of: Callable[[str], Any] = cache(partial(torch.library.Library, kind="IMPL"))
     for overload, kernel, key in _kernels():
         library_of(overload.namespace).impl(overload, kernel, key)
+    for name in OF_TORCHVISION:  # by name, since it may be imported later or never
+        library_of("torchvision").impl(name, partial(in_f32, name), _AUTOCAST)
     library_of("_").fallback(_any_operator, _BACKEND)
     for key in (f"Sparse{_BACKEND}", f"SparseCsr{_BACKEND}"):
         library_of("_").fallback(_refuse_sparse, key)
