@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import tensorwire as tw
 from tests.sdk.torch import models
 from tests.sdk.torch.comparing import assert_close, called, local_step, trainer_for
 
@@ -82,7 +83,7 @@ def check(session, model, loss, parts, whole):
 def test_losses(session, name):
     """The second micro-batch has no label at all."""
     x, labels = torch.randn(9, 4), torch.tensor([0, 2, -100, 1, 1, -100, -100, 2, 0])
-    sizes = [5, 2, 1, 1] if name in ("batchmean", "cross-entropy") else [5, 2, 2]
+    sizes = [5, 2, 1, 1]
     check(
         session, nn.Linear(4, 3), LOSSES[name], list(zip(x.split(sizes), labels.split(sizes), strict=True)), (x, labels)
     )
@@ -109,6 +110,39 @@ def test_a_divisor_that_only_resembles_the_batch_size(session, rows, divisor):
         return (output - target).square().sum() / divisor(output)
 
     check(session, nn.Linear(4, 3), lambda _: loss, list(zip(x.split(rows), y.split(rows), strict=True)), (x, y))
+
+
+@pytest.mark.parametrize("lengths", [(6, 1), (1, 6)])
+def test_a_length_of_one_keeps_a_mean_over_tokens_apart_from_one_over_rows(session, lengths):
+    model, parts = nn.Linear(4, 2), [(torch.randn(4, length, 4), torch.randn(4, length)) for length in lengths]
+    terms = [lambda out, y: (out[..., 0] - y).square(), lambda out, y: (out[:, 0, 1] - y[:, 0]).square()]
+    whole = sum(torch.cat([term(model(x), y).flatten() for x, y in parts]).mean() for term in terms)
+    expected = model.weight.detach() - torch.autograd.grad(whole, model.weight)[0]
+    loss, optimizer = lambda *own: sum(term(*own).mean() for term in terms), torch.optim.SGD(model.parameters(), 1)
+    trainer = trainer_for(session, model, loss, optimizer, parts[0])
+    trainer.accumulate(*parts[0])
+    trainer.step(*parts[1])
+    assert_close(model.weight.detach(), expected, 1e-4)
+
+
+class TwoHeads(nn.ModuleDict):
+    def forward(self, x, **labels):
+        return sum(F.cross_entropy(self[name](x), own) for name, own in labels.items())
+
+
+@pytest.mark.parametrize("first", [("tag", "label"), ("tag",)])
+def test_micro_batches_with_other_terms_are_refused(session, first):
+    model = TwoHeads({"tag": nn.Linear(4, 3), "label": nn.Linear(4, 3)})
+    inputs = {"x": torch.randn(3, 4)} | {name: torch.arange(3) for name in first}
+    other = {"x": inputs["x"], "label": torch.arange(3)}
+    trainer = trainer_for(session, model, None, torch.optim.SGD(model.parameters(), 1), inputs)
+    trainer.accumulate(**inputs)
+    for call in (trainer.accumulate, trainer.step):
+        with pytest.raises(tw.Unimplemented, match="other terms than the earlier ones"):
+            call(**other)
+    trainer.step(**inputs)
+    trainer.accumulate(**other)
+    assert trainer.step(**other).isfinite()
 
 
 def dice(output, labels):

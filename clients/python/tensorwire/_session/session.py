@@ -278,6 +278,8 @@ class Session(SessionCore[Mode]):
         except BaseException:
             yield from self._let_go()
             raise
+        if queue.driver.is_closed:  # a trainer has found its server lost
+            return
         try:
             if self._keep:
                 name_all_state(self)

@@ -8,6 +8,7 @@ from functools import lru_cache, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from tensorwire_engine.core.errors import Unimplemented
 from tensorwire_engine.primitives.contract.operation import WORKSPACE, resolve
 from tensorwire_engine.programs import functions
 
@@ -71,11 +72,21 @@ class Accumulator:
         self._counts: dict[int, AnyTensor] = {}
         self._generation = model.generation
         self._terms: WeakKeyDictionary[Export, LossTerms] = WeakKeyDictionary()
+        self._form: object = None
+        """That of the loss of the pending micro-batches."""
 
     def split_loss(self, export: Export, call: Call, exported: Callable[[Call], Export]) -> None:
         """Comes before any other use of this export. `exported` gives the model's export for another call."""
         if export not in self._terms:
             self._terms[export] = terms_of(export, call, exported)
+
+    def check_terms(self, export: Export) -> None:
+        """Refuses a micro-batch whose means cannot be paired with those of the earlier ones."""
+        if (form := self._terms_of(export).form) != self._form and self.pending.exactly():
+            fact = "this micro-batch's loss has other terms than the earlier ones, as when labels are left out"
+            remedy = "give each micro-batch every term, with labels of -100 where it has none, and lengths above 1"
+            raise Unimplemented(f"{fact}: {remedy}")
+        self._form = form
 
     def prepare(self, export: Export, names: frozenset[str]) -> frozenset[SumKey]:
         """Creates the sums that `add` needs, and gives their keys."""

@@ -46,6 +46,8 @@ class _Term:
     count: Formula | None
     key: Hashable
     """Terms with equal keys have equal counts in every batch."""
+    head: str = ""
+    """For a mean, the last weight that it depends on. That tells it from the means of other heads, in any export."""
 
 
 class LossTerms:
@@ -64,7 +66,11 @@ class LossTerms:
         self._inputs = export.inputs
         self._left_out = 0
         self._of_batch, self._of_weights = set(export.inputs), set[Node]()
-        for node in loss.graph.nodes:
+        self._heads: dict[Node, tuple[int, str]] = {}
+        for place, node in enumerate(loss.graph.nodes):
+            heads = [self._heads[own] for own in node.all_input_nodes if own in self._heads]
+            heads += [(place, export._state[own]) for own in node.all_input_nodes if own in export._state]
+            self._heads[node] = max(heads, default=(0, ""))
             if not self._of_batch.isdisjoint(node.all_input_nodes):
                 self._of_batch.add(node)
             if _passes_gradient(node) and (node.op == "placeholder" or self._of_weights & {*node.all_input_nodes}):
@@ -80,6 +86,8 @@ class LossTerms:
         self._means = list(groups.values()) or ([[]] if self._penalties else [])
         self.keys: list[int | None] = [*range(len(self._means)), *[None] * bool(self.sums)]
         """For each objective, the index of the count that divides it, or None for the plain sums."""
+        self.form = tuple(tuple(own.head for own in terms) for terms in self._means)
+        """Parts of a batch can add up their means by index only if their forms are equal."""
 
     def objectives(self, values: Values) -> list[tuple[Any, Any]]:
         """The numerator and the count of each objective. The plain sums have no count."""
@@ -131,18 +139,18 @@ class LossTerms:
     def _product(self, node: Node, term: Any, factor: Any) -> list[_Term]:
         is_count = isinstance(factor, int | float) and factor and self._is_fixed_count(abs(1 / factor))
         if is_count and _are_sums(terms := self._split(term)):
-            return self._divided(self._scaled(terms, math.copysign(1, factor)), round(abs(1 / factor)))
+            return self._divided(node, self._scaled(terms, math.copysign(1, factor)), round(abs(1 / factor)))
         return self._with_coefficient(node, term, factor, F.multiply)
 
     def _quotient(self, node: Node, dividend: Any, divisor: Any) -> list[_Term]:
         is_count = isinstance(divisor, int | float) and self._is_fixed_count(divisor)
         if is_count and _are_sums(terms := self._split(dividend)):
-            return self._divided(terms, divisor)
+            return self._divided(node, terms, divisor)
         if self._is_coefficient(divisor):
             return self._with_coefficient(node, dividend, divisor, F.divide)
         count = self._without_floor(divisor)
         if count not in self._of_weights and self._is_count(count) and _are_sums(terms := self._split(dividend)):
-            return self._divided(terms, count)
+            return self._divided(node, terms, count)
         return [self._by_batch_size(node)]
 
     def _reduction(self, node: Node) -> list[_Term]:
@@ -176,11 +184,13 @@ class LossTerms:
             weights = F.gather(values[weight], F.where(counts, values[labels], 0), wrap_negative=False)
             return F.detach(F.sum(F.where(counts, F.convert(weights, "f32"), 0)))
 
-        return _Term(numerator, count, (_source(labels), weight, ignored))
+        return _Term(numerator, count, (_source(labels), weight, ignored), self._heads[node][1])
 
     def _by_size(self, mean: Node, operand: Any) -> _Term:
+        """The key has each axis, since a size of 1 would make the products of different shapes equal."""
         self.nodes[operand] = None
-        return self._weighted(mean, lambda values: math.prod(values[operand].dims), str(math.prod(_shape(operand))))
+        key = " ".join(map(str, _shape(operand))) or "1"
+        return self._weighted(mean, lambda values: math.prod(values[operand].dims), key)
 
     def _by_batch_size(self, node: Node) -> _Term:
         """Weights a term that is not a mean or sum, such as a ratio of sums. No weighting is exact for such a term."""
@@ -193,11 +203,11 @@ class LossTerms:
 
     def _weighted(self, mean: Node, count: Formula, key: Hashable) -> _Term:
         read = self._scalar(mean)
-        return _Term(lambda values: _times(read(values), count(values)), count, key)
+        return _Term(lambda values: _times(read(values), count(values)), count, key, self._heads[mean][1])
 
-    def _divided(self, sums: Sequence[_Term], count: Any) -> list[_Term]:
+    def _divided(self, mean: Node, sums: Sequence[_Term], count: Any) -> list[_Term]:
         key = count if isinstance(count, Node) and _shape_of(count) is not None else str(_value(count))
-        return [_Term(own.numerator, self._scalar(count), key) for own in sums]
+        return [_Term(own.numerator, self._scalar(count), key, self._heads[mean][1]) for own in sums]
 
     def _with_coefficient(self, node: Node, term: Any, coefficient: Any, apply: Callable[..., Any]) -> list[_Term]:
         """Scales a term. A trainable coefficient's gradient needs the term's full value, so no part may be left out."""

@@ -44,13 +44,18 @@ def enlarged(call: Call, positions: Collection[int], factor: int) -> Call:
 
 def terms_beside(export: Export, probe: Export) -> LossTerms:
     """The terms of the export's loss. `probe` is the export of a larger batch."""
-    ours, theirs = _scalings(export), _scalings(probe)
-    pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
-    constant = {own for own, other in pairs if _factor(own) and _factor(own) == _factor(other)}
+    constant = {own for own, _, is_constant in paired_scalings(export, probe) if is_constant}
     if len((terms := LossTerms(export, constant)).sums) != len(LossTerms(probe).sums):
         remedy = "write x.shape[0] in place of len(x), and give each part of the batch at least two rows"
         raise Unimplemented(f"it is unclear whether the loss is a sum or a mean over the rows: {remedy}")
     return terms
+
+
+def paired_scalings(export: Export, probe: Export) -> list[tuple[Node, Node, bool]]:
+    """Each node that scales by a number or a size, its twin in the probe, and whether their factors are equal."""
+    ours, theirs = _scalings(export), _scalings(probe)
+    pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
+    return [(own, other, _factor(own) == _factor(other)) for own, other in pairs if _factor(own)]
 
 
 def _scalings(export: Export) -> list[Node]:

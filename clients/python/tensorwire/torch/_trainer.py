@@ -200,6 +200,7 @@ class Trainer:
     def _prepare_micro_batch(self, call: Call) -> tuple[Export, frozenset[SumKey], Callable[[str], Queued]]:
         export, names = self._differentiable(call)
         self._split_loss(export, call)
+        self._micro_batches.check_terms(export)
         added, add = self._micro_batches.prepare(export, names), self._micro_batches.add
         key = export, names, "accumulate"
         return export, added, self._model.program(key, lambda *inputs: add(export, names, inputs), export, call)
@@ -209,6 +210,7 @@ class Trainer:
         export, names = self._differentiable(call)
         if pending := micro_batches.pending.for_step(names):
             self._split_loss(export, call)
+            micro_batches.check_terms(export)
         update = self._optimizer.plan(names | names_in(pending) if pending else names)
 
         def body(*inputs: AnyTensor) -> tuple[list[AnyTensor], list[AnyTensor], AnyTensor | None]:

@@ -32,16 +32,22 @@ def check_collectives(device, rank, size):
     assert stacked.tolist() == [own for other in range(size) for own in (other, 7)]
     dist.all_gather_object(names := [None] * size, "x" * rank)
     assert names == ["x" * other for other in range(size)]
+    dist.gather_object("y" * rank, names if rank == 1 else None, dst=1)
+    assert names == ["y" * other if rank == 1 else "x" * other for other in range(size)]
+    with pytest.raises(tw.Unimplemented, match="no scatter"):
+        dist.all_to_all_single(stacked, stacked.clone())
     dist.barrier()
     with pytest.raises(tw.Unimplemented, match="one group at most"):
         dist.new_group([rank], use_local_synchronization=True)
 
 
-def check_training(device, rank, reference_group, **options):
+def check_training(device, rank, reference_group, compiles=False, **options):
     torch.manual_seed(rank)  # so the first process's weights must reach the others
     model = models.mlp(nn.BatchNorm1d(6))
     theirs = DistributedDataParallel(copy.deepcopy(model), process_group=reference_group, **options)
     ours = DistributedDataParallel(model.to(device), **options)
+    if compiles:
+        ours.compile(backend="tensorwire")
     optimizers = [torch.optim.SGD(own.parameters(), 0.1, momentum=0.9) for own in (ours, theirs)]
     for step in range(5):
         (x, y), losses = models.points(6), []
@@ -116,6 +122,7 @@ def main(urls):
     for is_view in False, True:
         check_unused_parameters(device, rank, reference_group, gradient_as_bucket_view=is_view)
     check_training(device, rank, reference_group, gradient_as_bucket_view=True)
+    check_training(device, rank, reference_group, compiles=True)
     model = check_training(device, rank, reference_group)
     model(torch.randn(4, 4, device=device)).sum().backward()
     if rank == 0:  # the others exit without waiting for this step

@@ -110,6 +110,19 @@ def test_a_member_that_is_lost_between_steps_is_found_by_the_next_call(start, tm
 
 
 @exhaustive
+@pytest.mark.parametrize("order", [1, -1])
+def test_closing_takes_the_weights_from_a_survivor(start, order):
+    run = start(2, timeout_seconds=10)
+    run.train(2)
+    run.trainer.sessions[1].wait()
+    run.servers[0].kill()
+    run.servers[0].wait()
+    for session in run.sessions[::order]:
+        session.close()
+    run.check()
+
+
+@exhaustive
 def test_a_server_stops_cleanly_while_its_member_waits(start):
     run = start(2, timeout_seconds=3600)
     run.train(1)

@@ -5,11 +5,12 @@ recorded like any other operator.
 from __future__ import annotations
 
 import atexit
+import inspect
 import secrets
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -40,6 +41,9 @@ _FOLDS: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = {
 
 def register_backend() -> None:
     if dist.is_available():
+        for name, method in list(vars(SessionGroup).items()):
+            if inspect.isfunction(method) and not name.startswith("__"):  # DDP calls them within compiled code
+                setattr(SessionGroup, name, torch.compiler.disable(method))  # type: ignore[no-untyped-call]
         dist.Backend.register_backend(NAME, SessionGroup, devices=[NAME])
         support_unused_parameters()
         support_sync_batch_norm()
@@ -112,6 +116,10 @@ class SessionGroup(ProcessGroup):
 
     _allgather_base = all_gather_single
 
+    def gather(self, outputs: Any, inputs: Sequence[torch.Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+        """Only the root has outputs."""
+        return self.allgather(outputs or [[own.clone() for own in inputs for _ in range(self.size())]], inputs)
+
     def barrier(self, opts: Any = None) -> Work:
         return self.allreduce([torch.zeros(1, device="cpu")])
 
@@ -119,6 +127,12 @@ class SessionGroup(ProcessGroup):
         if SessionGroup._joined is self:
             self._finish()
             self._session.leave_group()
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unimplemented(f"the {NAME} back end has no scatter, reduce_scatter, all_to_all, send or recv")
+
+    scatter = reduce_scatter = reduce_scatter_single = _reduce_scatter_base = send = recv = _refuse
+    alltoall = alltoall_base = all_to_all_single = _refuse
 
     def getBackendName(self) -> str:
         return NAME

@@ -96,7 +96,8 @@ class Member(Trainer):
 
     def objectives(self, export: Export) -> Hashable:
         """What its collectives depend on, which must be the same for every member."""
-        return tuple(self._model.role.terms.keys), tuple(export.reached), frozenset(export.mutated_state)
+        terms = self._model.role.terms
+        return tuple(terms.keys), terms.form, tuple(export.reached), frozenset(export.mutated_state)
 
     def replicas(self) -> list[Replica]:
         return [*self._model.replicas.values(), *self._optimizer.replicas()]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from weakref import WeakKeyDictionary
+
+from torch.fx import Node
 
 from tensorwire_engine.core.errors import InvalidArguments
 
 from .._calls import Call
 from .._export import Export
 from .._loss_terms import LossTerms
-from .._probing import enlarged, terms_beside, unused_prime
-from .independence import WITHIN_SHARDS, Rows, check_rows_are_independent, refusal
+from .._probing import enlarged, paired_scalings, terms_beside, unused_prime
+from .independence import WITHIN_SHARDS, check_rows_are_independent, refusal
+from .rows import Rows
 from .shards import Shard
 
 _CHECKED: WeakKeyDictionary[Export, LossTerms] = WeakKeyDictionary()
@@ -35,12 +38,15 @@ def _checked(export: Export, shard: Shard, exported: Callable[[Call], Export]) -
         probe = exported(enlarged(shard.call, shard.split_inputs, prime))
     except InvalidArguments as error:
         raise refusal(f"the model takes only some batch sizes: {error.detail}") from None
-    _independent_terms(probe, Rows([probe.inputs[position] for position in shard.split_inputs], prime))
+    rows = Rows([probe.inputs[position] for position in shard.split_inputs], prime)
+    _independent_terms(
+        probe, rows, [other for _, other, is_constant in paired_scalings(export, probe) if not is_constant]
+    )
     return terms_beside(export, probe)
 
 
-def _independent_terms(export: Export, rows: Rows) -> LossTerms:
-    check_rows_are_independent(export, rows)
+def _independent_terms(export: Export, rows: Rows, by_batch_size: Collection[Node] = ()) -> LossTerms:
+    check_rows_are_independent(export, rows, by_batch_size)
     if inexact := (terms := LossTerms(export)).inexact:
         raise refusal(f"the loss has a term, from {inexact.target}, that is no sum or mean over rows: {WITHIN_SHARDS}")
     return terms

@@ -16,7 +16,7 @@ from .liveness import ANSWER_SECONDS
 from .member import Member
 from .rounds import Round
 
-_RETRY_SECONDS = 1
+RETRY_SECONDS = 1
 
 
 class Recovery(NamedTuple):
@@ -33,8 +33,8 @@ def recover(members: Sequence[Member], group: object, rounds: Sequence[Round], t
         """A session that has joined another trainer's group since then stays in it."""
         session = member.session
         is_elsewhere = session._group not in (group, None)
-        probe = Endpoint(_RETRY_SECONDS).ask("GET", session._queue.path)
-        session._queue.driver.run(probe if is_elsewhere else session._leave(_RETRY_SECONDS))
+        probe = Endpoint(RETRY_SECONDS).ask("GET", session._queue.path)
+        session._queue.driver.run(probe if is_elsewhere else session._leave(RETRY_SECONDS))
 
     def drain(member: Member) -> None:
         for own in rounds:

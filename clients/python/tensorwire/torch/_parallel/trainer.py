@@ -31,16 +31,17 @@ from tensorwire_engine.primitives.contract.operation import Operation
 from ..._core.randomness import Randomness
 from ..._session.groups import check_members, ensure_group
 from ..._session.session import Session
+from ..._transport.retry import Endpoint
 from .. import _trainer
 from .._calls import Call
 from .._deferred import DeferredLoss, Value
 from .._dtypes import to_torch
-from .._mirrors import LOCK, Clock
+from .._mirrors import LOCK, Clock, newer_in
 from .._on_device import is_on_device
 from .gradients import Role
 from .liveness import watch
 from .member import Member, Prepared
-from .recovery import recover
+from .recovery import RETRY_SECONDS, recover
 from .rounds import Round
 from .shards import Shard, rows_of, split
 from .spreading import spread
@@ -114,7 +115,7 @@ class GroupTrainer(Trainer):
             self._split_and_prepare(leader.example, is_step=True)
         for own in session:
             watch(own, timeout_seconds)
-            own._before_close.append(partial(_settle_before_close, weakref.ref(self)))
+            own._before_close.append(partial(_before_close_of, weakref.ref(self)))
 
     @property
     def sessions(self) -> list[Session]:
@@ -250,6 +251,17 @@ class GroupTrainer(Trainer):
             self._recover()
         self._catch_up()
 
+    def _prepare_to_close(self) -> None:
+        """If the leader is lost, the session that closes may have the only copy of the weights, and must lead."""
+        self._settle()
+        if len(self._members) > 1 and newer_in(leader := self._members[0].session):
+            try:
+                leader._queue.driver.run(Endpoint(RETRY_SECONDS).ask("GET", leader._queue.path))
+            except (Unavailable, SessionNotFound):
+                self._recover()
+                _LOG.warning("%s", self._unreported)
+                self._unreported = None
+
     def _catch_up(self) -> None:
         """Acts on the answers that have been read, and waits for no other."""
         with LOCK:
@@ -324,6 +336,6 @@ def _drawing_after(leader: Randomness, own: Randomness, rank: int) -> Iterator[N
         own.seed, own.offset, own.is_seeded = before
 
 
-def _settle_before_close(reference: Callable[[], GroupTrainer | None]) -> None:
+def _before_close_of(reference: Callable[[], GroupTrainer | None]) -> None:
     if trainer := reference():
-        trainer._settle()
+        trainer._prepare_to_close()
