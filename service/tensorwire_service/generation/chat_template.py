@@ -17,7 +17,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, base: ChatTemplate | None = None) -> None:
         try:
             from jinja2 import TemplateSyntaxError, sandbox
         except ImportError:
@@ -34,21 +34,22 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             raise InvalidArguments(f"the chat template, line {error.lineno}: {error.message}") from None
         self._source, self._tokenizer = source, tokenizer
+        self._tokens: dict[str, str] = (base._tokens if base else {}) | tokenizer.special_tokens
 
     @classmethod
     def read(cls, folder: Path, tokenizer: Tokenizer, base: ChatTemplate | None) -> ChatTemplate | None:
-        """An adapter without a template takes that of its base, with its own tokenizer's special tokens."""
+        """An adapter without a template takes that of its base, and the named tokens that it lacks."""
         path, source = folder / "chat_template.jinja", tokenizer.config.get("chat_template")
         if path.exists():
             source = path.read_text("utf-8-sig")
         elif isinstance(source, list):
             source = next((own.get("template") for own in source if own.get("name") == "default"), None)
-        return cls(source, tokenizer) if isinstance(source, str) else base and cls(base._source, tokenizer)
+        return cls(source, tokenizer) if isinstance(source, str) else base and cls(base._source, tokenizer, base)
 
     def render(self, messages: list[dict[str, str]], variables: Mapping[str, Any]) -> str:
         """The prompt for the assistant's next turn. Only the template itself can put special tokens into it."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        names = defaults | self._escaped(variables) | self._tokenizer.special_tokens
+        names = defaults | self._escaped(variables) | self._tokens
         try:
             return self._template.render(names, messages=list(map(self._escaped, messages)))
         except Exception as error:

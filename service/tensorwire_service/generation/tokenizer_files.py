@@ -59,7 +59,7 @@ def _configure(own: tokenizers.Tokenizer, config: dict[str, Any], kind: str) -> 
         for key in _BERT_KEYS.keys() & config.keys():
             setattr(own.normalizer, _BERT_KEYS[key], config[key])
     elif isinstance(own.pre_tokenizer, pre_tokenizers.ByteLevel):
-        if adds_space is not None and kind.startswith(("gpt2", "qwen", "roberta")):
+        if adds_space is not None and not kind.startswith(("llama", "mistral", "pretrained", "tokenizersbackend")):
             own.pre_tokenizer.add_prefix_space = adds_space
     elif kind.startswith("llamatokenizer") and getattr(own.model, "byte_fallback", False):
         # Older files put a space after every special token, whatever `legacy` says.

@@ -44,6 +44,10 @@ LOSSES = {
     "bce": lambda _: lambda output, labels: F.binary_cross_entropy_with_logits(output, targets(labels)),
     "sum": lambda _: nn.CrossEntropyLoss(reduction="sum"),
     "sum over len": lambda _: lambda output, labels: (output - targets(labels)).square().sum() / len(output),
+    "sum over the labels' len": lambda _: lambda output, labels: output.square().sum() / len(labels),
+    "squeezed": lambda _: (
+        lambda output, labels: F.mse_loss(output.squeeze(), targets(labels).squeeze()) + output.abs().mean()
+    ),
     "batchmean": lambda _: (
         lambda output, labels: F.kl_div(output.log_softmax(1), targets(labels), reduction="batchmean")
     ),
@@ -143,6 +147,18 @@ def test_micro_batches_with_other_terms_are_refused(session, first):
     trainer.step(**inputs)
     trainer.accumulate(**other)
     assert trainer.step(**other).isfinite()
+
+
+class WithOptionalInput(nn.ModuleList):
+    def forward(self, x, labels, extra=None):
+        return F.cross_entropy(self[0](x) if extra is None else self[0](x) + self[1](extra), labels)
+
+
+def test_an_optional_input_leaves_a_head_the_same(session):
+    model = WithOptionalInput([nn.Linear(4, 3), nn.Linear(2, 3, bias=False)])
+    x, labels, extra = torch.randn(5, 4), torch.arange(5) % 3, F.pad(torch.randn(3, 2), (0, 0, 0, 2))
+    parts = [{"x": x[:3], "labels": labels[:3], "extra": extra[:3]}, {"x": x[3:], "labels": labels[3:]}]
+    check(session, model, lambda _: None, parts, {"x": x, "labels": labels, "extra": extra})
 
 
 def dice(output, labels):

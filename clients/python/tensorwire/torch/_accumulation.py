@@ -17,6 +17,7 @@ from .._core.scope import AnyTensor
 from .._tracing.trace import Trace
 from ._calls import Call
 from ._export import Export
+from ._loss_forms import Form
 from ._loss_terms import LossTerms
 from ._mirrors import wait_for
 from ._probing import terms_of
@@ -72,19 +73,21 @@ class Accumulator:
         self._counts: dict[int, AnyTensor] = {}
         self._generation = model.generation
         self._terms: WeakKeyDictionary[Export, LossTerms] = WeakKeyDictionary()
-        self._form: object = None
+        self._form: Form | None = None
         """That of the loss of the pending micro-batches."""
 
-    def split_loss(self, export: Export, call: Call, exported: Callable[[Call], Export]) -> None:
+    def split_loss(self, export: Export, call: Call, exported: Callable[[Call], Export]) -> LossTerms:
         """Comes before any other use of this export. `exported` gives the model's export for another call."""
         if export not in self._terms:
             self._terms[export] = terms_of(export, call, exported)
+        return self._terms[export]
 
     def check_terms(self, export: Export) -> None:
         """Refuses a micro-batch whose means cannot be paired with those of the earlier ones."""
-        if (form := self._terms_of(export).form) != self._form and self.pending.exactly():
+        form = self._terms_of(export).form
+        if self._form and not form.matches(self._form) and self.pending.exactly():
             fact = "this micro-batch's loss has other terms than the earlier ones, as when labels are left out"
-            remedy = "give each micro-batch every term, with labels of -100 where it has none, and lengths above 1"
+            remedy = "compute every head in each micro-batch, with labels of -100 where it has none"
             raise Unimplemented(f"{fact}: {remedy}")
         self._form = form
 

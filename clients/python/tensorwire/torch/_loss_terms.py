@@ -21,7 +21,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_symbols
 from tensorwire_engine.programs import functions as F
 
 from ._export import Export
-from ._nodes import name_of, operands_of
+from ._loss_forms import Form, Head
+from ._nodes import example_size, name_of, operands_of
 from ._rules import RULES
 
 aten = torch.ops.aten
@@ -46,8 +47,9 @@ class _Term:
     count: Formula | None
     key: Hashable
     """Terms with equal keys have equal counts in every batch."""
-    head: str = ""
-    """For a mean, the last weight that it depends on. That tells it from the means of other heads, in any export."""
+    mean: Node | None = None
+    axes: str = ""
+    """Of the count. Keys may be equal only because this export has fixed a size at 1, and these then differ."""
 
 
 class LossTerms:
@@ -66,33 +68,41 @@ class LossTerms:
         self._inputs = export.inputs
         self._left_out = 0
         self._of_batch, self._of_weights = set(export.inputs), set[Node]()
-        self._heads: dict[Node, tuple[int, str]] = {}
-        for place, node in enumerate(loss.graph.nodes):
-            heads = [self._heads[own] for own in node.all_input_nodes if own in self._heads]
-            heads += [(place, export._state[own]) for own in node.all_input_nodes if own in export._state]
-            self._heads[node] = max(heads, default=(0, ""))
+        for node in loss.graph.nodes:
             if not self._of_batch.isdisjoint(node.all_input_nodes):
                 self._of_batch.add(node)
             if _passes_gradient(node) and (node.op == "placeholder" or self._of_weights & {*node.all_input_nodes}):
                 self._of_weights.add(node)
         self._batch = next((own for own in export.inputs if _shape(own)), None)
 
-        groups: dict[Hashable, list[_Term]] = {}
-        for term in self._split(loss) or [self._by_batch_size(loss)]:
-            groups.setdefault(term.key, []).append(term)
-        self.sums = groups.pop(_ADDED, [])
+        terms = self._split(loss) or [self._by_batch_size(loss)]
+        self.sums = [own for own in terms if own.key == _ADDED]
         # A penalty is the same in each micro-batch, so any weighted mean gives it.
-        self._penalties = groups.pop(_PENALTY, [])
-        self._means = list(groups.values()) or ([[]] if self._penalties else [])
-        self.keys: list[int | None] = [*range(len(self._means)), *[None] * bool(self.sums)]
+        self._penalties = [own for own in terms if own.key == _PENALTY]
+        self._means = [own for own in terms if own.mean]
+        groups: dict[Hashable, list[int]] = {}
+        for place, term in enumerate(self._means):
+            groups.setdefault((term.key, term.axes or term.key), []).append(place)
+        heads = tuple(Head.of(own.mean, export._state) for own in self._means if own.mean)
+        self.form = Form(heads, tuple(map(tuple, groups.values())) or ((),) * bool(self._penalties))
+
+    @property
+    def keys(self) -> list[int | None]:
         """For each objective, the index of the count that divides it, or None for the plain sums."""
-        self.form = tuple(tuple(own.head for own in terms) for terms in self._means)
-        """Parts of a batch can add up their means by index only if their forms are equal."""
+        return [*range(len(self.form.groups)), *[None] * bool(self.sums)]
+
+    def group_like(self, other: Form) -> None:
+        """Groups the means as another export of the same loss does, if their counts allow it."""
+        if self.form.groups != other.groups and (form := self.form._replace(groups=other.groups)).matches(other):
+            has_all = len(form.heads) == len(other.heads) > 0
+            if has_all and all(len({self._means[own].key for own in group}) == 1 for group in form.groups):
+                self.form = form
 
     def objectives(self, values: Values) -> list[tuple[Any, Any]]:
         """The numerator and the count of each objective. The plain sums have no count."""
         found = []
-        for index, terms in enumerate(self._means):
+        for index, group in enumerate(self.form.groups):
+            terms = [self._means[own] for own in group]
             count = terms[0].count(values) if terms and terms[0].count else 1
             penalties = [_times(own.numerator(values), count) for own in self._penalties if not index]
             found.append((_total([*(own.numerator(values) for own in terms), *penalties]), count))
@@ -184,13 +194,12 @@ class LossTerms:
             weights = F.gather(values[weight], F.where(counts, values[labels], 0), wrap_negative=False)
             return F.detach(F.sum(F.where(counts, F.convert(weights, "f32"), 0)))
 
-        return _Term(numerator, count, (_source(labels), weight, ignored), self._heads[node][1])
+        return _Term(numerator, count, (_source(labels), weight, ignored), node)
 
     def _by_size(self, mean: Node, operand: Any) -> _Term:
-        """The key has each axis, since a size of 1 would make the products of different shapes equal."""
         self.nodes[operand] = None
-        key = " ".join(map(str, _shape(operand))) or "1"
-        return self._weighted(mean, lambda values: math.prod(values[operand].dims), key)
+        term = self._weighted(mean, lambda values: math.prod(values[operand].dims), str(math.prod(_shape(operand))))
+        return replace(term, axes=" ".join(map(str, _shape(operand))))
 
     def _by_batch_size(self, node: Node) -> _Term:
         """Weights a term that is not a mean or sum, such as a ratio of sums. No weighting is exact for such a term."""
@@ -203,11 +212,11 @@ class LossTerms:
 
     def _weighted(self, mean: Node, count: Formula, key: Hashable) -> _Term:
         read = self._scalar(mean)
-        return _Term(lambda values: _times(read(values), count(values)), count, key, self._heads[mean][1])
+        return _Term(lambda values: _times(read(values), count(values)), count, key, mean)
 
     def _divided(self, mean: Node, sums: Sequence[_Term], count: Any) -> list[_Term]:
         key = count if isinstance(count, Node) and _shape_of(count) is not None else str(_value(count))
-        return [_Term(own.numerator, self._scalar(count), key, self._heads[mean][1]) for own in sums]
+        return [_Term(own.numerator, self._scalar(count), key, mean) for own in sums]
 
     def _with_coefficient(self, node: Node, term: Any, coefficient: Any, apply: Callable[..., Any]) -> list[_Term]:
         """Scales a term. A trainable coefficient's gradient needs the term's full value, so no part may be left out."""
@@ -275,12 +284,15 @@ class LossTerms:
 
     def _is_fixed_count(self, number: float) -> bool:
         """Whether a number may have come from the batch size, which `len(x)` or a batch of one fixes in an export."""
-        if self._batch is None or not is_concrete_int(size := _shape(self._batch)[0]):
+        if self._batch is None:
+            return False
+        size = example_size(_shape(self._batch)[0])
+        if not any(is_concrete_int(own) and int(own) == size for node in self._inputs for own in _shape(node)[:1]):
             return False
         if not math.isclose(number, round(number)) or number < 1:
             return False
-        if int(size) > 1:
-            return self._guess(round(number) % int(size) == 0)
+        if size > 1:
+            return self._guess(round(number) % size == 0)
         fixed = ([int(own) for own in _shape(node) if is_concrete_int(own)] for node in self._inputs)
         return self._guess(any(round(number) in accumulate(sizes, mul) for sizes in fixed))
 

@@ -15,3 +15,8 @@ def operands_of(node: Any) -> dict[str, Any]:
     arguments = node.target._schema.arguments if name_of(node) else ()
     given = {argument.name: value for argument, value in zip(arguments, node.args, strict=False)} | dict(node.kwargs)
     return {argument.name: given.get(argument.name, argument.default_value) for argument in arguments}
+
+
+def example_size(size: Any) -> int:
+    """The value that a symbolic size has in the export's example. Unlike `int`, this adds no guard."""
+    return size if isinstance(size, int) else size.node.hint or 0

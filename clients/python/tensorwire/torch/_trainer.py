@@ -23,6 +23,8 @@ from ._accumulation import Accumulator, SumKey, names_in
 from ._calls import Call, example_call
 from ._deferred import DeferredLoss, Value
 from ._export import Export, Function
+from ._loss_forms import Form
+from ._loss_terms import LossTerms
 from ._mirrors import LOCK, Clock
 from ._model import Outputs, RemoteModel, choosing, fields_of
 from ._on_device import Loop, is_on_device
@@ -67,6 +69,8 @@ class Trainer:
         self._optimizer = Optimizer(uploaded, optimizer)
         self._micro_batches = Accumulator(uploaded, self._optimizer.zeros)
         self._loss = _loss_function(model, loss_fn)
+        self._first_forms: dict[int, Form] = {}
+        """The form of the first export that had each number of means."""
         self._max_grad_norm = max_grad_norm
         self._evaluate = RemoteModel(uploaded, self._loss, evaluates=True)
         self._predict = RemoteModel(uploaded, choosing(model, outputs), evaluates=True)
@@ -192,7 +196,11 @@ class Trainer:
         return export, self._reached[1]
 
     def _split_loss(self, export: Export, call: Call) -> None:
-        self._micro_batches.split_loss(export, call, partial(self._model.export, self._loss, differentiates=True))
+        exported = partial(self._model.export, self._loss, differentiates=True)
+        self._group_like_first(self._micro_batches.split_loss(export, call, exported))
+
+    def _group_like_first(self, terms: LossTerms) -> None:
+        terms.group_like(self._first_forms.setdefault(len(terms.form.heads), terms.form))
 
     def _prepare_example(self, call: Call) -> None:
         self._prepare_step(call)

@@ -156,13 +156,17 @@ def test_autocast_takes_the_mixtures_that_it_does_on_cuda(device):
     def results(x, grid, boxes, scale):
         rows = torch.zeros(2, 4, device=x.device)
         rows[torch.tensor([1], device=x.device)] = F.layer_norm(x[0, 0, :1], [4])
-        return F.grid_sample(x, grid, align_corners=True), roi_align(x, boxes, 2), F.layer_norm(rows, [4], scale)
+        masked = F.layer_norm(x, [4]).masked_fill(x > 0, torch.finfo(torch.float32).min)
+        sampled = F.grid_sample(x, grid, align_corners=True)
+        return sampled, roi_align(x, boxes, 2), F.layer_norm(rows, [4], scale), masked
 
     given = torch.randn(1, 2, 4, 4).bfloat16(), torch.rand(1, 3, 3, 2), torch.tensor([[0, 0, 1, 3, 3.0]])
     given += (torch.rand(4).bfloat16(),)
     with torch.autocast("tensorwire", torch.bfloat16):
         found = results(*(own.to(device) for own in given))
-    for ours, theirs in zip(found, results(*(own.float() for own in given)), strict=True):
+    expected, head = results(*(own.float() for own in given)), torch.eye(2)
+    found, expected = (*found, F.linear(found[1], head.to(device))), (*expected, F.linear(expected[1], head))
+    for ours, theirs in zip(found, expected, strict=True):
         torch.testing.assert_close(ours.float().cpu(), theirs, rtol=2**-6, atol=2**-8)
 
 

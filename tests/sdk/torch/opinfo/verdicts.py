@@ -204,6 +204,11 @@ def _failure(error):
 
 def _compared(operator, mode, case, results):
     label = str(case.sample)
+    floats = {own.dtype for own in case.sample.tensors if own.is_floating_point()}
+    if mode == "mixed" and floats == {torch.float32, torch.bfloat16} and isinstance(case.expected, Exception):
+        # The device takes these mixtures on purpose. Its result must be that of PyTorch in float64.
+        case = case._replace(expected=case.precise)
+        results = [own.double() if own.is_floating_point() else own for own in results]
     if isinstance(case.expected, Exception):
         return Verdict("wrong", label, f"gives a result, but PyTorch raises {case.expected!r:.160}")
     if len(results) != len(case.expected):

@@ -29,6 +29,10 @@ def focal(out, y):
     return ((1 - (-losses).exp()) * losses).mean()
 
 
+def tokens(out, y, reduction="mean"):
+    return F.cross_entropy(out.flatten(0, 1), y.argmax(2).flatten(), reduction=reduction)
+
+
 SPLITTABLE = {
     "a constant like the rows": (Flattening, lambda out, y: squares(out, y).mean() + 0.5 * out.sum(), [batch(4)]),
     "a constant like one row": (nn.Linear, lambda out, y: squares(out, y).sum() / 4, [batch(2), batch(3)]),
@@ -39,6 +43,8 @@ SPLITTABLE = {
     "a label for each row": (nn.Linear, lambda out, y: out[torch.arange(y.shape[0]), y.argmax(1)].mean(), [batch(5)]),
     "a mean for each column": (nn.Linear, lambda out, y: 2 * squares(out, y).mean(0).sum(), [batch(5)]),
     "one order": (nn.Linear, lambda out, y: F.mse_loss(out.T.flatten().tanh(), y.T.flatten()), [batch(5)]),
+    "time-major tokens": (nn.Linear, lambda out, y: tokens(out.transpose(0, 1), y.transpose(0, 1)), [batch(4, 3)]),
+    "tokens over the labels' len": (nn.Linear, lambda out, y: tokens(out, y, "sum") / len(y), [batch(4, 3)]),
     "twin inputs": (nn.Linear, lambda out, y: squares(*torch.cat([out, y]).tanh().chunk(2)).mean(), [batch(5)]),
 }
 

@@ -8,10 +8,13 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .._autocast import ELIGIBLE, POLICIES
+from .dtype_checks import overflows
 from .layers import Layer
 from .memory import NAME
 
 _KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_TAKE_AN_ELEMENT = ("clamp", "clamp_max", "clamp_min", "masked_fill")
+"""Where CUDA has a norm's result in f32, it takes a number such as -1e9. So that number widens the operand here."""
 OF_TORCHVISION = ("deform_conv2d", "nms", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool")
 
 
@@ -29,6 +32,8 @@ def in_f32(name: str, *args: Any) -> Any:
 def policy_of(overload: Any) -> str | None:
     if overload._schema.is_mutable:
         return None
+    if overload._opname in _TAKE_AN_ELEMENT:
+        return "fit"
     return "f32" if overload._opname == "cross_entropy_loss" else POLICIES.get(overload._opname)
 
 
@@ -52,7 +57,11 @@ class Autocast:
             return is_eligible and not (leaf.dtype is torch.float32 and leaf is mask)
 
         dtype = narrow if self._policy == "narrow" else torch.float32
+        if self._policy == "fit":
+            casts = any(overflows(own, args[0].dtype) for own in args[1:])
+        else:
+            casts = self._policy != "promote" or len({own.dtype for own in tree_leaves(args) if is_operand(own)}) > 1
         with torch._C._ExcludeDispatchKeyGuard(_KEY):
-            if self._policy != "promote" or len({own.dtype for own in tree_leaves(args) if is_operand(own)}) > 1:
+            if casts:
                 args, kwargs = tree_map(lambda leaf: leaf.to(dtype) if is_operand(leaf) else leaf, (args, kwargs))
             return self._overload(*args, **kwargs)

@@ -2,6 +2,8 @@
 
 PyTorch's shape functions and decompositions accept many dtypes that its kernels refuse, as in `integers *= 0.5`. For a
 few mixtures of floats, they also give the result another dtype.
+
+No mixture of f32 and 16-bit floats is refused, since autocast on this device leaves results narrow that CUDA widens.
 """
 
 from __future__ import annotations
@@ -49,7 +51,7 @@ def ask_kernel(operator: Any, values: Sequence[Any]) -> Answer:
         return Answer()
     key = operator, torch.get_default_dtype(), is_overflow, *(_kind_of(own) for _, own in leaves)
     answer = _ANSWERS.get(key) or _ANSWERS.keep(key, _answer(operator, named, set(dtypes)))
-    return Answer() if answer.is_refused and not is_overflow and _may_mix(dtypes) else answer
+    return Answer() if answer.is_refused and not is_overflow and {*dtypes} <= {*ELIGIBLE} else answer
 
 
 def overflows(number: Any, dtype: torch.dtype) -> bool:
@@ -60,16 +62,7 @@ def _are_unusual(operator: Any, dtypes: Sequence[torch.dtype]) -> bool:
     """A stand-in with counts has its operand's full size, so none is made for a call that is common and valid."""
     if operator.namespace != "aten" or (len(set(dtypes)) < 2 and all(own.is_floating_point for own in dtypes)):
         return False
-    if not _has_counts(operator):
-        return True
-    is_narrow_norm = "_norm" in operator._opname and dtypes[0].itemsize == 2 and {*dtypes} <= {*ELIGIBLE}
-    return bool(_LAYERS.search(operator._opname)) and not (is_narrow_norm or _may_mix(dtypes))
-
-
-def _may_mix(dtypes: Sequence[torch.dtype]) -> bool:
-    """Autocast on this device leaves some results narrow that CUDA widens, so there any mixture of the two is taken."""
-    is_in_autocast = torch.autocast_increment_nesting() and torch.autocast_decrement_nesting()
-    return {*dtypes} <= {*ELIGIBLE} and bool(is_in_autocast or torch._C._current_graph_task_id() >= 0)
+    return not _has_counts(operator) or (bool(_LAYERS.search(operator._opname)) and not {*dtypes} <= {*ELIGIBLE})
 
 
 def _answer(operator: Any, named: Sequence[tuple[str, Any]], dtypes: set[torch.dtype]) -> Answer:

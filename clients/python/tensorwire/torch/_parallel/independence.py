@@ -55,7 +55,8 @@ def check_rows_are_independent(export: Export, rows: Rows, by_batch_size: Collec
             if value_of(node).is_floating_point():
                 raise refusal(f"{node.target} {_BY_POSITION}: {_AS_AN_INPUT}")
             positions.add(node)
-        if (is_sized := node in by_batch_size or _takes_batch_size(node, rows)) and any(rows.axes(node)):
+        is_sized = value_of(node).is_floating_point() and (node in by_batch_size or _takes_batch_size(node, rows))
+        if is_sized and any(rows.axes(node)):
             raise refusal(f"{node.target} gives each row values that depend on the batch size: {_AS_AN_INPUT}")
         data |= {node} if operands or is_sized else set()
         if statistic or is_sized or _is_statistic(node, operands, rows):
@@ -140,11 +141,11 @@ def _has_positions(node: Node, rows: Rows, positions: set[Node]) -> bool:
 
 
 def _takes_batch_size(node: Node, rows: Rows) -> bool:
-    """Whether floating values are computed from the batch size, which in a shard is that shard's."""
+    """Whether values are computed from the batch size, which in a shard is that shard's."""
     if name_of(node) not in _FILLS and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
         return False
     numbers = [own.meta["val"] for own in node.args if isinstance(own, Node) and value_of(own) is None]
-    return value_of(node).is_floating_point() and any(rows.grows(sympify(own)) for own in numbers)
+    return any(rows.grows(sympify(own)) for own in numbers)
 
 
 def _keeps_rows(index: Any) -> bool:

@@ -70,6 +70,7 @@ class Member(Trainer):
         """Shares what is the same in every session: the exports, and the optimizer's local state."""
         self._model.share_exports_with(leader._model)
         self._loss, self._optimizer.blanks = leader._loss, leader._optimizer.blanks
+        self._first_forms = leader._first_forms
 
     def take_role(self, role: Role, followers: frozenset[str] | None) -> None:
         """Also drops the micro-batches, and the programs for any earlier group."""
@@ -97,7 +98,7 @@ class Member(Trainer):
     def objectives(self, export: Export) -> Hashable:
         """What its collectives depend on, which must be the same for every member."""
         terms = self._model.role.terms
-        return tuple(terms.keys), terms.form, tuple(export.reached), frozenset(export.mutated_state)
+        return tuple(terms.keys), terms.form.groups, tuple(export.reached), frozenset(export.mutated_state)
 
     def replicas(self) -> list[Replica]:
         return [*self._model.replicas.values(), *self._optimizer.replicas()]
@@ -106,6 +107,7 @@ class Member(Trainer):
         export, names = super()._differentiable(call)
         exported = partial(self._model.export, self._loss, differentiates=True)
         self._model.role.terms = terms_of(export, self._shard, exported)
+        self._group_like_first(self._model.role.terms)
         return export, names
 
     def _split_loss(self, export: Export, call: Call) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
 from sympy import sympify  # type: ignore[import-untyped]
 from torch.fx import Node
 
-from .._nodes import name_of
+from .._nodes import example_size, name_of
 
 
 class Rows:
@@ -49,7 +50,7 @@ class Orders:
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
-        self._passes: dict[Node, Any] = {}
+        self._passes: dict[Node, Fraction] = {}
 
     def add(self, node: Node, moves_rows: bool) -> str | None:
         """Takes each node in the graph's order. Gives a fault if the node puts different rows in one place."""
@@ -58,12 +59,12 @@ class Orders:
         known = [own for own in node.all_input_nodes if own in self._passes]
         is_exact = self._rows.are_exactly(node, axis)
         if name_of(node) == "view" and known:
-            outer = math.prod(shape_of(known[0])[: self._axis(known[0])]) * self._passes[known[0]]
-            self._passes[node] = passes = outer / math.prod(shape_of(node)[:axis])
-            return "cuts it into parts" if passes.as_numer_denom()[1] != 1 or (is_exact and passes != 1) else None
+            outer = _count_before(known[0], self._axis(known[0])) * self._passes[known[0]]
+            self._passes[node] = passes = outer / _count_before(node, axis)
+            return "cuts it into parts" if passes.denominator != 1 or (is_exact and passes != 1) else None
         size = shape_of(node)[axis]
         if is_exact:
-            self._passes[node] = sympify(1)
+            self._passes[node] = Fraction(1)
         elif not moves_rows and (alike := {self._passes[own] for own in known if size in shape_of(own)}):
             self._passes[node] = alike.pop()
         return None
@@ -76,6 +77,11 @@ class Orders:
     def _axis(self, node: Node) -> int | None:
         axes = self._rows.axes(node)
         return axes.index(True) if sum(axes) == 1 else None
+
+
+def _count_before(node: Node, axis: int | None) -> int:
+    """In the example's sizes, since two inputs may have different symbols for one length."""
+    return math.prod(map(example_size, value_of(node).shape[:axis])) or 1
 
 
 def value_of(node: Any) -> Any:
