@@ -113,13 +113,14 @@ def check(session, name, mode, options):
 def _case(operator, mode, sample):
     state = torch.get_rng_state()
     expected = _local(operator, mode, sample)
-    is_random = not torch.equal(state, torch.get_rng_state()) or bool(_UNINITIALIZED.fullmatch(operator.name))
     wide = sample.with_tensors([own.double() if own.is_floating_point() else own for own in sample.tensors])
     if (operator.name, mode) == ("nn.functional.gaussian_nll_loss", "f16"):
         least = torch.tensor(1e-6).half().item()  # a variance of 0 is raised to 1e-6, which is 1.3% more in f16
         wide = wide.with_tensors([*wide.tensors[:2], *(own.where(own != 0, least) for own in wide.tensors[2:])])
     with sdpa_kernel(SDPBackend.MATH):  # the CPU's fused attention turns a NaN query into zeros
-        return _Case(sample, expected, _local(operator, mode, wide), is_random)
+        precise = _local(operator, mode, wide)
+    is_random = not torch.equal(state, torch.get_rng_state()) or bool(_UNINITIALIZED.fullmatch(operator.name))
+    return _Case(sample, expected, precise, is_random)
 
 
 def _local(operator, mode, sample):

@@ -51,7 +51,7 @@ def ask_kernel(operator: Any, values: Sequence[Any]) -> Answer:
         return Answer()
     key = operator, torch.get_default_dtype(), is_overflow, *(_kind_of(own) for _, own in leaves)
     answer = _ANSWERS.get(key) or _ANSWERS.keep(key, _answer(operator, named, set(dtypes)))
-    return Answer() if answer.is_refused and not is_overflow and {*dtypes} <= {*ELIGIBLE} else answer
+    return Answer() if answer.is_refused and not is_overflow and _mix_f32_and_16_bits(dtypes) else answer
 
 
 def overflows(number: Any, dtype: torch.dtype) -> bool:
@@ -62,7 +62,12 @@ def _are_unusual(operator: Any, dtypes: Sequence[torch.dtype]) -> bool:
     """A stand-in with counts has its operand's full size, so none is made for a call that is common and valid."""
     if operator.namespace != "aten" or (len(set(dtypes)) < 2 and all(own.is_floating_point for own in dtypes)):
         return False
-    return not _has_counts(operator) or (bool(_LAYERS.search(operator._opname)) and not {*dtypes} <= {*ELIGIBLE})
+    return not _has_counts(operator) or (bool(_LAYERS.search(operator._opname)) and not _mix_f32_and_16_bits(dtypes))
+
+
+def _mix_f32_and_16_bits(dtypes: Sequence[torch.dtype]) -> bool:
+    floats = {own for own in dtypes if own.is_floating_point}
+    return len(floats) > 1 and floats <= {*ELIGIBLE}
 
 
 def _answer(operator: Any, named: Sequence[tuple[str, Any]], dtypes: set[torch.dtype]) -> Answer:
