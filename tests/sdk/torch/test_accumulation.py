@@ -151,7 +151,7 @@ def test_micro_batches_with_other_terms_are_refused(session, first):
 
 class WithOptionalInput(nn.ModuleList):
     def forward(self, x, labels, extra=None):
-        return F.cross_entropy(self[0](x) if extra is None else self[0](x) + self[1](extra), labels)
+        return {"loss": F.cross_entropy(self[0](x) if extra is None else self[0](x) + self[1](extra), labels)}
 
 
 def test_an_optional_input_leaves_a_head_the_same(session):

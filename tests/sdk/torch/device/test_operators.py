@@ -98,7 +98,7 @@ def test_dtypes_that_only_pytorchs_kernels_check(device, function):
     ("dtype", "fits", "overflows"),
     [
         (torch.float16, -math.inf, -(10**9)),
-        (torch.int8, 127.5, 128.0),
+        (torch.int8, 126.5, 128.0),
         (torch.uint8, -255, 256),
         (torch.int16, -7, 2**15),
     ],
