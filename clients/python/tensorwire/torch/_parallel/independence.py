@@ -51,7 +51,8 @@ def check_rows_are_independent(export: Export, rows: Rows, by_batch_size: Collec
             raise refusal(fault)
         if fault := _fault_of_order(node, rows, orders):
             raise refusal(f"{node.target} {fault}: {WITHIN_SHARDS}")
-        if _has_positions(node, rows, positions):
+        is_constant = node.op == "placeholder" and node not in data  # as `torch.tensor(range(len(x)))` is
+        if any(rows.axes(node)) if is_constant else _has_positions(node, rows, positions):
             if value_of(node).is_floating_point():
                 raise refusal(f"{node.target} {_BY_POSITION}: {_AS_AN_INPUT}")
             positions.add(node)
@@ -86,9 +87,11 @@ def _fault_of_order(node: Node, rows: Rows, orders: Orders) -> str | None:
     if is_elementwise and orders.pairs_different_rows(node):
         return "pairs a time-major operand with a batch-major one"
     axes = rows.axes(node.all_input_nodes[0]) if node.all_input_nodes else []
-    return orders.add(
-        node, name_of(node).startswith("index") or any(axes and axes[n] for n in _axes_worked_along(node))
-    )
+    is_along_rows = any(axes and axes[axis] for axis in _axes_worked_along(node))
+    is_cut = name_of(node) in ("slice", "split_with_sizes") and operands_of(node).get("step", 1) == 1
+    if is_cut and is_along_rows and orders.is_batch_major(node.all_input_nodes[0]):
+        return "works along it"
+    return orders.add(node, is_along_rows or name_of(node).startswith("index"))
 
 
 def _mixes_rows(node: Node, axis: int, rows: Rows, positions: set[Node]) -> bool:
@@ -132,6 +135,8 @@ def _has_positions(node: Node, rows: Rows, positions: set[Node]) -> bool:
     name, sources = name_of(node), node.all_input_nodes
     if name in _NUMBERINGS:
         return any(rows.axes(node))
+    if name in ("cumsum", "cumprod") and any(rows.are_exactly(node, axis) for axis in _axes_worked_along(node)):
+        return True
     if node.target is getitem and name_of(sources[0]) in ("sort", "topk") and node.args[1]:
         return any(rows.axes(sources[0])[axis] for axis in _axes_worked_along(sources[0]))
     if name.endswith("_like"):

@@ -69,6 +69,9 @@ class Orders:
             self._passes[node] = alike.pop()
         return None
 
+    def is_batch_major(self, node: Node) -> bool:
+        return self._passes.get(node) == 1
+
     def pairs_different_rows(self, node: Node) -> bool:
         """For an operator that takes its operands element by element."""
         known = [own for own in node.all_input_nodes if own in self._passes]
